@@ -1,0 +1,47 @@
+PYTHON ?= python3
+PIP_INSTALL = -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-all lint bench servers
+
+# Debian ships Python without the part that makes virtual environments.
+define make-venv
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || sh scripts/apt-install python3-venv \
+		|| { echo "Python cannot make a virtual environment: sudo apt-get install python3-venv"; exit 1; }
+	$(PYTHON) -m venv $(@D)
+endef
+
+.venv-demo/ready: pyproject.toml
+	$(make-venv)
+	$(@D)/bin/python $(PIP_INSTALL) --constraint requirements-dev.txt --editable '.[all]'
+	@touch $@
+
+.venv/ready: pyproject.toml requirements-dev.txt
+	$(make-venv)
+	$(@D)/bin/python $(PIP_INSTALL) --requirement requirements-dev.txt --editable '.[all]'
+	@touch $@
+
+.venv/peers: .venv/ready benchmarks/requirements.txt
+	$(@D)/bin/python $(PIP_INSTALL) --requirement benchmarks/requirements.txt
+	@touch $@
+
+# For another store: make demo STORE=postgresql://user@host/database
+demo: .venv-demo/ready
+	@.venv-demo/bin/onceward demo $(if $(STORE),--store "$$STORE")
+
+servers:
+	@sh scripts/install-servers
+
+test: .venv/ready servers
+	.venv/bin/pytest -n 3 -q
+
+test-all: .venv/ready servers
+	.venv/bin/pytest -n 3 -q --thorough
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy --strict src
+	.venv/bin/lint-imports
+
+bench: .venv/peers servers
+	.venv/bin/python -m benchmarks

@@ -1,0 +1,76 @@
+"""Make things happen once on networks that lose replies."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from onceward.errors import (
+    ConfigurationError,
+    InProgress,
+    InvalidArgument,
+    InvalidKey,
+    KeyReused,
+    MissingDriver,
+    OncewardError,
+    OtherCredentials,
+    OutcomeUnknown,
+    OutsideAttempt,
+    ResultNotStored,
+    SchemaMissing,
+    StoreUnavailable,
+    TransactionLost,
+    TransactionMisuse,
+    UnsafeStore,
+)
+
+if TYPE_CHECKING:
+    from onceward import aio
+    from onceward.http.sessions import current_session
+    from onceward.keys import RETRY, Attempt, atomic, current, idempotent
+    from onceward.storage import include_name, migrate
+
+__all__ = [
+    "RETRY",
+    "Attempt",
+    "ConfigurationError",
+    "InProgress",
+    "InvalidArgument",
+    "InvalidKey",
+    "KeyReused",
+    "MissingDriver",
+    "OncewardError",
+    "OtherCredentials",
+    "OutcomeUnknown",
+    "OutsideAttempt",
+    "ResultNotStored",
+    "SchemaMissing",
+    "StoreUnavailable",
+    "TransactionLost",
+    "TransactionMisuse",
+    "UnsafeStore",
+    "aio",
+    "atomic",
+    "current",
+    "current_session",
+    "idempotent",
+    "include_name",
+    "migrate",
+]
+
+# Loaded at first use, so that the command starts quickly and a Redis user loads no SQLAlchemy.
+_HOMES = {
+    **dict.fromkeys(["RETRY", "Attempt", "atomic", "current", "idempotent"], "keys"),
+    **dict.fromkeys(["include_name", "migrate"], "storage"),
+    "current_session": "http.sessions",
+    "aio": "aio",
+}
+
+if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'onceward' has no attribute {name!r}")
+        home = importlib.import_module(f"onceward.{_HOMES[name]}")
+        return globals().setdefault(name, home if name == "aio" else getattr(home, name))
+
+    def __dir__() -> list[str]:
+        return __all__

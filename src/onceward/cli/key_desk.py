@@ -1,0 +1,136 @@
+"""What `onceward keys` does."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import typer
+
+from onceward.cli import key_views
+from onceward.cli.options import fail
+from onceward.durations import seconds
+from onceward.http import responses
+from onceward.keys import admin, stored
+from onceward.keys.identity import readable
+from onceward.keys.lifecycle import State
+from onceward.keys.policy import UNKNOWN_KEPT
+from onceward.keys.records import Record, records_of
+from onceward.storage.flow import run
+from onceward.storage.urls import open_store
+
+_CHANGED = "the key changed meanwhile, and was left alone: look at it again"
+
+
+class KeyDesk:
+    def __init__(self, store: str | None, *, as_json: bool) -> None:
+        opened = open_store(store)
+        if (file := getattr(opened, "file", None)) and not os.path.exists(file):
+            fail(f"{file} does not exist: check the store's URL")
+        self._records = records_of(opened)
+        self._as_json = as_json
+
+    def list(self, **filters: Any) -> None:
+        found = run(admin.find(self._records, **filters))
+        if self._as_json:
+            key_views.print_json([key_views.summary(record) for record in found.records])
+        elif found.records:
+            key_views.print_table(found.records)
+        else:
+            typer.echo("No keys match.")
+        if found.total > len(found.records):
+            typer.echo(f"{len(found.records)} of {found.total} shown; see --limit.", err=True)
+
+    def one(self, key: str | None, name: str | None, id_: str | None) -> Record:
+        if (key is None) == (id_ is None):
+            raise typer.BadParameter("give either KEY or --id")
+        if key is not None:
+            text = readable(os.fsencode(key))
+            matches = run(admin.find(self._records, name=name, key=text, limit=20)).records
+            if len(matches) > 1:
+                choices = "".join(f"\n  {key_views.choice(record)}" for record in matches)
+                fail(f"several records have this key; choose with --name or --id:{choices}")
+            id_ = matches[0].identity.id.hex() if matches else None
+        elif not re.fullmatch(r"[0-9a-fA-F]{32}", id_ or ""):
+            raise typer.BadParameter("an id is 32 hex digits", param_hint="--id")
+        record = run(self._records.read(bytes.fromhex(id_))) if id_ else None
+        if record is None or name not in (None, record.identity.name):
+            fail("there is no such key; it may have expired or been released")
+        return record
+
+    def show(self, record: Record) -> None:
+        details = key_views.details(record)
+        (key_views.print_json if self._as_json else key_views.print_fields)(details)
+
+    def release_one(self, record: Record, *, force: bool) -> None:
+        _require_unknown(record, force, "lets its effect happen a second time")
+        if not run(admin.release(self._records, [record], force=force)):
+            fail(_CHANGED)
+        self._report("released", [record])
+
+    def release_many(self, *, ask: bool, **filters: Any) -> None:
+        matches = run(admin.find(self._records, state="unknown", **filters)).records
+        if matches:
+            typer.echo(f"Found {_count(len(matches), 'unknown key')}:", err=True)
+            typer.echo(key_views.tally(matches), err=True)
+            if ask:
+                question = "Release them? Any whose effect did happen can then happen twice"
+                typer.confirm(question, abort=True, err=True)
+        released = run(admin.release(self._records, matches))
+        self._report("released", released)
+        if left := len(matches) - len(released):
+            typer.echo(f"Left alone {_count(left, 'key')} that changed meanwhile.", err=True)
+
+    def resolve(
+        self,
+        record: Record,
+        result: str | None,
+        status: int | None,
+        ttl: float | None,
+        *,
+        force: bool,
+    ) -> None:
+        content = _content(result, status)
+        _require_unknown(record, force, "replaces its result")
+        if ttl is None:  # the handler's own ttl is not stored, but is no longer than this
+            left = (record.expires_at or math.inf) - record.updated_at
+            ttl = max(left, UNKNOWN_KEPT)
+        ttl = seconds("--ttl", ttl, forever=True)
+        if not run(admin.resolve(self._records, record, content, ttl, force=force)):
+            fail(_CHANGED)
+        self._report("resolved", [record])
+
+    def _report(self, verb: str, records: Sequence[Record]) -> None:
+        if self._as_json:
+            key_views.print_json({verb: len(records), "keys": [*map(key_views.summary, records)]})
+        else:
+            typer.echo(f"{verb.capitalize()} {_count(len(records), 'key')}.")
+
+
+def _require_unknown(record: Record, force: bool, consequence: str) -> None:
+    if record.outcome is not State.UNKNOWN and not force:
+        fail(f"the key is {record.outcome}, not unknown; --force {consequence}")
+
+
+def _content(result: str | None, status: int | None) -> bytes:
+    text = None if result is None else os.fsencode(result)
+    if text is not None:
+        try:
+            msgspec.json.decode(text)
+        except (ValueError, RecursionError) as error:
+            raise typer.BadParameter(str(error), param_hint="--result") from None
+    if status is None:
+        return stored.not_stored("an operator gave none") if text is None else stored.JSON + text
+    if text is None:
+        response = responses.Response.of(status)
+    elif status in (204, 304):
+        raise typer.BadParameter(f"a {status} response has no body", param_hint="--result")
+    else:
+        response = responses.Response.json(status, msgspec.Raw(text))
+    return responses.dump(response.status, response.headers, response.body)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

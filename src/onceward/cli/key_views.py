@@ -1,0 +1,111 @@
+"""Keys as the command prints them."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+import typer
+
+from onceward.http import responses
+from onceward.keys import stored
+from onceward.keys.identity import readable
+from onceward.keys.lifecycle import State
+from onceward.keys.records import Record
+
+# A key runs for long past two of its leases, or past this many seconds.
+_LONG_RUNNING = 60
+_WIDEST_COLUMN = 60
+
+
+def summary(record: Record) -> dict[str, Any]:
+    return {
+        "id": record.identity.id.hex(),
+        "name": record.identity.name,
+        "key": record.identity.key,
+        "state": str(record.outcome),
+        "error": record.cause,
+        "age_seconds": round(_age(record), 3),
+        "long_running": _runs_long(record),
+        "started_at": _iso(record.started_at),
+        "updated_at": _iso(record.updated_at),
+        "lease_until": _iso(record.lease_until),
+        "expires_at": _iso(record.expires_at),
+    }
+
+
+def details(record: Record) -> dict[str, Any]:
+    fields, result = summary(record), record.result
+    if result[:1] in (stored.VALUE, stored.JSON):
+        return fields | {"result": msgspec.json.decode(result[1:])}
+    if response := responses.load(result):
+        headers = [[part.decode("latin-1") for part in pair] for pair in response.headers]
+        body = response.body.decode(errors="backslashreplace")
+        return fields | {"result": {"status": response.status, "headers": headers, "body": body}}
+    return fields | ({"result_not_stored": stored.reason_in(result)} if result else {})
+
+
+def choice(record: Record) -> str:
+    return f"--id {record.identity.id.hex()}  {record.identity.name}  {record.outcome}"
+
+
+def tally(records: Sequence[Record]) -> str:
+    counts = Counter((record.identity.name, record.cause) for record in records)
+    return "\n".join(f"{n:>7}  {name}  {cause}" for (name, cause), n in counts.most_common())
+
+
+def print_json(value: object) -> None:
+    typer.echo(json.dumps(value, indent=2))
+
+
+def print_fields(fields: dict[str, Any]) -> None:
+    width = max(map(len, fields))
+    for name, value in fields.items():
+        text = json.dumps(value, ensure_ascii=False) if name == "result" else value
+        if text is not None:
+            typer.echo(f"{name:<{width}}  {readable(str(text).encode())}")
+
+
+def print_table(records: Sequence[Record]) -> None:
+    """One line for each key, uncut, so that it can be copied and searched."""
+    head = ("STATE", "AGE", "NAME", "KEY", "NOTE")
+    rows = [
+        (str(r.outcome), _span(_age(r)), r.identity.name, r.identity.key, _note(r)) for r in records
+    ]
+    widths = [
+        min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(head, *rows, strict=True)
+    ]
+    for row in (head, *rows):
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        colour = "red" if row[0] == "running" and row[4] else {"unknown": "yellow"}.get(row[0])
+        typer.secho(line.rstrip(), fg=colour, bold=row is head)
+
+
+def _note(record: Record) -> str:
+    return "RUNNING FOR LONG" if _runs_long(record) else record.cause or ""
+
+
+def _age(record: Record) -> float:
+    return max(record.read_at - record.started_at, 0)
+
+
+def _runs_long(record: Record) -> bool:
+    if record.state is not State.RUNNING or record.lease_until is None:
+        return False
+    lease = record.lease_until - record.updated_at
+    return _age(record) > min(2 * lease, _LONG_RUNNING)
+
+
+def _span(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{seconds // 1:.0f}s"
+
+
+def _iso(moment: float | None) -> str | None:
+    if moment is None:
+        return None
+    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")

@@ -1,0 +1,39 @@
+"""What the subcommands share."""
+
+import re
+from datetime import datetime, timedelta
+from typing import Annotated, NoReturn
+
+import typer
+
+Store = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="The store. [default: $ONCEWARD_STORE]"),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+_SPAN = re.compile(r"(\d{1,8}(?:\.\d+)?)([smhd]?)")
+
+
+def fail(message: str) -> NoReturn:
+    typer.echo(f"Error: {message}", err=True)
+    raise SystemExit(1)
+
+
+def span(text: str, option: str) -> timedelta:
+    if not (match := _SPAN.fullmatch(text.strip())):
+        raise typer.BadParameter("give a span such as 90s, 15m, 2h or 7d", param_hint=option)
+    return timedelta(seconds=float(match[1]) * _UNITS[match[2]])
+
+
+def moment(text: str, option: str) -> datetime | timedelta:
+    """A span back from now, or a time; one with no zone is local."""
+    try:
+        return datetime.fromisoformat(text).astimezone()
+    except (ValueError, OverflowError):
+        if _SPAN.fullmatch(text.strip()):
+            return span(text, option)
+    raise typer.BadParameter(
+        "give a span such as 15m, 2h or 7d, or a time such as 2026-03-01T14:00Z", param_hint=option
+    )

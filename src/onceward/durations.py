@@ -1,0 +1,30 @@
+"""Durations as users give them: seconds or a timedelta."""
+
+import math
+from datetime import timedelta
+
+from onceward.errors import ConfigurationError
+
+Duration = float | timedelta
+
+DAY = 86_400.0
+# Longer spans count as for ever, which keeps every deadline inside each store's range of dates.
+_LONGEST = 100 * 365 * DAY
+
+
+def seconds(option: str, value: Duration, *, zero: bool = False, forever: bool = False) -> float:
+    """Return `value` in seconds, or `math.inf` for ever."""
+    span = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(span, bool) or not isinstance(span, int | float):
+        raise ConfigurationError(
+            f"{option} must be a number of seconds or a timedelta, not {type(value).__name__}"
+        )
+    if not (span > 0 or (zero and span == 0)):
+        raise ConfigurationError(
+            f"{option} must be {'0 or more' if zero else 'more than 0'} seconds, not {value!r}"
+        )
+    if span <= _LONGEST:
+        return float(span)
+    if not forever:
+        raise ConfigurationError(f"{option} cannot last for ever: give a number of seconds")
+    return math.inf

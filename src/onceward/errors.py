@@ -1,0 +1,65 @@
+"""Every error that onceward raises."""
+
+
+class OncewardError(Exception):
+    """The base of all of onceward's errors."""
+
+
+class ConfigurationError(OncewardError, ValueError):
+    """An option, a store or a decorated function cannot work as given."""
+
+
+class MissingDriver(ConfigurationError):
+    """The store's driver is not installed."""
+
+
+class UnsafeStore(ConfigurationError):
+    """The store is set up to drop records before they expire."""
+
+
+class StoreUnavailable(OncewardError):
+    """The store is down, hung or refusing commands."""
+
+
+class SchemaMissing(OncewardError):
+    """Our tables are not there, and cannot be made from here."""
+
+
+class TransactionMisuse(OncewardError):
+    """The code did something that would separate an effect from its key."""
+
+
+class TransactionLost(OncewardError):
+    """The database ended the transaction that held the key before the handler had finished."""
+
+
+class OutsideAttempt(OncewardError, LookupError):
+    """`current()` or `current_session()` was called where there is none."""
+
+
+class InvalidKey(OncewardError, ValueError):
+    """The value cannot serve as a key."""
+
+
+class InvalidArgument(OncewardError, TypeError):
+    """An argument cannot be compared with the one of an earlier call."""
+
+
+class KeyReused(OncewardError):
+    """The key was first used for something else."""
+
+
+class OtherCredentials(KeyReused):
+    """The key was first used with other credentials."""
+
+
+class InProgress(OncewardError):
+    """The first attempt with this key is still running."""
+
+
+class OutcomeUnknown(OncewardError):
+    """An earlier attempt may or may not have had its effect."""
+
+
+class ResultNotStored(OncewardError):
+    """The effect happened, but its result cannot be replayed."""

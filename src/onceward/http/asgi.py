@@ -1,0 +1,166 @@
+"""Idempotency keys for any ASGI application, such as FastAPI or Starlette."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import TYPE_CHECKING, Any, Unpack
+
+from onceward.errors import ConfigurationError
+from onceward.http.exchange import Exchange
+from onceward.http.relay import Message, Receive, Relay, Send, answer, is_framed
+from onceward.http.responses import Refusal
+from onceward.http.rules import HttpOptions, KeyedHead, Rules
+from onceward.http.spool import Spool
+from onceward.keys.attempt import Attempt
+from onceward.keys.identity import Identity
+from onceward.keys.leased import LeasedClaim, Leases
+from onceward.storage.flow import arun
+from onceward.storage.urls import StoreLike, open_store
+
+if TYPE_CHECKING:
+    from onceward.http.sessions import Maker, Sessions
+
+__all__ = ["IdempotencyMiddleware"]
+
+Scope = MutableMapping[str, Any]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+# With these an application sends its response past us, where it cannot be stored.
+_BYPASSES = frozenset(
+    {"http.response.pathsend", "http.response.zerocopysend", "http.response.trailers"}
+)
+_COMPARED_ON_THE_LOOP = 1 << 17
+
+
+class IncompleteResponse(RuntimeError):
+    """The application returned before its response's last byte."""
+
+
+class IdempotencyMiddleware:
+    """Run each request that has an Idempotency-Key once, and replay its response to repeats.
+
+    With `atomic=True` the key is in the transaction of `current_session()`, made by `session`
+    if that is given. `caller` is a function of the scope that returns a verified identity;
+    each caller then has keys of its own. `store` defaults to $ONCEWARD_STORE.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        store: "StoreLike | None" = None,
+        *,
+        atomic: bool = False,
+        session: "Maker | None" = None,
+        caller: Callable[[Scope], Any] | None = None,
+        **options: Unpack[HttpOptions],
+    ) -> None:
+        if not (caller is None or callable(caller)):
+            raise ConfigurationError("caller must be a function of the ASGI scope")
+        self.app = app
+        self._rules = rules = Rules(**options)
+        self._caller = caller
+        self._sessions: Sessions | None = None
+        self._exchange: Callable[[Identity, Scope], Exchange]
+        if atomic:
+            from onceward.http import sessions
+            from onceward.http.atomic import AtomicExchange
+
+            source = self._sessions = sessions.Sessions(store, session)
+            self._exchange = lambda identity, scope: AtomicExchange(
+                rules, source, identity, scope, scope["path"]
+            )
+        elif session is not None:
+            raise ConfigurationError("session is for atomic mode: add atomic=True")
+        else:
+            leases = open_store(store).part(Leases)
+            self._exchange = lambda identity, scope: Exchange(
+                rules, LeasedClaim(leases, rules.policy, identity), scope, scope["path"]
+            )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        if scope["method"] not in self._rules.methods:
+            return await self._unkeyed(scope, receive, send)
+        body = Spool()
+        try:
+            try:
+                head = self._rules.read_head(scope["headers"])
+                if head and not await self._read(receive, body):
+                    return None
+            except Refusal as refusal:
+                return await answer(refusal.response, send)
+            if head:
+                return await self._keyed(head, body, scope, receive, send)
+            # Any label derives a new key here, so a handler works the same without a key.
+            with Attempt(self._rules.policy.name, None, request=scope):
+                return await self._unkeyed(scope, receive, send)
+        finally:
+            body.close()
+
+    async def _read(self, receive: Receive, body: Spool) -> bool:
+        """False if the client left before the end."""
+        while (message := await receive())["type"] == "http.request":
+            chunk = message.get("body", b"")
+            self._rules.check_size(body.size + len(chunk))
+            body.write(chunk)
+            if not message.get("more_body"):
+                return True
+        return False
+
+    async def _keyed(
+        self, head: KeyedHead, body: Spool, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        caller = self._caller and self._caller(scope)
+        if caller is not None and inspect.isawaitable(caller):
+            caller = await caller
+        request = (head, caller, scope["method"], scope["path"], scope.get("query_string", b""))
+        if body.size <= _COMPARED_ON_THE_LOOP:
+            identity = self._rules.identify(*request, body)
+        else:
+            identity = await asyncio.to_thread(self._rules.identify, *request, body)
+        if (extensions := scope.get("extensions")) and not _BYPASSES.isdisjoint(extensions):
+            scope["extensions"] = {k: v for k, v in extensions.items() if k not in _BYPASSES}
+
+        exchange = self._exchange(identity, scope)
+        if instead := await arun(exchange.admit()):
+            return await answer(instead, send)
+        relay = Relay(exchange, body, receive, send)
+        try:
+            with exchange:
+                await self.app(scope, relay.receive, relay.send)
+            if not relay.settled:
+                raise IncompleteResponse("the application did not finish its response")
+        except BaseException as error:
+            if relay.settled or not (instead := await arun(exchange.raised(error))):
+                raise
+            await answer(instead, send)
+        finally:
+            relay.close()
+            if self._sessions:
+                await arun(exchange.close())
+        return None
+
+    async def _unkeyed(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._sessions:
+            return await self.app(scope, receive, send)
+        session, status = self._sessions.for_request(), 500
+
+        async def committing(message: Message) -> None:
+            # Commit before the client can see an end, but not under a stream's open cursor.
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                headers = message["headers"] = list(message.get("headers", ()))
+                ending = is_framed(status, headers)
+            else:
+                ending = message["type"] == "http.response.body" and not message.get("more_body")
+            if ending:
+                await arun(session.commit() if status < 400 else session.rollback())
+            await send(message)
+
+        try:
+            with session:
+                return await self.app(scope, receive, committing)
+        finally:
+            await arun(session.close())

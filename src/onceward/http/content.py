@@ -1,0 +1,119 @@
+"""Request bodies in a form that is the same when their content is."""
+
+import hashlib
+import json
+from decimal import Decimal
+from operator import itemgetter
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+import msgspec
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from onceward.http.spool import Spool
+from onceward.keys.fingerprint import DEEPEST, number_text
+
+# Past these, and when it is malformed, a body is compared as bytes.
+LARGEST_PARSED = 8 << 20
+MOST_FIELDS = 10_000
+
+_by_name = itemgetter(0)
+_pack = msgspec.msgpack.Encoder().encode
+# Numbers become bytes and objects are wrapped, so that neither can pass for a string or an
+# array. Repeated names stay, in order, because parsers disagree on which of them counts.
+_parse_json = json.JSONDecoder(
+    parse_int=str.encode,
+    parse_float=lambda text: number_text(Decimal(text)),
+    parse_constant=str.encode,
+    object_pairs_hook=lambda pairs: {"": sorted(pairs, key=_by_name)},
+).decode
+
+
+def of_body(content_type: bytes, body: Spool) -> tuple[object, ...]:
+    media_type = content_type.partition(b";")[0].strip().lower()
+    try:
+        if media_type == b"multipart/form-data":
+            return "multipart", _parts(content_type, body)
+        if body.size <= LARGEST_PARSED:
+            if media_type.endswith((b"/json", b"+json")):
+                return "json", media_type, _json(body.whole())
+            if media_type == b"application/x-www-form-urlencoded":
+                return "form", of_fields(body.whole())
+    except (ValueError, ArithmeticError, RecursionError):
+        pass
+    hashed = hashlib.sha256()
+    for chunk, _ in body.chunks():
+        hashed.update(chunk)
+    return "bytes", media_type, hashed.digest()
+
+
+def of_fields(encoded: bytes) -> object:
+    """A query or a form. Only the order of one name's values counts."""
+    if not encoded or encoded.count(b"&") > MOST_FIELDS:
+        return encoded
+    fields = (field.replace(b"+", b" ").split(b"=", 1) for field in encoded.split(b"&"))
+    return sorted(([*map(unquote_to_bytes, field)] for field in fields), key=_by_name)
+
+
+def _json(text: bytes) -> bytes:
+    tree = _parse_json(text.decode())
+    # A fixed limit: where RecursionError strikes depends on the stack, so a retry could differ.
+    if len(text) > 2 * DEEPEST and text.count(b"[") + text.count(b"{") > DEEPEST:
+        level = [tree]
+        for _ in range(DEEPEST):
+            level = [child for node in level for child in _children(node)]
+        if level:
+            raise ValueError("nested too deeply")
+    return _pack(tree)
+
+
+def _children(node: Any) -> Any:
+    if type(node) is dict:
+        return (value for _, value in node[""])
+    return node if type(node) is list else ()
+
+
+def _parts(content_type: bytes, body: Spool) -> list[tuple[bytes, bytes]]:
+    """Each part's name and digest. The boundary, which a client makes anew, is left out."""
+    parts: list[tuple[bytes, bytes]] = []
+    headers: list[tuple[bytes, bytes]] = []
+    name, value, content, complete = bytearray(), bytearray(), hashlib.sha256(), False
+
+    def on_header_end() -> None:
+        headers.append((bytes(name).lower(), bytes(value)))
+        name.clear()
+        value.clear()
+
+    def on_part_end() -> None:
+        nonlocal content
+        if len(parts) >= MOST_FIELDS:
+            raise ValueError("too many parts")
+        _, disposition = parse_options_header(dict(headers).get(b"content-disposition"))
+        whole = _pack((sorted(headers, key=_by_name), content.digest()))
+        parts.append((disposition.get(b"name", b""), hashlib.sha256(whole).digest()))
+        headers.clear()
+        content = hashlib.sha256()
+
+    def on_end() -> None:
+        nonlocal complete
+        complete = True
+
+    boundary = parse_options_header(content_type)[1].get(b"boundary")
+    if not boundary:
+        raise ValueError("no boundary")
+    parser = MultipartParser(
+        boundary,
+        {
+            "on_header_field": lambda data, start, end: name.extend(data[start:end]),
+            "on_header_value": lambda data, start, end: value.extend(data[start:end]),
+            "on_header_end": on_header_end,
+            "on_part_data": lambda data, start, end: content.update(data[start:end]),
+            "on_part_end": on_part_end,
+            "on_end": on_end,
+        },
+    )
+    for chunk, _ in body.chunks():
+        parser.write(chunk)
+    if not complete:
+        raise ValueError("no closing boundary")
+    return sorted(parts, key=_by_name)

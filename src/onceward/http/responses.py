@@ -1,0 +1,113 @@
+"""Whole responses: those that we store and replay, and our own problem reports."""
+
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+
+from onceward.keys import stored
+
+Headers = Sequence[tuple[bytes, bytes]]
+
+PROBLEM_PREFIX = "urn:onceward:problem:"
+_REPLAYED = (b"idempotent-replayed", b"true")
+_PROBLEMS = {
+    "key-missing": 400,
+    "key-invalid": 400,
+    "in-progress": 409,
+    "result-not-stored": 410,
+    "body-too-large": 413,
+    "key-reused": 422,
+    "other-credentials": 422,
+    "outcome-unknown": 500,
+    "store-unavailable": 503,
+}
+
+
+class Response(msgspec.Struct, array_like=True):
+    """A response as ASGI has it: header names are lower case."""
+
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: bytes
+
+    @classmethod
+    def of(
+        cls, status: int = 200, body: bytes = b"", headers: Mapping[str, str] | None = None
+    ) -> "Response":
+        """Make a response with the right Content-Length."""
+        fields = {name.lower(): value for name, value in (headers or {}).items()}
+        if status not in (204, 304):
+            fields["content-length"] = str(len(body))
+        return cls(status, [(k.encode(), v.encode("latin-1")) for k, v in fields.items()], body)
+
+    @classmethod
+    def json(cls, status: int, value: object) -> "Response":
+        """Make a response whose body is `value` as JSON."""
+        body = msgspec.json.encode(value, enc_hook=lambda model: model.model_dump(mode="json"))
+        return cls.of(status, body, {"content-type": "application/json"})
+
+
+class Refusal(Exception):
+    """A request that is answered with a problem, and never reaches its handler."""
+
+    def __init__(self, kind: str, detail: str) -> None:
+        self.response = problem(kind, detail)
+
+
+def problem(kind: str, detail: str) -> Response:
+    status = _PROBLEMS[kind]
+    report = {
+        "type": PROBLEM_PREFIX + kind,
+        "title": HTTPStatus(status).phrase,
+        "status": status,
+        "detail": detail,
+    }
+    headers = {"content-type": "application/problem+json"}
+    if status in (409, 503):
+        headers["retry-after"] = "1"
+    return Response.of(status, msgspec.json.encode(report), headers)
+
+
+def as_response(result: Any) -> Response:
+    """What an `on_unknown` function returned: our response, Starlette's, or a JSON value."""
+    if isinstance(result, Response):
+        return result
+    if hasattr(result, "raw_headers"):
+        return Response(result.status_code, result.raw_headers, bytes(result.body))
+    return Response.json(200, result)
+
+
+def header(headers: Headers, name: bytes) -> bytes | None:
+    for candidate, value in headers:
+        if candidate.lower() == name:
+            return value
+    return None
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Response).decode
+
+
+def dump(status: int, headers: Headers, body: bytes) -> bytes:
+    kept = [field for field in headers if field[0].lower() != b"set-cookie"]
+    return stored.RESPONSE + _encode((status, kept, body))
+
+
+def load(result: bytes) -> Response | None:
+    if result[:1] == stored.RESPONSE:
+        return _decode(memoryview(result)[1:])
+    if result[:1] == stored.JSON:
+        return Response.json(200, msgspec.Raw(result[1:]))
+    return None
+
+
+def replay(result: bytes) -> Response:
+    response = load(result) or problem(
+        "result-not-stored",
+        "The request with this key was carried out, and will not be again. "
+        f"Its response cannot be replayed: {stored.reason_in(result)}.",
+    )
+    response.headers.append(_REPLAYED)
+    return response

@@ -1,0 +1,153 @@
+"""The SQLAlchemy session of a request under `atomic=True`."""
+
+import contextlib
+import contextvars
+import threading
+from typing import Any, NoReturn, cast
+
+from sqlalchemy import Connection, Engine
+from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker
+from sqlalchemy.orm import Session, sessionmaker
+
+from onceward.errors import ConfigurationError, OutsideAttempt, TransactionMisuse
+from onceward.storage.db import Db
+from onceward.storage.flow import Flow
+from onceward.storage.sql import SqlStore
+from onceward.storage.urls import StoreLike, open_store
+
+Maker = sessionmaker[Any] | async_sessionmaker[Any]
+
+_current: contextvars.ContextVar["RequestSession"] = contextvars.ContextVar("onceward_session")
+
+
+def current_session() -> Any:
+    """The request's Session, or its AsyncSession if the middleware has an async engine."""
+    try:
+        request = _current.get()
+    except LookupError:
+        raise OutsideAttempt(
+            "current_session() works only in a request under IdempotencyMiddleware(atomic=True)"
+        ) from None
+    return request.get()
+
+
+class Sessions:
+    """Where a middleware's sessions come from."""
+
+    def __init__(self, store: "StoreLike | None", maker: Maker | None) -> None:
+        if not isinstance(maker, sessionmaker | async_sessionmaker | None):
+            raise ConfigurationError(
+                f"session takes a sessionmaker or an async_sessionmaker, not {type(maker).__name__}"
+            )
+        bind = maker.kw.get("bind") if maker else None
+        opened = open_store(bind if store is None else store)
+        if not isinstance(opened, SqlStore):
+            raise ConfigurationError(
+                "atomic=True keeps the key in the transaction of the handler's writes, which "
+                "Redis cannot join: give the handler's SQL database as the store, or drop atomic"
+            )
+        self.store = opened if bind is None else _agreeing(opened, open_store(bind))
+        if maker and isinstance(maker, async_sessionmaker) != self.store.is_async:
+            raise ConfigurationError("session and store must both be async, or both be sync")
+        # An expired attribute cannot be loaded without an await.
+        self.make = maker or (
+            async_sessionmaker(expire_on_commit=False) if self.store.is_async else sessionmaker()
+        )
+
+    def for_request(self) -> "RequestSession":
+        return RequestSession(self)
+
+
+def _agreeing(store: SqlStore, sessions: Any) -> SqlStore:
+    """The store of the sessionmaker's own engine, which must be the one that was named."""
+    ours, theirs = ((s.family, s.file or s.url.database, s.url.host) for s in (store, sessions))
+    if ours != theirs:
+        raise ConfigurationError(
+            f"session is bound to {sessions.label}, but the store is {store.label}: "
+            "atomic=True needs them to be one database"
+        )
+    return sessions  # type: ignore[no-any-return]
+
+
+class RequestSession:
+    """Made when first asked for. From `join` to `leave`, it works in the key's transaction."""
+
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions = sessions
+        self._engine = sessions.store.engine
+        self._lock = threading.Lock()
+        self._session: Session | AsyncSession | None = None
+        self._connection: Connection | None = None
+        self._retired = False
+        self.db: Db | None = None
+
+    def __enter__(self) -> None:
+        self._reset = _current.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ValueError):  # an abandoned coroutine is closed from elsewhere
+            _current.reset(self._reset)
+
+    def get(self) -> Session | AsyncSession:
+        with self._lock:
+            if self._session is None:
+                self._session = self._sessions.make()
+                self.db = Db(self._session)
+                self._adopt(self.blocking)
+            return self._session
+
+    @property
+    def blocking(self) -> Session:
+        assert self.db
+        return cast(Session, self.db.blocking)
+
+    @property
+    def in_use(self) -> bool:
+        return self.db is not None and self.blocking.in_transaction()
+
+    def join(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def leave(self) -> None:
+        """From now on it is an ordinary session."""
+        self._connection = None
+
+    def retire(self) -> None:
+        """From now on it refuses to work."""
+        self._retired = True
+
+    def commit(self) -> Flow[None]:
+        if self.db and self.in_use:
+            yield self.db.step(self.blocking.commit)
+
+    def rollback(self) -> Flow[None]:
+        if self.db and self.in_use:
+            yield self.db.step(self.blocking.rollback)
+
+    def close(self) -> Flow[None]:
+        if self.db and self.in_use and not self._retired:
+            yield self.db.step(self.blocking.close)
+
+    def _adopt(self, session: Session) -> None:
+        session.bind = session.bind or self._engine
+        if not (self._connection or self._retired):
+            return
+        usual = session.get_bind
+
+        def get_bind(*args: Any, **options: Any) -> Engine | Connection:
+            if self._retired:
+                _refuse_stragglers()
+            bind = usual(*args, **options)
+            joins = self._connection is not None and bind.engine.pool is self._engine.pool
+            return self._connection if joins else bind  # type: ignore[return-value]
+
+        session.get_bind = get_bind  # type: ignore[method-assign]
+        # So that the handler's commit() and rollback() end only a savepoint.
+        session.join_transaction_mode = "create_savepoint"
+
+
+def _refuse_stragglers() -> NoReturn:
+    raise TransactionMisuse(
+        "this request has failed or timed out, and its key is free again. What its session "
+        "wrote now would be written a second time by the retry: use a session of your own"
+    )

@@ -1,0 +1,46 @@
+"""A body of any size that takes little memory."""
+
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+IN_MEMORY = 1 << 20
+_CHUNK = 1 << 16
+
+
+class Spool:
+    """Holds a small body's chunks as they came, uncopied, and a large one in a nameless file."""
+
+    __slots__ = ("_chunks", "_file", "size")
+
+    def __init__(self) -> None:
+        self._chunks: list[bytes] = []
+        self._file: IO[bytes] | None = None
+        self.size = 0
+
+    def write(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        self._chunks.append(chunk)
+        if self.size > IN_MEMORY:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 - see close()
+            self._file.writelines(self._chunks)
+            self._chunks.clear()
+
+    def whole(self) -> bytes:
+        if not self._file:
+            return b"".join(self._chunks)
+        self._file.seek(0)
+        return self._file.read()
+
+    def chunks(self) -> Iterator[tuple[bytes, bool]]:
+        """Each chunk, and whether more follow. An empty body is one empty chunk."""
+        if not self._file:
+            yield self.whole(), False
+            return
+        for start in range(0, self.size, _CHUNK):
+            self._file.seek(start)
+            yield self._file.read(_CHUNK), start + _CHUNK < self.size
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()

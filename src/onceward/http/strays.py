@@ -1,0 +1,84 @@
+"""Stopping a keyed request from writing on a connection that does not hold its key."""
+
+import contextlib
+import contextvars
+import re
+from typing import Any
+
+from sqlalchemy import Connection, Engine, event, exc
+from sqlalchemy.orm import Session
+
+from onceward.errors import TransactionMisuse
+from onceward.storage.engines import OUTSIDE
+
+_COMMENTS_AND_STRINGS = re.compile(r"--[^\n]*|/\*.*?\*/|'[^']*'", re.DOTALL)
+_WRITE = re.compile(
+    r"(?:^|;)[\s(]*(?:insert|update|delete|merge|replace|call|do|truncate|create|alter|drop)\b"
+    r"|^\s*with\b.*[()]\s*(?:insert\s+into|update|delete\s+from|merge\s+into)\s",
+    re.IGNORECASE | re.DOTALL,
+)
+
+_current: contextvars.ContextVar["StrayWatch | None"]
+_current = contextvars.ContextVar("onceward_strays", default=None)
+
+
+class StrayWatch:
+    """Refuses the write itself, not its commit, which may come only after the response."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.active = True
+        self.sessions: set[Session] = set()
+        self.caught: TransactionMisuse | None = None
+        for target, name, listener in (
+            (engine, "before_cursor_execute", _check_statement),
+            (Session, "after_transaction_create", _note_session),
+        ):
+            if not event.contains(target, name, listener):
+                event.listen(target, name, listener)
+
+    def __enter__(self) -> None:
+        self._reset = _current.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ValueError):  # an abandoned coroutine is closed from elsewhere
+            _current.reset(self._reset)
+
+    def watches(self, bind: Engine | Connection) -> bool:
+        return (
+            self.active
+            and bind.engine.pool is self.engine.pool
+            and not bind.get_execution_options().get(OUTSIDE)
+        )
+
+    def check(self) -> None:
+        """Raise if a write was refused, or another session is saving one for later."""
+        for session in list(self.sessions):
+            with contextlib.suppress(exc.UnboundExecutionError):
+                unflushed = session.new or session.dirty or session.deleted
+                if unflushed and self.watches(session.get_bind()):
+                    session.flush()
+        if self.caught:
+            raise self.caught
+
+
+def _check_statement(
+    connection: Connection, _: object, statement: str, __: object, context: Any, ___: object
+) -> None:
+    watch = _current.get()
+    if not (watch and watch.watches(connection)):
+        return
+    if context and context.execution_options.get(OUTSIDE):
+        return
+    if _WRITE.search(_COMMENTS_AND_STRINGS.sub(" ", statement)):
+        watch.caught = TransactionMisuse(
+            "this write would commit apart from the request's idempotency key, and happen twice "
+            "after a crash: get the session from onceward.current_session. If it is meant to "
+            f"be outside, use engine.execution_options({OUTSIDE}=True)"
+        )
+        raise watch.caught
+
+
+def _note_session(session: Session, _: object) -> None:
+    if (watch := _current.get()) and watch.active:
+        watch.sessions.add(session)

@@ -1,0 +1,121 @@
+"""Getting a key, or the reason not to run: the rules that leased and atomic attempts share."""
+
+import asyncio
+import functools
+import inspect
+import random
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from onceward.errors import InProgress, KeyReused, OtherCredentials, OutcomeUnknown
+from onceward.keys.attempt import Attempt
+from onceward.keys.identity import Identity
+from onceward.keys.lifecycle import UNSETTLED, Event, State
+from onceward.keys.policy import RETRY, Policy
+from onceward.keys.records import Command, Record, new_token
+from onceward.storage.flow import Flow, Step, pause
+
+_FIRST_POLL, _SLOWEST_POLL = 0.005, 0.1
+
+
+class Claim(ABC):
+    """One caller's hold on a key. After `acquire` returns None, exactly one ending must follow."""
+
+    __slots__ = ("identity", "policy", "predecessor", "token")
+
+    def __init__(self, policy: Policy, identity: Identity) -> None:
+        self.policy = policy
+        self.identity = identity
+        self.token = ""
+        self.predecessor: Record | None = None  # the unknown attempt that this one took over
+
+    def acquire(self) -> Flow[Record | None]:
+        """Return the done record to replay, or None once the key is ours."""
+        policy, poll = self.policy, _FIRST_POLL
+        deadline = time.monotonic() + policy.wait
+        while True:
+            # A token for each try, so that a late copy of an earlier try can change nothing.
+            self.token = new_token()
+            event, seen = Event.CLAIM, ""
+            if self.predecessor:
+                event, seen = Event.TAKE_OVER, self.predecessor.token
+            record = yield from self._take(
+                Command(event, self.identity, self.token, policy.unknown_kept, policy.lease, seen)
+            )
+            if record is None:
+                return None
+            took_over, self.predecessor = self.predecessor, None
+            if record.exists:
+                self._refuse_reuse(record.identity)
+            if record.state is State.DONE:
+                return record
+            if record.state in UNSETTLED and not took_over:
+                if policy.on_unknown == "hold":
+                    raise self._unknown(record)
+                self.predecessor = record
+                continue
+            now = time.monotonic()
+            if now >= deadline:
+                raise InProgress(
+                    f"{policy.name} is still running for the key {self.identity.key!r} after "
+                    f"{policy.wait:g} s: try again later, or raise `wait`"
+                )
+            yield pause(min(poll * random.uniform(0.5, 1), deadline - now))
+            poll = min(poll * 2, _SLOWEST_POLL)
+
+    def look_up(self, attempt: Attempt) -> Flow[Any]:
+        """Ask the user's `on_unknown` what became of the predecessor: its result, or RETRY."""
+        function = self.policy.on_unknown
+        if self.predecessor is None or isinstance(function, str):
+            return RETRY
+        return (yield Step(function, functools.partial(_call_off_the_loop, function), (attempt,)))
+
+    @abstractmethod
+    def done(self, result: bytes) -> Flow[None]: ...
+
+    @abstractmethod
+    def not_done(self) -> Flow[None]: ...
+
+    @abstractmethod
+    def raised(self, error: BaseException) -> Flow[None]:
+        """End the attempt after its handler's exception, raising none that would hide it."""
+
+    @abstractmethod
+    def _take(self, command: Command) -> Flow[Record | None]:
+        """Try once. If this refuses or raises, nothing is left held."""
+
+    def _command(self, event: Event, keep: float = 0, **content: Any) -> Command:
+        return Command(event, self.identity, self.token, keep, **content)
+
+    def _refuse_reuse(self, first: Identity) -> None:
+        ours = self.identity
+        if first.credentials != ours.credentials:
+            raise OtherCredentials(f"the key {ours.key!r} was first used with other credentials")
+        if first.fingerprint != ours.fingerprint:
+            raise KeyReused(
+                f"{ours.name} was first called with other arguments for the key {ours.key!r}: "
+                "use a new key for a new operation, or list arguments that may vary in `ignore`"
+            )
+
+    def _unknown(self, record: Record) -> OutcomeUnknown:
+        what = (
+            "stopped renewing its lease, as when its process dies"
+            if record.state is State.LAPSED
+            else f"ended with {record.error}"
+        )
+        id_ = self.identity.id.hex()
+        return OutcomeUnknown(
+            f"an earlier attempt of {self.identity.name} with the key {self.identity.key!r} "
+            f"{what}, so its effect may or may not have happened. Find out, then run "
+            f"`onceward keys release --id {id_}` (it did not) or `onceward keys resolve --id "
+            f"{id_}` (it did). To settle such keys in code, set `on_unknown` or `retry_on`"
+        )
+
+
+async def _call_off_the_loop(function: Callable[[Attempt], Any], attempt: Attempt) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function(attempt)
+    result = await asyncio.to_thread(function, attempt)
+    return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,171 @@
+"""`@idempotent` and `@atomic`."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar, Unpack
+
+from onceward.errors import ConfigurationError
+from onceward.keys.attempt import Attempt
+from onceward.keys.claim import Claim
+from onceward.keys.identity import Identity
+from onceward.keys.leased import LeasedClaim, Leases
+from onceward.keys.naming import full_name
+from onceward.keys.policy import RETRY, Options, Policy
+from onceward.keys.results import Results
+from onceward.keys.signature import KeySource, Signature
+from onceward.storage.base import Store
+from onceward.storage.flow import Flow, Step, arun, run
+from onceward.storage.urls import StoreLike, open_store
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def idempotent(
+    store: "StoreLike | None" = None,
+    *,
+    key: KeySource,
+    ignore: str | Iterable[str] = (),
+    **options: Unpack[Options],
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Run the function at most once for each key, and replay its result to repeats.
+
+    `key` names a parameter, or is a function of the arguments. The other arguments, but for
+    those in `ignore`, must be equal on a repeat. `store` defaults to $ONCEWARD_STORE.
+    """
+    given = None if store is None else open_store(store)
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        guard = _Guard(function, key, ignore, options, takes_db=False)
+
+        def checked(opened: Store) -> Store:
+            if not guard.is_async:
+                opened.require_sync(f"make {function.__qualname__} an async def")
+            return opened
+
+        fixed = given and checked(given)
+
+        def claim(identity: Identity, _: object) -> Claim:
+            leases = (fixed or checked(open_store(None))).part(Leases)
+            return LeasedClaim(leases, guard.policy, identity)
+
+        return guard.wrap(claim)
+
+    return decorate
+
+
+def atomic(
+    *, key: KeySource, ignore: str | Iterable[str] = (), **options: Unpack[Options]
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Keep the key in the same transaction as the function's writes: exactly one effect.
+
+    The function's first argument is its caller's Session or Connection, and the caller commits.
+    """
+    from onceward.keys.savepoint import SavepointClaim
+    from onceward.storage.db import Db
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        guard = _Guard(function, key, ignore, options, takes_db=True)
+
+        def claim(identity: Identity, given: object) -> Claim:
+            db = Db(given)
+            if db.is_async and not guard.is_async:
+                raise ConfigurationError(
+                    f"{function.__qualname__} got an async db: make it an async def, "
+                    "or call it through `await db.run_sync(...)`"
+                )
+            return SavepointClaim(db, guard.policy, identity)
+
+        return guard.wrap(claim)
+
+    return decorate
+
+
+class _Guard:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        key: KeySource,
+        ignore: str | Iterable[str],
+        options: Options,
+        *,
+        takes_db: bool,
+    ) -> None:
+        _refuse_unfit(function, named=options.get("name") is not None)
+        self._function = function
+        self.is_async = inspect.iscoroutinefunction(function)
+        self.policy = Policy(full_name(function), **options)
+        if inspect.iscoroutinefunction(self.policy.on_unknown) and not self.is_async:
+            raise ConfigurationError(
+                f"on_unknown is an async def, but {function.__qualname__} is not: make them alike"
+            )
+        self._signature = Signature(function, key, ignore, takes_db=takes_db)
+        # An annotation in quotes may name a class that is local to where the function stands.
+        around = sys._getframe(2)
+        local = {} if around.f_locals is around.f_globals else around.f_locals
+        self._results = Results(function, {k: v for k, v in local.items() if isinstance(v, type)})
+
+    def wrap(self, make_claim: Callable[[Identity, object], Claim]) -> Callable[..., Any]:
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            return await arun(self._call(make_claim, args, kwargs))
+
+        def called(*args: Any, **kwargs: Any) -> Any:
+            return run(self._call(make_claim, args, kwargs))
+
+        return functools.wraps(self._function)(awaited if self.is_async else called)
+
+    def _call(
+        self,
+        make_claim: Callable[[Identity, object], Claim],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Flow[Any]:
+        bound = self._signature.bind(args, kwargs)
+        identity = self._signature.identify(self.policy.name, bound)
+        claim = make_claim(identity, bound.arguments.get(self._signature.db_name or ""))
+        if record := (yield from claim.acquire()):
+            return self._results.load(identity, record.result)
+
+        attempt = Attempt(
+            identity.name, identity, arguments=bound.arguments, unknown=claim.predecessor
+        )
+        try:
+            with attempt:
+                result = yield from claim.look_up(attempt)
+                if result is RETRY:
+                    handler = functools.partial(self._function, *args, **kwargs)
+                    result = yield Step(handler, handler)
+        except BaseException as error:
+            yield from claim.raised(error)
+            raise
+        if inspect.iscoroutine(result):
+            # Its body has not run, so to call this done would be a silent zero.
+            result.close()
+            yield from claim.not_done()
+            raise ConfigurationError(
+                f"{self._function.__qualname__} returned a coroutine that nothing awaits: "
+                "put the decorator directly on the async def"
+            )
+        yield from claim.done(self._results.dump(identity, result))
+        return result
+
+
+def _refuse_unfit(function: object, *, named: bool) -> None:
+    if isinstance(function, classmethod | staticmethod):
+        raise ConfigurationError(f"put @{type(function).__name__} above onceward's decorator")
+    if not (callable(function) and hasattr(function, "__qualname__")):
+        raise ConfigurationError(f"only a function can be guarded, not {type(function).__name__}")
+    if inspect.ismethod(function) and not named:
+        raise ConfigurationError(
+            "a bound method's keys would be shared by all instances: give it name="
+        )
+    if function.__qualname__.endswith("<lambda>") and not named:
+        raise ConfigurationError("a lambda has no name to keep its keys under: give it name=")
+    inner = inspect.unwrap(function)
+    if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+        raise ConfigurationError(
+            f"{function.__qualname__} is a generator, whose effects come after it returns: "
+            "return a list instead"
+        )

@@ -1,0 +1,77 @@
+"""Arguments in a form that is the same for equal values, in every process."""
+
+import enum
+import sys
+import uuid
+from collections import deque
+from collections.abc import Mapping, Set
+from datetime import UTC, datetime
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
+from typing import Any
+
+import msgspec
+
+from onceward.keys import objects
+from onceward.keys.scalars import scalar_of
+
+DEEPEST = 100
+
+_EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
+_LONGEST_PLAIN_INTEGER = 40
+_pack = msgspec.msgpack.Encoder().encode
+
+
+class Incomparable(Exception):
+    """Its message names types, never values."""
+
+
+def number_text(number: Decimal) -> bytes:
+    """One spelling for each value: 1, 1.0 and 10e-1 are alike, and nothing is rounded."""
+    if not number.is_finite():
+        return str(number).encode()
+    number = _EXACT.normalize(number) or Decimal(0)
+    plain = int(number.as_tuple().exponent) >= 0 and number.adjusted() < _LONGEST_PLAIN_INTEGER
+    return format(number, "f" if plain else "e").encode()
+
+
+def canonical(value: Any, depth: int = DEEPEST) -> Any:
+    """A tree of bytes and tagged tuples, for `digest`."""
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return value.encode("utf-8", "surrogatepass")
+    if type(value) is int and value.bit_length() < 64:
+        return "number", b"%d" % value
+    if isinstance(value, int | float | Decimal):
+        exact = Decimal(float.__repr__(value) if isinstance(value, float) else value)
+        return "number", number_text(exact)
+    if isinstance(value, uuid.UUID):  # a queue may deliver it as text the second time
+        return str(value).encode()
+    if isinstance(value, bytes | bytearray | memoryview):
+        return "bytes", bytes(value)
+    if isinstance(value, datetime):
+        return "datetime", (value if value.tzinfo is None else value.astimezone(UTC)).isoformat()
+    if scalar := scalar_of(value):
+        return scalar.tag, canonical(scalar.dump(value))
+    if not depth:
+        raise Incomparable(f"it is nested over {DEEPEST} deep, or contains itself")
+    depth -= 1
+    if isinstance(value, list | tuple | deque):
+        return "list", [canonical(item, depth) for item in value]
+    if isinstance(value, Mapping):
+        # A multidict shows only one value for each name in items().
+        pairs = value.multi_items() if hasattr(value, "multi_items") else None
+        pairs = pairs or (value.lists() if hasattr(value, "lists") else value.items())
+        packed = [(_pack(canonical(key, depth)), canonical(item, depth)) for key, item in pairs]
+        return "map", sorted(packed, key=lambda pair: pair[0])
+    if isinstance(value, Set):
+        return "set", sorted(_pack(canonical(item, depth)) for item in value)
+    if (fields := objects.fields_of(value)) is not None:
+        return "object", type(value).__name__, canonical(fields, depth + 1)
+    if hasattr(value, "get_secret_value"):  # whose text is only asterisks
+        return canonical(value.get_secret_value(), depth)
+    if (pydantic := sys.modules.get("pydantic")) and isinstance(value, pydantic.AnyUrl):
+        return str(value).encode()
+    raise Incomparable(f"{type(value).__qualname__} is not a standard type, a dataclass or a model")

@@ -1,0 +1,72 @@
+"""Which record a call belongs to, and what that call asks for."""
+
+import datetime
+import decimal
+import enum
+import hashlib
+import re
+import uuid
+
+import msgspec
+
+from onceward.errors import InvalidKey
+
+LONGEST_KEY = 8192
+_TEXTUAL = (uuid.UUID, decimal.Decimal, datetime.date)
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_pack = msgspec.msgpack.Encoder().encode
+
+
+class Identity(msgspec.Struct, gc=False):
+    """Stores go by `id` alone, so no collation or length limit can confuse two keys.
+
+    `name` and `key` are for people to read. The other two are digests.
+    """
+
+    id: bytes
+    name: str
+    key: str
+    fingerprint: str
+    credentials: str = ""
+
+
+def digest(*parts: object) -> bytes:
+    """128 bits that stand for `parts`, which are packed so that none can run into the next."""
+    return hashlib.sha256(_pack(parts)).digest()[:16]
+
+
+def key_bytes(value: object, what: str = "the key") -> bytes:
+    """The text of a key, so that 42 and "42" are one."""
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if isinstance(value, int) and not isinstance(value, bool):
+        if value.bit_length() > LONGEST_KEY:
+            raise InvalidKey(f"{what} is too large a number")
+        value = int.__repr__(value)
+    elif isinstance(value, _TEXTUAL):
+        value = str(value)
+    if value is None or (isinstance(value, str | bytes) and not value):
+        raise InvalidKey(f"{what} is {value!r}: give each operation a key of its own")
+    if not isinstance(value, str | bytes):
+        raise InvalidKey(
+            f"{what} is a {type(value).__name__}, which has no exact text: "
+            "use a string, bytes, an integer or a UUID"
+        )
+    if len(value) > LONGEST_KEY:
+        raise InvalidKey(f"{what} is over {LONGEST_KEY} characters long: use a digest of it")
+    return bytes(value) if isinstance(value, bytes) else value.encode("utf-8", "surrogatepass")
+
+
+def locate(name: str, value: object) -> tuple[bytes, str]:
+    """The record's id and the key's readable text. A tuple is a key made of parts."""
+    if not isinstance(value, tuple):
+        raw = key_bytes(value)
+        return digest(name, raw), readable(raw)
+    parts = [key_bytes(part, "a part of the key") for part in value]
+    return digest(name, parts), readable(key_bytes(b":".join(parts)))
+
+
+def readable(raw: bytes) -> str:
+    """Text that every database can store, and that cannot steer a terminal or forge a log line."""
+    text = raw.decode("utf-8", "backslashreplace")
+    return text if text.isprintable() else _CONTROL.sub(lambda c: f"\\x{ord(c[0]):02x}", text)

@@ -1,0 +1,55 @@
+"""A key's record inside an open transaction: what the decorator and the middleware share."""
+
+from sqlalchemy import Connection, exc
+
+from onceward.errors import TransactionLost
+from onceward.keys import rows
+from onceward.keys.records import Command, Record
+from onceward.storage import dialects
+
+# PostgreSQL's default budget of locks for one transaction. A bulk job that took one for each
+# of its keys would fill the server's lock table.
+_MOST_ADVISORY_LOCKS = 64
+
+
+def take(connection: Connection, command: Command) -> Record | None:
+    """Claim the key without waiting for another transaction that has it."""
+    match dialects.family(connection.dialect):
+        case "postgresql":
+            return rows.apply(connection, command, advisory=_may_lock(connection, command))
+        case "mysql":
+            try:
+                with dialects.mysql_without_lock_waits(connection):
+                    # Only a locking read sees past the transaction's snapshot.
+                    return rows.apply(connection, command, locking=True)
+            except exc.DBAPIError as error:
+                if dialects.fault_of(error) is not dialects.Fault.LOCKED:
+                    raise
+                return rows.absent(command)
+        case _:
+            return rows.apply(connection, command)
+
+
+def _may_lock(connection: Connection, command: Command) -> bool:
+    transaction, keys = connection.info.get("onceward_locks", (None, None))
+    if transaction is not connection.get_transaction():
+        keys = set()
+        connection.info["onceward_locks"] = connection.get_transaction(), keys
+    if len(keys) < _MOST_ADVISORY_LOCKS:
+        keys.add(command.identity.id)
+    return command.identity.id in keys
+
+
+def end(connection: Connection, command: Command) -> None:
+    """Seal or release the claim, which proves that it is still in this transaction."""
+    if rows.apply(connection, command):
+        raise lost(command)
+    if command.result:
+        rows.SWEEPER.nudge(connection, command.keep)
+
+
+def lost(command: Command) -> TransactionLost:
+    return TransactionLost(
+        f"the transaction that claimed the key {command.identity.key!r} ended while "
+        f"{command.identity.name} was running, as after a deadlock: roll back and try again"
+    )

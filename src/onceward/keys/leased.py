@@ -1,0 +1,104 @@
+"""An attempt whose key is kept beside its effect, under a lease."""
+
+import logging
+
+from onceward.errors import StoreUnavailable
+from onceward.keys.claim import Claim
+from onceward.keys.identity import Identity
+from onceward.keys.keeper import keepers_of, report_refusal
+from onceward.keys.lifecycle import Event
+from onceward.keys.policy import Policy
+from onceward.keys.records import Command, Record, records_of
+from onceward.storage.base import Store
+from onceward.storage.flow import Flow
+
+logger = logging.getLogger("onceward")
+
+# Longer than a delayed packet lives.
+_WITHDRAWAL_KEPT = 900.0
+
+
+class Leases:
+    """What leased attempts need of one store."""
+
+    def __init__(self, store: Store) -> None:
+        self.records = records_of(store)
+        self.keepers = keepers_of(store)
+
+
+class LeasedClaim(Claim):
+    __slots__ = ("_keeper", "_records")
+
+    def __init__(self, leases: Leases, policy: Policy, identity: Identity) -> None:
+        super().__init__(policy, identity)
+        self._records = leases.records
+        self._keeper = leases.keepers.get()
+
+    def _take(self, command: Command) -> Flow[Record | None]:
+        yield from self._records.prepare(allow_eviction=self.policy.allow_eviction)
+        # Held first: a blocked event loop may not read the claim's reply within the lease.
+        self._keeper.hold(command)
+        try:
+            record = yield from self._records.apply(command)
+        except BaseException:
+            self._keeper.drop(self.token)
+            self._keeper.deliver(self._undoing(Event.WITHDRAW))
+            raise
+        if record:
+            self._keeper.drop(self.token)
+        return record
+
+    def done(self, result: bytes) -> Flow[None]:
+        return self._end(
+            Command(Event.FINISH, self.identity, self.token, self.policy.ttl, result=result)
+        )
+
+    def not_done(self) -> Flow[None]:
+        return self._end(self._undoing(Event.RELEASE))
+
+    def unknown(self, cause: str) -> Flow[None]:
+        return self._end(self._failing(cause))
+
+    def raised(self, error: BaseException) -> Flow[None]:
+        if isinstance(error, self.policy.retry_errors):
+            command = self._undoing(Event.RELEASE)
+        else:
+            # The type only: an exception's message may quote a body or a credential.
+            command = self._failing(type(error).__qualname__)
+            then = (
+                "raise OutcomeUnknown" if self.policy.on_unknown == "hold" else "go by on_unknown"
+            )
+            error.add_note(
+                f"onceward: the effect of {self.identity.name} for the key {self.identity.key!r} "
+                f"is now unknown, and repeats will {then}. If this error means that nothing "
+                "happened, list it in retry_on."
+            )
+        if isinstance(error, Exception):
+            yield from self._end(command)
+        else:  # a cancelled task or an exiting process must not wait for the store
+            self._keeper.drop(self.token)
+            self._keeper.deliver(command)
+
+    def _failing(self, cause: str | None) -> Command:
+        return self._command(Event.FAIL, self.policy.unknown_kept, error=cause)
+
+    def _undoing(self, event: Event) -> Command:
+        """This attempt did nothing; that leaves a predecessor as unknown as it was."""
+        if self.predecessor:
+            return self._failing(self.predecessor.cause)
+        return self._command(event, _WITHDRAWAL_KEPT)
+
+    def _end(self, command: Command) -> Flow[None]:
+        try:
+            refusal = yield from self._records.apply(command)
+        except BaseException as error:
+            self._keeper.deliver(command)
+            if not isinstance(error, Exception):
+                raise
+            cause = error if isinstance(error, StoreUnavailable) else type(error).__name__
+            logger.warning("Saving the key %r will be retried: %s", self.identity.key, cause)
+        else:
+            if refusal:
+                report_refusal(command, refusal)
+        finally:
+            self._keeper.drop(self.token)

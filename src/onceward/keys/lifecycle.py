@@ -1,0 +1,91 @@
+"""The life of a key, in one table. The SQL and the Lua of the stores are made from it.
+
+An attempt claims a key with a token of its own, and ends in one of three ways:
+
+- done: FINISH stores the result, and repeats replay it.
+- not done: RELEASE deletes the record, and a repeat runs afresh.
+- unknown: FAIL says so, or the attempt dies and its lease lapses. The effect may have happened,
+  so only TAKE_OVER or an operator moves the key on.
+
+Sending any event twice is harmless: the second one writes the same again, or is refused.
+"""
+
+from enum import Flag, StrEnum, auto
+from typing import NamedTuple
+
+
+class State(StrEnum):
+    ABSENT = "absent"  # no record, or an expired one
+    RUNNING = "running"
+    LAPSED = "lapsed"  # stored as running, but the store's clock has passed its lease
+    DONE = "done"
+    UNKNOWN = "unknown"
+    WITHDRAWN = "withdrawn"  # free, except to the claim that may still be on its way
+
+
+class Event(StrEnum):
+    CLAIM = "claim"
+    TAKE_OVER = "take_over"
+    RENEW = "renew"
+    FINISH = "finish"
+    SEAL = "seal"
+    FAIL = "fail"
+    RELEASE = "release"
+    WITHDRAW = "withdraw"
+    FREE = "free"
+    RESOLVE = "resolve"
+    FORCE_FREE = "force_free"
+    FORCE_RESOLVE = "force_resolve"
+
+
+class Who(Flag):
+    """Whose token a record must hold."""
+
+    OWNER = auto()  # the sender's
+    SEEN = auto()  # the one that the sender read, and based its decision on
+    STRANGER = auto()  # any but the sender's
+    ANYONE = OWNER | STRANGER
+
+
+class Transition(NamedTuple):
+    sources: dict[State, Who]
+    target: State
+
+
+# A lapsed lease is still its owner's until someone else takes the key.
+_HELD = {State.RUNNING: Who.OWNER, State.LAPSED: Who.OWNER}
+_VACANT = {State.ABSENT: Who.ANYONE, State.WITHDRAWN: Who.STRANGER}
+_IN_DOUBT = {State.UNKNOWN: Who.SEEN, State.LAPSED: Who.SEEN}
+_ANY_SEEN = _IN_DOUBT | {State.RUNNING: Who.SEEN, State.DONE: Who.SEEN}
+
+TRANSITIONS = {
+    Event.CLAIM: Transition(_VACANT | _HELD, State.RUNNING),
+    Event.TAKE_OVER: Transition(
+        _HELD | _IN_DOUBT | {State.LAPSED: Who.OWNER | Who.SEEN}, State.RUNNING
+    ),
+    Event.RENEW: Transition(_HELD, State.RUNNING),
+    # An outcome is written even if the store has lost the claim: that stops a second effect.
+    Event.FINISH: Transition(_VACANT | _HELD | {State.DONE: Who.OWNER}, State.DONE),
+    Event.FAIL: Transition(_VACANT | _HELD | {State.UNKNOWN: Who.OWNER}, State.UNKNOWN),
+    # In a transaction, a lost claim means that the writes beside it are lost too.
+    Event.SEAL: Transition(_HELD, State.DONE),
+    Event.RELEASE: Transition(_HELD, State.ABSENT),
+    # For a claim whose reply never came, and which may not even have arrived yet.
+    Event.WITHDRAW: Transition(_HELD | {State.ABSENT: Who.ANYONE}, State.WITHDRAWN),
+    # An operator's.
+    Event.FREE: Transition(_IN_DOUBT, State.ABSENT),
+    Event.RESOLVE: Transition(_IN_DOUBT | {State.DONE: Who.OWNER}, State.DONE),
+    Event.FORCE_FREE: Transition(_ANY_SEEN, State.ABSENT),
+    Event.FORCE_RESOLVE: Transition(_ANY_SEEN | {State.DONE: Who.OWNER | Who.SEEN}, State.DONE),
+}
+
+# These begin an attempt, and set the record's start time.
+STARTING = (Event.CLAIM, Event.TAKE_OVER)
+UNSETTLED = (State.UNKNOWN, State.LAPSED)
+
+
+def permits(event: Event, state: State, *, holder: str, sender: str, seen: str) -> bool:
+    who = TRANSITIONS[event].sources.get(state, Who(0))
+    return (Who.OWNER if holder == sender else Who.STRANGER) in who or (
+        holder == seen and Who.SEEN in who
+    )

@@ -1,0 +1,107 @@
+"""Taking users' data classes apart, and putting them together without running their code.
+
+A constructor would run validators and `__post_init__` again, and could change the value.
+"""
+
+import dataclasses
+import sys
+from typing import Any
+
+import msgspec
+
+
+def is_model(kind: type) -> bool:
+    pydantic = sys.modules.get("pydantic")
+    return pydantic is not None and issubclass(kind, pydantic.BaseModel)
+
+
+def is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
+def field_names(kind: Any) -> list[str] | None:
+    """None for a class that does not declare its data."""
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    if is_model(kind):
+        return list(kind.model_fields)
+    if is_named_tuple(kind):
+        return list(kind._fields)
+    if issubclass(kind, msgspec.Struct):
+        return list(kind.__struct_fields__)
+    if attributes := getattr(kind, "__attrs_attrs__", None):
+        return [attribute.name for attribute in attributes]
+    return None
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    names = field_names(type(value))
+    if names is None:
+        return None
+    fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    return fields | (getattr(value, "__pydantic_extra__", None) or {})
+
+
+def state_of(value: Any) -> dict[str, Any] | None:
+    """The fields, and whatever else an equal object needs."""
+    state = fields_of(value)
+    if state is None:
+        return None
+    if is_model(type(value)):
+        unset = sorted(state.keys() - value.model_fields_set)
+        hidden = {"__unset__": unset, "__private__": value.__pydantic_private__}
+        return state | {name: part for name, part in hidden.items() if part}
+    cached = dir(type(value))  # a cached_property is worked out again
+    return state | {k: v for k, v in getattr(value, "__dict__", {}).items() if k not in cached}
+
+
+def rebuild(kind: Any, state: dict[str, Any]) -> Any:
+    """The class may have changed since: new fields get their defaults."""
+    if is_model(kind):
+        return _rebuild_model(kind, state)
+    if is_named_tuple(kind):
+        fields = kind._field_defaults | state
+        return tuple.__new__(kind, [fields[name] for name in kind._fields])
+    if issubclass(kind, msgspec.Struct):
+        fields = {name: state[name] for name in kind.__struct_fields__ if name in state}
+        value = kind(**fields)
+        for name, part in fields.items():
+            msgspec.structs.force_setattr(value, name, part)
+        return value
+    value = object.__new__(kind)
+    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+        if field.name in state or not field.init:
+            continue
+        if field.default_factory is not dataclasses.MISSING:
+            state[field.name] = field.default_factory()
+        elif field.default is not dataclasses.MISSING:
+            state[field.name] = field.default
+        else:
+            raise KeyError(field.name)
+    for name, part in state.items():
+        if hasattr(value, "__dict__") or hasattr(kind, name):
+            object.__setattr__(value, name, part)
+    return value
+
+
+def _rebuild_model(kind: Any, state: dict[str, Any]) -> Any:
+    unset, private = state.pop("__unset__", ()), state.pop("__private__", None)
+    given = state.keys() - unset
+    fields: dict[str, Any] = {}
+    for name, field in kind.model_fields.items():
+        if name in state or field.is_required():
+            fields[name] = state.pop(name)
+        else:
+            fields[name] = field.get_default(call_default_factory=True)
+    if kind.__private_attributes__:
+        private = private or {}
+    value = kind.__new__(kind)
+    parts = {
+        "__dict__": fields,
+        "__pydantic_fields_set__": given,
+        "__pydantic_extra__": state if kind.model_config.get("extra") == "allow" else None,
+        "__pydantic_private__": private,
+    }
+    for name, part in parts.items():
+        object.__setattr__(value, name, part)
+    return value

@@ -1,0 +1,88 @@
+"""The options that every guard shares, checked once."""
+
+import enum
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, Final, Literal, TypeAlias, TypedDict, Unpack
+
+from onceward.durations import DAY, Duration, seconds
+from onceward.errors import ConfigurationError
+from onceward.keys.attempt import Attempt
+
+
+class _Retry(enum.Enum):
+    RETRY = "RETRY"
+
+    def __repr__(self) -> str:
+        return "onceward.RETRY"
+
+
+RETRY: Final = _Retry.RETRY
+"""What an `on_unknown` function returns when it finds that the effect did not happen."""
+
+OnUnknown: TypeAlias = Literal["hold", "retry"] | Callable[[Attempt], Any]
+Retryable: TypeAlias = type[BaseException] | int
+
+UNKNOWN_KEPT = 30 * DAY
+_LONGEST_NAME = 500
+
+
+class Options(TypedDict, total=False):
+    """Durations are seconds or timedeltas."""
+
+    name: str | None
+    """What the keys belong to."""
+    ttl: Duration | None
+    """How long a done key is replayed: 24 hours. None is for ever."""
+    lease: Duration
+    """How long after its process dies an attempt counts as unknown: 30 s."""
+    wait: Duration
+    """How long a duplicate waits for the first attempt's result: 5 s."""
+    on_unknown: OnUnknown
+    """What a repeat of an unknown attempt does: "hold", "retry", or call this function."""
+    retry_on: Retryable | Iterable[Retryable]
+    """The exception types and HTTP statuses that mean that the effect did not happen."""
+    allow_eviction: bool
+    """Accept a Redis that may drop keys when its memory is full."""
+
+
+class Policy:
+    def __init__(self, default_name: str, /, **options: Unpack[Options]) -> None:
+        if unknown := sorted(options.keys() - Options.__optional_keys__):
+            raise ConfigurationError(
+                f"there is no option {unknown[0]!r}: the shared ones are "
+                + ", ".join(Options.__annotations__)
+            )
+        name, ttl = options.get("name"), options.get("ttl", DAY)
+        self.name = _name(default_name if name is None else name)
+        self.ttl = math.inf if ttl is None else seconds("ttl", ttl, forever=True)
+        self.unknown_kept = max(self.ttl, UNKNOWN_KEPT)
+        self.lease = seconds("lease", options.get("lease", 30))
+        self.wait = seconds("wait", options.get("wait", 5), zero=True, forever=True)
+        self.allow_eviction = options.get("allow_eviction", False)
+        self.on_unknown = options.get("on_unknown", "hold")
+        if not (callable(self.on_unknown) or self.on_unknown in ("hold", "retry")):
+            raise ConfigurationError(
+                f'on_unknown is "hold", "retry" or a function, not {self.on_unknown!r}'
+            )
+        retry_on = _retry_on(options.get("retry_on", ()))
+        self.retry_errors = tuple(each for each in retry_on if isinstance(each, type))
+        self.retry_statuses = frozenset(each for each in retry_on if isinstance(each, int))
+
+
+def _name(name: object) -> str:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
+        raise ConfigurationError(f"name must be 1 to {_LONGEST_NAME} printable characters")
+    return name
+
+
+def _retry_on(given: Retryable | Iterable[Retryable]) -> list[Retryable]:
+    many = isinstance(given, Iterable) and not isinstance(given, str | type)
+    values: list[Any] = list(given) if many else [given]  # type: ignore[arg-type]
+    for value in values:
+        is_error = isinstance(value, type) and issubclass(value, BaseException)
+        if not (is_error or (isinstance(value, int) and 400 <= value <= 599)):
+            raise ConfigurationError(
+                f"retry_on takes exception types and HTTP statuses from 400 to 599, not {value!r}"
+            )
+    return values

@@ -1,0 +1,120 @@
+"""Keys in Redis: one string for each, changed only by transition.lua."""
+
+import math
+from collections.abc import Callable, Sequence
+from importlib import resources
+from typing import Any
+
+import msgspec
+
+from onceward.keys.identity import Identity
+from onceward.keys.lifecycle import STARTING, TRANSITIONS, Event, State
+from onceward.keys.records import Command, Record, Records, Search
+from onceward.storage.flow import Flow
+from onceward.storage.redis import RedisStore, Script
+
+PREFIX = "onceward:key:"
+_FORMAT = 1
+# Not events of the life cycle, so the script only reports the record; a glance, less its result.
+_READ, _GLANCE = b"read   0 0 ", b"glance   0 0 "
+
+_EVENTS = {event: event.encode() for event in Event}
+_STATES = {state.encode(): state for state in State}
+_encode = msgspec.json.Encoder().encode
+_decode_head = msgspec.json.Decoder().decode
+
+
+def _script() -> Script:
+    rows = []
+    for event, (sources, target) in TRANSITIONS.items():
+        allowed = ",".join(
+            f"{state}={{{','.join(f'{one.name}=true' for one in who)}}}"
+            for state, who in sources.items()
+        )
+        starting = str(event in STARTING).lower()
+        rows.append(f"{event}={{sources={{{allowed}}},target='{target}',starting={starting}}}")
+    body = resources.files(__package__).joinpath("transition.lua").read_text()
+    return Script(f"local FORMAT, TRANSITIONS = '{_FORMAT}', {{{','.join(rows)}}} {body}")
+
+
+SCRIPT = _script()
+
+
+def _key(id_: bytes) -> bytes:
+    return (PREFIX + id_.hex()).encode()
+
+
+def _argument(command: Command) -> bytes:
+    who = command.identity
+    return b"%b %b %b %d %d %b]\n%b" % (
+        _EVENTS[command.event],
+        command.token.encode(),
+        command.seen.encode(),
+        math.ceil(command.lease * 1000),
+        0 if command.keep == math.inf else math.ceil(command.keep * 1000),
+        _encode((who.name, who.key, who.fingerprint, who.credentials, command.error)),
+        command.result,
+    )
+
+
+class RedisRecords(Records):
+    store: RedisStore
+
+    def __init__(self, store: RedisStore) -> None:
+        self.store = store
+
+    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
+        if not (allow_eviction or self.store.eviction_checked):
+            yield from self.store.refuse_eviction()
+
+    def apply(self, command: Command) -> Flow[Record | None]:
+        id_ = command.identity.id
+        reply = yield self.store.evaluate(SCRIPT, _key(id_), _argument(command))
+        return self._record(id_, reply) if reply else None
+
+    def apply_aside(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
+        items = [(_key(command.identity.id), _argument(command)) for command in commands]
+        replies = yield from self.store.evaluate_all(SCRIPT, items, aside=True)
+        return [
+            self._record(command.identity.id, reply) if reply else None
+            for command, reply in zip(commands, replies, strict=True)
+        ]
+
+    def read(self, id_: bytes) -> Flow[Record | None]:
+        record = self._record(id_, (yield self.store.evaluate(SCRIPT, _key(id_), _READ)))
+        return record if record.exists else None
+
+    def search(self, search: Search, found: Callable[[Record], None]) -> Flow[None]:
+        reported: set[bytes] = set()
+
+        def visit(keys: list[bytes]) -> Flow[None]:
+            replies = yield from self.store.evaluate_all(SCRIPT, [(key, _GLANCE) for key in keys])
+            for key, reply in zip(keys, replies, strict=True):
+                record = self._record(bytes.fromhex(key[len(PREFIX) :].decode()), reply)
+                if search.matches(record) and key not in reported:
+                    reported.add(key)
+                    found(record)
+
+        return self.store.scan(PREFIX + "*", visit)
+
+    def _record(self, id_: bytes, reply: Any) -> Record:
+        state, now, stored = reply
+        if state == b"error":
+            raise self.store.unavailable(stored.decode(errors="replace"))
+        if not stored:
+            return Record(Identity(id_, "", "", ""), State.ABSENT)
+        head, _, result = stored.partition(b"\n")
+        _, _, token, started, updated, lease_until, expires, about = _decode_head(head)
+        name, key, fingerprint, credentials, error = about
+        return Record(
+            Identity(id_, name, key, fingerprint, credentials),
+            _STATES[state],
+            token,
+            started / 1000,
+            updated / 1000,
+            lease_until / 1000 or None,
+            expires / 1000 or None,
+            now / 1000,
+            error,
+            result,
+        )

@@ -1,0 +1,88 @@
+"""Applying a command to the table of keys, on any connection and in any transaction."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Executable, exc
+
+from onceward.keys import statements
+from onceward.keys.identity import Identity
+from onceward.keys.lifecycle import Event, State
+from onceward.keys.records import Command, Record
+from onceward.keys.stored import not_stored
+from onceward.storage import dialects
+from onceward.storage.sweep import Sweeper
+
+SWEEPER = Sweeper(statements.KEYS)
+
+
+def apply(
+    connection: Connection, command: Command, *, advisory: bool = False, locking: bool = False
+) -> Record | None:
+    """Return None if the command was applied, else the record in its way.
+
+    A claim that gets an absent record lost to one that cannot be seen yet. Every write carries
+    its own condition, so nothing depends on the reads between them.
+    """
+    event, family = command.event, dialects.family(connection.dialect)
+    parameters = _parameters(connection, command)
+
+    def write(statement: Executable) -> bool:
+        try:
+            return connection.execute(statement, parameters).rowcount > 0
+        except exc.IntegrityError as error:
+            if dialects.fault_of(error) is not dialects.Fault.DUPLICATE:
+                raise
+            return False
+
+    def insert() -> bool:
+        return write(statements.inserting(event, family, advisory=advisory))
+
+    def change() -> bool:
+        return write(statements.changing(event, advisory=advisory))
+
+    if insert() if event is Event.CLAIM else change():
+        return None
+    row = read(connection, command.identity.id, locking=locking)
+    record = row or absent(command)
+    if not record.permits(command) or (event is Event.CLAIM and not row):
+        return record
+    if (not row and insert()) or change():
+        return None
+    return read(connection, command.identity.id, locking=locking) or absent(command)
+
+
+def absent(command: Command) -> Record:
+    return Record(command.identity, State.ABSENT)
+
+
+def read(connection: Connection, id_: bytes, *, locking: bool = False) -> Record | None:
+    row = connection.execute(statements.reading(locking=locking), {"p_id": id_}).first()
+    return record_of(row) if row else None
+
+
+def record_of(row: Sequence[Any]) -> Record:
+    record = Record(Identity(*row[:5]), State(row[5]), *row[6:])
+    record.result = record.result or b""
+    return record
+
+
+def _parameters(connection: Connection, command: Command) -> dict[str, Any]:
+    who, result = command.identity, command.result
+    if not dialects.blob_fits(connection, len(result)):
+        result = not_stored("it is larger than the database's max_allowed_packet")
+    return {
+        "p_id": who.id,
+        "p_lock": int.from_bytes(who.id[:8], signed=True),
+        "p_name": who.name,
+        "p_key": who.key,
+        "p_fingerprint": who.fingerprint,
+        "p_credentials": who.credentials,
+        "p_token": command.token,
+        "p_seen": command.seen,
+        "p_lease": command.lease,
+        "p_life": None if command.keep == math.inf else command.lease + command.keep,
+        "p_error": command.error,
+        "p_result": result,
+    }

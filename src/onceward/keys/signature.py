@@ -1,0 +1,146 @@
+"""From a decorated function's arguments to its key and its fingerprint."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from onceward.errors import ConfigurationError, InvalidArgument, InvalidKey
+from onceward.keys.fingerprint import Incomparable, canonical
+from onceward.keys.identity import Identity, digest, locate
+
+KeySource = str | Callable[..., Any]
+
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+class Signature:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        key: KeySource,
+        ignore: str | Iterable[str],
+        *,
+        takes_db: bool,
+    ) -> None:
+        self._signature = inspect.signature(function)
+        self._parameters = parameters = self._signature.parameters
+        self._label = function.__qualname__
+        names = list(parameters)
+        receiver = [names.pop(0)] if names[:1] in (["self"], ["cls"]) else []
+        self.db_name = self._db_parameter(names) if takes_db else None
+
+        ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        if (strangers := ignored - set(parameters)) and not takes_any:
+            raise ConfigurationError(
+                f"ignore names {sorted(strangers)[0]!r}, which is not a parameter of {self._label}"
+            )
+        self._skipped = {*ignored, *receiver, self.db_name}
+        self._key = key
+        self._key_names: list[str] | None = None
+        if callable(key):
+            self._key_names = self._names_wanted_by(key)
+        elif receiver:
+            raise ConfigurationError(
+                f"on the method {self._label}, key must be a function, so that it can tell "
+                "instances apart: key=lambda self, order_id: (self.tenant, order_id)"
+            )
+        elif key not in names or key == self.db_name or parameters[key].kind in _VARIADIC:
+            raise ConfigurationError(
+                f"key must be a function or name a parameter of {self._label} "
+                f"({', '.join(n for n in names if n != self.db_name)}), not {key!r}"
+            )
+        else:
+            self._skipped.add(key)
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+        bound = self._signature.bind(*args, **kwargs)
+        if len(bound.arguments) < len(self._parameters):
+            bound.apply_defaults()
+        return bound
+
+    def identify(self, name: str, bound: inspect.BoundArguments) -> Identity:
+        arguments = bound.arguments
+        if isinstance(self._key, str):
+            key = arguments[self._key]
+        elif self._key_names is not None:
+            key = self._key(**{wanted: arguments[wanted] for wanted in self._key_names})
+        else:
+            key = self._key(*bound.args, **bound.kwargs)
+        try:
+            id_, text = locate(name, key)
+        except InvalidKey as error:
+            raise InvalidKey(f"{self._label}: {error}") from None
+        # Salted with the id, so that equal arguments under two keys cannot be matched up.
+        return Identity(id_, name, text, digest(id_, self._compared(arguments)).hex())
+
+    def _compared(self, arguments: dict[str, Any]) -> list[tuple[str, Any]]:
+        compared = []
+        for name, value in arguments.items():
+            parameter = self._parameters[name]
+            if name in self._skipped or value is parameter.default:
+                continue
+            if parameter.kind is parameter.VAR_KEYWORD:
+                value = {k: v for k, v in value.items() if k not in self._skipped}
+            if parameter.kind in _VARIADIC and not value:
+                continue
+            try:
+                form = canonical(value)
+            except Incomparable as error:
+                if name == "db" or _is_db(value):
+                    continue
+                raise InvalidArgument(
+                    f"{self._label} cannot compare its argument {name} with an earlier call's: "
+                    f"{error}. Pass plain data, or leave it out with ignore=[{name!r}]"
+                ) from None
+            # Left out, so that adding a parameter with a default keeps old keys valid.
+            if not _is_default(form, parameter):
+                compared.append((name, form))
+        return sorted(compared, key=lambda pair: pair[0])
+
+    def _db_parameter(self, names: list[str]) -> str:
+        if not names or self._parameters[names[0]].kind in _VARIADIC:
+            raise ConfigurationError(
+                f"the first parameter of {self._label} must be its caller's Session or Connection"
+            )
+        return names[0]
+
+    def _names_wanted_by(self, key: Callable[..., Any]) -> list[str] | None:
+        """The parameters that a key function asks for by name; None if it takes them all."""
+        try:
+            theirs = inspect.signature(key)
+        except ValueError:  # a built-in such as str or operator.attrgetter
+            return None
+        if all(
+            p.name in self._parameters and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+            for p in theirs.parameters.values()
+        ):
+            return list(theirs.parameters)
+        ours = self._parameters.values()
+        try:
+            theirs.bind(
+                *(p for p in ours if p.kind <= p.POSITIONAL_OR_KEYWORD),
+                **{p.name: p for p in ours if p.kind is p.KEYWORD_ONLY},
+            )
+        except TypeError:
+            raise ConfigurationError(
+                f"the key function of {self._label} must take all of its arguments, or some of "
+                f"them by name: {', '.join(self._parameters)}"
+            ) from None
+        return None
+
+
+def _is_default(form: Any, parameter: inspect.Parameter) -> bool:
+    try:
+        return parameter.default is not parameter.empty and form == canonical(parameter.default)
+    except Incomparable:
+        return False
+
+
+def _is_db(value: object) -> bool:
+    if "sqlalchemy" not in sys.modules:
+        return False
+    from onceward.storage.db import KINDS
+
+    return isinstance(value, KINDS)

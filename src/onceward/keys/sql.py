@@ -1,0 +1,100 @@
+"""Keys in a SQL database, each command committed on its own."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+from sqlalchemy import Connection
+
+from onceward.errors import TransactionMisuse
+from onceward.keys import rows, statements
+from onceward.keys.lifecycle import Event
+from onceward.keys.records import Command, Record, Records, Search
+from onceward.storage import dialects
+from onceward.storage.base import TIMEOUT
+from onceward.storage.flow import Flow
+from onceward.storage.sql import SqlStore, Use
+
+SQLITE_PATIENCE = TIMEOUT - 0.5
+_PAGE = 2000
+# A filter has no index, so one page may have to read the whole table.
+_SEARCH_TIMEOUT = 60.0
+
+# Lists, emptied when the lock goes: tasks that a handler started keep a copy of its context.
+_locks_held: contextvars.ContextVar[tuple[list[str | None], ...]]
+_locks_held = contextvars.ContextVar("onceward_sqlite_locks", default=())
+
+
+@contextlib.contextmanager
+def holding_write_lock(file: str | None) -> Iterator[list[str | None]]:
+    """Mark the code inside as running under an atomic call's lock on that SQLite file."""
+    held = [file]
+    token = _locks_held.set((*_locks_held.get(), held))
+    try:
+        yield held
+    finally:
+        held.clear()
+        with contextlib.suppress(ValueError):  # an abandoned coroutine is closed from elsewhere
+            _locks_held.reset(token)
+
+
+class SqlRecords(Records):
+    store: SqlStore
+
+    def __init__(self, store: SqlStore) -> None:
+        self.store = store
+
+    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
+        if self.store.file and [self.store.file] in _locks_held.get():
+            raise TransactionMisuse(
+                f"a leased call cannot use {self.store.label} inside an atomic one, which holds "
+                "SQLite's only write lock: give the leased call another file or a Redis"
+            )
+        yield from ()
+
+    def apply(self, command: Command) -> Flow[Record | None]:
+        return self.store.call(functools.partial(self._apply, command))
+
+    def apply_aside(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
+        def apply_all(connection: Connection) -> list[Record | None]:
+            return [self._apply(command, connection) for command in commands]
+
+        return self.store.call(apply_all, Use.RENEWALS)
+
+    def _apply(self, command: Command, connection: Connection) -> Record | None:
+        if self.store.family == "sqlite":
+            # A repeat only reads, and need not queue for the write lock.
+            record = command.event is Event.CLAIM and rows.read(connection, command.identity.id)
+            if record and not record.permits(command):
+                return record
+            dialects.begin_sqlite_write(connection, SQLITE_PATIENCE)
+        refusal = rows.apply(connection, command)
+        if command.event is Event.FINISH:
+            rows.SWEEPER.nudge(connection, command.keep)
+        return refusal
+
+    def read(self, id_: bytes) -> Flow[Record | None]:
+        record = yield from self.store.call(lambda connection: rows.read(connection, id_))
+        return record if record and record.exists else None
+
+    def search(self, search: Search, found: Callable[[Record], None]) -> Flow[None]:
+        columns = statements.KEYS.c
+        query = statements.listing().where(statements.STATE.in_(list(map(str, search.states))))
+        for column, wanted in ((columns.name, search.name), (columns.key, search.key)):
+            if wanted is not None:
+                query = query.where(column == wanted)
+
+        def page(after: bytes, connection: Connection) -> list[Record]:
+            rest = query.where(columns.id > after).order_by(columns.id).limit(_PAGE)
+            return [rows.record_of(row) for row in connection.execute(rest)]
+
+        yield from self.store.call(lambda _: None)  # so that a hung store fails in the usual time
+        after = b""
+        while records := (
+            yield from self.store.call(functools.partial(page, after), timeout=_SEARCH_TIMEOUT)
+        ):
+            for record in records:
+                if search.matches(record):  # MySQL's = ignores trailing spaces
+                    found(record)
+            after = records[-1].identity.id

@@ -1,0 +1,140 @@
+"""The table of keys, and the life cycle's transitions as SQL."""
+
+import functools
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    ColumnElement,
+    Executable,
+    Float,
+    LargeBinary,
+    MetaData,
+    Select,
+    String,
+    Table,
+    Text,
+    and_,
+    bindparam,
+    case,
+    delete,
+    func,
+    insert,
+    literal_column,
+    null,
+    or_,
+    select,
+    true,
+    update,
+)
+from sqlalchemy.dialects import postgresql, sqlite
+
+from onceward.keys.lifecycle import STARTING, TRANSITIONS, Event, State, Who
+from onceward.storage.dialects import BLOB, Instant, clock
+
+KEYS = Table(
+    "onceward_keys",
+    MetaData(),
+    Column("id", LargeBinary, primary_key=True),
+    Column("name", Text),
+    Column("key", Text),
+    Column("state", String),
+    Column("token", String),
+    Column("fingerprint", String),
+    Column("credentials", String),
+    Column("error", Text),
+    Column("started_at", Instant),
+    Column("updated_at", Instant),
+    Column("lease_until", Instant),
+    Column("expires_at", Instant),
+    Column("result", BLOB),
+)
+
+
+def _word(state: State) -> ColumnElement[str]:
+    return literal_column(f"'{state}'", String)
+
+
+def _given(column: str) -> ColumnElement[Any]:
+    return bindparam(f"p_{column}", type_=KEYS.c[column].type)
+
+
+STATE = case(
+    (KEYS.c.expires_at <= clock(), _word(State.ABSENT)),
+    (KEYS.c.lease_until <= clock(), _word(State.LAPSED)),
+    else_=KEYS.c.state,
+)
+_THE_ROW = KEYS.c.id == _given("id")
+# PostgreSQL's INSERT would wait for another transaction's claim; this lock tells of it at once.
+_NOBODY_ELSE = func.pg_try_advisory_xact_lock(bindparam("p_lock", type_=BigInteger))
+
+
+def listing() -> Select[Any]:
+    """The columns of a `Record`, in its order, but for the result."""
+    c = KEYS.c
+    identity = (c.id, c.name, c.key, c.fingerprint, c.credentials)
+    times = (c.started_at, c.updated_at, c.lease_until, c.expires_at, clock())
+    return select(*identity, STATE, c.token, *times, c.error)
+
+
+@functools.cache
+def reading(*, locking: bool) -> Select[Any]:
+    query = listing().add_columns(KEYS.c.result).where(_THE_ROW)
+    return query.with_for_update(read=True) if locking else query
+
+
+def _values(event: Event) -> dict[str, Any]:
+    target = TRANSITIONS[event].target
+    running = target is State.RUNNING
+    values = {
+        "state": _word(target),
+        "token": _given("token"),
+        "updated_at": clock(),
+        "lease_until": clock(bindparam("p_lease", type_=Float)) if running else null(),
+        "expires_at": clock(bindparam("p_life", type_=Float)),
+        "error": _given("error") if target is State.UNKNOWN else null(),
+        "result": _given("result") if target is State.DONE else null(),
+    }
+    if event not in (Event.RENEW, Event.SEAL):
+        values |= {column: _given(column) for column in ("fingerprint", "credentials")}
+    return values | ({"started_at": clock()} if event in STARTING else {})
+
+
+@functools.cache
+def inserting(event: Event, family: str, *, advisory: bool) -> Executable:
+    """Write the record if there is no row. On MySQL, a row that is there is an error."""
+    values = _values(event) | {column: _given(column) for column in ("id", "name", "key")}
+    values["started_at"] = clock()
+    if family == "mysql":
+        return insert(KEYS).values(values)
+    start: Any = (postgresql if family == "postgresql" else sqlite).insert(KEYS)
+    if advisory:
+        start = start.from_select(list(values), select(*values.values()).where(_NOBODY_ELSE))
+    else:
+        start = start.values(values)
+    return start.on_conflict_do_nothing().execution_options(preserve_rowcount=True)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def changing(event: Event, *, advisory: bool) -> Executable:
+    """Change the row if the life cycle permits."""
+    sources, target = TRANSITIONS[event]
+    holds = {
+        Who.OWNER: KEYS.c.token == _given("token"),
+        Who.STRANGER: KEYS.c.token != _given("token"),
+        Who.SEEN: KEYS.c.token == bindparam("p_seen", type_=String),
+    }
+    permitted = or_(
+        *(
+            and_(
+                STATE.in_([_word(state) for state in sources if sources[state] == who]),
+                true() if who == Who.ANYONE else or_(*(holds[one] for one in who)),
+            )
+            for who in dict.fromkeys(sources.values())
+        )
+    )
+    where = (_THE_ROW, permitted, *([_NOBODY_ELSE] if advisory else []))
+    if target is State.ABSENT:
+        return delete(KEYS).where(*where)
+    return update(KEYS).where(*where).values(_values(event))

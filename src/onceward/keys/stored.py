@@ -1,0 +1,29 @@
+"""The kinds of stored result. The first byte tells which."""
+
+from onceward.errors import ResultNotStored
+from onceward.keys.identity import Identity
+
+VALUE = b"v"  # a function's result, as tagged JSON
+JSON = b"j"  # plain JSON that an operator gave
+RESPONSE = b"h"  # an HTTP response
+NOTHING = b"x"  # the reason that there is no result
+
+LARGEST = 10 << 20
+
+
+def not_stored(reason: str) -> bytes:
+    return NOTHING + reason.encode("utf-8", "backslashreplace")
+
+
+def cannot_replay(identity: Identity, reason: str) -> ResultNotStored:
+    return ResultNotStored(
+        f"{identity.name} is done for the key {identity.key!r}, and will not run again, "
+        f"but its result cannot be replayed: {reason}"
+    )
+
+
+def reason_in(stored: bytes) -> str:
+    """Why a result that is not of the kind wanted cannot be replayed."""
+    if stored.startswith(NOTHING):
+        return stored[1:].decode()
+    return "it was stored by another kind of handler"

@@ -1,0 +1,63 @@
+-- Applies one event to each key. FORMAT and TRANSITIONS, from lifecycle.py, are put in front.
+--
+-- An argument is      event token seen lease_ms keep_ms rest
+-- and a record is     [FORMAT,"state","token",started,updated,lease_until,expires,rest
+-- where times are milliseconds, 0 is never, and `rest` ends that line of JSON and adds the result.
+-- The reply is 0 for an event that was applied, else {state, now, record}.
+
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local now_text = string.format('%d', now)
+local HEAD = '^%[' .. FORMAT .. ',"(%a+)","(%x+)",(%d+),%d+,(%d+),'
+
+local function apply(key, argument)
+  local event, sender, seen, lease, keep, rest_at =
+    string.match(argument, '^(%S+) (%x*) (%x*) (%d+) (%d+) ()')
+
+  local record = redis.call('GET', key)
+  local state, holder, started, lease_until = 'absent', '', now_text, nil
+  if record then
+    state, holder, started, lease_until = string.match(record, HEAD)
+    if not state then
+      return {'error', now, 'a record is in a format that this version cannot read'}
+    elseif state == 'running' and tonumber(lease_until) <= now then
+      state = 'lapsed'
+    end
+  end
+
+  local transition = TRANSITIONS[event]
+  local who = transition and transition.sources[state]
+  if not (who and (who[holder == sender and 'OWNER' or 'STRANGER'] or who.SEEN and holder == seen)) then
+    if record and event == 'glance' then
+      record = string.sub(record, 1, (string.find(record, '\n', 1, true)))
+    end
+    return {state, now, record or ''}
+  end
+
+  if transition.target == 'absent' then
+    redis.call('DEL', key)
+    return 0
+  end
+  local lease_text = lease == '0' and '0' or string.format('%d', now + lease)
+  local expires = keep == '0' and '0' or string.format('%d', now + lease + keep)
+  record = '[' .. FORMAT .. ',"' .. transition.target .. '","' .. sender .. '",'
+    .. (transition.starting and now_text or started) .. ',' .. now_text .. ','
+    .. lease_text .. ',' .. expires .. ',' .. string.sub(argument, rest_at)
+  if keep == '0' then
+    redis.call('SET', key, record)
+  else
+    redis.call('SET', key, record, 'PX', string.format('%d', lease + keep))
+  end
+  return 0
+end
+
+local replies = {}
+for index, key in ipairs(KEYS) do
+  -- One key's error, such as a full memory, must not hide what happened to the others.
+  local fine, reply = pcall(apply, key, ARGV[index])
+  if not fine then
+    reply = {'error', now, type(reply) == 'table' and reply.err or tostring(reply)}
+  end
+  replies[index] = reply
+end
+return replies

@@ -1,0 +1,18 @@
+"""Stores: their URLs, connections and tables. Drivers are imported only when a store needs them."""
+
+from onceward.storage.flow import run
+from onceward.storage.urls import StoreLike, open_store
+
+__all__ = ["StoreLike", "include_name", "migrate"]
+
+
+def migrate(store: "StoreLike | None" = None) -> None:
+    """Make or upgrade onceward's tables. On Redis this does nothing."""
+    opened = open_store(store)
+    opened.require_sync("await onceward.aio.migrate(store)")
+    run(opened.migrate())
+
+
+def include_name(name: str | None, type_: str, parent_names: object) -> bool:
+    """Alembic's `include_name` hook: keeps a project's autogenerate off onceward's tables."""
+    return not (type_ == "table" and (name or "").startswith("onceward_"))

@@ -1,0 +1,56 @@
+"""What every store has in common."""
+
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+from onceward.errors import ConfigurationError, StoreUnavailable
+from onceward.storage.flow import Flow
+
+T = TypeVar("T")
+
+# Leaves a second of the promised five for everything around the wait.
+TIMEOUT = 4.0
+
+
+class Store:
+    """One database or Redis, and the connections that we hold to it."""
+
+    kind: str
+
+    def __init__(self, label: str, password: str | None, *, needs_loop: bool) -> None:
+        self.label = label
+        self._password = password
+        # A user's own async client works only on the event loop of its caller.
+        self.needs_loop = needs_loop
+        self._parts: dict[object, Any] = {}
+
+    def part(self, make: Callable[[Self], T]) -> T:
+        """Return a capability's one object for this store."""
+        if make not in self._parts:
+            self._parts.setdefault(make, make(self))
+        return self._parts[make]  # type: ignore[no-any-return]
+
+    def require_sync(self, remedy: str) -> None:
+        if self.needs_loop:
+            raise ConfigurationError(
+                f"an async client cannot serve blocking code: {remedy}, "
+                "or give the store as a URL or a sync client"
+            )
+
+    def unavailable(self, cause: BaseException | str) -> StoreUnavailable:
+        """Describe a failure. Raise the result `from None`: drivers' errors quote values."""
+        return StoreUnavailable(f"the store {self.label} is unavailable: {self.describe(cause)}")
+
+    def describe(self, cause: BaseException | str) -> str:
+        if isinstance(cause, BaseException):
+            cause = getattr(cause, "orig", None) or cause
+            cause = f"{type(cause).__name__}: {cause}"
+        first_line = cause.partition("\n")[0][:300]
+        return first_line.replace(self._password, "***") if self._password else first_line
+
+    def silent(self, timeout: float = TIMEOUT) -> StoreUnavailable:
+        return self.unavailable(f"no answer within {timeout:.0f} s")
+
+    def migrate(self) -> Flow[None]:
+        """Make or upgrade our tables, in a store that has tables."""
+        yield from ()

@@ -1,0 +1,125 @@
+"""SQLAlchemy engines: making ours from a URL, and copying a user's pool."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+from sqlalchemy.pool import NullPool, Pool, QueuePool, StaticPool
+
+from onceward.errors import ConfigurationError
+from onceward.storage.urls import MALFORMED, missing_driver
+
+# The execution option that exempts a connection from an atomic request's guard.
+OUTSIDE = "onceward_outside"
+
+_DEFAULT_DRIVERS = {
+    "postgres": "postgresql+psycopg",
+    "postgresql": "postgresql+psycopg",
+    "mysql": "mysql+pymysql",
+    "mariadb": "mysql+pymysql",
+    "sqlite": "sqlite+pysqlite",
+}
+_CONNECT_TIMEOUT = 3
+_PLACES_WITHOUT_A_POOL = 15
+
+
+def parse(text: str) -> URL:
+    try:
+        url = make_url(text)
+    except (exc.ArgumentError, ValueError):
+        raise ConfigurationError(MALFORMED) from None
+    url = url.set(drivername=_DEFAULT_DRIVERS.get(url.drivername, url.drivername))
+    if url.get_backend_name() != "sqlite":
+        # An unescaped @ leaves part of the password in what errors quote as the host.
+        if "@" in f"{url.host}{url.database}{''.join(url.query)}":
+            raise ConfigurationError(MALFORMED)
+    elif url.host or url.username:
+        raise ConfigurationError(
+            "a SQLite URL has no host: write sqlite:///relative.db or sqlite:////absolute.db"
+        )
+    elif "uri" not in url.query and (path := sqlite_file(url)):
+        url = url.set(database=path)
+    return url
+
+
+def label(url: URL) -> str:
+    return url.set(query={}).render_as_string(hide_password=True)
+
+
+def is_in_memory(url: URL) -> bool:
+    return url.get_backend_name() == "sqlite" and (
+        (url.database or "").removeprefix("file:") in ("", ":memory:")
+        or url.query.get("mode") == "memory"
+    )
+
+
+def sqlite_file(url: URL) -> str | None:
+    if url.get_backend_name() != "sqlite" or is_in_memory(url):
+        return None
+    path = url.database or ""
+    return os.path.realpath(path.removeprefix("file:") if "uri" in url.query else path)
+
+
+def build(url: URL, *, pooled: bool = True) -> Engine:
+    """Make an engine. With an async driver it is the sync face, to be used in a greenlet."""
+    options: dict[str, Any] = {"pool_size": 10, "max_overflow": 5, "pool_recycle": 1800}
+    if is_in_memory(url):
+        options = {"poolclass": StaticPool, "connect_args": {"check_same_thread": False}}
+    elif not pooled:
+        options = {"poolclass": NullPool}
+    try:
+        if url.get_dialect().is_async:
+            from sqlalchemy.ext.asyncio import create_async_engine
+
+            engine = create_async_engine(url, hide_parameters=True, **options).sync_engine
+        else:
+            engine = create_engine(url, hide_parameters=True, **options)
+    except ImportError:
+        raise missing_driver(url.get_driver_name()) from None
+    except (exc.ArgumentError, ValueError):
+        raise ConfigurationError(
+            f"the store URL {label(url)} names a driver or an option that SQLAlchemy does not know"
+        ) from None
+    event.listen(engine, "do_connect", _connect_in_time)
+    return engine
+
+
+def _connect_in_time(dialect: Any, _: object, args: Any, options: dict[str, Any]) -> Any:
+    """Free the thread that connects to a hung server; its caller has its own deadline."""
+    if dialect.driver in ("psycopg", "psycopg2", "pymysql", "mysqldb"):
+        options.setdefault("connect_timeout", _CONNECT_TIMEOUT)
+    if dialect.driver != "pymysql" or "read_timeout" in options:
+        return None
+    # PyMySQL's connect_timeout leaves out the handshake, and its read_timeout would go on
+    # to cut a handler's long queries short.
+    connection = dialect.connect(*args, **options, read_timeout=_CONNECT_TIMEOUT)
+    connection._read_timeout = None
+    return connection
+
+
+def places(pool: Pool, *, overflow: bool) -> int:
+    """How many connections can be had from `pool` at once without waiting."""
+    if isinstance(pool, QueuePool) and pool.size():
+        extra = pool._max_overflow if pool._max_overflow >= 0 else _PLACES_WITHOUT_A_POOL
+        return pool.size() + (extra if overflow else 0)
+    return _PLACES_WITHOUT_A_POOL if isinstance(pool, QueuePool | NullPool) else 1
+
+
+def connect(engine: Engine, pool: Pool) -> Connection:
+    """A connection from `pool` that has the options and event hooks of `engine`."""
+    return Connection(engine, pool.connect()).execution_options(**{OUTSIDE: True})
+
+
+@contextlib.contextmanager
+def spare_connection(engine: Engine, schema: str | None = None) -> Iterator[Connection]:
+    """A new connection that takes nothing from the engine's pool, and is closed after use."""
+    pool = engine.pool.recreate()
+    try:
+        with connect(engine, pool) as connection:
+            if schema:
+                connection.execution_options(schema_translate_map={None: schema})
+            yield connection
+    finally:
+        pool.dispose()

@@ -1,0 +1,61 @@
+"""Rules are generators that yield their I/O as steps; `run` and `arun` carry the steps out.
+
+A rule is thus written once, and serves `def` and `async def` callers alike.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+
+class Step(msgspec.Struct):
+    """One piece of I/O, in its blocking and its awaitable form."""
+
+    sync: Callable[..., Any]
+    aio: Callable[..., Awaitable[Any]]
+    args: tuple[Any, ...] = ()
+
+
+Flow = Generator[Step, Any, T]
+
+
+def pause(seconds: float) -> Step:
+    return Step(time.sleep, asyncio.sleep, (seconds,))
+
+
+def run(flow: Flow[T]) -> T:
+    advance: Callable[[Any], Step] = flow.send
+    outcome: Any = None
+    while True:
+        try:
+            step = advance(outcome)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        except RuntimeError as error:
+            # A generator disguises a handler's StopIteration as RuntimeError (PEP 479).
+            if isinstance(outcome, StopIteration) and error.__cause__ is outcome:
+                raise outcome from None
+            raise
+        try:
+            advance, outcome = flow.send, step.sync(*step.args)
+        except BaseException as error:
+            advance, outcome = flow.throw, error
+
+
+async def arun(flow: Flow[T]) -> T:
+    advance: Callable[[Any], Step] = flow.send
+    outcome: Any = None
+    while True:
+        try:
+            step = advance(outcome)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        try:
+            advance, outcome = flow.send, await step.aio(*step.args)
+        except BaseException as error:
+            advance, outcome = flow.throw, error

@@ -1,0 +1,175 @@
+"""Work that runs beside its caller, so that the caller can stop waiting for it."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from onceward.storage.flow import Step
+from onceward.storage.scoped import PerProcess
+
+T = TypeVar("T")
+Job = Future[T] | asyncio.Future[T]
+
+IDLE_THREAD_LIFE = 30.0
+# Time-outs on a loop are counted in ticks, so a loop that a handler blocked loses one tick
+# and does not blame the store.
+TICK = 0.5
+
+
+class _Threads:
+    """Daemon threads, as many as there are jobs; callers bound those.
+
+    ThreadPoolExecutor will not do: a hung store would keep the process from exiting, and it
+    takes no more work once the main thread has ended.
+    """
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._idle = 0
+
+    def start(self, work: Callable[[], T]) -> Future[T]:
+        with self._lock:
+            if self._idle:
+                self._idle -= 1
+            else:
+                threading.Thread(target=self._serve, name="onceward-io", daemon=True).start()
+        job: Future[T] = Future()
+        context = contextvars.copy_context()
+        self._queue.put((job, lambda: context.run(work)))
+        return job
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                _settle(*self._queue.get(timeout=IDLE_THREAD_LIFE))
+            except queue.Empty:
+                with self._lock:
+                    if self._idle:
+                        self._idle -= 1
+                        return
+            else:
+                with self._lock:
+                    self._idle += 1
+
+
+def _settle(job: Future[T], work: Callable[[], T]) -> None:
+    try:
+        job.set_result(work())
+    except BaseException as error:
+        job.set_exception(error)
+
+
+_threads = PerProcess(_Threads)
+_tasks: set[asyncio.Task[Any]] = set()
+
+
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    return _threads.get().start(work)
+
+
+def in_place(work: Callable[[], T]) -> Future[T]:
+    job: Future[T] = Future()
+    _settle(job, work)
+    return job
+
+
+def in_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    task = asyncio.get_running_loop().create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_forget)
+    return task
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _tasks.discard(task)
+    if not task.cancelled():
+        task.exception()  # whoever gave up on the task has reported that already
+
+
+def finished(job: Job[Any], timeout: float) -> Step:
+    """Wait for `job`, and tell whether it ended in time. It is never cancelled."""
+    return Step(_wait, _await, (job, timeout))
+
+
+def _wait(job: Future[Any], timeout: float) -> bool:
+    return bool(concurrent.futures.wait([job], max(timeout, 0)).done)
+
+
+async def _await(job: Job[Any], timeout: float) -> bool:
+    if job.done():
+        return True
+    loop = asyncio.get_running_loop()
+    over = asyncio.Event()
+    timer: asyncio.TimerHandle
+
+    def wake(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed meanwhile
+            loop.call_soon_threadsafe(over.set)
+
+    def tick(left: float) -> None:
+        nonlocal timer
+        if left > 0:
+            timer = loop.call_later(min(left, TICK), tick, left - TICK)
+        else:
+            over.set()
+
+    job.add_done_callback(wake)
+    timer = loop.call_later(min(timeout, TICK), tick, timeout - TICK)
+    try:
+        await over.wait()
+    finally:
+        timer.cancel()
+    return job.done()
+
+
+async def to_the_end(job: Future[T]) -> T:
+    """Await a thread's job, holding back a cancellation until the thread has let go."""
+    cancellation = None
+    while not job.done():
+        try:
+            await _await(job, TICK)
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation:
+        raise cancellation
+    return job.result()
+
+
+class Turnstile:
+    """A first-come, first-served semaphore that threads and tasks share."""
+
+    def __init__(self, places: int) -> None:
+        self._free = places
+        self._waiting: deque[Future[None]] = deque()
+        self._lock = threading.Lock()
+
+    def ask(self) -> Future[None]:
+        """Return a ticket that is done once its holder has a place."""
+        ticket: Future[None] = Future()
+        with self._lock:
+            if self._free:
+                self._free -= 1
+                ticket.set_result(None)
+            else:
+                self._waiting.append(ticket)
+        return ticket
+
+    def leave(self, ticket: Future[None]) -> None:
+        """Give up the ticket's place, or its spot in the queue."""
+        if ticket.cancel():
+            return
+        with self._lock:
+            while self._waiting:
+                successor = self._waiting.popleft()
+                if successor.set_running_or_notify_cancel():
+                    successor.set_result(None)
+                    return
+            self._free += 1

@@ -1,0 +1,184 @@
+"""Borrowing a SQL connection, and working on it under a deadline."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection, Engine, exc
+from sqlalchemy.pool import Pool
+
+from onceward.errors import OncewardError, StoreUnavailable
+from onceward.storage import dialects, engines, jobs, schema
+from onceward.storage.base import TIMEOUT, Store
+from onceward.storage.dialects import Fault
+from onceward.storage.flow import Flow, pause
+
+T = TypeVar("T")
+
+_PASSING_FAULTS = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_TABLE, Fault.TABLE_TOO_NEW)
+_RETRY_PAUSE = 0.005
+
+
+@dataclass
+class Lane:
+    """A pool, the queue for it, and the way to run blocking code on its connections."""
+
+    store: Store
+    engine: Engine
+    pool: Pool
+    start: Callable[[Callable[[], Any]], jobs.Job[Any]]
+    turnstile: jobs.Turnstile
+    autocommit: bool
+    last_failure: tuple[float, str] = field(default=(0.0, ""))
+
+
+class Line:
+    """One connection, from `open` to `close`. Callers queue for it without holding a thread."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+        self._ticket: Future[None] | None = None
+        self._job: jobs.Job[Any] | None = None
+        self._connection: Connection | None = None
+        self._driver: object = None
+        self._given_up = False
+        self._lock = threading.Lock()
+
+    def open(
+        self, work: Callable[[Connection], T], *, timeout: float = TIMEOUT, queue: float = 0
+    ) -> Flow[T]:
+        """Get a connection and do `work`, which must be safe to repeat on another.
+
+        Without `queue`, the wait for a place counts against `timeout`. Call `close` afterwards,
+        whatever the outcome.
+        """
+        lane, asked = self._lane, time.monotonic()
+        self._ticket = lane.turnstile.ask()
+        if not self._ticket.done():
+            if not (yield jobs.finished(self._ticket, queue or timeout)):
+                raise lane.store.unavailable(f"no connection came free in {queue or timeout:.0f} s")
+            failed_at, message = lane.last_failure
+            if failed_at > asked:  # or each caller in the queue would find that out in turn
+                raise StoreUnavailable(message)
+        deadline = (time.monotonic() if queue else asked) + timeout
+        try:
+            return (yield from self._repeat(work, deadline))
+        except StoreUnavailable as error:
+            if self._given_up or time.monotonic() > deadline - timeout / 2:
+                lane.last_failure = time.monotonic(), str(error)
+            raise
+
+    def _repeat(self, work: Callable[[Connection], T], deadline: float) -> Flow[T]:
+        def afresh() -> T:
+            self._release()
+            connection = self._connect()
+            schema.ensure(connection)
+            return work(connection)
+
+        tables_were_missing = False
+        while True:
+            try:
+                return (yield from self._run(afresh, deadline - time.monotonic()))
+            except OncewardError:
+                raise
+            except Exception as error:
+                fault = dialects.fault_of(error)
+                if fault is Fault.NO_TABLE:
+                    if tables_were_missing:
+                        raise schema.missing("this connection cannot see them") from None
+                    tables_were_missing = True
+                    schema.forget(self._lane.engine.dialect)
+                stale = isinstance(error, exc.DBAPIError) and error.connection_invalidated
+                if not (stale or fault in _PASSING_FAULTS) or time.monotonic() > deadline - 0.6:
+                    raise self._lane.store.unavailable(error) from None
+            yield pause(_RETRY_PAUSE)
+
+    def call(self, work: Callable[[Connection], T], timeout: float = TIMEOUT) -> Flow[T]:
+        """Do more work on the open connection. Its errors come out as they are."""
+        connection = self._connection
+        assert connection is not None
+        return self._run(lambda: work(connection), timeout)
+
+    def _run(self, work: Callable[[], T], timeout: float) -> Flow[T]:
+        job = self._job = self._lane.start(work)
+        try:
+            if not (yield jobs.finished(job, timeout)):
+                raise self._lane.store.silent(timeout)
+        except BaseException:
+            self.give_up()
+            raise
+        return job.result()  # type: ignore[no-any-return]
+
+    def give_up(self) -> None:
+        """Cut the connection, so that nothing still running can use it."""
+        with self._lock:
+            self._given_up = True
+            dialects.sever(self._driver)
+        if isinstance(self._job, asyncio.Future) and not self._is_sqlite:
+            self._job.cancel()
+
+    def close(self) -> Future[None]:
+        """Roll back and return the connection, once it is idle. This does not wait."""
+        closed: Future[None] = Future()
+        ticket, self._ticket = self._ticket, None
+
+        def leave(_: object = None) -> None:
+            if ticket:
+                self._lane.turnstile.leave(ticket)
+            closed.set_result(None)
+
+        def release(_: object = None) -> None:
+            if ticket and self._connection:
+                self._job = self._lane.start(self._release)
+                self._job.add_done_callback(leave)
+            else:
+                leave()
+
+        if self._job and not self._job.done():
+            self._job.add_done_callback(release)
+        else:
+            release()
+        return closed
+
+    def finish(self) -> None:
+        """Commit and return the connection, from inside a piece of work."""
+        assert self._connection is not None
+        self._connection.commit()
+        self._release()
+
+    @property
+    def _is_sqlite(self) -> bool:
+        return self._lane.engine.dialect.name == "sqlite"
+
+    def _connect(self) -> Connection:
+        lane = self._lane
+        connection = self._connection = engines.connect(lane.engine, lane.pool)
+        pooled = connection.connection
+        with self._lock:
+            if self._given_up:
+                raise lane.store.silent()
+            self._driver = pooled.driver_connection
+        if lane.autocommit and "onceward_autocommit" not in pooled.info:
+            # So that a process that is paused between statements holds no lock.
+            lane.engine.dialect.set_isolation_level(pooled.dbapi_connection, "AUTOCOMMIT")  # type: ignore[arg-type]
+            pooled.info["onceward_autocommit"] = True
+        return connection
+
+    def _release(self) -> None:
+        connection = self._connection
+        if connection is None:
+            return
+        with contextlib.suppress(Exception):  # a dead connection has nothing left to undo
+            if not self._given_up:
+                connection.rollback()
+        with self._lock:
+            self._connection = self._driver = None
+        with contextlib.suppress(Exception):
+            if self._given_up and not self._is_sqlite:
+                connection.invalidate()
+            connection.close()

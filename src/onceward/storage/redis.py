@@ -1,0 +1,234 @@
+"""Redis or Redis Cluster as a store."""
+
+import functools
+import hashlib
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+import redis
+import redis.asyncio
+from redis.crc import key_slot
+from redis.exceptions import NoPermissionError, NoScriptError, RedisClusterException
+
+from onceward.errors import ConfigurationError, UnsafeStore
+from onceward.storage import jobs
+from onceward.storage.base import TIMEOUT, Store
+from onceward.storage.batching import Batcher
+from onceward.storage.flow import Flow, Step, arun, run
+from onceward.storage.redis_links import ClientLink, ConnectionLink
+from onceward.storage.redis_urls import RedisUrl
+from onceward.storage.scoped import PerLoop, PerProcess
+
+T = TypeVar("T")
+Item = tuple[bytes, bytes]
+Link = ClientLink | ConnectionLink
+
+_FAILURES = (redis.RedisError, RedisClusterException, OSError)
+# A connection that fails this quickly had died while idle, so a new one is worth a try.
+_RESEND_WITHIN = 0.4
+_MOST_THREADS = 64
+_LET_THROUGH = "To accept the risk, pass allow_eviction=True or add ?allow_eviction=true to the URL"
+
+_by_url: dict[RedisUrl, "RedisStore"] = {}
+
+
+class Script:
+    """Lua that takes one argument for each key, and returns one reply for each.
+
+    It must be safe to run twice.
+    """
+
+    def __init__(self, source: str) -> None:
+        self.source = source.encode()
+        self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
+
+
+class RedisStore(Store):
+    kind = "redis"
+
+    def __init__(self, source: Any) -> None:
+        self._url = source if isinstance(source, RedisUrl) else None
+        if self._url:
+            super().__init__(source.label, source.password, needs_loop=False)
+            self._cluster: bool = source.cluster
+            connect, connect_aside = source.client, source.client
+        else:
+            self._cluster = hasattr(source, "get_primaries")
+            settings = source.get_connection_kwargs()
+            super().__init__(
+                f"Redis at {settings['host']}" if "host" in settings else "Redis",
+                settings.get("password"),
+                needs_loop=isinstance(source, redis.asyncio.Redis | redis.asyncio.RedisCluster),
+            )
+            connect = connect_aside = lambda: source
+            if not (self._cluster or self.needs_loop):
+                connect_aside = functools.partial(_twin, source)
+        self.eviction_checked = bool(self._url and self._url.allow_eviction)
+        self._link = PerProcess(lambda: ClientLink(connect))
+        self._aside = PerProcess(lambda: ClientLink(connect_aside))
+        self._threads = PerProcess(lambda: jobs.Turnstile(_MOST_THREADS))
+        self._loop_link = PerLoop(self._make_loop_link, lambda link: link.aclose())
+        self._batchers: PerLoop[dict[object, Batcher[Item]]] = PerLoop(dict)
+
+    def evaluate(self, script: Script, key: bytes, argument: bytes) -> Step:
+        """Run `script` for one key. Concurrent tasks share a round trip."""
+        return Step(self._evaluate_now, self._submit, (script, key, argument))
+
+    def evaluate_all(
+        self, script: Script, items: Sequence[Item], *, aside: bool = False
+    ) -> Flow[list[Any]]:
+        """Run `script` for many keys; `aside`, on a connection that no caller waits for."""
+        return self._call(lambda link: self._evaluate(link, script, items), aside=aside)
+
+    def scan(self, pattern: str, visit: Callable[[list[bytes]], Flow[None]]) -> Flow[None]:
+        """Pass every matching key to `visit`, a page at a time. A key may come twice."""
+        for node in (yield from self._call(ClientLink.primaries)):
+            cursor = None
+            while cursor != 0:
+                command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 500)
+                cursor, keys = yield from self._ask(node, *command)
+                cursor = next(iter(cursor.values())) if isinstance(cursor, dict) else cursor
+                if keys:
+                    yield from visit([k.encode() if isinstance(k, str) else k for k in keys])
+
+    def refuse_eviction(self) -> Flow[None]:
+        """Raise if a primary may drop keys before they expire."""
+
+        def check(link: ClientLink) -> Flow[None]:
+            for node in (yield from link.primaries()):
+                try:
+                    # Managed services block CONFIG GET, but not INFO.
+                    memory = yield from link.ask(node, "INFO", "memory")
+                except NoPermissionError:
+                    raise UnsafeStore(
+                        f"cannot tell whether {self.label} evicts keys: give this Redis user "
+                        f"the permission +info. {_LET_THROUGH}"
+                    ) from None
+                policy = memory.get("maxmemory_policy", "noeviction")
+                if policy != "noeviction" and memory.get("maxmemory") != 0:
+                    raise UnsafeStore(
+                        f"{self.label} has the eviction policy {policy}, which can drop a key "
+                        "and let its effect happen again: set maxmemory-policy to noeviction. "
+                        f"{_LET_THROUGH}"
+                    )
+
+        yield from self._call(check)
+        self.eviction_checked = True
+
+    def _ask(self, node: object, *command: object) -> Flow[Any]:
+        return self._call(lambda link: link.ask(node, *command))
+
+    def _call(self, work: Callable[[ClientLink], Flow[T]], *, aside: bool = False) -> Flow[T]:
+        """Do `work` beside the caller, who waits no longer than the deadline."""
+        link = (self._aside if aside else self._link).get()
+        flow, deadline = self._resending(lambda: work(link)), time.monotonic() + TIMEOUT
+        if self.needs_loop:
+            task = jobs.in_task(arun(flow))
+            try:
+                if not (yield jobs.finished(task, TIMEOUT)):
+                    raise self.silent()
+            finally:
+                task.cancel()
+            return task.result()
+        threads = jobs.Turnstile(1) if aside else self._threads.get()
+        ticket, job = threads.ask(), None
+        try:
+            if ticket.done() or (yield jobs.finished(ticket, TIMEOUT)):
+                job = jobs.in_thread(lambda: run(flow))
+                job.add_done_callback(lambda _: threads.leave(ticket))
+                if (yield jobs.finished(job, deadline - time.monotonic())):
+                    return job.result()
+            raise self.silent()
+        finally:
+            if job is None:
+                threads.leave(ticket)
+
+    def _resending(self, work: Callable[[], Flow[T]]) -> Flow[T]:
+        began = time.monotonic()
+        try:
+            try:
+                return (yield from work())
+            except redis.ConnectionError:
+                if time.monotonic() > began + _RESEND_WITHIN:
+                    raise
+            return (yield from work())
+        except _FAILURES as error:
+            raise self.unavailable(error) from None
+
+    def _evaluate(self, link: Link, script: Script, items: Sequence[Item]) -> Flow[list[Any]]:
+        # On a cluster, the keys of one script must share a slot.
+        by_slot: dict[int, list[int]] = {}
+        if self._cluster:
+            for index, (key, _) in enumerate(items):
+                by_slot.setdefault(key_slot(key), []).append(index)
+        groups = [[items[index] for index in indexes] for indexes in by_slot.values()] or [[*items]]
+        operands = [(len(g), *[key for key, _ in g], *[arg for _, arg in g]) for g in groups]
+        replies = yield from link.send([("EVALSHA", script.sha, *each) for each in operands])
+        if unloaded := [n for n, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
+            # EVAL loads and runs in one step, so no flush can come between the two.
+            again = yield from link.send([("EVAL", script.source, *operands[n]) for n in unloaded])
+            for n, reply in zip(unloaded, again, strict=True):
+                replies[n] = reply
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise reply
+        if not self._cluster:
+            return replies[0]  # type: ignore[no-any-return]
+        results: list[Any] = [None] * len(items)
+        for indexes, reply in zip(by_slot.values(), replies, strict=True):
+            for index, result in zip(indexes, reply, strict=True):
+                results[index] = result
+        return results
+
+    def _evaluate_now(self, script: Script, key: bytes, argument: bytes) -> Any:
+        items = [(key, argument)]
+        if self._url and not self._cluster:  # its socket's time-outs are deadline enough
+            return run(self._resending(lambda: self._evaluate(self._link.get(), script, items)))[0]
+        return run(self.evaluate_all(script, items))[0]
+
+    def _submit(self, script: Script, key: bytes, argument: bytes) -> Awaitable[Any]:
+        # A queue for each node, so that one hung node holds up only its own keys.
+        queue = (script, self._batch_link().node_of(key)) if self._cluster else script  # type: ignore[union-attr]
+        batchers = self._batchers.get()
+        if queue not in batchers:
+            batchers[queue] = Batcher(self, functools.partial(self._send_batch, script))
+        return batchers[queue].submit((key, argument), len(argument))
+
+    def _send_batch(self, script: Script, items: list[Item]) -> Awaitable[list[Any]]:
+        if not (self._url or self.needs_loop):
+            return arun(self.evaluate_all(script, items))
+        link = self._batch_link()
+        return arun(self._resending(lambda: self._evaluate(link, script, items)))
+
+    def _batch_link(self) -> Link:
+        return self._loop_link.get() if self._url else self._link.get()
+
+    def _make_loop_link(self) -> Link:
+        assert self._url
+        if self._cluster:
+            return ClientLink(self._url.async_cluster)
+        return ConnectionLink(self._url.async_connection)
+
+
+def _twin(client: redis.Redis) -> redis.Redis:
+    pool = client.connection_pool
+    return redis.Redis.from_pool(
+        redis.ConnectionPool(connection_class=pool.connection_class, **pool.connection_kwargs)
+    )
+
+
+def store_of_url(text: str) -> RedisStore:
+    url = RedisUrl.parse(text)
+    return _by_url.get(url) or _by_url.setdefault(url, RedisStore(url))
+
+
+def store_of_client(client: object) -> RedisStore:
+    clients = (redis.Redis, redis.RedisCluster, redis.asyncio.Redis, redis.asyncio.RedisCluster)
+    if not isinstance(client, clients) or type(client).__name__.endswith("Pipeline"):
+        raise ConfigurationError(
+            f"a Redis store is a URL or a client such as redis.Redis, not {type(client).__name__}"
+        )
+    # Kept on the client, so that our connections live exactly as long as it does.
+    held: dict[str, RedisStore] = vars(client)
+    return held.get("_onceward") or held.setdefault("_onceward", RedisStore(client))

@@ -1,0 +1,98 @@
+"""Making and upgrading our tables.
+
+Each file in migrations/ is an Alembic revision, numbered in order. It gets its operations as an
+argument, because `alembic.op` is one global for all threads. It must be safe to run again,
+because MySQL commits each DDL statement on its own.
+"""
+
+import weakref
+from pathlib import Path
+
+from sqlalchemy import Column, Connection, Dialect, MetaData, String, Table, exc, inspect, select
+
+from onceward.errors import SchemaMissing
+from onceward.storage import dialects, engines
+from onceward.storage.base import TIMEOUT
+
+HEAD = "0001"
+TABLES = ("onceward_keys", "onceward_version")
+
+_MIGRATIONS = Path(__file__).with_name("migrations")
+_VERSION = Table("onceward_version", MetaData(), Column("version_num", String(32)))
+_POSTGRESQL_LOCK = int.from_bytes(b"onceward")
+_MYSQL_LOCK = "CONCAT('onceward:', CRC32(COALESCE(DATABASE(), '')))"
+
+# By dialect object, which an engine shares with its copies and with no other engine.
+_checked: weakref.WeakKeyDictionary[Dialect, set[str | None]] = weakref.WeakKeyDictionary()
+
+
+def schema_of(connection: Connection) -> str | None:
+    return connection.schema_for_object(_VERSION)
+
+
+def missing(reason: str) -> SchemaMissing:
+    return SchemaMissing(
+        f"onceward's tables are not ready: {reason}. Make them ahead of time with "
+        "`onceward migrate --store URL` or `onceward.migrate(store)`"
+    )
+
+
+def ensure(connection: Connection) -> None:
+    """Have the tables ready for `connection`, leaving its transaction open."""
+    checked, schema = _checked.setdefault(connection.dialect, set()), schema_of(connection)
+    if schema in checked:
+        return
+    if _revision(connection) < HEAD:
+        try:
+            if dialects.family(connection.dialect) == "sqlite":
+                # A second connection would wait for this one, or see another in-memory database.
+                dialects.begin_sqlite_write(connection, TIMEOUT - 0.5)
+                _upgrade(connection)
+            else:
+                with engines.spare_connection(connection.engine, schema) as spare:
+                    _upgrade_alone(spare)
+        except exc.DBAPIError as error:
+            if dialects.fault_of(error) is dialects.Fault.DENIED:
+                raise missing("this database user may not create them") from None
+            raise
+    checked.add(schema)
+
+
+def forget(dialect: Dialect) -> None:
+    """Look again next time: the tables were dropped, or rolled back with their transaction."""
+    _checked.pop(dialect, None)
+
+
+def _revision(connection: Connection) -> str:
+    inspector, schema = inspect(connection), schema_of(connection)
+    if not all(inspector.has_table(table, schema) for table in TABLES):
+        return ""
+    return connection.scalar(select(_VERSION.c.version_num)) or ""
+
+
+def _upgrade_alone(spare: Connection) -> None:
+    # Whoever had to wait for the lock must see what its holder committed.
+    spare.execution_options(isolation_level="READ COMMITTED")
+    if dialects.family(spare.dialect) == "postgresql":
+        spare.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_POSTGRESQL_LOCK})")
+    elif not spare.exec_driver_sql(f"SELECT GET_LOCK({_MYSQL_LOCK}, 600)").scalar():
+        raise missing("another process has been making them for ten minutes")
+    _upgrade(spare)
+    spare.commit()
+
+
+def _upgrade(connection: Connection) -> None:
+    from alembic.migration import MigrationContext
+    from alembic.operations import Operations
+    from alembic.script import ScriptDirectory
+
+    current, schema = _revision(connection), schema_of(connection)
+    if current >= HEAD:
+        return
+    scripts = ScriptDirectory(_MIGRATIONS, version_locations=[str(_MIGRATIONS)])
+    context = MigrationContext.configure(
+        connection, opts={"version_table": _VERSION.name, "version_table_schema": schema}
+    )
+    for script in reversed(list(scripts.iterate_revisions(HEAD, current or "base"))):
+        script.module.upgrade(Operations(context), schema)
+        context.stamp(scripts, script.revision)

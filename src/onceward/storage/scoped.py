@@ -1,0 +1,76 @@
+"""Values that must not cross a fork or an event loop, such as pools and threads."""
+
+import asyncio
+import contextlib
+import os
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+_per_process: "weakref.WeakSet[PerProcess[Any]]" = weakref.WeakSet()
+# A child keeps what it inherited alive: a finalizer could close a socket that the parent uses.
+_inherited: list[object] = []
+
+
+class PerProcess(Generic[T]):
+    """A value made at first use, and again in a forked child.
+
+    Racing threads may each call `make`, and all get one result, so it must not do I/O.
+    """
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._slot: dict[None, T] = {}
+        _per_process.add(self)
+
+    def get(self) -> T:
+        try:
+            return self._slot[None]
+        except KeyError:
+            return self._slot.setdefault(None, self._make())
+
+
+def _forget_the_parent() -> None:
+    for holder in _per_process:
+        _inherited.append(holder._slot)
+        holder._slot = {}
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_the_parent)
+
+
+class PerLoop(Generic[T]):
+    """A value for each event loop, closed when its loop shuts down."""
+
+    def __init__(
+        self, make: Callable[[], T], close: Callable[[T], Awaitable[object]] | None = None
+    ) -> None:
+        self._make = make
+        self._close = close
+        self._values: PerProcess[dict[asyncio.AbstractEventLoop, tuple[T, object]]]
+        self._values = PerProcess(dict)
+
+    def get(self) -> T:
+        loop = asyncio.get_running_loop()
+        values = self._values.get()
+        if loop not in values:
+            for other in list(values):
+                if other.is_closed():
+                    values.pop(other, None)
+            value = self._make()
+            closer = self._close_at_shutdown(value)
+            with contextlib.suppress(StopIteration):
+                closer.asend(None).send(None)
+            values[loop] = value, closer
+        return values[loop][0]
+
+    async def _close_at_shutdown(self, value: T) -> AsyncGenerator[None, None]:
+        # Closing its started async generators is the only shutdown hook that a loop has.
+        try:
+            yield
+        finally:
+            if self._close:
+                await self._close(value)

@@ -1,0 +1,184 @@
+"""A SQL database as a store."""
+
+import asyncio
+import contextlib
+import enum
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from sqlalchemy import URL, Connection, Engine, event, make_url
+from sqlalchemy.pool import Pool
+from sqlalchemy.util import greenlet_spawn
+
+from onceward.errors import ConfigurationError
+from onceward.storage import dialects, engines, jobs, schema
+from onceward.storage.base import TIMEOUT, Store
+from onceward.storage.flow import Flow, Step
+from onceward.storage.lines import Lane, Line
+from onceward.storage.scoped import PerLoop, PerProcess
+
+T = TypeVar("T")
+
+_MIGRATION_TIMEOUT = 600.0
+
+_by_url: dict[URL, "SqlStore"] = {}
+_sqlite_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+class Use(enum.Enum):
+    """Each use has a pool of its own, so none can starve another, or wait on the user's."""
+
+    COMMANDS = enum.auto()
+    RENEWALS = enum.auto()
+    TRANSACTIONS = enum.auto()
+
+
+class SqlStore(Store):
+    kind = "sql"
+
+    def __init__(self, engine: Engine, *, ours: bool) -> None:
+        url = engine.url
+        self.family = dialects.family(engine.dialect)
+        self.is_async = engine.dialect.is_async
+        self.in_memory = engines.is_in_memory(url)
+        self.file = engines.sqlite_file(url)
+        self.url = url
+        super().__init__(engines.label(url), url.password, needs_loop=self.is_async and not ours)
+        self._users_engine = None if ours else engine
+        self._blocking: PerProcess[dict[Use, Lane]] = PerProcess(dict)
+        self._on_loop: PerLoop[dict[Use, Lane]] = PerLoop(dict, _close_lanes)
+        self._our_engine: PerProcess[Engine] | PerLoop[Engine] = (
+            PerLoop(lambda: engines.build(url), lambda made: greenlet_spawn(made.dispose))
+            if self.is_async
+            else PerProcess(lambda: engines.build(url))
+        )
+        if not ours:
+            event.listen(engine, "engine_disposed", self._dispose)
+
+    @property
+    def engine(self) -> Engine:
+        """The engine for users' sessions; with an async driver, its sync face."""
+        return self._users_engine or self._our_engine.get()
+
+    def line(self, use: Use) -> Flow[Line]:
+        if self.in_memory and use is not Use.TRANSACTIONS:
+            return Line(self._private_memory())
+        if self.is_async:
+            return Line((yield Step(self._blocking_lane, self._loop_lane, (use,))))
+        return Line(self._blocking_lane(use))
+
+    def call(
+        self, work: Callable[[Connection], T], use: Use = Use.COMMANDS, timeout: float = TIMEOUT
+    ) -> Flow[T]:
+        """Do `work` and commit it. It must be safe to repeat."""
+        line = yield from self.line(use)
+
+        def whole(connection: Connection) -> T:
+            result = work(connection)
+            line.finish()
+            return result
+
+        try:
+            return (yield from line.open(whole, timeout=timeout))
+        finally:
+            line.close()
+
+    def migrate(self) -> Flow[None]:
+        yield from self.call(_migrate, Use.TRANSACTIONS, _MIGRATION_TIMEOUT)
+
+    def _blocking_lane(self, use: Use) -> Lane:
+        lanes = self._blocking.get()
+        if use not in lanes:
+            if self.is_async:
+                lane = self._lane_on_passing_loops(use)
+            else:
+                lane = self._lane(
+                    use, self.engine, jobs.in_place if self.in_memory else jobs.in_thread
+                )
+            lanes.setdefault(use, lane)
+        return lanes[use]
+
+    async def _loop_lane(self, use: Use) -> Lane:
+        lanes = self._on_loop.get()
+        if use not in lanes:
+            lanes[use] = self._lane(use, self.engine, lambda w: jobs.in_task(greenlet_spawn(w)))
+        return lanes[use]
+
+    def _lane(
+        self, use: Use, engine: Engine, start: Callable[[Callable[[], Any]], jobs.Job[Any]]
+    ) -> Lane:
+        pool = engine.pool if self.in_memory else engine.pool.recreate()
+        alone = self.family == "sqlite" or use is Use.RENEWALS
+        places = 1 if alone else engines.places(pool, overflow=use is Use.TRANSACTIONS)
+        if self.file and not self.is_async:
+            _sqlite_pools.add(pool)
+        return Lane(self, engine, pool, start, jobs.Turnstile(places), use is not Use.TRANSACTIONS)
+
+    def _lane_on_passing_loops(self, use: Use) -> Lane:
+        """Serve blocking code through an async driver: a loop and a connection for each call."""
+
+        def start(work: Callable[[], T]) -> jobs.Job[T]:
+            return jobs.in_thread(lambda: asyncio.run(greenlet_spawn(work)))
+
+        return self._lane(use, engines.build(self.url, pooled=False), start)
+
+    def _private_memory(self) -> Lane:
+        # An in-memory database has one connection, and our commits must not be its user's.
+        lanes = self._blocking.get()
+        if Use.COMMANDS not in lanes:
+            engine = engines.build(make_url("sqlite://"))
+            lanes.setdefault(Use.COMMANDS, self._lane(Use.COMMANDS, engine, jobs.in_thread))
+        return lanes[Use.COMMANDS]
+
+    def _dispose(self, engine: Engine) -> None:
+        schema.forget(engine.dialect)
+        lanes = self._blocking.get()
+        if self.is_async and not self.in_memory:
+            with contextlib.suppress(RuntimeError):  # no loop, so none of its lanes
+                lanes = self._on_loop.get()
+        _dispose_lanes(lanes)
+
+
+def _migrate(connection: Connection) -> None:
+    schema.forget(connection.dialect)
+    schema.ensure(connection)
+
+
+def _dispose_lanes(lanes: dict[Use, Lane]) -> None:
+    while lanes:
+        _, lane = lanes.popitem()
+        if lane.pool is not lane.engine.pool:
+            lane.pool.dispose()
+
+
+_close_lanes = functools.partial(greenlet_spawn, _dispose_lanes)
+
+
+def _close_idle_sqlite() -> None:
+    # A child that inherits an open SQLite file believes that it holds its parent's locks.
+    for pool in list(_sqlite_pools):
+        pool.dispose()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_close_idle_sqlite)
+
+
+def store_of_url(text: str) -> SqlStore:
+    url = engines.parse(text)
+    return _by_url.get(url) or _by_url.setdefault(url, SqlStore(engines.build(url), ours=True))
+
+
+def store_of_engine(given: object) -> SqlStore:
+    engine = getattr(given, "sync_engine", given)
+    if not isinstance(engine, Engine) or hasattr(given, "sync_connection"):
+        raise ConfigurationError(
+            "a store is a URL, a SQLAlchemy engine or a redis-py client, "
+            f"not {type(given).__name__}"
+        )
+    # Kept on the engine, so that our pools live exactly as long as it does.
+    held: dict[str, SqlStore] = vars(engine)
+    return held.get("_onceward") or held.setdefault("_onceward", SqlStore(engine, ours=False))

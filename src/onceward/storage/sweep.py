@@ -1,0 +1,62 @@
+"""Deleting expired rows in small batches, prompted by ordinary use."""
+
+import logging
+import time
+import weakref
+
+from sqlalchemy import Connection, Dialect, Engine, Table, delete, select
+from sqlalchemy.util import greenlet_spawn
+
+from onceward.storage import dialects, engines, jobs, schema
+
+logger = logging.getLogger("onceward")
+
+BATCH = 500
+_SHORTEST_GAP, _LONGEST_GAP = 1.0, 60.0
+
+
+class Sweeper:
+    """Sweeps a table that has the columns `id` and `expires_at`."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._expired = table.c.expires_at <= dialects.clock()
+        self._last: weakref.WeakKeyDictionary[Dialect, dict[str | None, float]]
+        self._last = weakref.WeakKeyDictionary()
+
+    def nudge(self, connection: Connection, lifetime: float) -> None:
+        """Note that a row was written which lasts `lifetime`, and sweep if it is time."""
+        last, where = self._last.setdefault(connection.dialect, {}), schema.schema_of(connection)
+        now = time.monotonic()
+        if where in last and now < last[where] + min(max(lifetime, _SHORTEST_GAP), _LONGEST_GAP):
+            return
+        last[where] = now
+        engine = connection.engine
+        if dialects.family(engine.dialect) == "sqlite":
+            # This connection is the one writer anyway. A full batch leaves the next one due.
+            if self._batch(connection) == BATCH:
+                last.pop(where, None)
+        elif engine.dialect.is_async:
+            jobs.in_task(greenlet_spawn(self._sweep, engine, where))
+        else:
+            jobs.in_thread(lambda: self._sweep(engine, where))
+
+    def _sweep(self, engine: Engine, where: str | None) -> None:
+        # Apart from the caller's transaction, which must not hold or wait for these rows.
+        try:
+            with engines.spare_connection(engine, where) as spare:
+                spare.execution_options(isolation_level="READ COMMITTED")
+                swept = BATCH
+                while swept == BATCH:
+                    swept = self._batch(spare)
+                    spare.commit()
+        except Exception as error:
+            logger.info("Sweeping %s failed with %s", self._table.name, type(error).__name__)
+
+    def _batch(self, connection: Connection) -> int:
+        id_ = self._table.c.id
+        due = select(id_).where(self._expired).order_by(self._table.c.expires_at).limit(BATCH)
+        ids = connection.scalars(due.with_for_update(skip_locked=True)).all()
+        if ids:
+            connection.execute(delete(self._table).where(id_.in_(ids), self._expired))
+        return len(ids)

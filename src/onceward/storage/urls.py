@@ -1,0 +1,82 @@
+"""From what a user gives as `store` to the one object that serves it."""
+
+import os
+import re
+from typing import TYPE_CHECKING, TypeAlias
+
+from onceward.errors import ConfigurationError, MissingDriver
+from onceward.storage.base import Store
+
+if TYPE_CHECKING:
+    import redis
+    import redis.asyncio
+    from sqlalchemy import URL, Engine
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+StoreLike: TypeAlias = (
+    "str | URL | Engine | AsyncEngine | redis.Redis | redis.RedisCluster"
+    " | redis.asyncio.Redis | redis.asyncio.RedisCluster"
+)
+
+VARIABLE = "ONCEWARD_STORE"
+MALFORMED = (
+    "the store URL is malformed: expected scheme://user:password@host:port/database, "
+    "with characters such as @ / # ? in the password percent-encoded"
+)
+_SCHEME = re.compile(r"([a-z][a-z0-9_+]{0,30})://")
+_SQL = ("sqlite", "postgresql", "postgres", "mysql", "mariadb")
+_REDIS = ("redis", "rediss", "redis+cluster", "rediss+cluster")
+_FORMS = "sqlite:///file.db, postgresql://, mysql://, redis://, rediss:// or redis+cluster://"
+
+_by_url: dict[str, Store] = {}
+
+
+def open_store(store: "StoreLike | None") -> Store:
+    """Return the store, checked but not connected. Equal URLs and clients give the same one."""
+    if store is None:
+        store = os.environ.get(VARIABLE)
+        if not store:
+            raise ConfigurationError(
+                f"no store is given: pass one or set ${VARIABLE}, for example to "
+                "sqlite:///onceward.db (which guards one host only) or redis://localhost"
+            )
+    if isinstance(store, str):
+        return _by_url.get(store) or _by_url.setdefault(store, _from_url(store.strip()))
+    packages = {kind.__module__.partition(".")[0] for kind in type(store).__mro__}
+    if "redis" in packages:
+        from onceward.storage.redis import store_of_client
+
+        return store_of_client(store)
+    from sqlalchemy import URL
+
+    from onceward.storage.sql import store_of_engine
+
+    if isinstance(store, URL):
+        return open_store(store.render_as_string(hide_password=False))
+    return store_of_engine(store)
+
+
+def _from_url(url: str) -> Store:
+    match = _SCHEME.match(url)
+    if not match:
+        raise ConfigurationError(f"the store is not a URL: it must start with {_FORMS}")
+    scheme = match[1]
+    if scheme.partition("+")[0] in _SQL:
+        from onceward.storage.sql import store_of_url
+
+        return store_of_url(url)
+    if scheme not in _REDIS:
+        raise ConfigurationError(f"{scheme}:// is not a supported store: use {_FORMS}")
+    try:
+        import redis  # noqa: F401
+    except ImportError:
+        raise missing_driver("redis") from None
+    from onceward.storage.redis import store_of_url as redis_store_of_url
+
+    return redis_store_of_url(url)
+
+
+def missing_driver(driver: str) -> MissingDriver:
+    extra = {"redis": "redis", "psycopg": "postgres", "pymysql": "mysql"}.get(driver)
+    fix = f"install onceward with its extra, onceward[{extra}]" if extra else f"install {driver}"
+    return MissingDriver(f"this store needs the driver {driver}, which cannot be imported: {fix}")

@@ -82,31 +82,25 @@ class IdempotencyMiddleware:
             return await self.app(scope, receive, send)
         if scope["method"] not in self._rules.methods:
             return await self._unkeyed(scope, receive, send)
-        body = Spool()
         try:
-            try:
-                head = self._rules.read_head(scope["headers"])
-                if head and not await self._read(receive, body):
-                    return None
-            except Refusal as refusal:
-                return await answer(refusal.response, send)
-            if head:
-                return await self._keyed(head, body, scope, receive, send)
+            head = self._rules.read_head(scope["headers"])
+        except Refusal as refusal:
+            return await answer(refusal.response, send)
+        if head is None:
             # Any label derives a new key here, so a handler works the same without a key.
             with Attempt(self._rules.policy.name, None, request=scope):
                 return await self._unkeyed(scope, receive, send)
+        body = Spool()
+        try:
+            # If the client leaves before its body's end, nothing is claimed.
+            while (message := await receive())["type"] == "http.request":
+                body.write(message.get("body", b""))
+                if body.size > self._rules.max_body:
+                    return await answer(self._rules.too_large().response, send)
+                if not message.get("more_body"):
+                    return await self._keyed(head, body, scope, receive, send)
         finally:
             body.close()
-
-    async def _read(self, receive: Receive, body: Spool) -> bool:
-        """False if the client left before the end."""
-        while (message := await receive())["type"] == "http.request":
-            chunk = message.get("body", b"")
-            self._rules.check_size(body.size + len(chunk))
-            body.write(chunk)
-            if not message.get("more_body"):
-                return True
-        return False
 
     async def _keyed(
         self, head: KeyedHead, body: Spool, scope: Scope, receive: Receive, send: Send
@@ -114,11 +108,18 @@ class IdempotencyMiddleware:
         caller = self._caller and self._caller(scope)
         if caller is not None and inspect.isawaitable(caller):
             caller = await caller
-        request = (head, caller, scope["method"], scope["path"], scope.get("query_string", b""))
+        request = (
+            head,
+            caller,
+            scope["method"],
+            scope["path"],
+            scope.get("query_string", b""),
+            body,
+        )
         if body.size <= _COMPARED_ON_THE_LOOP:
-            identity = self._rules.identify(*request, body)
+            identity = self._rules.identify(*request)
         else:
-            identity = await asyncio.to_thread(self._rules.identify, *request, body)
+            identity = await asyncio.to_thread(self._rules.identify, *request)
         if (extensions := scope.get("extensions")) and not _BYPASSES.isdisjoint(extensions):
             scope["extensions"] = {k: v for k, v in extensions.items() if k not in _BYPASSES}
 
@@ -150,9 +151,7 @@ class IdempotencyMiddleware:
             # Commit before the client can see an end, but not under a stream's open cursor.
             nonlocal status
             if message["type"] == "http.response.start":
-                status = message["status"]
-                headers = message["headers"] = list(message.get("headers", ()))
-                ending = is_framed(status, headers)
+                status, ending = message["status"], is_framed(message)
             else:
                 ending = message["type"] == "http.response.body" and not message.get("more_body")
             if ending:

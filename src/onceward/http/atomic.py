@@ -10,7 +10,6 @@ from onceward.http.exchange import Exchange, unavailable
 from onceward.http.responses import Headers, Response
 from onceward.http.rules import Rules
 from onceward.http.sessions import Sessions
-from onceward.http.spool import Spool
 from onceward.http.strays import StrayWatch
 from onceward.keys.identity import Identity
 from onceward.keys.sql import holding_write_lock
@@ -48,7 +47,7 @@ class AtomicExchange(Exchange):
     def __exit__(self, *_: object) -> None:
         self._context.close()
 
-    def settle(self, status: int, headers: Headers, body: Spool) -> Flow[Response | None]:
+    def settle(self, status: int, headers: Headers, body: bytes | None) -> Flow[Response | None]:
         try:
             if status >= 500:
                 yield from self._abandon()

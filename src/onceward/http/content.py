@@ -1,7 +1,7 @@
 """Request bodies in a form that is the same when their content is."""
 
+import functools
 import hashlib
-import json
 from decimal import Decimal
 from operator import itemgetter
 from typing import Any
@@ -17,28 +17,30 @@ from onceward.keys.fingerprint import DEEPEST, number_text
 LARGEST_PARSED = 8 << 20
 MOST_FIELDS = 10_000
 
+_BACKSLASH = ord("\\")
 _by_name = itemgetter(0)
 _pack = msgspec.msgpack.Encoder().encode
-# Numbers become bytes and objects are wrapped, so that neither can pass for a string or an
-# array. Repeated names stay, in order, because parsers disagree on which of them counts.
-_parse_json = json.JSONDecoder(
-    parse_int=str.encode,
-    parse_float=lambda text: number_text(Decimal(text)),
-    parse_constant=str.encode,
-    object_pairs_hook=lambda pairs: {"": sorted(pairs, key=_by_name)},
+_parse_json = msgspec.json.Decoder(
+    float_hook=lambda text: msgspec.Raw(number_text(Decimal(text)))
 ).decode
+_write_json = msgspec.json.Encoder(order="deterministic").encode
+
+
+@functools.lru_cache(maxsize=64)
+def _media_type(content_type: bytes) -> tuple[bytes, bool]:
+    media_type = content_type.partition(b";")[0].strip().lower()
+    return media_type, media_type.endswith((b"/json", b"+json"))
 
 
 def of_body(content_type: bytes, body: Spool) -> tuple[object, ...]:
-    media_type = content_type.partition(b";")[0].strip().lower()
+    media_type, is_json = _media_type(content_type)
     try:
+        if is_json and body.size <= LARGEST_PARSED:
+            return "json", media_type, _json(body.whole())
+        if media_type == b"application/x-www-form-urlencoded" and body.size <= LARGEST_PARSED:
+            return "form", of_fields(body.whole())
         if media_type == b"multipart/form-data":
             return "multipart", _parts(content_type, body)
-        if body.size <= LARGEST_PARSED:
-            if media_type.endswith((b"/json", b"+json")):
-                return "json", media_type, _json(body.whole())
-            if media_type == b"application/x-www-form-urlencoded":
-                return "form", of_fields(body.whole())
     except (ValueError, ArithmeticError, RecursionError):
         pass
     hashed = hashlib.sha256()
@@ -49,14 +51,14 @@ def of_body(content_type: bytes, body: Spool) -> tuple[object, ...]:
 
 def of_fields(encoded: bytes) -> object:
     """A query or a form. Only the order of one name's values counts."""
-    if not encoded or encoded.count(b"&") > MOST_FIELDS:
+    if encoded.count(b"&") > MOST_FIELDS:
         return encoded
     fields = (field.replace(b"+", b" ").split(b"=", 1) for field in encoded.split(b"&"))
     return sorted(([*map(unquote_to_bytes, field)] for field in fields), key=_by_name)
 
 
 def _json(text: bytes) -> bytes:
-    tree = _parse_json(text.decode())
+    tree = _parse_json(text)
     # A fixed limit: where RecursionError strikes depends on the stack, so a retry could differ.
     if len(text) > 2 * DEEPEST and text.count(b"[") + text.count(b"{") > DEEPEST:
         level = [tree]
@@ -64,13 +66,19 @@ def _json(text: bytes) -> bytes:
             level = [child for node in level for child in _children(node)]
         if level:
             raise ValueError("nested too deeply")
-    return _pack(tree)
+    written = _write_json(tree)
+    # Parsers disagree on a name that is repeated. Ours drops one, and a colon with it.
+    colons = text.count(b":")
+    if _BACKSLASH in text:
+        unescaped = text.replace(b"\\\\", b"").lower()
+        colons += unescaped.count(b"\\u003a")
+    if written.count(b":") != colons:
+        raise ValueError("a name is repeated")
+    return written
 
 
 def _children(node: Any) -> Any:
-    if type(node) is dict:
-        return (value for _, value in node[""])
-    return node if type(node) is list else ()
+    return node.values() if type(node) is dict else node if type(node) is list else ()
 
 
 def _parts(content_type: bytes, body: Spool) -> list[tuple[bytes, bytes]]:

@@ -13,7 +13,6 @@ from onceward.errors import (
 from onceward.http import responses
 from onceward.http.responses import Headers, Response, problem
 from onceward.http.rules import Outcome, Rules
-from onceward.http.spool import Spool
 from onceward.keys import stored
 from onceward.keys.attempt import Attempt
 from onceward.keys.claim import Claim
@@ -95,33 +94,28 @@ class Exchange:
     def __exit__(self, *_: object) -> None:
         self._attempt.__exit__()
 
-    def settle(self, status: int, headers: Headers, body: Spool) -> Flow[Response | None]:
+    def settle(self, status: int, headers: Headers, body: bytes | None) -> Flow[Response | None]:
+        """`body` is None if it was too large to keep."""
         outcome = self.rules.outcome(status, headers, self._path)
+        if outcome is Outcome.DONE:
+            return self.claim.done(self._result(status, headers, body))
         if outcome is Outcome.NOT_DONE:
-            yield from self.claim.not_done()
-        elif outcome is Outcome.FAILED:
-            assert isinstance(self.claim, LeasedClaim)
-            yield from self.claim.unknown(f"HTTP {status}")
-        else:
-            yield from self.claim.done(self._result(status, headers, body))
-        return None
+            return self.claim.not_done()
+        assert isinstance(self.claim, LeasedClaim)  # an atomic one is rolled back instead
+        return self.claim.unknown(f"HTTP {status}")
 
     def raised(self, error: BaseException) -> Flow[Response | None]:
-        yield from self.claim.raised(error)
-        return None
+        return self.claim.raised(error)
 
     def close(self) -> Flow[None]:
         """Clean up after the handler and its background tasks."""
         yield from ()
 
-    def _result(self, status: int, headers: Headers, body: Spool) -> bytes:
-        if body.size > self.rules.max_response:
-            limit = self.rules.max_response
+    def _result(self, status: int, headers: Headers, body: bytes | None) -> bytes:
+        limit = self.rules.max_response
+        if body is None or len(body) > limit:
             return stored.not_stored(f"its status was {status} and it was over {limit} bytes")
-        try:
-            return responses.dump(status, headers, body.whole())
-        except OSError:  # the effect has happened, so this must not fail
-            return stored.not_stored(f"its status was {status} and its spool could not be read")
+        return responses.dump(status, headers, body)
 
 
 def unavailable(error: StoreUnavailable, consequence: str) -> Response:

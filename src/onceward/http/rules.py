@@ -1,11 +1,12 @@
 """The HTTP rules: which requests are the same, and what a response means. No I/O."""
 
 import enum
-import functools
 import re
 from collections.abc import Iterable
-from typing import NamedTuple, Unpack
+from typing import Unpack
 from urllib.parse import unquote, urljoin, urlsplit
+
+import msgspec
 
 from onceward.errors import ConfigurationError
 from onceward.http import content
@@ -35,17 +36,15 @@ class Outcome(enum.Enum):
     FAILED = enum.auto()
 
 
-class KeyedHead(NamedTuple):
+class KeyedHead(msgspec.Struct, gc=False):
     key: bytes
     content_type: bytes
     credentials: list[tuple[bytes, bytes]]
 
 
-class _Role(enum.Enum):
-    KEY = enum.auto()
-    CREDENTIAL = enum.auto()
-    TYPE = enum.auto()
-    LENGTH = enum.auto()
+# What a request header is to us. Not an enum, whose members are slow to look up in a loop.
+_OTHER, _KEY, _CREDENTIAL, _COOKIE, _TYPE, _LENGTH = range(6)
+_MOST_NAMES_REMEMBERED = 1000
 
 
 class HttpOptions(Options, total=False):
@@ -81,54 +80,59 @@ class Rules:
         self.max_response = _size("max_response", max_response)
         self._required = required
         (self._header,) = _tokens("header", [header])
-        self._named = {
-            **{n.lower().encode(): _Role.CREDENTIAL for n in _tokens("credentials", credentials)},
-            b"content-type": _Role.TYPE,
-            b"content-length": _Role.LENGTH,
-            header.lower().encode(): _Role.KEY,
+        self._roles = {
+            **{name.lower().encode(): _CREDENTIAL for name in _tokens("credentials", credentials)},
+            b"cookie": _COOKIE,
+            b"content-type": _TYPE,
+            b"content-length": _LENGTH,
+            header.lower().encode(): _KEY,
         }
-        self._role = functools.lru_cache(maxsize=512)(self._find_role)
 
-    def _find_role(self, name: bytes) -> _Role | None:
-        name = name.lower()
-        identifying = _IDENTIFYING.search(name) and not _INCIDENTAL.search(name)
-        return self._named.get(name) or (_Role.CREDENTIAL if identifying else None)
+    def _find_role(self, name: bytes) -> int:
+        lower = name.lower()
+        identifying = _IDENTIFYING.search(lower) and not _INCIDENTAL.search(lower)
+        role = self._roles.get(lower, _CREDENTIAL if identifying else _OTHER)
+        if len(self._roles) < _MOST_NAMES_REMEMBERED and len(name) < 100:
+            self._roles[name] = role
+        return role
 
     def read_head(self, headers: Headers) -> KeyedHead | None:
         """None for a request that has no key."""
-        keys, credentials, content_type, length = set(), [], b"", b""
+        key: bytes | None = None
+        roles, credentials, content_type, length = self._roles, [], b"", b""
         for name, value in headers:
-            role = self._role(name)
-            if role is None:
+            role = roles[name] if name in roles else self._find_role(name)
+            if role == _OTHER:
                 continue
-            if role is _Role.KEY:
-                keys.add(_unquoted(value.strip()))
-            elif role is _Role.TYPE:
+            if role == _KEY:
+                earlier, key = key, value.strip()
+                if key[:1] == b'"':
+                    key = _unquoted(key)
+                if earlier is not None and earlier != key:
+                    raise Refusal("key-invalid", f"{self._header} has two values: send one.")
+            elif role == _TYPE:
                 content_type = content_type or value
-            elif role is _Role.LENGTH:
+            elif role == _LENGTH:
                 length = value
-            elif name.lower() == b"cookie":  # a proxy may split or join these
-                credentials += [(b"cookie", crumb.strip()) for crumb in value.split(b";")]
-            else:
+            elif role == _CREDENTIAL:
                 credentials.append((name.lower(), value))
-        if not keys:
+            else:  # a proxy may split or join cookies
+                credentials += [(b"cookie", crumb.strip()) for crumb in value.split(b";")]
+        if key is None:
             if self._required:
                 raise Refusal("key-missing", f"Send a unique {self._header} header.")
             return None
-        key = keys.pop()
-        if keys:
-            raise Refusal("key-invalid", f"{self._header} was sent with two values: send one.")
         if not 0 < len(key) <= LONGEST_KEY:
             raise Refusal("key-invalid", f"{self._header} must be 1 to {LONGEST_KEY} characters.")
-        if length.isdigit():
-            self.check_size(int(length[:30]))
+        if length.isdigit() and int(length[:30]) > self.max_body:
+            raise self.too_large()
+        if len(credentials) > 1:
+            credentials.sort(key=_credential_name)
         return KeyedHead(key, content_type, credentials)
 
-    def check_size(self, size: int) -> None:
-        if size > self.max_body:
-            raise Refusal(
-                "body-too-large", f"A request with a key may have up to {self.max_body} bytes."
-            )
+    def too_large(self) -> Refusal:
+        detail = f"A request with a key may have up to {self.max_body} bytes."
+        return Refusal("body-too-large", detail)
 
     def identify(
         self, head: KeyedHead, caller: object, method: str, path: str, query: bytes, body: Spool
@@ -137,8 +141,7 @@ class Rules:
         # Every digest is salted with the id, so no table of guesses serves two records.
         if caller is None or caller == "":
             id_ = digest(name, head.key)
-            ordered = sorted(head.credentials, key=_credential_name)
-            credentials = digest(id_, ordered).hex() if ordered else ""
+            credentials = digest(id_, head.credentials).hex() if head.credentials else ""
         else:
             parts = caller if isinstance(caller, tuple) else (caller,)
             id_ = digest(name, head.key, [key_bytes(p, "what `caller` returned") for p in parts])
@@ -147,7 +150,7 @@ class Rules:
             id_,
             method,
             path.rstrip("/").encode("utf-8", "surrogatepass"),
-            content.of_fields(query),
+            query and content.of_fields(query),
             content.of_body(head.content_type, body),
         )
         return Identity(id_, name, readable(head.key), request.hex(), credentials)
@@ -184,7 +187,7 @@ def _leads_to(path: str, location: bytes | None) -> bool:
 
 
 def _unquoted(value: bytes) -> bytes:
-    match = _QUOTED.fullmatch(value) if value.startswith(b'"') else None
+    match = _QUOTED.fullmatch(value)
     return re.sub(rb"\\(.)", rb"\1", match[1]) if match else value
 
 

@@ -32,14 +32,19 @@ class Spool:
         self._file.seek(0)
         return self._file.read()
 
+    def chunk_at(self, start: int) -> tuple[bytes, int | None]:
+        """A chunk, and where the next one starts, if there is one."""
+        if not self._file:
+            return b"".join(self._chunks), None
+        self._file.seek(start)
+        return self._file.read(_CHUNK), start + _CHUNK if start + _CHUNK < self.size else None
+
     def chunks(self) -> Iterator[tuple[bytes, bool]]:
         """Each chunk, and whether more follow. An empty body is one empty chunk."""
-        if not self._file:
-            yield self.whole(), False
-            return
-        for start in range(0, self.size, _CHUNK):
-            self._file.seek(start)
-            yield self._file.read(_CHUNK), start + _CHUNK < self.size
+        start: int | None = 0
+        while start is not None:
+            chunk, start = self.chunk_at(start)
+            yield chunk, start is not None
 
     def close(self) -> None:
         if self._file:

@@ -18,6 +18,7 @@ from onceward.keys.records import Command, Record, new_token
 from onceward.storage.flow import Flow, Step, pause
 
 _FIRST_POLL, _SLOWEST_POLL = 0.005, 0.1
+_CLAIM, _DONE = Event.CLAIM, State.DONE  # enum members are slow to look up
 
 
 class Claim(ABC):
@@ -38,18 +39,18 @@ class Claim(ABC):
         while True:
             # A token for each try, so that a late copy of an earlier try can change nothing.
             self.token = new_token()
-            event, seen = Event.CLAIM, ""
+            command = Command(_CLAIM, self.identity, self.token, policy.unknown_kept, policy.lease)
             if self.predecessor:
-                event, seen = Event.TAKE_OVER, self.predecessor.token
-            record = yield from self._take(
-                Command(event, self.identity, self.token, policy.unknown_kept, policy.lease, seen)
-            )
+                command.event, command.seen = Event.TAKE_OVER, self.predecessor.token
+            record = yield from self._take(command)
             if record is None:
                 return None
             took_over, self.predecessor = self.predecessor, None
-            if record.exists:
-                self._refuse_reuse(record.identity)
-            if record.state is State.DONE:
+            first, ours = record.identity, self.identity
+            differs = first.fingerprint != ours.fingerprint or first.credentials != ours.credentials
+            if differs and record.exists:
+                raise self._reused(first)
+            if record.state is _DONE:
                 return record
             if record.state in UNSETTLED and not took_over:
                 if policy.on_unknown == "hold":
@@ -89,15 +90,14 @@ class Claim(ABC):
     def _command(self, event: Event, keep: float = 0, **content: Any) -> Command:
         return Command(event, self.identity, self.token, keep, **content)
 
-    def _refuse_reuse(self, first: Identity) -> None:
+    def _reused(self, first: Identity) -> KeyReused:
         ours = self.identity
         if first.credentials != ours.credentials:
-            raise OtherCredentials(f"the key {ours.key!r} was first used with other credentials")
-        if first.fingerprint != ours.fingerprint:
-            raise KeyReused(
-                f"{ours.name} was first called with other arguments for the key {ours.key!r}: "
-                "use a new key for a new operation, or list arguments that may vary in `ignore`"
-            )
+            return OtherCredentials(f"the key {ours.key!r} was first used with other credentials")
+        return KeyReused(
+            f"{ours.name} was first called with other arguments for the key {ours.key!r}: "
+            "use a new key for a new operation, or list arguments that may vary in `ignore`"
+        )
 
     def _unknown(self, record: Record) -> OutcomeUnknown:
         what = (

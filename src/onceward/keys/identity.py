@@ -32,7 +32,7 @@ class Identity(msgspec.Struct, gc=False):
 
 def digest(*parts: object) -> bytes:
     """128 bits that stand for `parts`, which are packed so that none can run into the next."""
-    return hashlib.sha256(_pack(parts)).digest()[:16]
+    return hashlib.blake2b(_pack(parts), digest_size=16).digest()
 
 
 def key_bytes(value: object, what: str = "the key") -> bytes:

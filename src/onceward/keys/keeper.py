@@ -29,11 +29,16 @@ _MOST_WITHDRAWALS = 10_000
 _keepers: PerProcess["weakref.WeakSet[Keeper]"] = PerProcess(weakref.WeakSet)
 
 
+class _Lease(msgspec.Struct, gc=False):
+    claim: Command
+    due: float
+
+
 class Keeper:
     def __init__(self, records: Records, loop: asyncio.AbstractEventLoop | None) -> None:
         self._records = records
         self._loop = loop
-        self._leases: dict[str, tuple[float, Command]] = {}
+        self._leases: dict[str, _Lease] = {}
         self._outcomes: deque[Command] = deque()
         self._withdrawals: deque[Command] = deque()
         self._lock = threading.Lock()
@@ -43,15 +48,15 @@ class Keeper:
 
     def hold(self, claim: Command) -> None:
         """Renew this claim's lease until `drop`."""
+        # Every call passes here, so it takes the lock only to bring the next wake forward.
         due = time.monotonic() + claim.lease / _RENEWALS_PER_LEASE
-        with self._lock:
-            self._leases[claim.token] = due, claim
-            if due < self._wake_at:
-                self._wake(due)
+        self._leases[claim.token] = _Lease(claim, due)
+        if due < self._wake_at:
+            with self._lock:
+                self._wake(min(due, self._wake_at))
 
     def drop(self, token: str) -> None:
-        with self._lock:
-            self._leases.pop(token, None)
+        self._leases.pop(token, None)
 
     def deliver(self, command: Command) -> None:
         """Send this command until the store answers."""
@@ -89,8 +94,9 @@ class Keeper:
                 logger.info("Will try again: %s", error)
                 time.sleep(_RETRY_PAUSE)
             with self._lock:
+                self._wake_at = math.inf  # first, so that a lease which the copy misses wakes us
                 owing = self._outcomes or self._withdrawals
-                dues = (due for due, _ in self._leases.values())
+                dues = (lease.due for lease in self._leases.copy().values())
                 self._wake_at = 0 if owing else min(dues, default=math.inf)
                 self._changed.notify_all()
 
@@ -107,17 +113,14 @@ class Keeper:
 
     def _renew_due(self) -> None:
         now = time.monotonic()
-        with self._lock:
-            # A little early too, so that leases come to share their round trips.
-            due = [claim for at, claim in self._leases.values() if at - claim.lease / 20 <= now]
+        # A little early too, so that leases come to share their round trips.
+        due = [x for x in self._leases.copy().values() if x.due - x.claim.lease / 20 <= now]
         for start in range(0, len(due), _RENEWALS_AT_ONCE):
-            claims = due[start : start + _RENEWALS_AT_ONCE]
+            leases = due[start : start + _RENEWALS_AT_ONCE]
             # A refusal is no reason to stop: the claim itself may still be on its way.
-            self._send([msgspec.structs.replace(claim, event=Event.RENEW) for claim in claims])
-            with self._lock:
-                for claim in claims:
-                    if claim.token in self._leases:
-                        self._leases[claim.token] = now + claim.lease / _RENEWALS_PER_LEASE, claim
+            self._send([msgspec.structs.replace(x.claim, event=Event.RENEW) for x in leases])
+            for lease in leases:
+                lease.due = now + lease.claim.lease / _RENEWALS_PER_LEASE
 
     def _deliver_one(self) -> None:
         if queue := self._outcomes or self._withdrawals:

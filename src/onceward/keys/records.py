@@ -3,7 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -12,9 +12,10 @@ from onceward.keys import lifecycle
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import UNSETTLED, Event, State
 from onceward.storage.base import Store
-from onceward.storage.flow import Flow
+from onceward.storage.flow import Flow, Step
 
 LEASE_LAPSED = "LeaseLapsed"
+_NOT_THERE = (State.ABSENT, State.WITHDRAWN)
 
 
 def new_token() -> str:
@@ -60,7 +61,7 @@ class Record(msgspec.Struct, gc=False):
 
     @property
     def exists(self) -> bool:
-        return self.state not in (State.ABSENT, State.WITHDRAWN)
+        return self.state not in _NOT_THERE
 
     def permits(self, command: Command) -> bool:
         return lifecycle.permits(
@@ -102,9 +103,9 @@ class Records(ABC):
     def search(self, search: Search, found: Callable[[Record], None]) -> Flow[None]:
         """Report each match once, without its result."""
 
-    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
+    @abstractmethod
+    def prepare(self, *, allow_eviction: bool) -> Iterable[Step]:
         """Raise if a claim made from here would not be safe."""
-        yield from ()
 
 
 def records_of(store: Store) -> Records:

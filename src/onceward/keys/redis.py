@@ -1,24 +1,23 @@
 """Keys in Redis: one string for each, changed only by transition.lua."""
 
-import math
-from collections.abc import Callable, Sequence
+from binascii import hexlify
+from collections.abc import Callable, Iterable, Sequence
 from importlib import resources
 from typing import Any
 
 import msgspec
 
 from onceward.keys.identity import Identity
-from onceward.keys.lifecycle import STARTING, TRANSITIONS, Event, State
+from onceward.keys.lifecycle import STARTING, TRANSITIONS, State
 from onceward.keys.records import Command, Record, Records, Search
-from onceward.storage.flow import Flow
+from onceward.storage.flow import Flow, Step
 from onceward.storage.redis import RedisStore, Script
 
-PREFIX = "onceward:key:"
+PREFIX = b"onceward:key:"
 _FORMAT = 1
 # Not events of the life cycle, so the script only reports the record; a glance, less its result.
-_READ, _GLANCE = b"read   0 0 ", b"glance   0 0 "
+_READ, _GLANCE = b'["read","","",0,0,', b'["glance","","",0,0,'
 
-_EVENTS = {event: event.encode() for event in Event}
 _STATES = {state.encode(): state for state in State}
 _encode = msgspec.json.Encoder().encode
 _decode_head = msgspec.json.Decoder().decode
@@ -41,20 +40,14 @@ SCRIPT = _script()
 
 
 def _key(id_: bytes) -> bytes:
-    return (PREFIX + id_.hex()).encode()
+    return PREFIX + hexlify(id_)
 
 
 def _argument(command: Command) -> bytes:
     who = command.identity
-    return b"%b %b %b %d %d %b]\n%b" % (
-        _EVENTS[command.event],
-        command.token.encode(),
-        command.seen.encode(),
-        math.ceil(command.lease * 1000),
-        0 if command.keep == math.inf else math.ceil(command.keep * 1000),
-        _encode((who.name, who.key, who.fingerprint, who.credentials, command.error)),
-        command.result,
-    )
+    about = (who.name, who.key, who.fingerprint, who.credentials, command.error)
+    head = (command.event, command.token, command.seen, command.lease, command.keep, about)
+    return b"\n".join((_encode(head), command.result))
 
 
 class RedisRecords(Records):
@@ -62,14 +55,14 @@ class RedisRecords(Records):
 
     def __init__(self, store: RedisStore) -> None:
         self.store = store
+        self._now, self._soon = store.evaluators(SCRIPT)
 
-    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
-        if not (allow_eviction or self.store.eviction_checked):
-            yield from self.store.refuse_eviction()
+    def prepare(self, *, allow_eviction: bool) -> Iterable[Step]:
+        return () if allow_eviction or self.store.eviction_checked else self.store.refuse_eviction()
 
     def apply(self, command: Command) -> Flow[Record | None]:
         id_ = command.identity.id
-        reply = yield self.store.evaluate(SCRIPT, _key(id_), _argument(command))
+        reply = yield Step(self._now, self._soon, (_key(id_), _argument(command)))
         return self._record(id_, reply) if reply else None
 
     def apply_aside(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
@@ -81,7 +74,7 @@ class RedisRecords(Records):
         ]
 
     def read(self, id_: bytes) -> Flow[Record | None]:
-        record = self._record(id_, (yield self.store.evaluate(SCRIPT, _key(id_), _READ)))
+        record = self._record(id_, (yield Step(self._now, self._soon, (_key(id_), _READ))))
         return record if record.exists else None
 
     def search(self, search: Search, found: Callable[[Record], None]) -> Flow[None]:
@@ -95,7 +88,7 @@ class RedisRecords(Records):
                     reported.add(key)
                     found(record)
 
-        return self.store.scan(PREFIX + "*", visit)
+        return self.store.scan(PREFIX + b"*", visit)
 
     def _record(self, id_: bytes, reply: Any) -> Record:
         state, now, stored = reply

@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Executable, exc
+from sqlalchemy import Connection, exc
+from sqlalchemy.sql.dml import UpdateBase
 
 from onceward.keys import statements
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event, State
 from onceward.keys.records import Command, Record
 from onceward.keys.stored import not_stored
-from onceward.storage import dialects
+from onceward.storage import dialects, prepared
 from onceward.storage.sweep import Sweeper
 
 SWEEPER = Sweeper(statements.KEYS)
@@ -28,9 +29,9 @@ def apply(
     event, family = command.event, dialects.family(connection.dialect)
     parameters = _parameters(connection, command)
 
-    def write(statement: Executable) -> bool:
+    def write(statement: UpdateBase) -> bool:
         try:
-            return connection.execute(statement, parameters).rowcount > 0
+            return prepared.write(connection, statement, parameters) > 0
         except exc.IntegrityError as error:
             if dialects.fault_of(error) is not dialects.Fault.DUPLICATE:
                 raise

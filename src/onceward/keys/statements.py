@@ -7,7 +7,6 @@ from sqlalchemy import (
     BigInteger,
     Column,
     ColumnElement,
-    Executable,
     Float,
     LargeBinary,
     MetaData,
@@ -29,6 +28,7 @@ from sqlalchemy import (
     update,
 )
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.sql.dml import UpdateBase
 
 from onceward.keys.lifecycle import STARTING, TRANSITIONS, Event, State, Who
 from onceward.storage.dialects import BLOB, Instant, clock
@@ -102,7 +102,7 @@ def _values(event: Event) -> dict[str, Any]:
 
 
 @functools.cache
-def inserting(event: Event, family: str, *, advisory: bool) -> Executable:
+def inserting(event: Event, family: str, *, advisory: bool) -> UpdateBase:
     """Write the record if there is no row. On MySQL, a row that is there is an error."""
     values = _values(event) | {column: _given(column) for column in ("id", "name", "key")}
     values["started_at"] = clock()
@@ -117,7 +117,7 @@ def inserting(event: Event, family: str, *, advisory: bool) -> Executable:
 
 
 @functools.cache
-def changing(event: Event, *, advisory: bool) -> Executable:
+def changing(event: Event, *, advisory: bool) -> UpdateBase:
     """Change the row if the life cycle permits."""
     sources, target = TRANSITIONS[event]
     holds = {

@@ -1,8 +1,8 @@
 -- Applies one event to each key. FORMAT and TRANSITIONS, from lifecycle.py, are put in front.
 --
--- An argument is      event token seen lease_ms keep_ms rest
--- and a record is     [FORMAT,"state","token",started,updated,lease_until,expires,rest
--- where times are milliseconds, 0 is never, and `rest` ends that line of JSON and adds the result.
+-- An argument is   ["event","token","seen",lease,keep,REST      in seconds; null is for ever
+-- A record is      [FORMAT,"state","token",started,updated,lease_until,expires,REST      in ms; 0 is none
+-- REST ends that line of JSON, and the result's bytes follow it.
 -- The reply is 0 for an event that was applied, else {state, now, record}.
 
 local time = redis.call('TIME')
@@ -12,7 +12,7 @@ local HEAD = '^%[' .. FORMAT .. ',"(%a+)","(%x+)",(%d+),%d+,(%d+),'
 
 local function apply(key, argument)
   local event, sender, seen, lease, keep, rest_at =
-    string.match(argument, '^(%S+) (%x*) (%x*) (%d+) (%d+) ()')
+    string.match(argument, '^%["([%a_]+)","(%x*)","(%x*)",([^,]+),([^,]+),()')
 
   local record = redis.call('GET', key)
   local state, holder, started, lease_until = 'absent', '', now_text, nil
@@ -38,15 +38,16 @@ local function apply(key, argument)
     redis.call('DEL', key)
     return 0
   end
-  local lease_text = lease == '0' and '0' or string.format('%d', now + lease)
-  local expires = keep == '0' and '0' or string.format('%d', now + lease + keep)
+  lease = math.ceil(lease * 1000)
+  local expires = keep == 'null' and '0' or string.format('%d', now + lease + math.ceil(keep * 1000))
+  local lease_text = lease == 0 and '0' or string.format('%d', now + lease)
   record = '[' .. FORMAT .. ',"' .. transition.target .. '","' .. sender .. '",'
     .. (transition.starting and now_text or started) .. ',' .. now_text .. ','
     .. lease_text .. ',' .. expires .. ',' .. string.sub(argument, rest_at)
-  if keep == '0' then
+  if keep == 'null' then
     redis.call('SET', key, record)
   else
-    redis.call('SET', key, record, 'PX', string.format('%d', lease + keep))
+    redis.call('SET', key, record, 'PXAT', expires)
   end
   return 0
 end

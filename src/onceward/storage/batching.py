@@ -1,82 +1,111 @@
-"""Coalescing the commands of concurrent tasks into one round trip."""
+"""Coalescing the commands of concurrent tasks into shared round trips."""
 
 import asyncio
 import contextvars
-from collections import deque
-from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from onceward.storage.base import TIMEOUT, Store
 from onceward.storage.jobs import TICK
 
-T = TypeVar("T")
-
 # Redis runs a batch without a break, so these bound how long its other clients wait.
-MOST_ITEMS = 256
+_MOST_ITEMS = 256
 _MOST_BYTES = 1 << 20
+# This many go without waiting for the batch ahead, so that Redis works while Python does.
+_WORTH_SENDING = 32
+_MOST_IN_FLIGHT = 4
 
 
-class Batcher(Generic[T]):
-    """Sends at once when idle; what arrives during a round trip shares the next one."""
+class Batch:
+    __slots__ = ("abort", "arguments", "keys", "replies", "size", "waited")
 
-    def __init__(self, store: Store, send: Callable[[list[T]], Awaitable[list[Any]]]) -> None:
+    def __init__(self) -> None:
+        self.keys: list[bytes] = []
+        self.arguments: list[bytes] = []
+        self.replies: list[asyncio.Future[Any]] = []
+        self.size = 0
+        self.waited = 0.0
+        self.abort: Callable[[], object] | None = None  # None unless it is in flight
+
+
+class Batcher:
+    """Sends at once when idle; what arrives during a round trip shares the next one.
+
+    `send` starts a batch, sets its `abort`, and has `settle` called later.
+    """
+
+    def __init__(self, store: Store, send: Callable[["Batcher", Batch], None]) -> None:
         self._store = store
         self._send = send
         self._loop = asyncio.get_running_loop()
-        self._waiting: deque[tuple[T, int, asyncio.Future[Any]]] = deque()
-        self._in_flight: list[asyncio.Future[Any]] = []
-        self._sender: asyncio.Task[None] | None = None
+        self._filling = Batch()
+        self._full: list[Batch] = []
+        self._in_flight: list[Batch] = []
+        self._waking = 0
         self._watching = False
-        self._context = contextvars.Context()  # so that no caller's variables are kept alive
 
-    def submit(self, item: T, size: int) -> asyncio.Future[Any]:
-        reply = self._loop.create_future()
-        self._waiting.append((item, size, reply))
-        if self._sender is None or self._sender.done():
-            self._sender = self._loop.create_task(self._drain(), context=self._context)
-            if not self._watching:
-                self._watch(self._in_flight, 0.0)
+    def submit(self, key: bytes, argument: bytes) -> asyncio.Future[Any]:
+        reply: asyncio.Future[Any] = asyncio.Future(loop=self._loop)
+        batch = self._filling
+        batch.keys.append(key)
+        batch.arguments.append(argument)
+        batch.replies.append(reply)
+        batch.size += len(argument)
+        idle = not (self._in_flight or self._waking)
+        if idle or len(batch.keys) >= _WORTH_SENDING or batch.size >= _MOST_BYTES:
+            self._send_next()
         return reply
 
-    async def _drain(self) -> None:
-        while self._waiting:
-            items: list[T] = []
-            replies = self._in_flight = []
-            total = 0
-            while self._waiting and len(items) < MOST_ITEMS and total < _MOST_BYTES:
-                item, size, reply = self._waiting.popleft()
+    def settle(self, batch: Batch, outcome: list[Any] | Exception) -> None:
+        if batch.abort is None:
+            return
+        batch.abort = None
+        self._in_flight.remove(batch)
+        if isinstance(outcome, Exception):
+            # Those still in the queue fail too: a second wait would overrun their deadline.
+            failed, self._full, self._filling = [batch, *self._full, self._filling], [], Batch()
+            for reply in (reply for each in failed for reply in each.replies):
                 if not reply.done():
-                    items.append(item)
-                    replies.append(reply)
-                    total += size
-            try:
-                results = await self._send(items) if items else []
-            except Exception as error:
-                self._fail(error)
-            else:
-                for reply, result in zip(replies, results, strict=True):
-                    if not reply.done():
-                        reply.set_result(result)
+                    reply.set_exception(type(outcome)(*outcome.args))
+            return
+        for reply, result in zip(batch.replies, outcome, strict=True):
+            if not reply.cancelled():
+                reply.set_result(result)
+        if len(outcome) > 1 and not self._full:
+            # The callers just woken run before this does, and their next commands go together.
+            self._waking += 1
+            self._loop.call_soon(self._after_waking)
+        elif self._full or self._filling.keys:
+            self._send_next()
 
-    def _watch(self, last_seen: object, waited: float) -> None:
+    def _after_waking(self) -> None:
+        self._waking -= 1
+        if self._full or self._filling.keys:
+            self._send_next()
+
+    def _send_next(self) -> None:
+        batch, room = self._filling, len(self._in_flight) < _MOST_IN_FLIGHT
+        if (room and not self._full) or len(batch.keys) >= _MOST_ITEMS or batch.size >= _MOST_BYTES:
+            self._full.append(batch)
+            self._filling = Batch()
+        if room:
+            batch = self._full.pop(0)
+            self._in_flight.append(batch)
+            self._send(self, batch)
+            if not self._watching:
+                self._tick_later()
+
+    def _tick_later(self) -> None:
         # One slow timer for all batches: a time-out on each would cost a lone caller dearly.
-        waited = waited + TICK if self._in_flight is last_seen else TICK
-        sender = self._sender
-        if sender and waited > TIMEOUT:
-            sender.cancel()
-            self._sender = None
-            self._fail(self._store.silent())
-        elif sender and sender.done():
-            self._sender = None
-            if sender.cancelled():
-                self._fail(self._store.unavailable("the task that talks to it was cancelled"))
-        self._watching = self._sender is not None
-        if self._watching:
-            self._loop.call_later(TICK, self._watch, self._in_flight, waited, context=self._context)
+        self._watching = True
+        self._loop.call_later(TICK, self._tick, context=contextvars.Context())
 
-    def _fail(self, error: Exception) -> None:
-        """Those still in the queue fail too: a second wait would overrun their deadline."""
-        for reply in (*self._in_flight, *(reply for _, _, reply in self._waiting)):
-            if not reply.done():
-                reply.set_exception(type(error)(*error.args))
-        self._waiting.clear()
+    def _tick(self) -> None:
+        self._watching = False
+        for batch in list(self._in_flight):
+            batch.waited += TICK
+            if batch.waited >= TIMEOUT and (abort := batch.abort):
+                self.settle(batch, self._store.silent())
+                abort()
+        if self._in_flight:
+            self._tick_later()

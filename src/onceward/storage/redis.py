@@ -1,28 +1,35 @@
 """Redis or Redis Cluster as a store."""
 
+import asyncio
 import functools
 import hashlib
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import redis
 import redis.asyncio
 from redis.crc import key_slot
 from redis.exceptions import NoPermissionError, NoScriptError, RedisClusterException
+from redis.utils import HIREDIS_AVAILABLE
 
 from onceward.errors import ConfigurationError, UnsafeStore
 from onceward.storage import jobs
 from onceward.storage.base import TIMEOUT, Store
-from onceward.storage.batching import Batcher
-from onceward.storage.flow import Flow, Step, arun, run
-from onceward.storage.redis_links import ClientLink, ConnectionLink
+from onceward.storage.batching import Batch, Batcher
+from onceward.storage.flow import Flow, arun, run
+from onceward.storage.redis_links import ClientLink
 from onceward.storage.redis_urls import RedisUrl
 from onceward.storage.scoped import PerLoop, PerProcess
 
+if TYPE_CHECKING:
+    from onceward.storage.redis_pipe import Pipe
+
+    Link = ClientLink | Pipe
+
 T = TypeVar("T")
+Evaluator = Callable[[bytes, bytes], Any]
 Item = tuple[bytes, bytes]
-Link = ClientLink | ConnectionLink
 
 _FAILURES = (redis.RedisError, RedisClusterException, OSError)
 # A connection that fails this quickly had died while idle, so a new one is worth a try.
@@ -69,11 +76,24 @@ class RedisStore(Store):
         self._aside = PerProcess(lambda: ClientLink(connect_aside))
         self._threads = PerProcess(lambda: jobs.Turnstile(_MOST_THREADS))
         self._loop_link = PerLoop(self._make_loop_link, lambda link: link.aclose())
-        self._batchers: PerLoop[dict[object, Batcher[Item]]] = PerLoop(dict)
 
-    def evaluate(self, script: Script, key: bytes, argument: bytes) -> Step:
-        """Run `script` for one key. Concurrent tasks share a round trip."""
-        return Step(self._evaluate_now, self._submit, (script, key, argument))
+    def evaluators(self, script: Script) -> tuple[Evaluator, Callable[..., Awaitable[Any]]]:
+        """The two halves of a step that runs `script` for one key and its argument.
+
+        Concurrent tasks share their round trips.
+        """
+        queues: PerLoop[dict[str | None, Batcher]] = PerLoop(dict)
+
+        def submit(key: bytes, argument: bytes) -> Awaitable[Any]:
+            # A queue for each node, so that one hung node holds up only its own keys.
+            node = self._batch_link().node_of(key) if self._cluster else None  # type: ignore[union-attr]
+            batchers = queues.get()
+            if node not in batchers:
+                send = functools.partial(self._send_batch, script, self._batch_link())
+                batchers[node] = Batcher(self, send)
+            return batchers[node].submit(key, argument)
+
+        return functools.partial(self._evaluate_now, script), submit
 
     def evaluate_all(
         self, script: Script, items: Sequence[Item], *, aside: bool = False
@@ -81,7 +101,7 @@ class RedisStore(Store):
         """Run `script` for many keys; `aside`, on a connection that no caller waits for."""
         return self._call(lambda link: self._evaluate(link, script, items), aside=aside)
 
-    def scan(self, pattern: str, visit: Callable[[list[bytes]], Flow[None]]) -> Flow[None]:
+    def scan(self, pattern: bytes, visit: Callable[[list[bytes]], Flow[None]]) -> Flow[None]:
         """Pass every matching key to `visit`, a page at a time. A key may come twice."""
         for node in (yield from self._call(ClientLink.primaries)):
             cursor = None
@@ -156,7 +176,7 @@ class RedisStore(Store):
         except _FAILURES as error:
             raise self.unavailable(error) from None
 
-    def _evaluate(self, link: Link, script: Script, items: Sequence[Item]) -> Flow[list[Any]]:
+    def _evaluate(self, link: "Link", script: Script, items: Sequence[Item]) -> Flow[list[Any]]:
         # On a cluster, the keys of one script must share a slot.
         by_slot: dict[int, list[int]] = {}
         if self._cluster:
@@ -187,28 +207,49 @@ class RedisStore(Store):
             return run(self._resending(lambda: self._evaluate(self._link.get(), script, items)))[0]
         return run(self.evaluate_all(script, items))[0]
 
-    def _submit(self, script: Script, key: bytes, argument: bytes) -> Awaitable[Any]:
-        # A queue for each node, so that one hung node holds up only its own keys.
-        queue = (script, self._batch_link().node_of(key)) if self._cluster else script  # type: ignore[union-attr]
-        batchers = self._batchers.get()
-        if queue not in batchers:
-            batchers[queue] = Batcher(self, functools.partial(self._send_batch, script))
-        return batchers[queue].submit((key, argument), len(argument))
+    def _send_batch(self, script: Script, link: "Link", batcher: Batcher, batch: Batch) -> None:
+        wire = None if isinstance(link, ClientLink) else link.wire
+        if not wire:
+            return self._send_with_care(script, link, batcher, batch)
 
-    def _send_batch(self, script: Script, items: list[Item]) -> Awaitable[list[Any]]:
-        if not (self._url or self.needs_loop):
-            return arun(self.evaluate_all(script, items))
-        link = self._batch_link()
-        return arun(self._resending(lambda: self._evaluate(link, script, items)))
+        def on_reply(reply: Any) -> None:
+            if not isinstance(reply, Exception):
+                batcher.settle(batch, reply)
+            elif batch.abort:
+                self._send_with_care(script, link, batcher, batch)
 
-    def _batch_link(self) -> Link:
+        batch.abort = wire.transport.abort
+        command = (b"EVALSHA", script.sha, len(batch.keys), *batch.keys, *batch.arguments)
+        return wire.request(command, on_reply)
+
+    def _send_with_care(self, script: Script, link: "Link", batcher: Batcher, batch: Batch) -> None:
+        """Send from a task, which can connect, load the script and try again."""
+        items = list(zip(batch.keys, batch.arguments, strict=True))
+        if self._url or self.needs_loop:
+            flow = self._resending(lambda: self._evaluate(link, script, items))
+        else:
+            flow = self.evaluate_all(script, items)
+
+        def on_done(task: asyncio.Task[list[Any]]) -> None:
+            error = (
+                self.unavailable("the call was cancelled") if task.cancelled() else task.exception()
+            )
+            batcher.settle(batch, error if isinstance(error, Exception) else task.result())
+
+        task = jobs.in_task(arun(flow))
+        task.add_done_callback(on_done)
+        batch.abort = task.cancel
+
+    def _batch_link(self) -> "Link":
         return self._loop_link.get() if self._url else self._link.get()
 
-    def _make_loop_link(self) -> Link:
+    def _make_loop_link(self) -> "Link":
         assert self._url
-        if self._cluster:
-            return ClientLink(self._url.async_cluster)
-        return ConnectionLink(self._url.async_connection)
+        if self._cluster or not HIREDIS_AVAILABLE:
+            return ClientLink(self._url.async_client)
+        from onceward.storage.redis_pipe import Pipe
+
+        return Pipe(self._url.settings())
 
 
 def _twin(client: redis.Redis) -> redis.Redis:

@@ -20,7 +20,7 @@ async def _as_given(value: Any) -> Any:
     return await value
 
 
-def _outcome(call: Any) -> Step:
+def awaiting(call: Any) -> Step:
     """What a redis-py method returned: the answer itself, or one to await."""
     return Step(lambda value: value, _as_given, (call,))
 
@@ -46,53 +46,26 @@ class ClientLink:
     def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
         if len(commands) == 1:
             try:
-                return [(yield _outcome(self.client.execute_command(*commands[0], **_UNDECODED)))]
+                return [(yield awaiting(self.client.execute_command(*commands[0], **_UNDECODED)))]
             except redis.ResponseError as error:
                 return [error]
         pipeline = self.client.pipeline(transaction=False)
         for command in commands:
             pipeline.execute_command(*command, **_UNDECODED)
-        return (yield _outcome(pipeline.execute(raise_on_error=False)))  # type: ignore[no-any-return]
+        return (yield awaiting(pipeline.execute(raise_on_error=False)))  # type: ignore[no-any-return]
 
     def primaries(self) -> Flow[list[Any]]:
         if not isinstance(self.client, _CLUSTERS):
             return [None]
         if isinstance(self.client, redis.asyncio.RedisCluster):
-            yield _outcome(self.client.initialize())
+            yield awaiting(self.client.initialize())
         return sorted(self.client.get_primaries(), key=lambda node: str(node.name))
 
     def ask(self, node: Any, *command: Any) -> Flow[Any]:
         """Send a command that has no key to one of `primaries`, and parse its reply."""
         target = {"target_nodes": node} if node else {}
-        return (yield _outcome(self.client.execute_command(*command, **target)))
+        return (yield awaiting(self.client.execute_command(*command, **target)))
 
     async def aclose(self) -> None:
         if self._client is not None:
             await self._client.aclose()
-
-
-class ConnectionLink:
-    """One async connection, held: going through a client's pool nearly doubles a call's cost."""
-
-    def __init__(self, connect: Callable[[], redis.asyncio.Connection]) -> None:
-        self._connect = connect
-        self._idle: redis.asyncio.Connection | None = None
-
-    def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
-        (command,) = commands
-        return [(yield _outcome(self._exchange(command)))]
-
-    async def _exchange(self, command: RawCommand) -> Any:
-        # It is put back only with its reply read, so no one can read another's.
-        connection, self._idle = self._idle or self._connect(), None
-        try:
-            await connection.send_packed_command(connection.pack_command(*command), False)
-            reply = await connection.read_response(disable_decoding=True)
-        except redis.ResponseError as error:
-            reply = error
-        self._idle = connection
-        return reply
-
-    async def aclose(self) -> None:
-        if self._idle:
-            await self._idle.disconnect(nowait=True)

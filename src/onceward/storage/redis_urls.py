@@ -15,7 +15,7 @@ from onceward.errors import ConfigurationError
 from onceward.storage.urls import MALFORMED
 
 # A connect and a read that both run out still end within the promised five seconds.
-_BLOCKING = {"socket_connect_timeout": 2.0, "socket_timeout": 2.5}
+_BLOCKING: dict[str, Any] = {"socket_connect_timeout": 2.0, "socket_timeout": 2.5}
 # Each thread in a call needs a connection, and redis-py would refuse the 101st.
 _MOST_CONNECTIONS = 10_000
 
@@ -54,7 +54,7 @@ class RedisUrl:
             allow_eviction=allow_eviction in ("true", "1"),
         )
         try:
-            parsed.async_connection()
+            parsed.settings()
         except (TypeError, ValueError, redis.RedisError):
             raise ConfigurationError(
                 f"the URL of {parsed.label} has an option that redis-py does not accept: "
@@ -70,14 +70,14 @@ class RedisUrl:
             )
         return redis.Redis.from_url(self.url, **options)
 
-    def async_cluster(self) -> Any:
+    def async_client(self) -> Any:
+        if not self.cluster:
+            return redis.asyncio.Redis.from_url(self.url, **_BLOCKING)
         return redis.asyncio.RedisCluster.from_url(
             self.url, retry=redis.asyncio.retry.Retry(NoBackoff(), 1), **_BLOCKING
         )
 
-    def async_connection(self) -> Any:
-        # No time-outs of its own: the batcher watches the clock.
-        pool: Any = redis.asyncio.ConnectionPool.from_url(
-            self.url, socket_timeout=None, socket_connect_timeout=None
-        )
+    def settings(self) -> Any:
+        """An unconnected connection, which holds the URL as redis-py reads it."""
+        pool: Any = redis.asyncio.ConnectionPool.from_url(self.url)
         return pool.make_connection()

@@ -52,9 +52,13 @@ class PerLoop(Generic[T]):
         self._close = close
         self._values: PerProcess[dict[asyncio.AbstractEventLoop, tuple[T, object]]]
         self._values = PerProcess(dict)
+        self._latest: tuple[object, Any] = None, None
 
     def get(self) -> T:
         loop = asyncio.get_running_loop()
+        latest_loop, latest = self._latest
+        if loop is latest_loop:
+            return latest  # type: ignore[no-any-return]
         values = self._values.get()
         if loop not in values:
             for other in list(values):
@@ -65,6 +69,7 @@ class PerLoop(Generic[T]):
             with contextlib.suppress(StopIteration):
                 closer.asend(None).send(None)
             values[loop] = value, closer
+        self._latest = loop, values[loop][0]
         return values[loop][0]
 
     async def _close_at_shutdown(self, value: T) -> AsyncGenerator[None, None]:

@@ -1,0 +1,1 @@
+"""Each benchmark runs beside its peers, on private loopback servers: `make bench`."""

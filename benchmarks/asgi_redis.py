@@ -1,0 +1,66 @@
+"""ASGI middleware on Redis, in process: requests a second, median of 5 rounds."""
+
+import asyncio
+import logging
+import uuid
+
+import fastapi_idempotency_key
+import idemkit
+import idempotency_header_middleware
+import redis.asyncio
+from idempotency_header_middleware.backends import RedisBackend as HeaderBackend
+
+from benchmarks.harness import Samples, Shop, beside_target, print_table, rate
+from onceward.http.asgi import IdempotencyMiddleware
+from tests.support.servers import Redis
+
+ROUNDS = 5
+REQUESTS = {64: 6400, 1: 2000}
+TARGETS = {64: 4, 1: 1}
+# Its Redis backend saves no fingerprint, so it reads the stored response and then refuses it.
+ODD_STATUS = {("fastapi-idempotency-key", "replays"): 422}
+
+
+def contenders(shop, url, clients):
+    return {
+        "onceward": IdempotencyMiddleware(shop, url),
+        "idemkit": idemkit.IdempotencyMiddleware(shop, backend=idemkit.RedisBackend(clients[0])),
+        "asgi-idempotency-header": idempotency_header_middleware.IdempotencyHeaderMiddleware(
+            shop, backend=HeaderBackend(clients[1])
+        ),
+        "fastapi-idempotency-key": fastapi_idempotency_key.IdempotencyMiddleware(
+            shop, backend=fastapi_idempotency_key.RedisBackend(clients[2])
+        ),
+    }
+
+
+async def measure(server):
+    shop, samples = Shop(), Samples()
+    clients = [redis.asyncio.from_url(server.url) for _ in range(3)]
+    apps = contenders(shop, server.url, clients)
+    for callers, count in REQUESTS.items():
+        for warming in (True, *[False] * ROUNDS):
+            for name, app in apps.items():
+                server.client.flushall()
+                keys = [str(uuid.uuid4()).encode() for _ in range(256 if warming else count)]
+                shop.runs = 0
+                for kind in ("first calls", "replays"):
+                    value = await rate(app, keys, callers, ODD_STATUS.get((name, kind), 201))
+                    assert shop.runs == len(keys), f"{name} ran {shop.runs} of {len(keys)}"
+                    if not warming:
+                        samples.add(name, callers, kind, value=value)
+    for client in clients:
+        await client.aclose()
+    rows = []
+    for callers, target in TARGETS.items():
+        for kind in ("first calls", "replays"):
+            ours, *peers = (samples.median(name, callers, kind) for name in apps)
+            ratio = beside_target(ours / max(peers), target)
+            rows.append([f"{kind}, {callers} in flight", ours, *peers, ratio])
+    print_table(["", *apps, "ratio to the fastest peer"], rows)
+
+
+def main():
+    logging.getLogger("idemkit").setLevel(logging.ERROR)
+    with Redis() as server:
+        asyncio.run(measure(server))

@@ -1,0 +1,103 @@
+"""One pipelined connection to a single Redis, for an event loop.
+
+redis-py's async connection needs a task to write and to read, and is the larger part of what
+a call costs. Here a command leaves in its caller's turn, and a reply is handed on as it arrives.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import hiredis
+import redis
+from redis.exceptions import NoScriptError
+
+from onceward.storage.flow import Flow
+from onceward.storage.redis_links import RawCommand, awaiting
+
+
+def _error(message: str) -> Exception:
+    return (NoScriptError if message.startswith("NOSCRIPT") else redis.ResponseError)(message)
+
+
+class _Wire(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self._reader = hiredis.Reader(replyError=_error, protocolError=redis.InvalidResponse)
+        self._waiting: deque[Callable[[Any], None]] = deque()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def request(self, command: RawCommand, on_reply: Callable[[Any], None]) -> None:
+        packed = hiredis.pack_command(command)
+        self._waiting.append(on_reply)
+        self.transport.write(packed)
+
+    async def ask(self, command: RawCommand) -> Any:
+        if self.transport.is_closing():
+            raise redis.ConnectionError("the connection was closed")
+        future = asyncio.get_running_loop().create_future()
+        self.request(command, lambda reply: None if future.done() else future.set_result(reply))
+        try:
+            reply = await future
+        except asyncio.CancelledError:  # the batcher has given up on it
+            self.transport.abort()
+            raise
+        if isinstance(reply, redis.ConnectionError):
+            raise reply
+        return reply
+
+    def data_received(self, data: bytes) -> None:
+        self._reader.feed(data)
+        while (reply := self._reader.gets()) is not False:
+            self._waiting.popleft()(reply)
+
+    def connection_lost(self, cause: Exception | None) -> None:
+        while self._waiting:
+            self._waiting.popleft()(redis.ConnectionError("the connection was closed"))
+
+
+class Pipe:
+    def __init__(self, settings: Any) -> None:
+        """`settings` is an unconnected redis-py connection, made from the URL."""
+        self._settings = settings
+        self._wire: _Wire | None = None
+        self._connecting = asyncio.Lock()
+
+    @property
+    def wire(self) -> _Wire | None:
+        """The connection, if it is open."""
+        return self._wire if self._wire and not self._wire.transport.is_closing() else None
+
+    def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
+        (command,) = commands
+        return [(yield awaiting(self._ask(command)))]
+
+    async def _ask(self, command: RawCommand) -> Any:
+        async with self._connecting:
+            wire = self._wire = self.wire or await self._connect()
+        return await wire.ask(command)
+
+    async def _connect(self) -> _Wire:
+        to = self._settings
+        tls = to.ssl_context.get() if hasattr(to, "ssl_context") else None
+        _, wire = await asyncio.get_running_loop().create_connection(
+            _Wire, to.host, to.port, ssl=tls
+        )
+        login = (to.username, to.password or "") if to.username else (to.password,)
+        for wanted, command in (
+            (to.username or to.password, ("AUTH", *login)),
+            (to.db, ("SELECT", to.db)),
+            (to.client_name, ("CLIENT", "SETNAME", to.client_name)),
+        ):
+            if wanted and isinstance(reply := await wire.ask(command), Exception):
+                wire.transport.abort()
+                raise reply
+        return wire
+
+    async def aclose(self) -> None:
+        if self._wire:
+            self._wire.transport.abort()

@@ -1,0 +1,242 @@
+"""Private servers on free loopback ports, for the tests and the benchmarks."""
+
+import contextlib
+import glob
+import itertools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import redis
+import sqlalchemy as sa
+
+from tests.support.waiting import until
+
+_PATH = os.pathsep.join(
+    [*sorted(glob.glob("/usr/lib/postgresql/*/bin"))[-1:], os.environ["PATH"], "/usr/sbin"]
+)
+_PACKAGES = {"redis-server": "redis-server", "postgres": "postgresql", "mariadbd": "mariadb-server"}
+
+
+class MissingServer(Exception):
+    """Its argument is the Debian package to install."""
+
+
+def program(name):
+    if not (path := shutil.which(name, path=_PATH)):
+        raise MissingServer(_PACKAGES.get(name, name))
+    return path
+
+
+# Below the ephemeral range, so that no client takes a port while its server restarts.
+_ports = itertools.cycle(range(10_000, 32_000))
+for _ in range(os.getpid() * 997 % 22_000):
+    next(_ports)
+
+
+def free_port():
+    for port in _ports:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("unreachable")
+
+
+class Server:
+    stop_signal = signal.SIGKILL
+
+    def __init__(self):
+        self.port = free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="onceward-test-"))
+        self.process = None
+        # PostgreSQL and MariaDB refuse to run as root.
+        self.user = "nobody" if os.geteuid() == 0 else None
+        if self.user:
+            shutil.chown(self.folder, self.user)
+
+    def __enter__(self):
+        try:
+            self.prepare()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def prepare(self):
+        pass
+
+    def spawn(self, *command):
+        with open(self.folder / "log", "ab") as log:
+            return subprocess.Popen(
+                [*map(str, command)], stdout=log, stderr=log, user=self.user, cwd=self.folder
+            )
+
+    def run(self, *command):
+        assert self.spawn(*command).wait() == 0, (self.folder / "log").read_text()
+
+    def start(self):
+        def ready():
+            assert self.process.poll() is None, (self.folder / "log").read_text()
+            with contextlib.suppress(redis.RedisError, sa.exc.DBAPIError):
+                return self.ping()
+
+        self.process = self.spawn(*self.command())
+        until(ready)
+
+    def stop(self):
+        if self.process:
+            self.process.send_signal(signal.SIGCONT)
+            self.process.send_signal(self.stop_signal)
+            self.process.wait()
+
+    @contextlib.contextmanager
+    def paused(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+class Redis(Server):
+    def __init__(self, *options):
+        super().__init__()
+        self.options = options
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self.client = redis.Redis.from_url(self.url)
+
+    def command(self):
+        basics = ["--bind", "127.0.0.1", "--port", self.port, "--save", ""]
+        return [program("redis-server"), *basics, *self.options]
+
+    def ping(self):
+        return self.client.ping()
+
+    @contextlib.contextmanager
+    def empty(self):
+        self.client.flushall()
+        yield self.url
+
+
+class RedisCluster(contextlib.ExitStack):
+    def __enter__(self):
+        with contextlib.ExitStack() as starting:
+            buses = [free_port() for _ in range(3)]
+            self.nodes = [
+                starting.enter_context(Redis("--cluster-enabled", "yes", "--cluster-port", bus))
+                for bus in buses
+            ]
+            edges = itertools.pairwise([0, 5461, 10922, 16384])
+            for node, (first, end) in zip(self.nodes, edges, strict=True):
+                node.client.execute_command("CLUSTER ADDSLOTSRANGE", first, end - 1)
+                meet = ("127.0.0.1", self.nodes[0].port, buses[0])
+                node.client.execute_command("CLUSTER MEET", *meet)
+            until(lambda: all(self._is_up(node) for node in self.nodes))
+            self.push(starting.pop_all())
+        self.port = self.nodes[0].port
+        self.url = f"redis+cluster://127.0.0.1:{self.port}"
+        return self
+
+    @staticmethod
+    def _is_up(node):
+        return node.client.execute_command("CLUSTER INFO")["cluster_state"] == "ok"
+
+    @contextlib.contextmanager
+    def empty(self):
+        for node in self.nodes:
+            node.client.flushall()
+        yield self.url
+
+
+class SqlServer(Server):
+    """With `durable` off, commits skip the disk; that matters only if the machine dies."""
+
+    _databases = itertools.count()
+
+    def __init__(self, *, durable=False):
+        super().__init__()
+        self.durable = durable
+
+    def admin(self, *statements):
+        engine = sa.create_engine(self.admin_url, isolation_level="AUTOCOMMIT")
+        try:
+            with engine.connect() as db:
+                results = [db.execute(sa.text(statement)) for statement in statements]
+                return results[-1].all() if results[-1].returns_rows else None
+        finally:
+            engine.dispose()
+
+    def ping(self):
+        return self.admin("SELECT 1")
+
+    @contextlib.contextmanager
+    def empty(self):
+        name = f"test_{next(self._databases)}"
+        self.admin(f"CREATE DATABASE {name}")
+        try:
+            yield f"{self.scheme}://root@127.0.0.1:{self.port}/{name}"
+        finally:
+            self.drop(name)
+
+
+class Postgres(SqlServer):
+    scheme = "postgresql"
+    stop_signal = signal.SIGQUIT
+
+    @property
+    def admin_url(self):
+        return f"postgresql+psycopg://root@127.0.0.1:{self.port}/postgres"
+
+    def prepare(self):
+        initdb = Path(program("postgres")).resolve().with_name("initdb")
+        self.run(initdb, "-D", "data", "-U", "root", "-A", "trust", "-E", "UTF8", "--no-sync")
+
+    def command(self):
+        settings = ["-c", f"fsync={self.durable}", "-c", "max_connections=200"]
+        where = ["-h", "127.0.0.1", "-p", self.port, "-k", self.folder]
+        return [program("postgres"), "-D", self.folder / "data", *where, *settings]
+
+    def drop(self, name):
+        self.admin(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+class MariaDb(SqlServer):
+    scheme = "mysql"
+
+    @property
+    def admin_url(self):
+        return f"mysql+pymysql://root@127.0.0.1:{self.port}"
+
+    def _basics(self):
+        return ["--no-defaults", f"--datadir={self.folder}/data", f"--tmpdir={self.folder}"]
+
+    def prepare(self):
+        program("mariadbd")
+        how = ["--auth-root-authentication-method=normal", "--skip-test-db"]
+        self.run(program("mariadb-install-db"), *self._basics(), *how)
+
+    def command(self):
+        return [
+            program("mariadbd"),
+            *self._basics(),
+            "--bind-address=127.0.0.1",
+            f"--port={self.port}",
+            f"--socket={self.folder}/socket",
+            f"--innodb-flush-log-at-trx-commit={1 if self.durable else 2}",
+        ]
+
+    def drop(self, name):
+        users = f"SELECT id FROM information_schema.processlist WHERE db = '{name}'"
+        for (id_,) in self.admin(users):
+            with contextlib.suppress(sa.exc.DBAPIError):  # it has just left
+                self.admin(f"KILL {id_}")
+        self.admin(f"DROP DATABASE {name}")

@@ -32,10 +32,10 @@ servers:
 	@sh scripts/install-servers
 
 test: .venv/ready servers
-	.venv/bin/pytest -n 3 -q
+	.venv/bin/pytest -n 3 --dist worksteal -q
 
 test-all: .venv/ready servers
-	.venv/bin/pytest -n 3 -q --thorough
+	.venv/bin/pytest -n 3 --dist worksteal -q --thorough
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -20,7 +20,7 @@ REAL = 20_000
 
 _COLUMNS = "name, {key}, state, token, fingerprint, credentials, started_at, updated_at, expires_at"
 _NUMBERS = {
-    "postgresql": ("decode(md5(n::text), 'hex')", "generate_series(1, {count}) AS n"),
+    "postgresql": ("decode(md5(CAST(n AS text)), 'hex')", "generate_series(1, {count}) AS n"),
     "mysql": ("UNHEX(MD5(seq))", "seq_1_to_{count}"),
     "sqlite": (
         "randomblob(16)",

@@ -131,9 +131,9 @@ class SavepointClaim(Claim):
             raise in_transaction.lost(command)
         try:
             in_transaction.end(self._connection, command)
-        except exc.StatementError as error:
+        except exc.DBAPIError as error:
             error.hide_parameters = True  # they hold the result
-            raise
+            raise self._explained(error) from error.__cause__
         self._savepoint.commit()
         self._savepoint = None
 

@@ -8,7 +8,6 @@ from sqlalchemy import (
     Column,
     ColumnElement,
     Float,
-    LargeBinary,
     MetaData,
     Select,
     String,
@@ -36,7 +35,7 @@ from onceward.storage.dialects import BLOB, Instant, clock
 KEYS = Table(
     "onceward_keys",
     MetaData(),
-    Column("id", LargeBinary, primary_key=True),
+    Column("id", BLOB, primary_key=True),
     Column("name", Text),
     Column("key", Text),
     Column("state", String),

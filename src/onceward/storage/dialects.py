@@ -42,7 +42,11 @@ class Instant(TypeDecorator[float]):
 
 
 class _Base64Blob(TypeDecorator[bytes]):
-    """Drivers escape bytes to twice their size, which puts 10 MiB over MariaDB's packet limit."""
+    """Bytes that travel as text.
+
+    Drivers escape bytes to twice their size, which puts 10 MiB over MariaDB's packet limit,
+    and aiomysql 0.3 cannot send them at all beside PyMySQL 1.2.
+    """
 
     impl = mysql.LONGBLOB
     cache_ok = True

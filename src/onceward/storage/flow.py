@@ -31,6 +31,7 @@ def pause(seconds: float) -> Step:
 def run(flow: Flow[T]) -> T:
     advance: Callable[[Any], Step] = flow.send
     outcome: Any = None
+    thrown: list[BaseException] = []
     while True:
         try:
             step = advance(outcome)
@@ -38,13 +39,14 @@ def run(flow: Flow[T]) -> T:
             return stop.value  # type: ignore[no-any-return]
         except RuntimeError as error:
             # A generator disguises a handler's StopIteration as RuntimeError (PEP 479).
-            if isinstance(outcome, StopIteration) and error.__cause__ is outcome:
-                raise outcome from None
+            if isinstance(error.__cause__, StopIteration) and error.__cause__ in thrown:
+                raise error.__cause__ from None
             raise
         try:
             advance, outcome = flow.send, step.sync(*step.args)
         except BaseException as error:
             advance, outcome = flow.throw, error
+            thrown.append(error)
 
 
 async def arun(flow: Flow[T]) -> T:

@@ -34,7 +34,8 @@ class Lane:
     start: Callable[[Callable[[], Any]], jobs.Job[Any]]
     turnstile: jobs.Turnstile
     autocommit: bool
-    last_failure: tuple[float, str] = field(default=(0.0, ""))
+    last_failure: tuple[float, str] = (0.0, "")
+    hung: set[jobs.Job[Any]] = field(default_factory=set)
 
 
 class Line:
@@ -60,11 +61,7 @@ class Line:
         lane, asked = self._lane, time.monotonic()
         self._ticket = lane.turnstile.ask()
         if not self._ticket.done():
-            if not (yield jobs.finished(self._ticket, queue or timeout)):
-                raise lane.store.unavailable(f"no connection came free in {queue or timeout:.0f} s")
-            failed_at, message = lane.last_failure
-            if failed_at > asked:  # or each caller in the queue would find that out in turn
-                raise StoreUnavailable(message)
+            yield from self._queue(self._ticket, asked, queue or timeout)
         deadline = (time.monotonic() if queue else asked) + timeout
         try:
             return (yield from self._repeat(work, deadline))
@@ -72,6 +69,19 @@ class Line:
             if self._given_up or time.monotonic() > deadline - timeout / 2:
                 lane.last_failure = time.monotonic(), str(error)
             raise
+
+    def _queue(self, ticket: Future[None], asked: float, patience: float) -> Flow[None]:
+        lane, waited = self._lane, 0.0
+        while True:
+            admitted = yield jobs.finished(ticket, jobs.TICK)
+            failed_at, message = lane.last_failure
+            if failed_at > asked:  # or each caller in the queue would find that out in turn
+                raise StoreUnavailable(message)
+            if admitted:
+                return
+            waited += jobs.TICK
+            if waited >= (min(patience, TIMEOUT) if lane.hung else patience):
+                raise lane.store.unavailable(f"no connection came free in {waited:.0f} s")
 
     def _repeat(self, work: Callable[[Connection], T], deadline: float) -> Flow[T]:
         def afresh() -> T:
@@ -108,6 +118,8 @@ class Line:
         job = self._job = self._lane.start(work)
         try:
             if not (yield jobs.finished(job, timeout)):
+                self._lane.hung.add(job)
+                job.add_done_callback(self._lane.hung.discard)
                 raise self._lane.store.silent(timeout)
         except BaseException:
             self.give_up()

@@ -48,7 +48,7 @@ class RedisUrl:
             raise ConfigurationError("allow_eviction in a Redis URL is true or false")
         parsed = cls(
             url=f"{scheme}://{parts.netloc}{parts.path.rstrip('/')}?{urlencode(query)}",
-            label=f"{parts.scheme}://{parts.hostname}:{port}{parts.path}",
+            label=f"{parts.scheme}://{parts.hostname}:{port}{parts.path.rstrip('/')}",
             password=unquote(parts.password or "") or query.get("password"),
             cluster=bool(cluster),
             allow_eviction=allow_eviction in ("true", "1"),

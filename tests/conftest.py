@@ -1,0 +1,138 @@
+import asyncio
+import contextlib
+import functools
+import inspect
+import os
+
+import pytest
+import sqlalchemy as sa
+from hypothesis import HealthCheck, settings
+
+from tests.support import servers, stores
+from tests.support.relay import Relay
+
+_SERVERS = {
+    "postgresql": servers.Postgres,
+    "mysql": servers.MariaDb,
+    "redis": servers.Redis,
+    "cluster": servers.RedisCluster,
+}
+_MISSING = "Skipped: missing server: "
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="try ten times as many examples")
+
+
+def pytest_configure(config):
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=500 if config.getoption("--thorough") else 50,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+    os.environ.pop("ONCEWARD_STORE", None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not inspect.iscoroutinefunction(pyfuncitem.obj):
+        return None
+    wanted = inspect.signature(pyfuncitem.obj).parameters
+    asyncio.run(pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in wanted}))
+    return True
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = [report.longrepr[2] for report in terminalreporter.stats.get("skipped", [])]
+    missing = [reason.removeprefix(_MISSING) for reason in reasons if reason.startswith(_MISSING)]
+    if missing:
+        packages = " ".join(sorted(set(missing)))
+        terminalreporter.write_line(
+            f"Skipped {len(missing)} tests that need a server: sudo apt-get install {packages}"
+        )
+
+
+def started(stack, server):
+    try:
+        return stack.enter_context(server)
+    except servers.MissingServer as missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"missing server: {missing}")
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The shared server of a kind, started when it is first asked for."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda kind: started(stack, _SERVERS[kind]()))
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def own_redis(stack):
+    return lambda *options: started(stack, servers.Redis(*options))
+
+
+@pytest.fixture
+def new_store(stack, server, tmp_path):
+    """Gives the URL of an empty store, such as for "mysql" or "mysql+asyncmy"."""
+    return lambda kind: stack.enter_context(stores.empty(kind, server, tmp_path))
+
+
+@pytest.fixture(params=stores.ALL)
+def store(request, new_store):
+    return new_store(request.param)
+
+
+@pytest.fixture(params=stores.SQL)
+def sql_store(request, new_store):
+    return new_store(request.param)
+
+
+@pytest.fixture
+def engine(sql_store):
+    engine = sa.create_engine(stores.with_driver(sql_store))
+    stores.LEDGER.create(engine)
+    yield engine
+    engine.dispose()
+
+
+@pytest.fixture
+def relayed(stack):
+    """Puts a relay in front of a store, and gives it with the URL that goes through it."""
+
+    def make(url):
+        port = sa.make_url(url).port
+        relay = stack.enter_context(Relay(port))
+        return relay, url.replace(f":{port}", f":{relay.port}")
+
+    return make
+
+
+@pytest.fixture(params=["def", "async def"])
+def guarded(request):
+    """Applies a decorator to a function or its async twin, and gives a blocking callable."""
+
+    def apply(decorator):
+        def decorate(function):
+            if request.param == "def":
+                return decorator(function)
+
+            @functools.wraps(function)
+            async def twin(*args, **kwargs):
+                return function(*args, **kwargs)
+
+            wrapped = decorator(twin)
+            return lambda *args, **kwargs: asyncio.run(wrapped(*args, **kwargs))
+
+        return decorate
+
+    return apply

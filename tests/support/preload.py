@@ -1,0 +1,18 @@
+"""What the children of the crash tests would otherwise each import."""
+
+import importlib
+
+for name in (
+    "alembic.operations",
+    "alembic.script",
+    "httpx",
+    "psycopg",
+    "pymysql",
+    "pytest",
+    "sqlalchemy.dialects.mysql",
+    "onceward.http.asgi",
+    "onceward.http.atomic",
+    "onceward.keys.redis",
+    "onceward.keys.savepoint",
+):
+    importlib.import_module(name)

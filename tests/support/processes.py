@@ -1,0 +1,71 @@
+"""Real child processes, forked from one that has the libraries loaded."""
+
+import contextlib
+import functools
+import itertools
+import multiprocessing
+import os
+import signal
+
+from sqlalchemy.engine.default import DefaultDialect
+
+from onceward.keys.redis import RedisRecords
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["tests.support.preload"],
+)
+
+
+@contextlib.contextmanager
+def child(function, *args):
+    process = CONTEXT.Process(target=function, args=args)
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+def exit_code(function, *args):
+    with child(function, *args) as process:
+        process.join(60)
+        return process.exitcode
+
+
+def die_at_step(number):
+    """Kill this process at that edge of its I/O. Returns the function that marks an edge."""
+    edges = itertools.count(1)
+
+    def edge():
+        if next(edges) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def around(method):
+        @functools.wraps(method)
+        def marked(*args, **kwargs):
+            edge()
+            result = method(*args, **kwargs)
+            edge()
+            return result
+
+        return marked
+
+    for name in ("do_execute", "do_execute_no_params", "do_commit"):
+        setattr(DefaultDialect, name, around(getattr(DefaultDialect, name)))
+    from sqlalchemy.dialects.mysql.base import MySQLDialect
+
+    if "do_commit" in vars(MySQLDialect):
+        MySQLDialect.do_commit = around(MySQLDialect.do_commit)
+
+    apply = RedisRecords.apply
+
+    def marked_apply(records, command):
+        edge()
+        reply = yield from apply(records, command)
+        edge()
+        return reply
+
+    RedisRecords.apply = marked_apply
+    return edge

@@ -1,0 +1,83 @@
+"""A TCP relay to a loopback port, which loses or holds traffic on demand."""
+
+import contextlib
+import socket
+import threading
+
+from tests.support.servers import free_port
+
+
+class Relay:
+    def __init__(self, target):
+        self._target = target
+        self.port = free_port()
+        self._listener = socket.create_server(("127.0.0.1", self.port))
+        self._sockets = []
+        self._dead = set()
+        self._trap = None
+        self.mode = "open"  # or "down", which drops connections, or "hung", which ignores them
+        self.requests = []
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        _shut(self._listener)
+        self.cut()
+
+    def cut(self):
+        while self._sockets:
+            _shut(self._sockets.pop())
+
+    def go_down(self):
+        self.mode = "down"
+        self.cut()
+
+    def lose_reply_to(self, marker, *, then="open"):
+        """The next request that holds `marker` reaches the server, but its reply is lost."""
+        self._trap = marker, then
+        self.sprung = threading.Event()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                if self.mode == "down":
+                    _shut(client)
+                    continue
+                server = socket.create_connection(("127.0.0.1", self._target))
+                self._sockets += [client, server]
+                doomed = []
+                for end in (client, server):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                for ends in ((client, server, True), (server, client, False)):
+                    threading.Thread(target=self._pump, args=(*ends, doomed), daemon=True).start()
+
+    def _pump(self, source, sink, is_request, doomed):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                if is_request:
+                    self.requests.append(data)
+                    if self._trap and self._trap[0] in data:
+                        doomed.append(self._trap[1])
+                        self._trap = None
+                elif doomed:
+                    self.mode = doomed.pop()
+                    self.sprung.set()
+                    if self.mode == "down":
+                        self.cut()
+                    if self.mode != "hung":
+                        break
+                if self.mode == "hung":  # such a connection never recovers
+                    self._dead |= {source, sink}
+                if source not in self._dead:
+                    sink.sendall(data)
+        _shut(source)
+        _shut(sink)
+
+
+def _shut(end):
+    with contextlib.suppress(OSError):
+        end.shutdown(socket.SHUT_RDWR)
+    end.close()

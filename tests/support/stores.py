@@ -1,0 +1,75 @@
+import contextlib
+import uuid
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.orm import DeclarativeBase
+
+from onceward.keys import admin
+from onceward.keys.records import records_of
+from onceward.storage.flow import run
+from onceward.storage.urls import open_store
+
+SQL = ["sqlite", "postgresql", "mysql"]
+ALL = [*SQL, "redis", "cluster"]
+ASYNC_DRIVERS = [
+    "sqlite+aiosqlite",
+    "postgresql+asyncpg",
+    "postgresql+psycopg_async",
+    "mysql+asyncmy",
+    "mysql+aiomysql",
+]
+
+LEDGER = sa.Table(
+    "ledger",
+    sa.MetaData(),
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("entry", sa.String(80), nullable=False),
+)
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Entry(Base):
+    __table__ = LEDGER
+
+
+def only(*kinds):
+    return pytest.mark.parametrize("sql_store", kinds, indirect=True)
+
+
+@contextlib.contextmanager
+def empty(kind, server, folder):
+    family, _, driver = kind.partition("+")
+    if family == "sqlite":
+        yield f"{kind}:///{folder}/{uuid.uuid4().hex}.db"
+        return
+    with server(family).empty() as url:
+        yield url.replace("://", f"+{driver}://") if driver else url
+
+
+def with_driver(url):
+    """The same database through its usual blocking driver."""
+    scheme, rest = url.split("://")
+    family = scheme.partition("+")[0]
+    driver = {"postgresql": "+psycopg", "mysql": "+pymysql"}.get(family, "")
+    return f"{family}{driver}://{rest}"
+
+
+def write(db, entry):
+    return db.execute(LEDGER.insert().values(entry=entry))
+
+
+def entries(engine):
+    with engine.connect() as db:
+        return db.scalars(sa.select(LEDGER.c.entry).order_by(LEDGER.c.id)).all()
+
+
+def records(store, **filters):
+    return run(admin.find(records_of(open_store(store)), **filters)).records
+
+
+def states(store):
+    return {record.identity.key: str(record.outcome) for record in records(store)}

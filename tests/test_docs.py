@@ -1,0 +1,68 @@
+"""The code in the docs runs."""
+
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+from typer.testing import CliRunner
+
+from onceward import idempotent
+from onceward.cli import app
+from tests.support.stores import states
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_each_pages_python_runs_as_one_program(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    assert subprocess.run([sys.executable, "page.py"], cwd=tmp_path).returncode == 0
+
+
+def test_the_readme_shows_the_demos_api_and_it_charges_once(tmp_path, stack):
+    (source,) = blocks(PAGES[0], "python")
+    assert source == (ROOT / "src/onceward/demo/checkout.py").read_text()
+    (tmp_path / "checkout.py").write_text(source)
+    listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    command = [sys.executable, "-m", "uvicorn", "checkout:app", f"--fd={listener.fileno()}"]
+    server = stack.enter_context(
+        subprocess.Popen(command, cwd=tmp_path, pass_fds=[listener.fileno()])
+    )
+    stack.callback(server.kill)
+    _, _, method, _, header, url = shlex.split(blocks(PAGES[0], "sh")[1])
+    url = url.replace("localhost:8000", f"127.0.0.1:{listener.getsockname()[1]}")
+    with httpx.Client(headers=[header.split(": ")], timeout=30, trust_env=False) as client:
+        assert [client.request(method, url).json()["charge"] for _ in range(2)] == [1, 1]
+
+
+def test_the_commands_run(new_store):
+    store = new_store("sqlite")
+
+    @idempotent(store, key="order", name="shop.charge")
+    def charge(order):
+        raise ConnectionError
+
+    for order in ("O-1", "O-2", "7c1d", "O-3"):
+        with pytest.raises(ConnectionError):
+            charge(order)
+    for line in "".join(blocks(ROOT / "docs/command.md", "sh")).splitlines():
+        result = CliRunner().invoke(app, shlex.split(line)[1:], env={"ONCEWARD_STORE": store})
+        assert result.exit_code == 0, (line, result.output)
+    assert states(store) == {"O-2": "done", "7c1d": "done"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in headings]

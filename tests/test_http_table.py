@@ -1,0 +1,239 @@
+"""The table of answers, against FastAPI under a real uvicorn worker."""
+
+import asyncio
+import socket
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import pytest
+import sqlalchemy as sa
+
+from tests.support import stores
+from tests.support.shop import open_gate, runs
+from tests.support.waiting import PATIENCE, until
+from tests.support.web import keyed, problem_of, replayed, worker
+
+SETUPS = [
+    *(f"leased {kind}" for kind in ("redis", "cluster", "sqlite", "postgresql")),
+    *(f"atomic {kind}" for kind in (*stores.SQL, "postgresql+asyncpg", "sqlite+aiosqlite")),
+]
+
+
+@pytest.fixture(scope="module", params=SETUPS)
+def setup(request, server, tmp_path_factory):
+    mode, kind = request.param.split()
+    folder = tmp_path_factory.mktemp("shop")
+    with stores.empty(kind, server, folder) as url:
+        engine = None
+        if mode == "atomic":
+            engine = sa.create_engine(stores.with_driver(url), poolclass=sa.NullPool)
+            stores.LEDGER.create(engine)
+        settings = {"store": url, "folder": str(folder), "atomic": mode == "atomic"}
+        limits = {"wait": 0.5, "max_body": 3 << 20, "max_response": 2 << 20}
+        with worker(**settings, **limits) as (address, _):
+            yield SimpleNamespace(address=address, engine=engine, settings=settings, **settings)
+
+
+@pytest.fixture
+def shop(setup):
+    order = uuid.uuid4().hex
+    with httpx.Client(base_url=setup.address, timeout=PATIENCE, trust_env=False) as client:
+
+        def post(path="/orders/{}", method="POST", key=order, headers=(), **options):
+            headers = [*keyed(key).items(), *dict(headers).items()] if key is not None else headers
+            client.cookies.clear()
+            headers = httpx.Headers(headers)
+            headers["Connection"] = "close"  # uvicorn drops a connection after an exception
+            return client.request(method, path.format(order), headers=headers, **options)
+
+        yield SimpleNamespace(
+            post=post,
+            order=order,
+            runs=lambda: runs(setup.folder, order),
+            rows=lambda: stores.entries(setup.engine).count(order),
+            **vars(setup),
+        )
+
+
+def test_a_repeat_gets_the_same_response_less_its_cookies(shop):
+    first, second = shop.post(json={"a": 1}), shop.post(json={"a": 1})
+    assert (second.status_code, second.content) == (first.status_code, first.content)
+    assert (first.status_code, replayed(first), replayed(second)) == (201, False, True)
+    varying = ("date", "set-cookie", "idempotent-replayed")
+    same = [[h for h in r.headers.multi_items() if h[0] not in varying] for r in (first, second)]
+    assert same[0] == same[1]
+    assert "set-cookie" in first.headers
+    assert "set-cookie" not in second.headers
+    assert shop.runs() == 1
+
+
+def test_the_same_key_for_another_request(shop):
+    shop.post(json={"a": 1})
+    for other in (
+        {"json": {"a": 2}},
+        {"json": {"a": 1}, "method": "PATCH"},
+        {"json": {"a": 1}, "path": "/other/{}"},
+        {"json": {"a": 1}, "params": {"coupon": "x"}},
+    ):
+        assert problem_of(shop.post(**other)) == (422, "key-reused")
+    assert shop.runs() == 1
+
+
+def test_equal_content_is_the_same_request(shop):
+    as_json = {"Content-Type": "application/json"}
+    shop.post(content=b'{"a": 1, "b": [1.50]}', headers=as_json)
+    assert replayed(shop.post(content=b'{"b":[1.5],"a":1.0}', headers=as_json))
+    upload = {"files": {"scan": b"x" * (2 << 20)}, "data": {"note": "n"}, "key": shop.order + "2"}
+    assert shop.post(**upload).json()["size"] > 2 << 20
+    assert replayed(shop.post(**upload))  # httpx makes a new boundary each time
+
+
+@pytest.mark.parametrize("header", ["Authorization", "Cookie", "X-API-Key", "X-Tenant-ID"])
+def test_other_credentials_get_no_replay_and_no_second_run(shop, header):
+    receipt = shop.post(headers={header: "alice"}).json()["receipt"]
+    for headers in ({header: "mallory"}, {}):
+        response = shop.post(headers=headers)
+        assert problem_of(response) == (422, "other-credentials")
+        assert receipt not in response.text
+    assert replayed(shop.post(headers={header: "alice", "User-Agent": "new", "X-Request-ID": "2"}))
+    assert shop.runs() == 1
+
+
+def test_still_running(shop):
+    with ThreadPoolExecutor(1) as threads:
+        first = threads.submit(shop.post, params={"gate": True})
+        until(shop.runs)
+        second = shop.post(params={"gate": True})
+        open_gate(shop.folder, shop.order)
+    assert (problem_of(second), second.headers["retry-after"]) == ((409, "in-progress"), "1")
+    assert (first.result().status_code, shop.runs()) == (201, 1)
+
+
+@pytest.mark.parametrize("path", ["/raises/{}", "/orders/{}?status=503"])
+def test_a_failure(shop, path):
+    assert shop.post(path).status_code >= 500
+    second = shop.post(path)
+    if shop.atomic:
+        assert (shop.runs(), shop.rows()) == (2, 0)
+    else:
+        assert (problem_of(second), shop.runs()) == ((500, "outcome-unknown"), 1)
+
+
+def test_without_a_key_or_a_guarded_method(shop):
+    for options in ({"key": None}, {"method": "PUT"}) * 2:
+        assert not replayed(shop.post(**options))
+    assert shop.runs() == 4
+    assert not shop.atomic or shop.rows() == 4
+
+
+def test_bad_keys(shop):
+    for options in (
+        {"key": ""},
+        {"key": '""'},
+        {"key": "k" * 256},
+        {"headers": keyed("another")},
+    ):
+        assert problem_of(shop.post(**options)) == (400, "key-invalid")
+    assert shop.runs() == 0
+    longest = shop.order.ljust(255, "k")
+    assert shop.post(key=longest).status_code == 201
+    assert replayed(shop.post(key=f'"{longest}"', headers=keyed(longest)))
+
+
+def test_a_body_over_the_limit(shop):
+    chunks = [bytes(1 << 20)] * 3
+    assert problem_of(shop.post(content=b"".join([*chunks, b"!"]))) == (413, "body-too-large")
+    assert problem_of(shop.post(content=iter([*chunks, b"!"]))) == (413, "body-too-large")
+    assert shop.post(content=iter(chunks)).json()["size"] == 3 << 20
+
+
+def test_which_statuses_are_done(shop):
+    not_done, done = (401, 403, 404, 405, 408, 425, 429), (200, 400, 402, 409, 422)
+    for status in not_done + done:
+        options = {"key": f"{shop.order}{status}", "params": {"status": status}}
+        assert shop.post(**options).status_code == status
+        assert replayed(shop.post(**options)) == (status in done)
+
+
+def test_redirects(shop):
+    here = f"/redirect/{shop.order}"
+    for status, to, done in ((307, f"{here}/", False), (308, "/next", True), (303, here, True)):
+        options = {"key": f"{shop.order}{status}", "params": {"status": status, "to": to}}
+        shop.post(here, **options)
+        assert replayed(shop.post(here, **options)) == done
+    first = shop.post("/orders/{}/", follow_redirects=True)
+    assert (first.status_code, shop.post("/orders/{}/").content) == (201, first.content)
+
+
+def test_streamed_and_oversized_responses(shop):
+    first, second = (shop.post("/stream/{}?chunks=20") for _ in range(2))
+    assert (len(first.content), replayed(second)) == (20 << 16, True)
+    assert first.content == second.content
+    first, second = (shop.post("/stream/{}?chunks=40", key=shop.order + "2") for _ in range(2))
+    assert (len(first.content), problem_of(second)) == (40 << 16, (410, "result-not-stored"))
+    assert shop.runs() == 2
+
+
+def send_raw(shop, target, length, body):
+    head = f"POST {target} HTTP/1.1\r\nHost: x\r\nIdempotency-Key: {shop.order}\r\n"
+    connection = socket.create_connection(("127.0.0.1", httpx.URL(shop.address).port))
+    connection.sendall(f"{head}Content-Length: {length}\r\n\r\n{body}".encode())
+    return connection
+
+
+def test_a_client_that_hangs_up_loses_nothing(shop):
+    target = f"/stream/{shop.order}?chunks=10&gate=1"
+    with send_raw(shop, target, 0, ""):
+        until(shop.runs)
+    assert shop.post(target).status_code == 409
+    open_gate(shop.folder, shop.order)
+    retry = until(lambda: (r := shop.post(target)).status_code != 409 and r)
+    assert (replayed(retry), len(retry.content), shop.runs()) == (True, 10 << 16, 1)
+
+
+def test_an_upload_cut_short_claims_nothing(shop):
+    with send_raw(shop, f"/orders/{shop.order}", 100, "half") as connection:
+        connection.shutdown(socket.SHUT_WR)
+        connection.recv(1)
+    assert not replayed(response := shop.post(content="whole"))
+    assert (response.status_code, shop.runs()) == (201, 1)
+
+
+async def flood(addresses, orders):
+    limits = httpx.Limits(max_connections=None)
+    async with httpx.AsyncClient(timeout=60, limits=limits, trust_env=False) as client:
+        return await asyncio.gather(
+            *(
+                client.post(f"{addresses[n % len(addresses)]}/threaded/{o}", headers=keyed(o))
+                for n, o in enumerate(orders)
+            )
+        )
+
+
+async def test_fifty_duplicates_on_two_workers_and_eighty_keys_on_one(shop):
+    with worker(**shop.settings) as (one, _), worker(**shop.settings) as (two, _):
+        await flood([one, two], [f"{shop.order}-warm"] * 2)
+        responses = await flood([one, two], [shop.order] * 50)
+        assert {(r.status_code, r.content) for r in responses} == {(201, responses[0].content)}
+        assert (shop.runs(), sum(map(replayed, responses))) == (1, 49)
+
+        orders = [f"{shop.order}-{n}" for n in range(80)]
+        assert {r.status_code for r in await flood([one], orders)} == {201}
+        assert {runs(shop.folder, order) for order in orders} == {1}
+    assert not shop.atomic or shop.rows() == 1
+
+
+def test_a_worker_killed_after_its_write(shop):
+    Path(shop.folder, f"{shop.order}.kill").touch()
+    with worker(**shop.settings, lease=0.3) as (doomed, process):
+        with pytest.raises(httpx.TransportError):
+            httpx.post(f"{doomed}/orders/{shop.order}", headers=keyed(shop.order), timeout=PATIENCE)
+        assert process.wait() == -9
+    retry = shop.post()
+    if shop.atomic:
+        assert (retry.status_code, shop.rows()) == (201, 1)
+    else:
+        assert (problem_of(retry), shop.runs()) == ((500, "outcome-unknown"), 1)

@@ -1,0 +1,141 @@
+import asyncio
+import os
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+
+import onceward
+from onceward import atomic, idempotent
+from onceward.keys.identity import Identity
+from onceward.keys.lifecycle import Event
+from onceward.keys.records import Command, records_of
+from onceward.keys.statements import KEYS
+from onceward.storage import schema, sweep
+from onceward.storage.flow import run
+from onceward.storage.urls import open_store
+from tests.support import processes, stores
+from tests.support.stores import LEDGER, entries, only, write
+from tests.support.waiting import PATIENCE, until
+
+debit = atomic(key="order", name="debit", ttl=1)(lambda db, order: write(db, order) and None)
+
+
+def test_migrate_may_be_repeated_on_any_store(store):
+    onceward.migrate(store)
+    asyncio.run(onceward.aio.migrate(store))
+    assert stores.records(store) == []
+
+
+def test_the_migrations_make_the_table_that_the_code_uses(engine):
+    onceward.migrate(engine)
+    made = [column["name"] for column in sa.inspect(engine).get_columns(KEYS.name)]
+    assert made == KEYS.columns.keys()
+    folder = schema._MIGRATIONS
+    assert ScriptDirectory(folder, version_locations=[str(folder)]).get_heads() == [schema.HEAD]
+
+
+def first_use(url, everyone, number):
+    everyone.wait(PATIENCE)
+    if number % 2:
+        idempotent(url, key="order", name="n")(lambda order: 1)(number)
+    else:
+        with sa.create_engine(stores.with_driver(url)).begin() as db:
+            debit(db, number)
+
+
+def test_several_processes_start_at_once(engine, sql_store, stack):
+    everyone = processes.CONTEXT.Barrier(6)
+    children = [
+        stack.enter_context(processes.child(first_use, sql_store, everyone, n)) for n in range(6)
+    ]
+    assert [child.join(60) or child.exitcode for child in children] == [0] * 6
+    assert len(entries(engine)) == 3
+
+
+def test_making_the_tables_never_commits_the_callers_work(engine):
+    with engine.connect() as db:
+        write(db, "the caller's")
+        debit(db, "A")
+        db.rollback()
+    assert entries(engine) == []
+
+
+@only("mysql")
+def test_a_snapshot_older_than_the_tables(engine):
+    with engine.connect() as db:
+        write(db, "the caller's")
+        db.execute(LEDGER.select()).all()
+        with pytest.raises(onceward.SchemaMissing, match=r"onceward migrate.*onceward\.migrate"):
+            debit(db, "A")
+        db.commit()
+        debit(db, "A")
+        db.commit()
+    assert entries(engine) == ["the caller's", "A"]
+
+
+@only("postgresql")
+def test_a_user_who_may_not_make_tables(engine, sql_store):
+    role = f"app_{os.urandom(4).hex()}"
+    with engine.begin() as db:
+        db.execute(sa.text(f"CREATE ROLE {role} LOGIN; REVOKE CREATE ON SCHEMA public FROM PUBLIC"))
+    pay = idempotent(sql_store.replace("root", role), key="order", name="n")(lambda order: 1)
+    with pytest.raises(onceward.SchemaMissing, match="may not create"):
+        pay("A")
+    onceward.migrate(engine)
+    with engine.begin() as db:
+        db.execute(sa.text(f"GRANT ALL ON onceward_keys, onceward_version TO {role}"))
+    assert pay("B") == 1
+
+
+def test_tables_that_a_test_suite_dropped_come_back(engine):
+    pay = idempotent(engine, key="order", name="n")(lambda order: order)
+    for order in ("A", "B", "C"):
+        if order == "B":
+            assert pay(order) == order
+        else:
+            with engine.begin() as db:
+                debit(db, order)
+        with engine.begin() as db:
+            db.execute(sa.text("DROP TABLE onceward_keys"))
+    assert entries(engine) == ["A", "C"]
+
+
+def test_a_newer_release_may_have_migrated_already(engine, sql_store):
+    onceward.migrate(engine)
+    with engine.begin() as db:
+        db.execute(sa.text("UPDATE onceward_version SET version_num = '9999'"))
+    assert idempotent(sql_store, key="order", name="n")(lambda order: 1)("A") == 1
+
+
+def test_include_name_keeps_a_users_alembic_off_our_tables(engine):
+    onceward.migrate(engine)
+
+    def proposals(**options):
+        with engine.connect() as db:
+            return compare_metadata(MigrationContext.configure(db, opts=options), LEDGER.metadata)
+
+    assert proposals()
+    assert proposals(include_name=onceward.include_name) == []
+
+
+@pytest.mark.parametrize("mode", ["leased", "atomic"])
+def test_expired_rows_are_swept_by_ordinary_use(engine, mode, monkeypatch):
+    monkeypatch.setattr(sweep, "BATCH", 7)
+    records = records_of(open_store(engine))
+    for name, keep in [("old", 0.001)] * 30 + [("kept", 600)]:
+        identity = Identity(os.urandom(16), name, "k", "")
+        run(records.apply(Command(Event.FAIL, identity, "aa", keep)))
+
+    def names_after_a_call():
+        if mode == "leased":
+            idempotent(engine, key="order", name="new")(lambda order: 1)(os.urandom(8))
+        with engine.begin() as db:
+            if mode == "atomic":
+                debit(db, os.urandom(8).hex())
+            return set(db.scalars(sa.select(KEYS.c.name)))
+
+    until(lambda: "old" not in names_after_a_call())
+    assert "kept" in names_after_a_call()

@@ -122,9 +122,13 @@ def test_release_many_says_how_many_and_asks(store, keys):
 
 @on_sqlite
 def test_a_key_that_changes_while_the_operator_decides_is_left_alone(store, keys, monkeypatch):
-    leave_unknown(store, "A")
-    settle = idempotent(store, key="order", name="pay", on_unknown="retry")(lambda order: 1)
-    monkeypatch.setattr("typer.confirm", lambda *_, **__: settle("A"))
+    def paused_holder(event, lease=0):
+        command = Command(event, Identity(bytes(16), "pay", "A", ""), "aa", lease=lease)
+        run(records_of(open_store(store)).apply(command))
+
+    paused_holder(Event.CLAIM, lease=0.001)
+    until(lambda: states(store) == {"A": "unknown"})
+    monkeypatch.setattr("typer.confirm", lambda *_, **__: paused_holder(Event.FINISH))
     assert "Left alone 1 key" in keys("release", "--name=pay")
     assert states(store) == {"A": "done"}
 

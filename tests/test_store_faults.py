@@ -12,6 +12,7 @@ import uuid
 import pytest
 import redis
 import redis.asyncio
+import sqlalchemy as sa
 
 import onceward
 from onceward import idempotent
@@ -87,6 +88,20 @@ async def test_a_hung_store_and_its_return(kind, new_store, relayed):
     await soon("C0")
     await asyncio.to_thread(now, "D")
     assert done == ["A", "B", "C0", "D"]
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mysql"])
+def test_a_connection_that_never_answers_again_is_cut(kind, new_store, relayed):
+    relay, url = relayed(new_store(kind))
+    engine, done = sa.create_engine(stores.with_driver(url), pool_size=1), []
+    charge = charging(lambda decorator: decorator, engine, done)
+    charge("A")
+    relay.mode = "hung"
+    with unavailable():
+        charge("B")
+    relay.mode = "open"
+    charge("C")
+    assert done == ["A", "C"]
 
 
 async def test_a_hung_cluster_node_holds_up_only_its_own_keys(new_store, server):

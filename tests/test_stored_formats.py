@@ -1,0 +1,50 @@
+"""What is in users' stores must stay readable, and equal calls must keep their digests."""
+
+import uuid
+from dataclasses import dataclass
+from decimal import Decimal
+
+from onceward import idempotent
+from onceward.http.asgi import IdempotencyMiddleware
+from tests.support.web import client_of, keyed, replayed
+
+FORMAT_1 = {
+    b"onceward:key:406936b182a20708ec6c02d616023c64": (
+        b'[1,"done","34165bf1a7012ad622a68dd0",1798739805459,1798739805460,0,0,["http","k","b8'
+        b'4b9e9a448dc450640e604d2e51f27a","b56db0734a8551d3e28512abdbb69026",null]]\nh\x93'
+        b"\xcc\xc9\x91\x92\xc4\x0econtent-length\xc4\x014\xc4\x04paid"
+    ),
+    b"onceward:key:e9831d2e3467a7d3bcdfb008f280837d": (
+        b'[1,"done","ccc751e53d434f2c9c331431",1798739805454,1798739805455,0,0,["shop.pay","O-'
+        b'1","12279a48316560f1d3ff251aee51a325","",null]]\nv{"$":"object","class":"tests.te'
+        b'st_stored_formats.Receipt","v":{"id":{"$":"UUID","v":"00000000-0000-0000-0000-000000'
+        b'000007"},"amount":{"$":"Decimal","v":"9.90"}}}'
+    ),
+}
+
+
+@dataclass
+class Receipt:
+    id: uuid.UUID
+    amount: Decimal
+
+
+def function(store, body):
+    @idempotent(store, key="order", name="shop.pay", ttl=None)
+    def pay(order, amount, tags) -> Receipt:
+        return body()
+
+    return pay("O-1", Decimal("9.90"), {"gift": True, "lines": [1, 2.5]})
+
+
+async def request(store, app):
+    client = client_of(IdempotencyMiddleware(app, store, ttl=None))
+    return await client.post("/orders?a=1", json={"b": 1.5}, headers=keyed("k", Authorization="x"))
+
+
+async def test_records_of_format_1_are_replayed(new_store, server):
+    store = new_store("redis")
+    server("redis").client.mset(FORMAT_1)
+    assert function(store, None) == Receipt(uuid.UUID(int=7), Decimal("9.90"))
+    response = await request(store, None)
+    assert (response.status_code, response.text, replayed(response)) == (201, "paid", True)

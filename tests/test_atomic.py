@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -233,6 +234,9 @@ def test_translated_schemas_have_keys_of_their_own(engine):
             receipts.add(debit(db, "A"))
             db.commit()
     assert len(receipts) == 2
+    one, two = (engine.execution_options(schema_translate_map={None: t}) for t in ("one", "two"))
+    with one.begin() as first, two.begin() as second:
+        assert debit(first, "B") != debit(second, "B")
 
 
 @only("mysql")
@@ -334,3 +338,58 @@ def test_a_database_that_is_down(engine, sql_store, relayed):
         with Session(behind) as db, pytest.raises(onceward.StoreUnavailable):
             debit(db, "B")
     assert entries(engine) == ["A"]
+
+
+@pytest.mark.parametrize("kind", ["postgresql+asyncpg", "sqlite+aiosqlite"])
+@pytest.mark.parametrize("inside_another", [False, True])
+async def test_calls_that_overlap_on_one_db_are_refused(kind, inside_another, new_store):
+    url = new_store(kind)
+    engine, watch = create_async_engine(url), sa.create_engine(stores.with_driver(url))
+    LEDGER.create(watch)
+    started, go_on = asyncio.Event(), asyncio.Event()
+
+    @atomic(key="order")
+    async def debit(db, order):
+        started.set()
+        await go_on.wait()
+        await write(db, order)
+
+    async def both(db, order):
+        first = asyncio.create_task(debit(db, "A"))
+        await started.wait()
+        with pytest.raises(onceward.TransactionMisuse, match="one after another"):
+            await asyncio.wait_for(debit(db, "B"), 5)
+        go_on.set()
+        await first
+        await debit(db, "C")
+
+    async with AsyncSession(engine) as db:
+        await (atomic(key="order")(both) if inside_another else both)(db, "outer")
+        await db.commit()
+    assert entries(watch) == ["A", "C"]
+    await engine.dispose()
+    watch.dispose()
+
+
+@pytest.mark.parametrize("ending", ["commit", "rollback"])
+def test_ending_it_through_a_transaction_object_leaves_nothing(engine, open_db, ending):
+    onceward.migrate(engine)
+
+    @atomic(key="order")
+    def meddle(db, order):
+        write(db, "early")
+        getattr(db.get_transaction(), ending)()
+        write(db, "late")
+
+    with open_db() as db:
+        with pytest.raises((onceward.TransactionMisuse, onceward.TransactionLost)):
+            meddle(db, "A")
+        with contextlib.suppress(sa.exc.SQLAlchemyError):
+            db.commit()
+    assert (entries(engine), states(engine)) == ([], {})
+
+
+def test_a_forgotten_session_gives_its_connection_back(engine):
+    debit(Session(engine), "A")
+    gc.collect()
+    assert engine.pool.checkedout() == 0

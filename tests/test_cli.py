@@ -205,11 +205,10 @@ def test_bad_usage_changes_nothing(store, keys, args, cause):
     assert states(store) == {"A": "unknown"}
 
 
-def test_errors_come_without_a_traceback(tmp_path):
+def test_errors_come_without_a_traceback():
     down = f"postgresql://u:hunter2@127.0.0.1:{free_port()}/db"
     for args, cause in (
         (["keys", "list"], "ONCEWARD_STORE"),
-        (["keys", "list", f"--store=sqlite:///{tmp_path}/typo.db"], "does not exist"),
         (["migrate", "--store", down], "unavailable"),
         (["demo", "--store", down], "unavailable"),
     ):
@@ -217,6 +216,12 @@ def test_errors_come_without_a_traceback(tmp_path):
         assert (result.returncode, result.stderr.count("\n")) == (1, 1)
         assert cause in result.stderr
         assert "hunter2" not in result.stderr
+
+
+def test_looking_makes_no_file(tmp_path):
+    result = command("keys", "list", "--json", f"--store=sqlite:///{tmp_path}/typo.db")
+    assert (json.loads(result.stdout), list(tmp_path.iterdir())) == ([], [])
+    assert "does not exist" in result.stderr
 
 
 def test_migrate(sql_store):

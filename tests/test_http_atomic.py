@@ -5,19 +5,22 @@ import contextlib
 import threading
 from typing import Annotated
 
+import anyio.to_thread
 import pytest
 import sqlalchemy as sa
 from fastapi import BackgroundTasks, Depends, FastAPI, Response
 from fastapi.responses import StreamingResponse
 from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
+from starlette.concurrency import run_in_threadpool
 
 import onceward
 from onceward import atomic, current_session, idempotent
+from onceward.http import stalls
 from onceward.http.asgi import IdempotencyMiddleware
 from tests.support import stores
 from tests.support.stores import LEDGER, Entry, entries, only, states, write
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, auntil
 from tests.support.web import client_of, keyed, problem_of, replayed
 
 Db = Annotated[Session, Depends(current_session)]
@@ -203,6 +206,8 @@ async def test_a_handler_that_outlives_its_request_cannot_write(engine, ending):
         write(db, "early")
         started.set()
         go_on.wait(PATIENCE)
+        with pytest.raises(onceward.TransactionMisuse), engine.begin() as other:
+            write(other, "late, on another connection")
         write(db, "late")
         db.commit()
 
@@ -324,7 +329,11 @@ def test_an_in_memory_test_database_under_the_test_client():
     app = FastAPI()
     app.add_middleware(IdempotencyMiddleware, store=engine, atomic=True)
 
-    @app.post("/{status}")
+    def user():
+        with Session(engine) as other:  # closing it rolls back the one connection
+            return other.scalar(sa.select(1))
+
+    @app.post("/{status}", dependencies=[Depends(user)])
     def create(status: int, db: Db):
         write(db, str(status))
         return Response(status_code=status)
@@ -343,3 +352,164 @@ async def test_an_autocommit_engine_is_refused(engine):
 def test_current_session_outside_a_request():
     with pytest.raises(onceward.OutsideAttempt, match="atomic=True"):
         current_session()
+
+
+@pytest.mark.parametrize("given", ["a URL", "a derived engine"])
+async def test_an_old_get_db_is_refused_whatever_the_store(engine, sql_store, given):
+    app = FastAPI()
+    store = sql_store if given == "a URL" else engine.execution_options(logging_token="x")
+    app.add_middleware(IdempotencyMiddleware, store=store, atomic=True)
+
+    @app.post("/")
+    def create():
+        with engine.begin() as db:
+            write(db, "x")
+
+    with pytest.raises(onceward.TransactionMisuse, match="current_session"):
+        await post(app)
+
+
+async def test_the_connection_cannot_be_committed(app, engine):
+    @app.post("/")
+    def create(db: Db):
+        write(db, "x")
+        db.connection().commit()
+
+    with pytest.raises(onceward.TransactionMisuse, match="commit the session"):
+        await post(app)
+    assert (entries(engine), states(engine)) == ([], {})
+
+
+async def test_a_failed_commit_runs_no_background_task(app):
+    mails = []
+
+    @app.post("/")
+    def create(db: Db, tasks: BackgroundTasks):
+        db.execute(sa.text("DELETE FROM onceward_keys"))
+        tasks.add_task(mails.append, "confirmed")
+
+    assert ((await post(app)).status_code, mails) == (503, [])
+
+
+@only("mysql")
+async def test_the_handlers_bad_data_is_not_the_stores_fault(app, engine, caplog):
+    with engine.begin() as db:
+        db.execute(sa.text("ALTER TABLE ledger MODIFY entry DATE"))
+
+    @app.post("/")
+    def create(db: Db):
+        db.add(Entry(entry="hunter2"))
+
+    assert (await post(app, raising=False)).status_code == 500
+    assert "hunter2" not in caplog.text
+
+
+@only("postgresql")
+@pytest.mark.parametrize("how", ["SET", "SET LOCAL", "translation", "bind"])
+async def test_a_handler_may_turn_to_its_tenants_schema(app, engine, how):
+    to_tenant = {"schema_translate_map": {None: "tenant"}}
+    with engine.execution_options(**to_tenant).begin() as db:
+        db.execute(sa.text("CREATE SCHEMA tenant"))
+        LEDGER.create(db)
+
+    @app.post("/")
+    def create(db: Db):
+        if how == "bind":
+            db.bind = engine.execution_options(**to_tenant)
+        elif how == "translation":
+            db.connection(execution_options=to_tenant)
+        else:
+            db.execute(sa.text(f"{how} search_path TO tenant"))
+        write(db, "x")
+
+    for key in "aab":
+        refusal = pytest.raises(onceward.TransactionMisuse, match="execution options")
+        with refusal if how == "bind" else contextlib.nullcontext():
+            await post(app, key)
+    tenants = entries(engine.execution_options(**to_tenant))
+    assert (entries(engine), tenants) == ([], [] if how == "bind" else ["x", "x"])
+
+
+def touch_the_row(db):
+    db.execute(LEDGER.update().values(entry=LEDGER.c.entry + "x"))
+    db.commit()
+
+
+@pytest.fixture
+def row(engine):
+    with engine.begin() as db:
+        write(db, "")
+
+
+async def test_async_handlers_on_a_sync_session_share_a_row(app, engine, row):
+    @app.post("/")
+    async def create(db: Db):
+        touch_the_row(db)
+
+    responses = await asyncio.gather(*(post(app, str(n)) for n in range(20)))
+    assert ({r.status_code for r in responses}, entries(engine)) == ({200}, ["x" * 20])
+
+
+@only("postgresql", "mysql")
+async def test_a_statement_that_would_freeze_the_loop_is_cut_off(app, engine, row, monkeypatch):
+    monkeypatch.setattr(stalls, "LONGEST_BLOCK", 1)
+    locked, go_on = asyncio.Event(), asyncio.Event()
+
+    @app.post("/")
+    async def create(db: Db):
+        touch_the_row(db)
+        locked.set()
+        await go_on.wait()
+
+    holder = asyncio.create_task(post(app, "a"))
+    await locked.wait()
+    with pytest.raises(onceward.TransactionMisuse, match="AsyncEngine"):
+        await post(app, "b")
+    go_on.set()
+    assert ((await holder).status_code, entries(engine)) == (200, ["x"])
+
+
+async def test_unkeyed_requests_cannot_take_the_holders_last_thread(app, engine, row):
+    limiter, locked = anyio.to_thread.current_default_thread_limiter(), asyncio.Event()
+    limiter.total_tokens = 4
+
+    @app.post("/holder")
+    async def holder(db: Db):
+        await run_in_threadpool(touch_the_row, db)
+        locked.set()
+        await auntil(lambda: limiter.borrowed_tokens == 4 and engine.pool.checkedout() == 4)
+        await run_in_threadpool(int)  # as FastAPI does to check a response model
+
+    @app.post("/")
+    def create():
+        touch_the_row(current_session())
+
+    first = asyncio.create_task(post(app, "k", "/holder"))
+    await locked.wait()
+    responses = await asyncio.gather(first, *(post(app, None) for _ in range(4)))
+    assert ({r.status_code for r in responses}, entries(engine)) == ({200}, ["x" * 5])
+    assert limiter.total_tokens == 4
+
+
+@only("postgresql")
+async def test_repeats_do_not_queue_for_a_connection(engine, sql_store, relayed):
+    relay, url = relayed(sql_store)
+    small = sa.create_engine(stores.with_driver(url), pool_size=1, max_overflow=0)
+    started, go_on = asyncio.Event(), asyncio.Event()
+
+    async def handler(scope, receive, send):
+        if scope["path"] == "/slow":
+            started.set()
+            await go_on.wait()
+        await Response()(scope, receive, send)
+
+    app = IdempotencyMiddleware(handler, small, atomic=True, wait=0.05)
+    await post(app, "done")
+    slow = asyncio.create_task(post(app, "slow", "/slow"))
+    await started.wait()
+    assert replayed(await post(app, "done"))
+    assert problem_of(await post(app, "slow", "/slow")) == (409, "in-progress")
+    relay.go_down()
+    assert problem_of(await post(app, "new")) == (503, "store-unavailable")
+    go_on.set()
+    await slow

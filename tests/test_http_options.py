@@ -219,3 +219,42 @@ async def test_no_secret_reaches_the_store_a_log_or_an_answer(shop, store, caplo
     with open(onceward.storage.open_store(store).file, "rb") as file:
         assert b"secret" not in file.read()
     assert "secret" not in caplog.text + "".join(answers)
+
+
+async def test_the_usual_credential_headers(shop):
+    client = shop()
+    identifying = (
+        "X-AuthToken X-AccessKey X-AppKey X-SessionId X-Password X-Scope-OrgID X-AccountId "
+        "X-ClientId X-Company-Id X-Team-Id X-Project-Id X-Uid X-Amzn-Oidc-Data X-Userinfo "
+        "Ocp-Apim-Subscription-Key X-Forwarded-Email Stripe-Account Remote-User apikey"
+    )
+    incidental = (
+        "User-Agent X-Request-ID Traceparent X-CSRFToken X-Forwarded-For Sec-Fetch-User Date "
+        "X-Amzn-Trace-Id Origin X-Retry-Count X-Idempotency-Key"
+    )
+    for name in (identifying + " " + incidental).split():
+        await post(client, key=name, **{name: "alice"})
+        assert replayed(await post(client, key=name, **{name: "bob"})) == (
+            name in incidental.split()
+        )
+
+
+async def test_retry_on_sees_through_a_wrapped_applications_500(store):
+    app = FastAPI()
+
+    @app.post("/{error}")
+    def fail(error: str):
+        raise {"refused": ConnectionRefusedError, "timeout": TimeoutError}[error]
+
+    guarded = IdempotencyMiddleware(app, store, retry_on=ConnectionRefusedError)
+    for error in ("refused", "timeout"):
+        await post(client_of(guarded, raising=False), f"/{error}", error)
+    assert states(store) == {"timeout": "unknown"}
+
+
+async def test_two_layers_on_one_store_are_refused(store):
+    inner = IdempotencyMiddleware(PlainTextResponse("paid"), store)
+    with pytest.raises(onceward.ConfigurationError, match="another name"):
+        await post(client_of(IdempotencyMiddleware(inner, store)))
+    named = IdempotencyMiddleware(inner, store, name="outer")
+    assert (await post(client_of(named), key="2")).text == "paid"

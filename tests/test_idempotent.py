@@ -5,6 +5,7 @@ import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
@@ -13,6 +14,8 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 import onceward
 from onceward import RETRY, current, idempotent
+from onceward.keys.leased import Leases
+from onceward.storage.urls import open_store
 from tests.support import processes, stores
 from tests.support.stores import records, states
 from tests.support.waiting import PATIENCE, auntil, until
@@ -267,12 +270,7 @@ async def test_a_cancelled_task_stops_renewing(store):
     with pytest.raises(asyncio.CancelledError):
         await task
     await auntil(lambda: states(store) == {"A": "unknown"})
-    assert (
-        not onceward.storage.urls.open_store(store)
-        .part(onceward.keys.leased.Leases)
-        .keepers.get()
-        ._leases
-    )
+    assert not any(k._leases for k in open_store(store).part(Leases).keepers.get().values())
 
 
 def pause_in_handler(store, ending):
@@ -350,9 +348,9 @@ def test_a_hidden_coroutine_is_not_called_done(new_store):
 
     async def pay(order): ...
 
-    with pytest.raises(onceward.ConfigurationError, match="directly on the async def"):
+    with pytest.raises(onceward.ConfigurationError, match="missing await"):
         idempotent(store, key="order", name="n")(lambda order: pay(order))("A")
-    assert states(store) == {}
+    assert states(store) == {"A": "unknown"}
 
 
 def test_the_store_comes_from_the_environment_at_call_time(monkeypatch, new_store):
@@ -370,3 +368,42 @@ def test_current_is_the_innermost_attempt(new_store):
     assert guard(lambda order: [inner("in"), current().key])("out") == ["in", "out"]
     with pytest.raises(onceward.OutsideAttempt):
         current()
+
+
+def test_a_frozen_exception_comes_out_as_itself(new_store):
+    @dataclass(frozen=True)
+    class Declined(Exception):
+        reason: str
+
+    @idempotent(store := new_store("sqlite"), key="order")
+    def charge(order):
+        raise Declined("funds")
+
+    try:
+        charge("A")
+    except Declined:
+        assert states(store) == {"A": "unknown"}
+
+
+def test_a_look_up_that_forgets_to_answer_settles_nothing(new_store):
+    @idempotent(store := new_store("sqlite"), key="order", on_unknown=lambda attempt: None)
+    def charge(order) -> str:
+        raise TimeoutError
+
+    for error in (TimeoutError, onceward.ConfigurationError):
+        with pytest.raises(error):
+            charge("A")
+    assert states(store) == {"A": "unknown"}
+
+
+async def test_a_long_queue_is_not_taken_for_a_hung_store(new_store):
+    engine = sa.create_engine(new_store("sqlite"))
+    onceward.migrate(engine)
+    sa.event.listen(engine, "commit", lambda _: threading.Event().wait(0.025))  # a slow disk
+
+    @idempotent(engine, key="order")
+    async def charge(order):
+        return order
+
+    assert await asyncio.gather(*map(charge, range(1, 101))) == list(range(1, 101))
+    assert set(states(engine).values()) == {"done"}

@@ -83,6 +83,11 @@ class Refund:
     cents: int
 
 
+class Tipped(Charge):
+    def __init__(self, cents, tip):
+        self.cents, self.tip = cents, tip
+
+
 class Login(pydantic.BaseModel):
     password: pydantic.SecretStr
 
@@ -120,6 +125,7 @@ def test_equal_arguments(one, other):
         (NOON, NOON.replace(tzinfo=None)),
         (Charge(1), Refund(1)),
         (Charge(1), Charge(2)),
+        (Tipped(1, 1), Tipped(1, 2)),
         (Login(password="a"), Login(password="b")),
         (MultiDict([("a", 1), ("a", 3)]), MultiDict([("a", 2), ("a", 3)])),
     ],
@@ -157,11 +163,22 @@ def test_an_argument_that_cannot_be_compared(new_store):
         lambda order, cents: order["id"],
         lambda first, second: first["id"],
         lambda *args, **_: args[0]["id"],
+        lambda order, prefix="p": f"{prefix}{order['id']}",
+        lambda **named: named["order"]["id"],
     ],
 )
 def test_key_functions(key):
     call = guard(key=key)(lambda order, cents=5: next(numbers))
     assert call({"id": 1}) == call(order={"id": 1}, cents=5) != call({"id": 2})
+
+
+def test_a_key_function_never_gets_the_wrong_argument():
+    call = guard(key=lambda order, prefix="p": f"{prefix}{order}")(lambda cents, order: 1)
+    call(5, "A")
+    with pytest.raises(onceward.KeyReused):
+        call(6, "A")
+    with pytest.raises(onceward.ConfigurationError, match="by name"):
+        guard(key=lambda order, amount: order)(lambda cents, order: 1)
 
 
 def test_a_method_tells_tenants_apart():
@@ -173,7 +190,7 @@ def test_a_method_tells_tenants_apart():
         def pay(self, order):
             return next(numbers)
 
-    assert Shop("a").pay(1) == Shop("a").pay(1) != Shop("b").pay(1)
+    assert Shop("a").pay(1) == Shop("a").pay("1") != Shop("b").pay(1)
 
 
 PROGRAM = """
@@ -197,6 +214,7 @@ def test_a_function_is_the_same_whether_imported_or_run(tmp_path, new_store):
     (tmp_path / "shop/billing.py").write_text(PROGRAM)
     env = os.environ | {"ONCEWARD_STORE": (store := new_store("sqlite"))}
     ways = (["shop/billing.py"], ["-m", "shop.billing"], ["-c", "import shop.billing"])
+    ways += (["-m", "cProfile", "-o", os.devnull, "shop/billing.py"],)
     outputs = {subprocess.check_output([sys.executable, *w], cwd=tmp_path, env=env) for w in ways}
     assert len(outputs) == 1
     assert [record.identity.name for record in records(store)] == ["shop.billing.pay"]

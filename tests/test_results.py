@@ -9,7 +9,7 @@ import uuid
 from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
-from typing import Annotated, Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypedDict, TypeVar
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -138,8 +138,12 @@ class Declined:
     lines: list
 
 
+class Outcome:
+    pass
+
+
 @dataclass
-class Doubling:
+class Doubling(Outcome):
     cents: int
     seen: list = field(init=False, default_factory=list)
 
@@ -197,6 +201,7 @@ MODEL = Model(
         ({"a": [RECEIPT]}, dict[str, list[Receipt]]),
         ({"receipt": RECEIPT}, Wrapped),
         (Child(2), Doubling),
+        (Child(2), Outcome),
         (Page([Line("a", 1)]), Page[Line]),
         (MODEL, Receipt | Model),
         (pydantic.RootModel[list[int]]([1]), pydantic.RootModel[list[int]]),
@@ -214,6 +219,31 @@ def test_state_beside_the_fields():
     assert value.tool
     assert replay_of(value, Doubling).note == "made"
     assert replay_of(MODEL, Model).model_fields_set == MODEL.model_fields_set
+
+
+@dataclass
+class Order:
+    number: int
+
+    @classmethod
+    @idempotent("sqlite://", key=lambda key: key)
+    def place(cls, key) -> Self:
+        return cls(next(numbers))
+
+
+def test_self():
+    assert Order.place(1) == Order.place(1)
+
+
+def test_a_model_may_gain_a_private_attribute():
+    old, new = (
+        pydantic.create_model("Paid", cents=int, **more) for more in ({}, {"__base__": Private})
+    )
+    assert replay_of(old(cents=5), old, later=new)._seen == []
+
+
+class Private(pydantic.BaseModel):
+    _seen: list = pydantic.PrivateAttr(default_factory=list)
 
 
 def test_a_local_class_in_quotes():

@@ -139,3 +139,16 @@ def test_expired_rows_are_swept_by_ordinary_use(engine, mode, monkeypatch):
 
     until(lambda: "old" not in names_after_a_call())
     assert "kept" in names_after_a_call()
+
+
+def test_blocking_calls_through_an_async_driver_sweep_too(new_store):
+    url = new_store("postgresql+asyncpg")
+    pay = idempotent(url, key="order", name="n", ttl=0.01)(lambda order: 1)
+    pay("old")
+
+    def swept():
+        pay(os.urandom(8))
+        with open_store(stores.with_driver(url)).engine.connect() as db:
+            return "old" not in db.scalars(sa.select(KEYS.c.key)).all()
+
+    assert until(swept)

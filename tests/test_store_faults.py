@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import sqlite3
 import subprocess
 import sys
@@ -118,6 +119,66 @@ async def test_a_hung_cluster_node_holds_up_only_its_own_keys(new_store, server)
     assert len(done) == 1 + results.count(None)
     await asyncio.gather(*map(charge, range(30)))
     assert len(done) == 31
+
+
+async def test_a_hung_cluster_node_costs_the_others_no_lease(new_store, server):
+    url, nodes, running, go_on = new_store("cluster"), server("cluster").nodes, [], asyncio.Event()
+
+    @idempotent(url, key="order", lease=3)
+    async def charge(order):
+        running.append(order)
+        await go_on.wait()
+
+    def outlived_their_leases():
+        healthy = [node.client for node in nodes[:2]]
+        now = healthy[0].time()[0] * 1000
+        heads = [json.loads(c.get(key).splitlines()[0]) for c in healthy for key in c.scan_iter()]
+        assert all(lease_until > now for _, _, _, _, _, lease_until, *_ in heads)
+        return now > heads[0][3] + 8000
+
+    calls = asyncio.gather(*map(charge, range(30)))
+    await auntil(lambda: len(running) == 30)
+    with nodes[2].paused():
+        await auntil(outlived_their_leases)
+    go_on.set()
+    await calls
+
+
+def test_a_primary_that_became_a_replica_is_left(own_redis, relayed):
+    old, new, done = own_redis(), own_redis(), []
+    relay, url = relayed(old.url)
+
+    @idempotent(url, key="order")
+    async def soon(order):
+        done.append(order)
+
+    now = charging(lambda decorator: decorator, url, done)
+    with asyncio.Runner() as loop:
+        calls = (now, lambda order: loop.run(soon(order)))
+        for call in calls:
+            call("before")
+        old.client.replicaof("127.0.0.1", new.port)
+        relay.target = new.port
+        for call in calls:
+            with pytest.raises(onceward.StoreUnavailable, match="READONLY"):
+                call("during")
+            call("after")
+    assert done == ["before"] * 2 + ["after"] * 2
+
+
+def test_an_ending_loop_waits_for_its_clients_saves(new_store, relayed):
+    relay, url = relayed(store := new_store("redis"))
+
+    async def main():
+        @idempotent(redis.asyncio.from_url(url), key="order")
+        async def charge(order):
+            relay.go_down()
+
+        await charge("A")
+        threading.Timer(0.3, setattr, (relay, "mode", "open")).start()
+
+    asyncio.run(main())
+    assert states(store) == {"A": "done"}
 
 
 def test_a_locked_sqlite_file(new_store):

@@ -9,7 +9,7 @@ from tests.support.servers import free_port
 
 class Relay:
     def __init__(self, target):
-        self._target = target
+        self.target = target
         self.port = free_port()
         self._listener = socket.create_server(("127.0.0.1", self.port))
         self._sockets = []
@@ -46,7 +46,7 @@ class Relay:
                 if self.mode == "down":
                     _shut(client)
                     continue
-                server = socket.create_connection(("127.0.0.1", self._target))
+                server = socket.create_connection(("127.0.0.1", self.target))
                 self._sockets += [client, server]
                 doomed = []
                 for end in (client, server):

@@ -28,7 +28,8 @@ class KeyDesk:
     def __init__(self, store: str | None, *, as_json: bool) -> None:
         opened = open_store(store)
         if (file := getattr(opened, "file", None)) and not os.path.exists(file):
-            fail(f"{file} does not exist: check the store's URL")
+            typer.echo(f"{file} does not exist yet, so it has no keys.", err=True)
+            opened = open_store("sqlite://")  # looking must not make a file at a mistyped path
         self._records = records_of(opened)
         self._as_json = as_json
 

@@ -14,6 +14,7 @@ from onceward.http.spool import Spool
 from onceward.keys.attempt import Attempt
 from onceward.keys.identity import Identity
 from onceward.keys.leased import LeasedClaim, Leases
+from onceward.storage.base import Store
 from onceward.storage.flow import arun
 from onceward.storage.urls import StoreLike, open_store
 
@@ -29,6 +30,7 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 _BYPASSES = frozenset(
     {"http.response.pathsend", "http.response.zerocopysend", "http.response.trailers"}
 )
+_CLAIMED = "onceward.claimed"
 _COMPARED_ON_THE_LOOP = 1 << 17
 
 
@@ -66,13 +68,15 @@ class IdempotencyMiddleware:
             from onceward.http.atomic import AtomicExchange
 
             source = self._sessions = sessions.Sessions(store, session)
+            self._store: Store = source.store
             self._exchange = lambda identity, scope: AtomicExchange(
                 rules, source, identity, scope, scope["path"]
             )
         elif session is not None:
             raise ConfigurationError("session is for atomic mode: add atomic=True")
         else:
-            leases = open_store(store).part(Leases)
+            self._store = open_store(store)
+            leases = self._store.part(Leases)
             self._exchange = lambda identity, scope: Exchange(
                 rules, LeasedClaim(leases, rules.policy, identity), scope, scope["path"]
             )
@@ -123,9 +127,15 @@ class IdempotencyMiddleware:
         if (extensions := scope.get("extensions")) and not _BYPASSES.isdisjoint(extensions):
             scope["extensions"] = {k: v for k, v in extensions.items() if k not in _BYPASSES}
 
+        if scope.get(_CLAIMED) == (self._store, identity.id):
+            raise ConfigurationError(
+                "two IdempotencyMiddleware layers claim this request's key in one store: "
+                "remove one, or give it another name"
+            )
         exchange = self._exchange(identity, scope)
         if instead := await arun(exchange.admit()):
             return await answer(instead, send)
+        scope[_CLAIMED] = self._store, identity.id
         relay = Relay(exchange, body, receive, send)
         try:
             with exchange:
@@ -133,10 +143,13 @@ class IdempotencyMiddleware:
             if not relay.settled:
                 raise IncompleteResponse("the application did not finish its response")
         except BaseException as error:
+            if relay.replaced and isinstance(error, Exception):
+                return None
             if relay.settled or not (instead := await arun(exchange.raised(error))):
                 raise
             await answer(instead, send)
         finally:
+            scope.pop(_CLAIMED, None)
             relay.close()
             if self._sessions:
                 await arun(exchange.close())

@@ -6,11 +6,12 @@ from typing import Any
 from sqlalchemy import exc
 
 from onceward.errors import StoreUnavailable
+from onceward.http import stalls
 from onceward.http.exchange import Exchange, unavailable
 from onceward.http.responses import Headers, Response
 from onceward.http.rules import Rules
 from onceward.http.sessions import Sessions
-from onceward.http.strays import StrayWatch
+from onceward.http.strays import StrayWatch, has_unflushed
 from onceward.keys.identity import Identity
 from onceward.keys.sql import holding_write_lock
 from onceward.keys.transaction import TransactionClaim
@@ -35,12 +36,13 @@ class AtomicExchange(Exchange):
             rules, TransactionClaim(self._store, rules.policy, identity), request, path
         )
         self._session = sessions.for_request()
-        self._watch = StrayWatch(self._store.engine)
+        self._watch = StrayWatch(self._store)
 
     def __enter__(self) -> None:
-        self._session.join(self.claim.connection)
+        connection = self.claim.connection
+        self._session.join(connection)
         self._context = contextlib.ExitStack()
-        for part in (self._attempt, self._session, self._watch):
+        for part in (self._attempt, self._session, self._watch, stalls.holding_locks(connection)):
             self._context.enter_context(part)
         self._lock = self._context.enter_context(holding_write_lock(self._store.file))
 
@@ -48,28 +50,30 @@ class AtomicExchange(Exchange):
         self._context.close()
 
     def settle(self, status: int, headers: Headers, body: bytes | None) -> Flow[Response | None]:
+        # A time-out middleware answers while the handler is still at work, and the key is then
+        # free: so after a failure, the session stays shut and the watch stays on.
         try:
             if status >= 500:
                 yield from self._abandon()
                 return None
-            yield from self._end_session(keep=status < 400)
+            self._plan_last_work(keep=status < 400)
             yield from super().settle(status, headers, body)
         except BaseException as error:
-            self._session.retire()
-            yield from self.claim.raised(error)
+            yield from self.raised(error)
             if isinstance(error, StoreUnavailable):
                 return unavailable(error, _IN_DOUBT)
             raise
         finally:
-            self._stop_watching()
+            self._lock.clear()
         if status == 408:
             self._session.retire()
-        self._session.leave()
+        else:
+            self._session.leave()
+            self._watch.active = False
         return None
 
     def raised(self, error: BaseException) -> Flow[Response | None]:
         self._session.retire()
-        self._stop_watching()
         yield from self.claim.raised(error)
         # The handler rolled back after a deadlock, which had taken the claim with it.
         if dialects.fault_of(error) is dialects.Fault.NO_SAVEPOINT:
@@ -79,7 +83,7 @@ class AtomicExchange(Exchange):
     def close(self) -> Flow[None]:
         return self._session.close()
 
-    def _end_session(self, *, keep: bool) -> Flow[None]:
+    def _plan_last_work(self, *, keep: bool) -> None:
         session = self._session.blocking if self._session.in_use else None
 
         def end() -> None:
@@ -88,17 +92,10 @@ class AtomicExchange(Exchange):
             if session:
                 (session.commit if keep else session.rollback)()
 
-        if self._watch.sessions or self._watch.caught or session:
-            unflushed = session and keep and (session.new or session.dirty or session.deleted)
-            yield from self.claim.last_writes(end, slow=bool(unflushed))
+        self.claim.last_work = end, bool(keep and session and has_unflushed(session))
 
     def _abandon(self) -> Flow[None]:
-        # A time-out middleware answers while the handler is still at work.
         self._session.retire()
         if (yield jobs.finished(self.claim.abandon(), TIMEOUT)) and self._session.in_use:
             with contextlib.suppress(exc.SQLAlchemyError):
                 self._session.blocking.close()
-
-    def _stop_watching(self) -> None:
-        self._watch.active = False
-        self._lock.clear()

@@ -2,10 +2,10 @@
 
 import functools
 import hashlib
+import re
 from decimal import Decimal
 from operator import itemgetter
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
 import msgspec
 from python_multipart.multipart import MultipartParser, parse_options_header
@@ -18,6 +18,8 @@ LARGEST_PARSED = 8 << 20
 MOST_FIELDS = 10_000
 
 _BACKSLASH = ord("\\")
+# Not urllib's unquote, which takes sixty times the size of its input.
+_ESCAPES = re.compile(rb"(?:%[0-9a-fA-F]{2})++")
 _by_name = itemgetter(0)
 _pack = msgspec.msgpack.Encoder().encode
 _parse_json = msgspec.json.Decoder(
@@ -54,7 +56,13 @@ def of_fields(encoded: bytes) -> object:
     if encoded.count(b"&") > MOST_FIELDS:
         return encoded
     fields = (field.replace(b"+", b" ").split(b"=", 1) for field in encoded.split(b"&"))
-    return sorted(([*map(unquote_to_bytes, field)] for field in fields), key=_by_name)
+    return sorted(
+        ([_ESCAPES.sub(_unescape, part) for part in field] for field in fields), key=_by_name
+    )
+
+
+def _unescape(run: re.Match[bytes]) -> bytes:
+    return bytes.fromhex(run[0].replace(b"%", b"").decode())
 
 
 def _json(text: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """One keyed request, from its claim to its outcome, under any kind of server."""
 
 import logging
+import sys
 from typing import Any
 
 from onceward.errors import (
@@ -29,7 +30,7 @@ class Exchange:
     A flow that returns a response gives the answer to send in place of the handler's.
     """
 
-    __slots__ = ("_attempt", "_path", "_request", "claim", "rules")
+    __slots__ = ("_attempt", "_outer_error", "_path", "_request", "claim", "rules")
 
     holds_whole_response = False
 
@@ -90,6 +91,7 @@ class Exchange:
 
     def __enter__(self) -> None:
         self._attempt.__enter__()
+        self._outer_error = sys.exception()
 
     def __exit__(self, *_: object) -> None:
         self._attempt.__exit__()
@@ -102,6 +104,10 @@ class Exchange:
         if outcome is Outcome.NOT_DONE:
             return self.claim.not_done()
         assert isinstance(self.claim, LeasedClaim)  # an atomic one is rolled back instead
+        # A framework sends the 500 for an exception while it is handling that exception.
+        error = sys.exception()
+        if error is not self._outer_error and isinstance(error, self.rules.policy.retry_errors):
+            return self.claim.not_done()
         return self.claim.unknown(f"HTTP {status}")
 
     def raised(self, error: BaseException) -> Flow[Response | None]:

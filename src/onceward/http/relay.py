@@ -45,6 +45,7 @@ class Relay:
         "_request",
         "_send",
         "_start",
+        "replaced",
         "settled",
     )
 
@@ -59,7 +60,7 @@ class Relay:
         self._holding = True
         self._gone = False
         self._over: asyncio.Event | bool = False
-        self.settled = False
+        self.settled = self.replaced = False
 
     async def receive(self) -> Message:
         if self._read is not None:
@@ -88,7 +89,10 @@ class Relay:
                 self._exchange.settle(start["status"], start["headers"], body)
             ):
                 await answer(instead, self._pass)
-            elif not self._holding:
+                # Or the application would go on to the background tasks of a failed request.
+                self.replaced = True
+                raise RuntimeError("the response was replaced, because its commit failed")
+            if not self._holding:
                 await self._pass(message)
             else:
                 await (self._let_go(more=False) if self._chunks else self._pass(start, message))

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from onceward.errors import ConfigurationError
 from onceward.keys import stored
 
 Headers = Sequence[tuple[bytes, bytes]]
@@ -74,6 +75,8 @@ def as_response(result: Any) -> Response:
     """What an `on_unknown` function returned: our response, Starlette's, or a JSON value."""
     if isinstance(result, Response):
         return result
+    if result is None:
+        raise ConfigurationError("on_unknown returned None: return a response, or onceward.RETRY")
     if hasattr(result, "raw_headers"):
         return Response(result.status_code, result.raw_headers, bytes(result.body))
     return Response.json(200, result)

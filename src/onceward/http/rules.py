@@ -22,9 +22,10 @@ _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _QUOTED = re.compile(rb'"((?:[^"\\]|\\["\\])*)"')
 # By the words in a header's name, since each gateway has its own: X-Api-Key, X-Tenant-ID.
 _IDENTIFYING = re.compile(
-    rb"(?:^|[-_])(?:authorization|authentication|auth|cookie|token|jwt|secret|(?:api)?key|session"
-    rb"|user(?:id|name)?|email|principal|tenant(?:id)?|org|organi[sz]ation|account|customer"
-    rb"|merchant|workspace|consumer|client[-_](?:id|cert))(?:$|[-_])"
+    rb"auth|cookie|token|jwt|secret|passw|credential|session|oidc|identity|principal|user|tenant"
+    rb"|account|customer|merchant|organi[sz]ation|company|workspace|consumer|e-?mail|client-?cert"
+    rb"|key(?:$|[-_]|id)|(?:^|[-_])(?:org|team|project|uid|sub|subject|login)(?:$|[-_]|id)"
+    rb"|(?:client|app|application|shop|store|member|partner|seller)[-_]?id"
 )
 # These match too, but describe the request, and may change on a retry.
 _INCIDENTAL = re.compile(rb"user-agent|^sec-|[cx]srf|idempoten|captcha|^proxy-|timestamp|nonce")

@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session, sessionmaker
 
 from onceward.errors import ConfigurationError, OutsideAttempt, TransactionMisuse
 from onceward.storage.db import Db
+from onceward.storage.engines import OUTSIDE, database_of
 from onceward.storage.flow import Flow
 from onceward.storage.sql import SqlStore
 from onceward.storage.urls import StoreLike, open_store
@@ -60,8 +61,7 @@ class Sessions:
 
 def _agreeing(store: SqlStore, sessions: Any) -> SqlStore:
     """The store of the sessionmaker's own engine, which must be the one that was named."""
-    ours, theirs = ((s.family, s.file or s.url.database, s.url.host) for s in (store, sessions))
-    if ours != theirs:
+    if database_of(store.url) != database_of(sessions.url):
         raise ConfigurationError(
             f"session is bound to {sessions.label}, but the store is {store.label}: "
             "atomic=True needs them to be one database"
@@ -138,8 +138,20 @@ class RequestSession:
             if self._retired:
                 _refuse_stragglers()
             bind = usual(*args, **options)
-            joins = self._connection is not None and bind.engine.pool is self._engine.pool
-            return self._connection if joins else bind  # type: ignore[return-value]
+            theirs = bind.get_execution_options()
+            if (
+                not self._connection
+                or bind.engine.pool is not self._engine.pool
+                or theirs.get(OUTSIDE)
+            ):
+                return bind
+            if theirs != self._engine.get_execution_options():
+                raise TransactionMisuse(
+                    "the session has a bind whose execution options differ from the store's, "
+                    "and a keyed request has one connection: set them on that, with "
+                    "session.connection(execution_options=...)"
+                )
+            return self._connection
 
         session.get_bind = get_bind  # type: ignore[method-assign]
         # So that the handler's commit() and rollback() end only a savepoint.
@@ -149,5 +161,6 @@ class RequestSession:
 def _refuse_stragglers() -> NoReturn:
     raise TransactionMisuse(
         "this request has failed or timed out, and its key is free again. What its session "
-        "wrote now would be written a second time by the retry: use a session of your own"
+        "wrote now would be written a second time by the retry. For a write that may repeat, "
+        f"use engine.execution_options({OUTSIDE}=True)"
     )

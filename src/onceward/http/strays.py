@@ -9,7 +9,8 @@ from sqlalchemy import Connection, Engine, event, exc
 from sqlalchemy.orm import Session
 
 from onceward.errors import TransactionMisuse
-from onceward.storage.engines import OUTSIDE
+from onceward.storage.engines import OUTSIDE, database_of
+from onceward.storage.sql import SqlStore
 
 _COMMENTS_AND_STRINGS = re.compile(r"--[^\n]*|/\*.*?\*/|'[^']*'", re.DOTALL)
 _WRITE = re.compile(
@@ -25,13 +26,17 @@ _current = contextvars.ContextVar("onceward_strays", default=None)
 class StrayWatch:
     """Refuses the write itself, not its commit, which may come only after the response."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, store: SqlStore) -> None:
+        self._pool = store.engine.pool
+        # Beside a URL, the user's `get_db` cannot but be on an engine of its own.
+        self._database = (
+            None if store.is_users_engine or store.in_memory else database_of(store.url)
+        )
         self.active = True
         self.sessions: set[Session] = set()
         self.caught: TransactionMisuse | None = None
         for target, name, listener in (
-            (engine, "before_cursor_execute", _check_statement),
+            (Engine, "before_cursor_execute", _check_statement),
             (Session, "after_transaction_create", _note_session),
         ):
             if not event.contains(target, name, listener):
@@ -45,21 +50,25 @@ class StrayWatch:
             _current.reset(self._reset)
 
     def watches(self, bind: Engine | Connection) -> bool:
-        return (
-            self.active
-            and bind.engine.pool is self.engine.pool
-            and not bind.get_execution_options().get(OUTSIDE)
+        if not self.active or bind.get_execution_options().get(OUTSIDE):
+            return False
+        engine = bind.engine
+        return engine.pool is self._pool or bool(
+            self._database and self._database == database_of(engine.url)
         )
 
     def check(self) -> None:
         """Raise if a write was refused, or another session is saving one for later."""
         for session in list(self.sessions):
             with contextlib.suppress(exc.UnboundExecutionError):
-                unflushed = session.new or session.dirty or session.deleted
-                if unflushed and self.watches(session.get_bind()):
+                if has_unflushed(session) and self.watches(session.get_bind()):
                     session.flush()
         if self.caught:
             raise self.caught
+
+
+def has_unflushed(session: Session) -> bool:
+    return bool(session.new or session.dirty or session.deleted)
 
 
 def _check_statement(

@@ -48,6 +48,8 @@ def classes_in(annotation: Any, module: str, names: Mapping[str, Any]) -> set[ty
 
 def _parts(hint: Any, home: str) -> Iterator[tuple[Any, str]]:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if type(hint) is list:
+        arguments = tuple(hint)
     if origin is typing.Literal:
         arguments = tuple(map(type, arguments))
     elif origin is typing.Annotated:
@@ -58,7 +60,9 @@ def _parts(hint: Any, home: str) -> Iterator[tuple[Any, str]]:
         for wrapped in ("__supertype__", "__value__", "__bound__"):  # NewType, alias, TypeVar
             with contextlib.suppress(Exception):
                 yield getattr(hint, wrapped), home
-    elif objects.field_names(hint) is not None or _is_typed_dict(hint):
+    elif hint.__module__.partition(".")[0] not in sys.stdlib_module_names or objects.field_names(
+        hint
+    ):
         subclasses: list[type] = type.__subclasses__(hint)
         for subclass in subclasses:
             yield subclass, subclass.__module__
@@ -69,7 +73,3 @@ def _parts(hint: Any, home: str) -> Iterator[tuple[Any, str]]:
             if not base.__module__.startswith("pydantic."):
                 for field in getattr(base, "__annotations__", {}).values():
                     yield field, base.__module__
-
-
-def _is_typed_dict(kind: type) -> bool:
-    return issubclass(kind, dict) and hasattr(kind, "__total__")  # of typing_extensions too

@@ -137,17 +137,20 @@ class _Guard:
                 if result is RETRY:
                     handler = functools.partial(self._function, *args, **kwargs)
                     result = yield Step(handler, handler)
+                elif result is None and not self._results.may_be_none():
+                    raise ConfigurationError(
+                        f"on_unknown returned None, which {self._function.__qualname__} never "
+                        "does: return its result, or onceward.RETRY"
+                    )
+            if inspect.iscoroutine(result):  # to call this done would be a silent zero
+                result.close()
+                raise ConfigurationError(
+                    f"{self._function.__qualname__} returned a coroutine that nothing awaits: add "
+                    "the missing await, or put the decorator directly on the async def"
+                )
         except BaseException as error:
             yield from claim.raised(error)
             raise
-        if inspect.iscoroutine(result):
-            # Its body has not run, so to call this done would be a silent zero.
-            result.close()
-            yield from claim.not_done()
-            raise ConfigurationError(
-                f"{self._function.__qualname__} returned a coroutine that nothing awaits: "
-                "put the decorator directly on the async def"
-            )
         yield from claim.done(self._results.dump(identity, result))
         return result
 

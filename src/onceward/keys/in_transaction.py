@@ -31,10 +31,11 @@ def take(connection: Connection, command: Command) -> Record | None:
 
 
 def _may_lock(connection: Connection, command: Command) -> bool:
-    transaction, keys = connection.info.get("onceward_locks", (None, None))
+    # Not in connection.info, where the pool would keep a forgotten session alive.
+    transaction, keys = vars(connection).get("onceward_locks", (None, set()))
     if transaction is not connection.get_transaction():
         keys = set()
-        connection.info["onceward_locks"] = connection.get_transaction(), keys
+        vars(connection)["onceward_locks"] = connection.get_transaction(), keys
     if len(keys) < _MOST_ADVISORY_LOCKS:
         keys.add(command.identity.id)
     return command.identity.id in keys

@@ -2,27 +2,30 @@
 
 import asyncio
 import atexit
+import itertools
 import logging
 import math
 import threading
 import time
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 
 import msgspec
 
 from onceward.keys.lifecycle import Event
 from onceward.keys.records import Command, Record, Records, records_of
 from onceward.storage.base import TIMEOUT, Store
-from onceward.storage.flow import arun, run
+from onceward.storage.flow import Flow, arun, pause, run
 from onceward.storage.jobs import IDLE_THREAD_LIFE
 from onceward.storage.scoped import PerLoop, PerProcess
 
 logger = logging.getLogger("onceward")
 
 _RENEWALS_PER_LEASE = 3
-_RENEWALS_AT_ONCE = 100
-_RETRY_PAUSE = 0.2
+_AT_ONCE = 100
+_MOST_BYTES_AT_ONCE = 1 << 20
+_RETRY_PAUSE, _LONGEST_RETRY_PAUSE = 0.05, 0.5
+_WITHDRAWALS_AT_EXIT = 1.5
 # Only claims from the start of an outage can have reached the store, and those come first.
 _MOST_WITHDRAWALS = 10_000
 
@@ -37,14 +40,14 @@ class _Lease(msgspec.Struct, gc=False):
 class Keeper:
     def __init__(self, records: Records, loop: asyncio.AbstractEventLoop | None) -> None:
         self._records = records
-        self._loop = loop
+        self.loop = loop
         self._leases: dict[str, _Lease] = {}
         self._outcomes: deque[Command] = deque()
         self._withdrawals: deque[Command] = deque()
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._wake_at = math.inf
-        self._running = False
+        self._running = self._stopped = False
 
     def hold(self, claim: Command) -> None:
         """Renew this claim's lease until `drop`."""
@@ -63,20 +66,26 @@ class Keeper:
         with self._lock:
             if command.event is not Event.WITHDRAW:
                 self._outcomes.append(command)
-                _keepers.get().add(self)
             elif len(self._withdrawals) < _MOST_WITHDRAWALS:
                 self._withdrawals.append(command)
+            _keepers.get().add(self)
             self._wake(0)
 
-    def flush(self, deadline: float) -> None:
+    def is_owing(self, since: float) -> bool:
+        """Whether a process that began to exit at `since` should wait for this keeper."""
+        waited = time.monotonic() - since
+        if self._outcomes and waited >= TIMEOUT:
+            logger.warning(
+                "%d outcomes were not saved; their keys are unknown", len(self._outcomes)
+            )
+            return False
+        # Less for these: most are for claims that never reached a store that is down.
+        return bool(self._outcomes or (self._withdrawals and waited < _WITHDRAWALS_AT_EXIT))
+
+    def stop(self) -> None:
         with self._lock:
-            if not self._loop and not self._changed.wait_for(
-                lambda: not self._outcomes, deadline - time.monotonic()
-            ):
-                logger.warning(
-                    "Exiting with %d outcomes unsaved; their keys will be unknown",
-                    len(self._outcomes),
-                )
+            self._stopped = True
+            self._changed.notify_all()
 
     def _wake(self, at: float) -> None:
         if not self._running:
@@ -86,65 +95,75 @@ class Keeper:
         self._changed.notify_all()
 
     def _serve(self) -> None:
+        failures = 0
         while self._sleep():
             try:
                 self._renew_due()
-                self._deliver_one()
+                # One at a time after a failure, so that one which the store rejects stands alone.
+                self._deliver_some(1 if failures else _AT_ONCE)
+                failures = 0
             except Exception as error:
                 logger.info("Will try again: %s", error)
-                time.sleep(_RETRY_PAUSE)
+                failures += 1
+                time.sleep(min(failures * _RETRY_PAUSE, _LONGEST_RETRY_PAUSE))
             with self._lock:
                 self._wake_at = math.inf  # first, so that a lease which the copy misses wakes us
                 owing = self._outcomes or self._withdrawals
                 dues = (lease.due for lease in self._leases.copy().values())
                 self._wake_at = 0 if owing else min(dues, default=math.inf)
-                self._changed.notify_all()
 
     def _sleep(self) -> bool:
         """Wait for the next piece of work. False ends the thread."""
         with self._lock:
-            while (left := self._wake_at - time.monotonic()) > 0:
+            while not self._stopped and (left := self._wake_at - time.monotonic()) > 0:
                 woken = self._changed.wait(min(left, IDLE_THREAD_LIFE))
                 if not woken and self._wake_at == math.inf:
                     self._running = False
                     return False
-            self._running = not (self._loop and self._loop.is_closed())
+            self._running = not (self._stopped or (self.loop and self.loop.is_closed()))
             return self._running
 
     def _renew_due(self) -> None:
         now = time.monotonic()
         # A little early too, so that leases come to share their round trips.
         due = [x for x in self._leases.copy().values() if x.due - x.claim.lease / 20 <= now]
-        for start in range(0, len(due), _RENEWALS_AT_ONCE):
-            leases = due[start : start + _RENEWALS_AT_ONCE]
+        for start in range(0, len(due), _AT_ONCE):
+            leases = due[start : start + _AT_ONCE]
             # A refusal is no reason to stop: the claim itself may still be on its way.
             self._send([msgspec.structs.replace(x.claim, event=Event.RENEW) for x in leases])
             for lease in leases:
                 lease.due = now + lease.claim.lease / _RENEWALS_PER_LEASE
 
-    def _deliver_one(self) -> None:
-        if queue := self._outcomes or self._withdrawals:
-            command = queue[0]
-            try:
-                (refusal,) = self._send([command])
-            except Exception:
-                if queue is self._outcomes:
-                    queue.rotate(-1)  # so that one which the store rejects holds up no other
-                raise
+    def _deliver_some(self, most: int) -> None:
+        with self._lock:
+            queue = self._outcomes or self._withdrawals
+            commands = list(itertools.islice(queue, most))
+        if sum(len(command.result) for command in commands) > _MOST_BYTES_AT_ONCE:
+            del commands[1:]
+        try:
+            refusals = self._send(commands) if commands else []
+        except Exception:
+            with self._lock:
+                self._outcomes.rotate(-1)
+            raise
+        for command, refusal in zip(commands, refusals, strict=True):
             queue.popleft()
             report_refusal(command, refusal)
 
     def _send(self, commands: list[Command]) -> list[Record | None]:
         flow = self._records.apply_aside(commands)
-        if not self._loop:
+        if not self.loop:
             return run(flow)
-        sent = asyncio.run_coroutine_threadsafe(arun(flow), self._loop)
-        while not self._loop.is_closed():
+        sent = asyncio.run_coroutine_threadsafe(arun(flow), self.loop)
+        while not self.loop.is_closed():
             try:
                 return sent.result(TIMEOUT)
             except TimeoutError:  # the loop is blocked or stopped
                 continue
         raise RuntimeError("the client's event loop has closed")
+
+
+Keepers = defaultdict[str | None, Keeper]
 
 
 def report_refusal(command: Command, refusal: Record | None) -> None:
@@ -157,15 +176,26 @@ def report_refusal(command: Command, refusal: Record | None) -> None:
         )
 
 
-def keepers_of(store: Store) -> PerProcess[Keeper] | PerLoop[Keeper]:
+def keepers_of(store: Store) -> PerProcess[Keepers] | PerLoop[Keepers]:
+    """A keeper for each shard, so that one that is down costs the others no lease."""
     records = records_of(store)
-    if store.needs_loop:
-        return PerLoop(lambda: Keeper(records, asyncio.get_running_loop()))
-    return PerProcess(lambda: Keeper(records, None))
+    if not store.needs_loop:
+        return PerProcess(lambda: defaultdict(lambda: Keeper(records, None)))
+    return PerLoop(
+        lambda: defaultdict(lambda: Keeper(records, asyncio.get_running_loop())),
+        lambda keepers: arun(_finish(list(keepers.values()))),
+    )
+
+
+def _finish(keepers: list[Keeper]) -> Flow[None]:
+    began = time.monotonic()
+    for keeper in keepers:
+        while keeper.is_owing(began):
+            yield pause(0.02)
+        if keeper.loop:
+            keeper.stop()
 
 
 @atexit.register
-def _flush_all() -> None:
-    deadline = time.monotonic() + TIMEOUT
-    for keeper in list(_keepers.get()):
-        keeper.flush(deadline)
+def _finish_at_exit() -> None:
+    run(_finish([keeper for keeper in _keepers.get() if not keeper.loop]))

@@ -1,5 +1,6 @@
 """An attempt whose key is kept beside its effect, under a lease."""
 
+import contextlib
 import logging
 
 from onceward.errors import StoreUnavailable
@@ -27,15 +28,16 @@ class Leases:
 
 
 class LeasedClaim(Claim):
-    __slots__ = ("_keeper", "_records")
+    __slots__ = ("_keeper", "_keepers", "_records")
 
     def __init__(self, leases: Leases, policy: Policy, identity: Identity) -> None:
         super().__init__(policy, identity)
         self._records = leases.records
-        self._keeper = leases.keepers.get()
+        self._keepers = leases.keepers
 
     def _take(self, command: Command) -> Flow[Record | None]:
         yield from self._records.prepare(allow_eviction=self.policy.allow_eviction)
+        self._keeper = self._keepers.get()[self._records.shard_of(self.identity.id)]
         # Held first: a blocked event loop may not read the claim's reply within the lease.
         self._keeper.hold(command)
         try:
@@ -68,11 +70,12 @@ class LeasedClaim(Claim):
             then = (
                 "raise OutcomeUnknown" if self.policy.on_unknown == "hold" else "go by on_unknown"
             )
-            error.add_note(
-                f"onceward: the effect of {self.identity.name} for the key {self.identity.key!r} "
-                f"is now unknown, and repeats will {then}. If this error means that nothing "
-                "happened, list it in retry_on."
-            )
+            with contextlib.suppress(Exception):  # a frozen dataclass takes no note
+                error.add_note(
+                    f"onceward: the effect of {self.identity.name} for the key "
+                    f"{self.identity.key!r} is now unknown, and repeats will {then}. "
+                    "If this error means that nothing happened, list it in retry_on."
+                )
         if isinstance(error, Exception):
             yield from self._end(command)
         else:  # a cancelled task or an exiting process must not wait for the store

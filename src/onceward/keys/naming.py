@@ -1,24 +1,29 @@
 """Names for functions and classes that do not depend on how their module was started."""
 
+import inspect
 import sys
 from pathlib import Path
 from typing import Any
 
+_RUN = ("__main__", "__mp_main__")
+
 
 def full_name(thing: Any) -> str:
-    return f"{_module_name(thing.__module__)}.{thing.__qualname__}"
+    module = thing.__module__
+    if module in _RUN:
+        # A launcher such as cProfile is __main__ itself, but a function knows its own file.
+        names = getattr(inspect.unwrap(thing), "__globals__", None)
+        module = _import_name(names or vars(sys.modules["__main__"]))
+    return f"{module}.{thing.__qualname__}"
 
 
-def _module_name(name: str) -> str:
+def _import_name(names: dict[str, Any]) -> str:
     """The name under which a module that is being run would be imported."""
-    if name not in ("__main__", "__mp_main__"):
-        return name
-    module = sys.modules.get(name)
-    if spec := getattr(module, "__spec__", None):
+    if (spec := names.get("__spec__")) and spec.name not in _RUN:
         return str(spec.name)
-    if not (file := getattr(module, "__file__", None)):
+    if not (file := names.get("__file__")):
         return "__main__"
-    path = Path(file).absolute()
+    path = Path(file).resolve()
     parts = [path.stem]
     while (path := path.parent).joinpath("__init__.py").exists() and path.name:
         parts.insert(0, path.name)

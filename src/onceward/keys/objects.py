@@ -4,10 +4,13 @@ A constructor would run validators and `__post_init__` again, and could change t
 """
 
 import dataclasses
+import functools
 import sys
 from typing import Any
 
 import msgspec
+
+_DECLARED = "__dataclass_fields__"
 
 
 def is_model(kind: type) -> bool:
@@ -39,6 +42,8 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     if names is None:
         return None
     fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    if dataclasses.is_dataclass(value) and len(vars(type(value)).get(_DECLARED, ())) != len(names):
+        return fields | _attributes(value)  # a plain subclass or an InitVar may have added some
     return fields | (getattr(value, "__pydantic_extra__", None) or {})
 
 
@@ -51,8 +56,15 @@ def state_of(value: Any) -> dict[str, Any] | None:
         unset = sorted(state.keys() - value.model_fields_set)
         hidden = {"__unset__": unset, "__private__": value.__pydantic_private__}
         return state | {name: part for name, part in hidden.items() if part}
-    cached = dir(type(value))  # a cached_property is worked out again
-    return state | {k: v for k, v in getattr(value, "__dict__", {}).items() if k not in cached}
+    return state | _attributes(value)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    return {
+        name: part
+        for name, part in getattr(value, "__dict__", {}).items()
+        if not isinstance(getattr(type(value), name, None), functools.cached_property)
+    }
 
 
 def rebuild(kind: Any, state: dict[str, Any]) -> Any:
@@ -78,6 +90,10 @@ def rebuild(kind: Any, state: dict[str, Any]) -> Any:
             state[field.name] = field.default
         else:
             raise KeyError(field.name)
+    if missing := [
+        a.name for a in getattr(kind, "__attrs_attrs__", ()) if a.init and a.name not in state
+    ]:
+        raise KeyError(missing[0])
     for name, part in state.items():
         if hasattr(value, "__dict__") or hasattr(kind, name):
             object.__setattr__(value, name, part)
@@ -85,6 +101,8 @@ def rebuild(kind: Any, state: dict[str, Any]) -> Any:
 
 
 def _rebuild_model(kind: Any, state: dict[str, Any]) -> Any:
+    from pydantic_core import PydanticUndefined as undefined
+
     unset, private = state.pop("__unset__", ()), state.pop("__private__", None)
     given = state.keys() - unset
     fields: dict[str, Any] = {}
@@ -95,6 +113,13 @@ def _rebuild_model(kind: Any, state: dict[str, Any]) -> Any:
             fields[name] = field.get_default(call_default_factory=True)
     if kind.__private_attributes__:
         private = private or {}
+        for name, attribute in kind.__private_attributes__.items():
+            if name not in private and (
+                attribute.default_factory or attribute.default is not undefined
+            ):
+                private[name] = (
+                    attribute.default_factory() if attribute.default_factory else attribute.default
+                )
     value = kind.__new__(kind)
     parts = {
         "__dict__": fields,

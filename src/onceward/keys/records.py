@@ -107,6 +107,10 @@ class Records(ABC):
     def prepare(self, *, allow_eviction: bool) -> Iterable[Step]:
         """Raise if a claim made from here would not be safe."""
 
+    def shard_of(self, id_: bytes) -> str | None:
+        """Keys of different shards can fail apart, and must not wait for each other."""
+        return None
+
 
 def records_of(store: Store) -> Records:
     # Imported late: each kind of store brings its own libraries.

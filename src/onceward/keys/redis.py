@@ -58,7 +58,12 @@ class RedisRecords(Records):
         self._now, self._soon = store.evaluators(SCRIPT)
 
     def prepare(self, *, allow_eviction: bool) -> Iterable[Step]:
-        return () if allow_eviction or self.store.eviction_checked else self.store.refuse_eviction()
+        if not (allow_eviction or self.store.eviction_checked):
+            return self.store.refuse_eviction()
+        return () if self.store.mapped else self.store.read_map()
+
+    def shard_of(self, id_: bytes) -> str | None:
+        return self.store.node_of(_key(id_)) if self.store.cluster else None
 
     def apply(self, command: Command) -> Flow[Record | None]:
         id_ = command.identity.id
@@ -93,7 +98,7 @@ class RedisRecords(Records):
     def _record(self, id_: bytes, reply: Any) -> Record:
         state, now, stored = reply
         if state == b"error":
-            raise self.store.unavailable(stored.decode(errors="replace"))
+            raise self.store.rejected(stored.decode(errors="replace"))
         if not stored:
             return Record(Identity(id_, "", "", ""), State.ABSENT)
         head, _, result = stored.partition(b"\n")

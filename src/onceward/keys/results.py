@@ -75,6 +75,11 @@ class Results:
             reason = f"it no longer fits its class ({type(error).__name__})"
         raise stored.cannot_replay(identity, reason)
 
+    def may_be_none(self) -> bool:
+        hint = annotations.evaluate(self._annotation, self._home, self._local_classes)
+        options = typing.get_args(hint) if _is_union(hint) else (hint,)
+        return any(option in (None, types.NoneType, Any, object) for option in options)
+
     def _tree(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if (
@@ -136,7 +141,10 @@ class Results:
     def _class(self, name: str) -> type | None:
         # Looked up late and again: classes may be defined after the function is.
         if name not in self._classes:
-            classes = annotations.classes_in(self._annotation, self._home, self._local_classes)
+            # The method's own class is what `Self` stands for.
+            owner = self._function.__qualname__.rpartition(".")[0].rpartition("<locals>.")[2]
+            hint = [self._annotation, *([owner] if "Self" in str(self._annotation) else [])]
+            classes = annotations.classes_in(hint, self._home, self._local_classes)
             self._classes = {full_name(kind): kind for kind in classes}
         return self._classes.get(name)
 
@@ -158,8 +166,7 @@ class Results:
     def _from_plain_json(self, text: bytes) -> Any:
         """An operator's JSON becomes the first annotated type that it fits."""
         hint = annotations.evaluate(self._annotation, self._home, self._local_classes)
-        is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-        for option in typing.get_args(hint) if is_union else (hint,):
+        for option in typing.get_args(hint) if _is_union(hint) else (hint,):
             classes = annotations.classes_in(option, self._home, self._local_classes)
             try:
                 if any(map(objects.is_model, classes)):
@@ -171,6 +178,10 @@ class Results:
             "the JSON that an operator gave does not fit the return annotation; "
             "`onceward keys resolve --force` replaces it"
         )
+
+
+def _is_union(hint: Any) -> bool:
+    return typing.get_origin(hint) in (typing.Union, types.UnionType)
 
 
 def _content(value: Any) -> Any:

@@ -8,11 +8,11 @@ from sqlalchemy import Connection, exc
 from sqlalchemy.sql.dml import UpdateBase
 
 from onceward.keys import statements
-from onceward.keys.identity import Identity
+from onceward.keys.identity import Identity, digest
 from onceward.keys.lifecycle import Event, State
 from onceward.keys.records import Command, Record
 from onceward.keys.stored import not_stored
-from onceward.storage import dialects, prepared
+from onceward.storage import dialects, prepared, schema
 from onceward.storage.sweep import Sweeper
 
 SWEEPER = Sweeper(statements.KEYS)
@@ -73,9 +73,11 @@ def _parameters(connection: Connection, command: Command) -> dict[str, Any]:
     who, result = command.identity, command.result
     if not dialects.blob_fits(connection, len(result)):
         result = not_stored("it is larger than the database's max_allowed_packet")
+    tenant = schema.schema_of(connection)
+    lock = digest(tenant, who.id) if tenant else who.id
     return {
         "p_id": who.id,
-        "p_lock": int.from_bytes(who.id[:8], signed=True),
+        "p_lock": int.from_bytes(lock[:8], signed=True),
         "p_name": who.name,
         "p_key": who.key,
         "p_fingerprint": who.fingerprint,

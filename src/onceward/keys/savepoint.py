@@ -1,16 +1,15 @@
 """An attempt in a savepoint of its caller's transaction."""
 
 import contextlib
-import functools
 import logging
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from sqlalchemy import Connection, exc
 
 from onceward.errors import OncewardError, TransactionMisuse
 from onceward.keys import in_transaction, rows
 from onceward.keys.claim import Claim
+from onceward.keys.fence import Fence
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.policy import Policy
@@ -23,19 +22,18 @@ from onceward.storage.flow import Flow
 
 logger = logging.getLogger("onceward")
 
-_ENDINGS = ("commit", "rollback", "close", "reset")
 _LONGEST_BLOCK = 1.0
 
 
 class SavepointClaim(Claim):
-    __slots__ = ("_connection", "_db", "_fence", "_misuse", "_savepoint")
+    __slots__ = ("_connection", "_db", "_fence", "_root", "_savepoint", "_while_running")
 
     def __init__(self, db: Db, policy: Policy, identity: Identity) -> None:
         super().__init__(policy, identity)
         self._db = db
         self._savepoint: Any = None
-        self._fence = contextlib.ExitStack()
-        self._misuse: TransactionMisuse | None = None
+        self._fence: Fence | None = None
+        self._while_running = contextlib.ExitStack()
 
     def _take(self, command: Command) -> Flow[Record | None]:
         try:
@@ -43,38 +41,49 @@ class SavepointClaim(Claim):
         except BaseException as error:
             yield from self.raised(error)
             raise
-        if record is None:
-            self._put_up_fence()
-        return record
+        assert self._fence
+        if record:
+            self._fence.remove()
+            return record
+        self._fence.put_up()
+        self._while_running.callback(self._fence.take_down)
+        if self._connection.dialect.name == "sqlite":
+            file = engines.sqlite_file(self._connection.engine.url)
+            self._while_running.enter_context(holding_write_lock(file))
+        return None
 
     def done(self, result: bytes) -> Flow[None]:
-        self._fence.close()
+        assert self._fence
+        self._while_running.close()
         try:
-            if self._misuse:  # even if the handler caught it
-                raise self._misuse
-            yield self._db.step(
-                self._seal, self._command(Event.SEAL, self.policy.ttl, result=result)
-            )
+            self._fence.check()
+            seal = self._command(Event.SEAL, self.policy.ttl, result=result)
+            yield self._db.step(self._seal, seal)
         except BaseException as error:
             yield from self.raised(error)
             raise
+        self._fence.remove()
 
     def not_done(self) -> Flow[None]:
-        self._fence.close()
-        if self._savepoint:
-            yield self._db.step(self._undo)
+        self._while_running.close()
+        try:
+            if self._savepoint:
+                yield self._db.step(self._undo)
+        finally:
+            if self._fence:
+                self._fence.remove()
 
     def raised(self, error: BaseException) -> Flow[None]:
-        if isinstance(error, GeneratorExit):
-            self._fence.close()
-        else:
-            yield from self.not_done()
+        if isinstance(error, GeneratorExit):  # an abandoned coroutine can do no more I/O
+            self._savepoint = None
+        return self.not_done()
 
     def _claim(self, command: Command) -> Record | None:
         try:
             connection = self._connection = self._db.connection()
         except (exc.DBAPIError, exc.TimeoutError, OSError) as error:
             raise self._db.unavailable(error) from None
+        self._fence = Fence(self.identity.name, self._db.blocking, connection)
         self._db.flush()  # first, so that the caller's own errors are not taken for ours
         try:
             for last_try in (False, True):
@@ -108,6 +117,7 @@ class SavepointClaim(Claim):
                     raise
                 return rows.absent(command)
         self._savepoint = self._db.savepoint()
+        self._root = connection.get_transaction()
         record = in_transaction.take(connection, command)
         if record:
             # Nothing was written, and a rollback would expire all of a session's objects.
@@ -139,36 +149,15 @@ class SavepointClaim(Claim):
 
     def _undo(self) -> None:
         savepoint, self._savepoint = self._savepoint, None
+        if not savepoint:
+            return
+        intact = self._root and self._root.is_active and self._db.holds(savepoint)
         try:
-            if savepoint:
+            if intact:
                 savepoint.rollback()
+                return
         except Exception as error:
-            # The savepoint went with its transaction. What was written since has no key, and
-            # the caller must not be able to commit it.
             logger.info("Rolling back to a savepoint failed with %s", type(error).__name__)
-            if not self._connection.closed:
-                self._connection.invalidate()
-
-    def _put_up_fence(self) -> None:
-        """Until the attempt ends, the handler cannot end the transaction."""
-        for holder in {self._db.blocking, self._connection}:
-            own = vars(holder)
-            before = {name: own[name] for name in _ENDINGS if name in own}
-            own.update({name: functools.partial(self._refuse, name) for name in _ENDINGS})
-            self._fence.callback(_restore, own, before)
-        if self._connection.dialect.name == "sqlite":
-            file = engines.sqlite_file(self._connection.engine.url)
-            self._fence.enter_context(holding_write_lock(file))
-
-    def _refuse(self, ending: str) -> NoReturn:
-        self._misuse = TransactionMisuse(
-            f"{ending}() inside {self.identity.name} would part its writes from its key: "
-            "leave that to the caller, and raise an exception to undo the writes"
-        )
-        raise self._misuse
-
-
-def _restore(attributes: dict[str, Any], before: dict[str, Callable[[], None]]) -> None:
-    for name in _ENDINGS:
-        attributes.pop(name, None)
-    attributes.update(before)
+        # The savepoint is gone. What was written since has no key, and the caller must not be
+        # able to commit it.
+        self._db.spoil()

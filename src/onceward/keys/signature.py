@@ -1,5 +1,6 @@
 """From a decorated function's arguments to its key and its fingerprint."""
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ from onceward.keys.identity import Identity, digest, locate
 
 KeySource = str | Callable[..., Any]
 
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -73,10 +75,10 @@ class Signature:
         except InvalidKey as error:
             raise InvalidKey(f"{self._label}: {error}") from None
         # Salted with the id, so that equal arguments under two keys cannot be matched up.
-        return Identity(id_, name, text, digest(id_, self._compared(arguments)).hex())
+        return Identity(id_, name, text, digest(id_, self._compared(arguments, key)).hex())
 
-    def _compared(self, arguments: dict[str, Any]) -> list[tuple[str, Any]]:
-        compared = []
+    def _compared(self, arguments: dict[str, Any], key: object) -> list[tuple[str, Any]]:
+        compared, parts = [], key if isinstance(key, tuple) else (key,)
         for name, value in arguments.items():
             parameter = self._parameters[name]
             if name in self._skipped or value is parameter.default:
@@ -96,7 +98,14 @@ class Signature:
                 ) from None
             # Left out, so that adding a parameter with a default keeps old keys valid.
             if not _is_default(form, parameter):
-                compared.append((name, form))
+                # A key function's 42 and "42" are one key, so they must be one argument too.
+                in_key = (
+                    callable(self._key)
+                    and type(value) is int
+                    and value.bit_length() < 256
+                    and str(value) in map(str, parts)
+                )
+                compared.append((name, canonical(str(value)) if in_key else form))
         return sorted(compared, key=lambda pair: pair[0])
 
     def _db_parameter(self, names: list[str]) -> str:
@@ -112,23 +121,24 @@ class Signature:
             theirs = inspect.signature(key)
         except ValueError:  # a built-in such as str or operator.attrgetter
             return None
-        if all(
-            p.name in self._parameters and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
-            for p in theirs.parameters.values()
-        ):
-            return list(theirs.parameters)
-        ours = self._parameters.values()
-        try:
-            theirs.bind(
-                *(p for p in ours if p.kind <= p.POSITIONAL_OR_KEYWORD),
-                **{p.name: p for p in ours if p.kind is p.KEYWORD_ONLY},
+        wanted, ours = list(theirs.parameters.values()), list(self._parameters.values())
+        known = [p.name for p in wanted if p.name in self._parameters and p.kind in _NAMED]
+        takes_rest = any(p.kind is p.VAR_KEYWORD for p in wanted)
+        others = [p for p in wanted if p.name not in known and p.kind is not p.VAR_KEYWORD]
+        if all(p.default is not p.empty for p in others) and (known or not others):
+            return list(self._parameters) if takes_rest else known
+        with contextlib.suppress(TypeError):
+            given = theirs.bind(
+                *(p.name for p in ours if p.kind <= p.POSITIONAL_OR_KEYWORD),
+                **{p.name: p.name for p in ours if p.kind is p.KEYWORD_ONLY},
             )
-        except TypeError:
-            raise ConfigurationError(
-                f"the key function of {self._label} must take all of its arguments, or some of "
-                f"them by name: {', '.join(self._parameters)}"
-            ) from None
-        return None
+            # By position, a name that both share must not get another argument's value.
+            if all(given.arguments.get(name, name) == name for name in known):
+                return None
+        raise ConfigurationError(
+            f"the key function of {self._label} must take all of its arguments, or some of "
+            f"them by name: {', '.join(self._parameters)}"
+        )
 
 
 def _is_default(form: Any, parameter: inspect.Parameter) -> bool:

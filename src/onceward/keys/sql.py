@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from onceward.errors import TransactionMisuse
 from onceward.keys import rows, statements
-from onceward.keys.lifecycle import Event
+from onceward.keys.lifecycle import STARTING, Event
 from onceward.keys.records import Command, Record, Records, Search
 from onceward.storage import dialects
 from onceward.storage.base import TIMEOUT
@@ -54,7 +54,9 @@ class SqlRecords(Records):
         return ()
 
     def apply(self, command: Command) -> Flow[Record | None]:
-        return self.store.call(functools.partial(self._apply, command))
+        # In a burst, what has run is saved before more is started.
+        ending = command.event not in STARTING
+        return self.store.call(functools.partial(self._apply, command), first=ending)
 
     def apply_aside(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         def apply_all(connection: Connection) -> list[Record | None]:

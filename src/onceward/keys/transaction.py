@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any, NoReturn
 
-from sqlalchemy import Connection, exc
+from sqlalchemy import Connection, event, exc, func, select
 
 from onceward.errors import StoreUnavailable, TransactionLost, TransactionMisuse
 from onceward.keys import in_transaction, rows
@@ -15,46 +16,49 @@ from onceward.keys.records import Command, Record, records_of
 from onceward.keys.sql import SQLITE_PATIENCE
 from onceward.storage import dialects, jobs
 from onceward.storage.base import TIMEOUT
+from onceward.storage.dialects import Fault
 from onceward.storage.flow import Flow
 from onceward.storage.lines import Line
 from onceward.storage.scoped import PerProcess
 from onceward.storage.sql import SqlStore, Use
 
-# As long as SQLAlchemy waits for a pooled connection.
-_LONGEST_QUEUE = 30.0
 # The handler's last writes may have to wait for row locks.
 _FLUSH_TIMEOUT = 60.0
-_HANDLERS_FAULT = (exc.IntegrityError, exc.DataError, exc.ProgrammingError)
+_WORTH_A_RETRY = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_SAVEPOINT, Fault.ABORTED)
+_SEARCH_PATH = select(func.current_setting("search_path"))
 
 
-def _sqlite_queue(_: SqlStore) -> PerProcess[dict[bytes, str]]:
-    """The keys that this process has in line for SQLite's write lock, with their tokens."""
+def _keys_in_line(_: SqlStore) -> PerProcess[dict[bytes, str]]:
+    """The keys that this process is running or has in the queue, with their tokens."""
     return PerProcess(dict)
 
 
 class TransactionClaim(Claim):
-    __slots__ = ("_line", "_store", "connection")
+    __slots__ = ("_line", "_reclaim", "_restore", "_store", "connection", "last_work")
 
     connection: Connection
 
     def __init__(self, store: SqlStore, policy: Policy, identity: Identity) -> None:
         super().__init__(policy, identity)
         self._store = store
+        # The handler's closing work, and whether it writes. It runs in one job with the commit,
+        # which thus needs nothing of an event loop that another handler may block.
+        self.last_work: tuple[Callable[[], None], bool] = (lambda: None, False)
 
     def _take(self, command: Command) -> Flow[Record | None]:
-        self._line: Line = yield from self._store.line(Use.TRANSACTIONS)
+        store, id_ = self._store, self.identity.id
+        self._line: Line = yield from store.line(Use.TRANSACTIONS)
+        in_line = store.part(_keys_in_line).get()
         record: Record | None = rows.absent(command)
         try:
-            if self._store.file:  # a repeat only reads, and need not queue for the write lock
-                found = yield from records_of(self._store).read(self.identity.id)
+            # A repeat only reads, and need not queue. This also finds out a store that is hung.
+            if store.file or (not store.in_memory and (id_ in in_line or self._line.must_queue)):
+                found = yield from records_of(store).read(id_)
                 if found and not found.permits(command):
                     return found
-            if self._store.family == "sqlite":
-                queued = self._store.part(_sqlite_queue).get()
-                if queued.setdefault(self.identity.id, self.token) != self.token:
-                    return record
-            claim = functools.partial(self._claim, command)
-            record = yield from self._line.open(claim, queue=_LONGEST_QUEUE)
+            if in_line.setdefault(id_, self.token) == self.token:
+                claim = functools.partial(self._claim, command)
+                record = yield from self._line.open(claim)
         finally:
             if record:  # a duplicate waits without a connection
                 self._close()
@@ -70,16 +74,13 @@ class TransactionClaim(Claim):
             )
         if self._store.family == "sqlite":
             dialects.begin_sqlite_write(connection, SQLITE_PATIENCE)
+        if record := in_transaction.take(connection, command):
+            return record
         self.connection = connection
-        return in_transaction.take(connection, command)
-
-    def last_writes(self, work: Callable[[], None], *, slow: bool) -> Flow[None]:
-        """Run the handler's closing work. If it fails, the attempt is over, and undone."""
-        try:
-            yield from self._call(lambda _: work(), _FLUSH_TIMEOUT if slow else TIMEOUT)
-        except BaseException as error:
-            yield from self.raised(error)
-            raise
+        self._restore = _schema_restorer(connection)
+        self._reclaim = _reclaimer(connection, command) if self._store.family == "sqlite" else None
+        vars(connection)["commit"] = _refuse_commit
+        return None
 
     def done(self, result: bytes) -> Flow[None]:
         return self._commit(self._command(Event.SEAL, self.policy.ttl, result=result))
@@ -104,28 +105,75 @@ class TransactionClaim(Claim):
         return self._close()
 
     def _commit(self, command: Command) -> Flow[None]:
+        work, writes = self.last_work
+
         def commit(connection: Connection) -> None:
+            if self._reclaim:
+                self._reclaim()
+            work()
+            self._restore()
             in_transaction.end(connection, command)
+            del vars(connection)["commit"]
             self._line.finish()
 
         try:
-            yield from self._call(commit, TIMEOUT)
+            yield from self._line.call(commit, _FLUSH_TIMEOUT if writes else TIMEOUT)
+        except TransactionLost as error:
+            raise StoreUnavailable(str(error)) from None
+        except (exc.PendingRollbackError, exc.ResourceClosedError) as error:
+            raise self._store.unavailable(type(error).__name__) from None
+        except exc.DBAPIError as error:
+            if error.connection_invalidated or dialects.fault_of(error) in _WORTH_A_RETRY:
+                raise self._store.unavailable(error) from None
+            error.hide_parameters = True
+            raise  # the handler's own, such as a broken constraint
         finally:
             self._close()
 
-    def _call(self, work: Callable[[Connection], None], timeout: float) -> Flow[None]:
-        try:
-            yield from self._line.call(work, timeout)
-        except TransactionLost as error:
-            raise StoreUnavailable(str(error)) from None
-        except _HANDLERS_FAULT as error:
-            error.hide_parameters = True
-            raise
-        except (exc.DBAPIError, exc.PendingRollbackError, exc.ResourceClosedError) as error:
-            raise self._store.unavailable(error) from None
-
     def _close(self) -> jobs.Job[None]:
-        queued = self._store.part(_sqlite_queue).get()
-        if queued.get(self.identity.id) == self.token:
-            del queued[self.identity.id]
+        in_line = self._store.part(_keys_in_line).get()
+        if in_line.get(self.identity.id) == self.token:
+            del in_line[self.identity.id]
         return self._line.close()
+
+
+def _refuse_commit() -> NoReturn:
+    raise TransactionMisuse(
+        "commit() on the request's connection would part its writes from its response: "
+        "commit the session instead"
+    )
+
+
+def _schema_restorer(connection: Connection) -> Callable[[], None]:
+    """A handler may turn to its tenant's schema, but the key stays where it was claimed."""
+    translation = connection.get_execution_options().get("schema_translate_map")
+    path = connection.scalar(_SEARCH_PATH) if connection.dialect.name == "postgresql" else None
+
+    def restore() -> None:
+        connection.execution_options(schema_translate_map=translation)
+        if path is not None:
+            back = select(func.set_config("search_path", path, False))
+            connection.execute(back.where(func.current_setting("search_path") != path))
+
+    return restore
+
+
+def _reclaimer(connection: Connection, command: Command) -> Callable[..., None]:
+    """Mend a SQLite transaction that was rolled back behind our back.
+
+    All sessions of an in-memory database share one connection, and closing any rolls it back.
+    The next savepoint would then be a transaction of its own, and commit without the key.
+    """
+    driver: Any = connection.connection.driver_connection
+    written = driver.total_changes
+
+    def reclaim(*_: object) -> None:
+        nonlocal written
+        if not dialects.sqlite_began(connection):
+            dialects.begin_sqlite_write(connection, SQLITE_PATIENCE)
+            if driver.total_changes == written:  # only the claim was lost
+                in_transaction.take(connection, command)
+                written = driver.total_changes
+
+    event.listen(connection, "savepoint", reclaim)
+    return reclaim

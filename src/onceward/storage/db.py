@@ -1,5 +1,6 @@
 """A caller's `db`: a Session or a Connection, sync or async, behind one face."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -65,6 +66,21 @@ class Db:
         if isinstance(self.blocking, Session):
             self.blocking.connection()  # a session sends SAVEPOINT only when it is next used
         return savepoint
+
+    def holds(self, savepoint: Any) -> bool:
+        """Whether the savepoint is still there to roll back to, even after a failed flush."""
+        if isinstance(self.blocking, Connection):
+            return bool(savepoint.is_active)
+        inner = self.blocking.get_nested_transaction()
+        while inner is not None and inner is not savepoint:
+            inner = inner.parent
+        return inner is savepoint
+
+    def spoil(self) -> None:
+        """Make the open transaction fail at its commit."""
+        if self.blocking.in_transaction():
+            with contextlib.suppress(exc.SQLAlchemyError):  # then it is spoilt already
+                self.connection().invalidate()
 
     def unavailable(self, cause: BaseException) -> StoreUnavailable:
         return store_of_engine(self.engine).unavailable(cause)

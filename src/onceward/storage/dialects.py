@@ -97,6 +97,7 @@ class Fault(enum.Enum):
     NO_TABLE = enum.auto()
     TABLE_TOO_NEW = enum.auto()  # made after the transaction took its snapshot
     NO_SAVEPOINT = enum.auto()
+    ABORTED = enum.auto()  # by an earlier error
     DENIED = enum.auto()
 
 
@@ -106,6 +107,9 @@ _FAULTS: dict[object, Fault] = {
     "40001": Fault.CONFLICT,
     "40P01": Fault.CONFLICT,
     "42P01": Fault.NO_TABLE,
+    "3B001": Fault.NO_SAVEPOINT,
+    "25P01": Fault.NO_SAVEPOINT,
+    "25P02": Fault.ABORTED,
     "42501": Fault.DENIED,
     1062: Fault.DUPLICATE,
     1205: Fault.LOCKED,
@@ -116,6 +120,7 @@ _FAULTS: dict[object, Fault] = {
     1305: Fault.NO_SAVEPOINT,
     1142: Fault.DENIED,
     "database is locked": Fault.LOCKED,
+    "no such savepoint": Fault.NO_SAVEPOINT,
     "no such table": Fault.NO_TABLE,
 }
 

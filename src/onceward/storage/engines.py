@@ -62,6 +62,14 @@ def sqlite_file(url: URL) -> str | None:
     return os.path.realpath(path.removeprefix("file:") if "uri" in url.query else path)
 
 
+def database_of(url: URL) -> tuple[object, ...]:
+    """Equal for two URLs that spell one database, whatever their drivers and logins."""
+    backend = url.get_backend_name().replace("mariadb", "mysql")
+    host = "localhost" if url.host in (None, "127.0.0.1", "::1") else url.host
+    port = url.port or {"postgresql": 5432, "mysql": 3306}.get(backend)
+    return backend, host, port, sqlite_file(url) or url.database
+
+
 def build(url: URL, *, pooled: bool = True) -> Engine:
     """Make an engine. With an async driver it is the sync face, to be used in a greenlet."""
     options: dict[str, Any] = {"pool_size": 10, "max_overflow": 5, "pool_recycle": 1800}

@@ -151,13 +151,19 @@ class Turnstile:
         self._waiting: deque[Future[None]] = deque()
         self._lock = threading.Lock()
 
-    def ask(self) -> Future[None]:
+    @property
+    def is_full(self) -> bool:
+        return not self._free
+
+    def ask(self, *, first: bool = False) -> Future[None]:
         """Return a ticket that is done once its holder has a place."""
         ticket: Future[None] = Future()
         with self._lock:
             if self._free:
                 self._free -= 1
                 ticket.set_result(None)
+            elif first:
+                self._waiting.appendleft(ticket)
             else:
                 self._waiting.append(ticket)
         return ticket

@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 _PASSING_FAULTS = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_TABLE, Fault.TABLE_TOO_NEW)
 _RETRY_PAUSE = 0.005
+# As long as SQLAlchemy waits for a pooled connection.
+_LONGEST_QUEUE = 30.0
 
 
 @dataclass
@@ -50,19 +52,22 @@ class Line:
         self._given_up = False
         self._lock = threading.Lock()
 
+    @property
+    def must_queue(self) -> bool:
+        return self._lane.turnstile.is_full
+
     def open(
-        self, work: Callable[[Connection], T], *, timeout: float = TIMEOUT, queue: float = 0
+        self, work: Callable[[Connection], T], *, timeout: float = TIMEOUT, first: bool = False
     ) -> Flow[T]:
         """Get a connection and do `work`, which must be safe to repeat on another.
 
-        Without `queue`, the wait for a place counts against `timeout`. Call `close` afterwards,
-        whatever the outcome.
+        `first` goes to the head of the queue. Call `close` afterwards, whatever the outcome.
         """
-        lane, asked = self._lane, time.monotonic()
-        self._ticket = lane.turnstile.ask()
+        lane = self._lane
+        self._ticket = lane.turnstile.ask(first=first)
         if not self._ticket.done():
-            yield from self._queue(self._ticket, asked, queue or timeout)
-        deadline = (time.monotonic() if queue else asked) + timeout
+            yield from self._queue(self._ticket)
+        deadline = time.monotonic() + timeout
         try:
             return (yield from self._repeat(work, deadline))
         except StoreUnavailable as error:
@@ -70,8 +75,9 @@ class Line:
                 lane.last_failure = time.monotonic(), str(error)
             raise
 
-    def _queue(self, ticket: Future[None], asked: float, patience: float) -> Flow[None]:
-        lane, waited = self._lane, 0.0
+    def _queue(self, ticket: Future[None]) -> Flow[None]:
+        """A long queue is no sign of a hung store; that those ahead time out is."""
+        lane, asked, waited = self._lane, time.monotonic(), 0.0
         while True:
             admitted = yield jobs.finished(ticket, jobs.TICK)
             failed_at, message = lane.last_failure
@@ -80,7 +86,7 @@ class Line:
             if admitted:
                 return
             waited += jobs.TICK
-            if waited >= (min(patience, TIMEOUT) if lane.hung else patience):
+            if waited >= (TIMEOUT if lane.hung else _LONGEST_QUEUE):
                 raise lane.store.unavailable(f"no connection came free in {waited:.0f} s")
 
     def _repeat(self, work: Callable[[Connection], T], deadline: float) -> Flow[T]:
@@ -88,6 +94,7 @@ class Line:
             self._release()
             connection = self._connect()
             schema.ensure(connection)
+            connection.commit()  # the tables stay, whatever becomes of the work
             return work(connection)
 
         tables_were_missing = False

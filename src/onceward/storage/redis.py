@@ -1,6 +1,7 @@
 """Redis or Redis Cluster as a store."""
 
 import asyncio
+import contextlib
 import functools
 import hashlib
 import time
@@ -13,7 +14,7 @@ from redis.crc import key_slot
 from redis.exceptions import NoPermissionError, NoScriptError, RedisClusterException
 from redis.utils import HIREDIS_AVAILABLE
 
-from onceward.errors import ConfigurationError, UnsafeStore
+from onceward.errors import ConfigurationError, StoreUnavailable, UnsafeStore
 from onceward.storage import jobs
 from onceward.storage.base import TIMEOUT, Store
 from onceward.storage.batching import Batch, Batcher
@@ -58,10 +59,10 @@ class RedisStore(Store):
         self._url = source if isinstance(source, RedisUrl) else None
         if self._url:
             super().__init__(source.label, source.password, needs_loop=False)
-            self._cluster: bool = source.cluster
+            self.cluster: bool = source.cluster
             connect, connect_aside = source.client, source.client
         else:
-            self._cluster = hasattr(source, "get_primaries")
+            self.cluster = hasattr(source, "get_primaries")
             settings = source.get_connection_kwargs()
             super().__init__(
                 f"Redis at {settings['host']}" if "host" in settings else "Redis",
@@ -69,9 +70,10 @@ class RedisStore(Store):
                 needs_loop=isinstance(source, redis.asyncio.Redis | redis.asyncio.RedisCluster),
             )
             connect = connect_aside = lambda: source
-            if not (self._cluster or self.needs_loop):
+            if not (self.cluster or self.needs_loop):
                 connect_aside = functools.partial(_twin, source)
         self.eviction_checked = bool(self._url and self._url.allow_eviction)
+        self.mapped = not self.cluster
         self._link = PerProcess(lambda: ClientLink(connect))
         self._aside = PerProcess(lambda: ClientLink(connect_aside))
         self._threads = PerProcess(lambda: jobs.Turnstile(_MOST_THREADS))
@@ -86,7 +88,7 @@ class RedisStore(Store):
 
         def submit(key: bytes, argument: bytes) -> Awaitable[Any]:
             # A queue for each node, so that one hung node holds up only its own keys.
-            node = self._batch_link().node_of(key) if self._cluster else None  # type: ignore[union-attr]
+            node = self._batch_link().node_of(key) if self.cluster else None  # type: ignore[union-attr]
             batchers = queues.get()
             if node not in batchers:
                 send = functools.partial(self._send_batch, script, self._batch_link())
@@ -134,7 +136,26 @@ class RedisStore(Store):
                     )
 
         yield from self._call(check)
-        self.eviction_checked = True
+        self.eviction_checked = self.mapped = True
+
+    def read_map(self) -> Flow[None]:
+        """Learn which of a cluster's nodes has which keys."""
+        yield from self._call(ClientLink.primaries)
+        self.mapped = True
+
+    def node_of(self, key: bytes) -> str | None:
+        return self._aside.get().node_of(key) or self._link.get().node_of(key)
+
+    def rejected(self, message: str) -> StoreUnavailable:
+        """Describe a script's error."""
+        if self._url and not self.cluster and "READONLY" in message:
+            # A failover has made this server a replica, and the address now leads elsewhere.
+            for link in (self._link.get(), self._aside.get()):
+                link.client.connection_pool.disconnect(inuse_connections=False)
+            with contextlib.suppress(RuntimeError):  # no event loop here
+                if wire := getattr(self._loop_link.get(), "wire", None):
+                    wire.transport.abort()
+        return self.unavailable(message)
 
     def _ask(self, node: object, *command: object) -> Flow[Any]:
         return self._call(lambda link: link.ask(node, *command))
@@ -179,7 +200,7 @@ class RedisStore(Store):
     def _evaluate(self, link: "Link", script: Script, items: Sequence[Item]) -> Flow[list[Any]]:
         # On a cluster, the keys of one script must share a slot.
         by_slot: dict[int, list[int]] = {}
-        if self._cluster:
+        if self.cluster:
             for index, (key, _) in enumerate(items):
                 by_slot.setdefault(key_slot(key), []).append(index)
         groups = [[items[index] for index in indexes] for indexes in by_slot.values()] or [[*items]]
@@ -193,7 +214,7 @@ class RedisStore(Store):
         for reply in replies:
             if isinstance(reply, Exception):
                 raise reply
-        if not self._cluster:
+        if not self.cluster:
             return replies[0]  # type: ignore[no-any-return]
         results: list[Any] = [None] * len(items)
         for indexes, reply in zip(by_slot.values(), replies, strict=True):
@@ -203,7 +224,7 @@ class RedisStore(Store):
 
     def _evaluate_now(self, script: Script, key: bytes, argument: bytes) -> Any:
         items = [(key, argument)]
-        if self._url and not self._cluster:  # its socket's time-outs are deadline enough
+        if self._url and not self.cluster:  # its socket's time-outs are deadline enough
             return run(self._resending(lambda: self._evaluate(self._link.get(), script, items)))[0]
         return run(self.evaluate_all(script, items))[0]
 
@@ -245,7 +266,7 @@ class RedisStore(Store):
 
     def _make_loop_link(self) -> "Link":
         assert self._url
-        if self._cluster or not HIREDIS_AVAILABLE:
+        if self.cluster or not HIREDIS_AVAILABLE:
             return ClientLink(self._url.async_client)
         from onceward.storage.redis_pipe import Pipe
 

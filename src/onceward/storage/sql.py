@@ -47,6 +47,7 @@ class SqlStore(Store):
         self.file = engines.sqlite_file(url)
         self.url = url
         super().__init__(engines.label(url), url.password, needs_loop=self.is_async and not ours)
+        self.is_users_engine = not ours
         self._users_engine = None if ours else engine
         self._blocking: PerProcess[dict[Use, Lane]] = PerProcess(dict)
         self._on_loop: PerLoop[dict[Use, Lane]] = PerLoop(dict, _close_lanes)
@@ -71,7 +72,12 @@ class SqlStore(Store):
         return Line(self._blocking_lane(use))
 
     def call(
-        self, work: Callable[[Connection], T], use: Use = Use.COMMANDS, timeout: float = TIMEOUT
+        self,
+        work: Callable[[Connection], T],
+        use: Use = Use.COMMANDS,
+        *,
+        timeout: float = TIMEOUT,
+        first: bool = False,
     ) -> Flow[T]:
         """Do `work` and commit it. It must be safe to repeat."""
         line = yield from self.line(use)
@@ -82,12 +88,12 @@ class SqlStore(Store):
             return result
 
         try:
-            return (yield from line.open(whole, timeout=timeout))
+            return (yield from line.open(whole, timeout=timeout, first=first))
         finally:
             line.close()
 
     def migrate(self) -> Flow[None]:
-        yield from self.call(_migrate, Use.TRANSACTIONS, _MIGRATION_TIMEOUT)
+        yield from self.call(_migrate, Use.TRANSACTIONS, timeout=_MIGRATION_TIMEOUT)
 
     def _blocking_lane(self, use: Use) -> Lane:
         lanes = self._blocking.get()

@@ -1,10 +1,11 @@
 """Deleting expired rows in small batches, prompted by ordinary use."""
 
+import asyncio
 import logging
 import time
 import weakref
 
-from sqlalchemy import Connection, Dialect, Engine, Table, delete, select
+from sqlalchemy import Connection, Dialect, Engine, NullPool, Table, delete, select
 from sqlalchemy.util import greenlet_spawn
 
 from onceward.storage import dialects, engines, jobs, schema
@@ -36,6 +37,9 @@ class Sweeper:
             # This connection is the one writer anyway. A full batch leaves the next one due.
             if self._batch(connection) == BATCH:
                 last.pop(where, None)
+        elif engine.dialect.is_async and isinstance(engine.pool, NullPool):
+            # Its event loop may last only as long as this call.
+            jobs.in_thread(lambda: asyncio.run(greenlet_spawn(self._sweep, engine, where)))
         elif engine.dialect.is_async:
             jobs.in_task(greenlet_spawn(self._sweep, engine, where))
         else:

@@ -20,6 +20,8 @@ from onceward.storage import dialects
 
 LONGEST_BLOCK = 3.0
 _LOOK_AT_THREADS_EVERY = 0.2
+_LOOK_AGAIN_IN_A_STALL = 0.01
+_MOST_GROWTH = 10
 _ALARM = "onceward_alarm"
 
 
@@ -61,13 +63,17 @@ class _ThreadValve:
 
     def _look(self, earlier: object) -> None:
         state = self._limiter.statistics()
-        if state.tasks_waiting and state.borrowers == earlier:
-            usual = self._limiter.total_tokens
-            self._limiter.total_tokens = state.borrowed_tokens + state.tasks_waiting
+        usual = self._limiter.total_tokens
+        # Above its limit, the stall that was found earlier is not over.
+        stalled = state.borrowed_tokens > usual
+        if state.tasks_waiting and (stalled or state.borrowers == earlier):
+            self._limiter.total_tokens = min(
+                state.borrowed_tokens + state.tasks_waiting, usual * _MOST_GROWTH
+            )
             self._limiter.total_tokens = usual
         if not self._connection.closed:
-            loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(_LOOK_AT_THREADS_EVERY, self._look, state.borrowers)
+            delay = _LOOK_AGAIN_IN_A_STALL if stalled else _LOOK_AT_THREADS_EVERY
+            self._timer = asyncio.get_running_loop().call_later(delay, self._look, state.borrowers)
 
     def stop(self) -> None:
         if self._timer:

@@ -1,4 +1,4 @@
-"""ASGI middleware on Redis, in process: requests a second, median of 5 rounds."""
+"""ASGI middleware on Redis, in process: requests a second, median of 9 rounds."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from benchmarks.harness import Samples, Shop, beside_target, print_table, rate
 from onceward.http.asgi import IdempotencyMiddleware
 from tests.support.servers import Redis
 
-ROUNDS = 5
+ROUNDS = 9
 REQUESTS = {64: 6400, 1: 2000}
 TARGETS = {64: 4, 1: 1}
 # Its Redis backend saves no fingerprint, so it reads the stored response and then refuses it.

@@ -10,6 +10,7 @@ import signal
 from sqlalchemy.engine.default import DefaultDialect
 
 from onceward.keys.redis import RedisRecords
+from onceward.storage import prepared
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -54,10 +55,7 @@ def die_at_step(number):
 
     for name in ("do_execute", "do_execute_no_params", "do_commit"):
         setattr(DefaultDialect, name, around(getattr(DefaultDialect, name)))
-    from sqlalchemy.dialects.mysql.base import MySQLDialect
-
-    if "do_commit" in vars(MySQLDialect):
-        MySQLDialect.do_commit = around(MySQLDialect.do_commit)
+    prepared._on_kept_cursor = around(prepared._on_kept_cursor)
 
     apply = RedisRecords.apply
 

@@ -127,7 +127,7 @@ class IdempotencyMiddleware:
         if (extensions := scope.get("extensions")) and not _BYPASSES.isdisjoint(extensions):
             scope["extensions"] = {k: v for k, v in extensions.items() if k not in _BYPASSES}
 
-        if scope.get(_CLAIMED) == (self._store, identity.id):
+        if _CLAIMED in scope and scope[_CLAIMED] == (self._store, identity.id):
             raise ConfigurationError(
                 "two IdempotencyMiddleware layers claim this request's key in one store: "
                 "remove one, or give it another name"

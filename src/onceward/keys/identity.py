@@ -14,6 +14,7 @@ from onceward.errors import InvalidKey
 LONGEST_KEY = 8192
 _TEXTUAL = (uuid.UUID, decimal.Decimal, datetime.date)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_EMPTY = hashlib.blake2b(digest_size=16)
 _pack = msgspec.msgpack.Encoder().encode
 
 
@@ -32,7 +33,9 @@ class Identity(msgspec.Struct, gc=False):
 
 def digest(*parts: object) -> bytes:
     """128 bits that stand for `parts`, which are packed so that none can run into the next."""
-    return hashlib.blake2b(_pack(parts), digest_size=16).digest()
+    hashed = _EMPTY.copy()
+    hashed.update(_pack(parts))
+    return hashed.digest()
 
 
 def key_bytes(value: object, what: str = "the key") -> bytes:

@@ -31,13 +31,16 @@ class LeasedClaim(Claim):
     __slots__ = ("_keeper", "_keepers", "_records")
 
     def __init__(self, leases: Leases, policy: Policy, identity: Identity) -> None:
-        super().__init__(policy, identity)
+        Claim.__init__(self, policy, identity)  # super() is slow, and every call passes here
         self._records = leases.records
         self._keepers = leases.keepers
 
     def _take(self, command: Command) -> Flow[Record | None]:
-        yield from self._records.prepare(allow_eviction=self.policy.allow_eviction)
-        self._keeper = self._keepers.get()[self._records.shard_of(self.identity.id)]
+        records, shard = self._records, None
+        if not records.plain:
+            yield from records.prepare(allow_eviction=self.policy.allow_eviction)
+            shard = records.shard_of(self.identity.id)
+        self._keeper = self._keepers.get()[shard]
         # Held first: a blocked event loop may not read the claim's reply within the lease.
         self._keeper.hold(command)
         try:

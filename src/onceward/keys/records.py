@@ -3,7 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -12,7 +12,7 @@ from onceward.keys import lifecycle
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import UNSETTLED, Event, State
 from onceward.storage.base import Store
-from onceward.storage.flow import Flow, Step
+from onceward.storage.flow import Flow
 
 LEASE_LAPSED = "LeaseLapsed"
 _NOT_THERE = (State.ABSENT, State.WITHDRAWN)
@@ -87,6 +87,7 @@ class Records(ABC):
     """The keys in one store."""
 
     store: Store
+    plain = False  # True once `prepare` has nothing left to do, and there is one shard
 
     @abstractmethod
     def apply(self, command: Command) -> Flow[Record | None]:
@@ -104,7 +105,7 @@ class Records(ABC):
         """Report each match once, without its result."""
 
     @abstractmethod
-    def prepare(self, *, allow_eviction: bool) -> Iterable[Step]:
+    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
         """Raise if a claim made from here would not be safe."""
 
     def shard_of(self, id_: bytes) -> str | None:

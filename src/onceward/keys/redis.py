@@ -1,7 +1,7 @@
 """Keys in Redis: one string for each, changed only by transition.lua."""
 
 from binascii import hexlify
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
@@ -57,10 +57,12 @@ class RedisRecords(Records):
         self.store = store
         self._now, self._soon = store.evaluators(SCRIPT)
 
-    def prepare(self, *, allow_eviction: bool) -> Iterable[Step]:
+    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
         if not (allow_eviction or self.store.eviction_checked):
-            return self.store.refuse_eviction()
-        return () if self.store.mapped else self.store.read_map()
+            yield from self.store.refuse_eviction()
+        elif not self.store.mapped:
+            yield from self.store.read_map()
+        self.plain = self.store.eviction_checked and not self.store.cluster
 
     def shard_of(self, id_: bytes) -> str | None:
         return self.store.node_of(_key(id_)) if self.store.cluster else None

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from sqlalchemy import Connection
 
@@ -13,7 +13,7 @@ from onceward.keys.lifecycle import STARTING, Event
 from onceward.keys.records import Command, Record, Records, Search
 from onceward.storage import dialects
 from onceward.storage.base import TIMEOUT
-from onceward.storage.flow import Flow, Step
+from onceward.storage.flow import Flow
 from onceward.storage.sql import SqlStore, Use
 
 SQLITE_PATIENCE = TIMEOUT - 0.5
@@ -45,13 +45,13 @@ class SqlRecords(Records):
     def __init__(self, store: SqlStore) -> None:
         self.store = store
 
-    def prepare(self, *, allow_eviction: bool) -> Iterable[Step]:
+    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
         if self.store.file and [self.store.file] in _locks_held.get():
             raise TransactionMisuse(
                 f"a leased call cannot use {self.store.label} inside an atomic one, which holds "
                 "SQLite's only write lock: give the leased call another file or a Redis"
             )
-        return ()
+        yield from ()
 
     def apply(self, command: Command) -> Flow[Record | None]:
         # In a burst, what has run is saved before more is started.

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sqlalchemy import Connection, Dialect
+from sqlalchemy import Connection, Dialect, exc
 from sqlalchemy.sql.dml import UpdateBase
 
 _Plan = tuple[str, list[tuple[str, Callable[[Any], Any] | None]]]
@@ -12,7 +12,7 @@ _plans: weakref.WeakKeyDictionary[Dialect, dict[UpdateBase, _Plan]] = weakref.We
 
 
 def write(connection: Connection, statement: UpdateBase, values: Mapping[str, Any]) -> int:
-    """Return the number of rows written. The engine's events and error types still apply."""
+    """Return the number of rows written. Errors are SQLAlchemy's, as usual."""
     dialect = connection.dialect
     if connection.get_execution_options().get("schema_translate_map"):
         return connection.execute(statement, values).rowcount
@@ -22,7 +22,25 @@ def write(connection: Connection, statement: UpdateBase, values: Mapping[str, An
     if dialect.positional:
         return connection.exec_driver_sql(text, tuple(parameters)).rowcount
     named = {name: value for (name, _), value in zip(binds, parameters, strict=True)}
+    if dialect.driver == "psycopg" and not dialect.is_async and connection.in_transaction():
+        return _on_kept_cursor(connection, text, named)
     return connection.exec_driver_sql(text, named).rowcount
+
+
+def _on_kept_cursor(connection: Connection, text: str, values: dict[str, Any]) -> int:
+    """psycopg looks up adapters anew for each cursor, so each statement keeps one."""
+    pooled, dialect = connection.connection, connection.dialect
+    cursor = pooled.info.get(text) or pooled.info.setdefault(text, pooled.cursor())
+    failure = dialect.loaded_dbapi.Error
+    try:
+        cursor.execute(text, values)
+    except failure as error:
+        if lost := dialect.is_disconnect(error, pooled, cursor):
+            connection.invalidate(error)
+        raise exc.DBAPIError.instance(
+            text, None, error, failure, connection_invalidated=lost, dialect=dialect
+        ) from error
+    return int(cursor.rowcount)
 
 
 def _plan(statement: UpdateBase, dialect: Dialect) -> _Plan:

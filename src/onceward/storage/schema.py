@@ -39,8 +39,8 @@ def missing(reason: str) -> SchemaMissing:
 
 def ensure(connection: Connection) -> None:
     """Have the tables ready for `connection`, leaving its transaction open."""
-    checked, schema = _checked.setdefault(connection.dialect, set()), schema_of(connection)
-    if schema in checked:
+    schema = schema_of(connection)
+    if schema in _checked.get(connection.dialect, ()):
         return
     if _revision(connection) < HEAD:
         try:
@@ -55,7 +55,7 @@ def ensure(connection: Connection) -> None:
             if dialects.fault_of(error) is dialects.Fault.DENIED:
                 raise missing("this database user may not create them") from None
             raise
-    checked.add(schema)
+    _checked.setdefault(connection.dialect, set()).add(schema)
 
 
 def forget(dialect: Dialect) -> None:

@@ -164,6 +164,9 @@ def test_a_record_keeps_what_it_was_given(on_loop):
     assert on_loop.apply(Event.FINISH, key, "aa", keep=math.inf, result=result) is None
     done = on_loop.apply(Event.CLAIM, key, "bb")
     assert (done.identity, done.result, done.state) == (key, result, State.DONE)
+    other = Identity(key.id, key.name, key.key, key.fingerprint, "d" * 32)
+    assert on_loop.apply(Event.CLAIM, other, "bb").identity == key
+    done = on_loop.read(key)
     assert (done.started_at, done.lease_until, done.expires_at) == (running.started_at, None, None)
 
 

@@ -124,8 +124,6 @@ class IdempotencyMiddleware:
             identity = self._rules.identify(*request)
         else:
             identity = await asyncio.to_thread(self._rules.identify, *request)
-        if (extensions := scope.get("extensions")) and not _BYPASSES.isdisjoint(extensions):
-            scope["extensions"] = {k: v for k, v in extensions.items() if k not in _BYPASSES}
 
         if _CLAIMED in scope and scope[_CLAIMED] == (self._store, identity.id):
             raise ConfigurationError(
@@ -135,6 +133,8 @@ class IdempotencyMiddleware:
         exchange = self._exchange(identity, scope)
         if instead := await arun(exchange.admit()):
             return await answer(instead, send)
+        if (extensions := scope.get("extensions")) and not _BYPASSES.isdisjoint(extensions):
+            scope["extensions"] = {k: v for k, v in extensions.items() if k not in _BYPASSES}
         scope[_CLAIMED] = self._store, identity.id
         relay = Relay(exchange, body, receive, send)
         try:

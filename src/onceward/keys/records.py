@@ -91,7 +91,10 @@ class Records(ABC):
 
     @abstractmethod
     def apply(self, command: Command) -> Flow[Record | None]:
-        """Apply the command atomically, or else return the record that stands in its way."""
+        """Apply the command atomically, or else return the record that stands in its way.
+
+        A done record that a claim repeats exactly may come without its token and times.
+        """
 
     @abstractmethod
     def apply_aside(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:

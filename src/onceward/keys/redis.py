@@ -19,6 +19,7 @@ _FORMAT = 1
 _READ, _GLANCE = b'["read","","",0,0,', b'["glance","","",0,0,'
 
 _STATES = {state.encode(): state for state in State}
+_DONE = State.DONE
 _encode = msgspec.json.Encoder().encode
 _decode_head = msgspec.json.Decoder().decode
 
@@ -68,17 +69,13 @@ class RedisRecords(Records):
         return self.store.node_of(_key(id_)) if self.store.cluster else None
 
     def apply(self, command: Command) -> Flow[Record | None]:
-        id_ = command.identity.id
-        reply = yield Step(self._now, self._soon, (_key(id_), _argument(command)))
-        return self._record(id_, reply) if reply else None
+        reply = yield Step(self._now, self._soon, (_key(command.identity.id), _argument(command)))
+        return self._refusal(command, reply)
 
     def apply_aside(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         items = [(_key(command.identity.id), _argument(command)) for command in commands]
         replies = yield from self.store.evaluate_all(SCRIPT, items, aside=True)
-        return [
-            self._record(command.identity.id, reply) if reply else None
-            for command, reply in zip(commands, replies, strict=True)
-        ]
+        return list(map(self._refusal, commands, replies))
 
     def read(self, id_: bytes) -> Flow[Record | None]:
         record = self._record(id_, (yield Step(self._now, self._soon, (_key(id_), _READ))))
@@ -96,6 +93,11 @@ class RedisRecords(Records):
                     found(record)
 
         return self.store.scan(PREFIX + b"*", visit)
+
+    def _refusal(self, command: Command, reply: Any) -> Record | None:
+        if type(reply) is bytes:
+            return Record(command.identity, _DONE, result=reply)
+        return self._record(command.identity.id, reply) if reply else None
 
     def _record(self, id_: bytes, reply: Any) -> Record:
         state, now, stored = reply

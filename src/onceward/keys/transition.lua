@@ -3,21 +3,22 @@
 -- An argument is   ["event","token","seen",lease,keep,REST      in seconds; null is for ever
 -- A record is      [FORMAT,"state","token",started,updated,lease_until,expires,REST      in ms; 0 is none
 -- REST ends that line of JSON, and the result's bytes follow it.
--- The reply is 0 for an event that was applied, else {state, now, record}.
+-- The reply is 0 for an event that was applied, else {state, now, record}; but a claim that repeats
+-- a done one exactly, which is the common refusal, gets the bare result.
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local now_text = string.format('%d', now)
-local HEAD = '^%[' .. FORMAT .. ',"(%a+)","(%x+)",(%d+),%d+,(%d+),'
+local HEAD = '^%[' .. FORMAT .. ',"(%a+)","(%x+)",(%d+),%d+,(%d+),%d+,()'
 
 local function apply(key, argument)
   local event, sender, seen, lease, keep, rest_at =
     string.match(argument, '^%["([%a_]+)","(%x*)","(%x*)",([^,]+),([^,]+),()')
 
   local record = redis.call('GET', key)
-  local state, holder, started, lease_until = 'absent', '', now_text, nil
+  local state, holder, started, lease_until, stored_rest_at = 'absent', '', now_text, nil, nil
   if record then
-    state, holder, started, lease_until = string.match(record, HEAD)
+    state, holder, started, lease_until, stored_rest_at = string.match(record, HEAD)
     if not state then
       return {'error', now, 'a record is in a format that this version cannot read'}
     elseif state == 'running' and tonumber(lease_until) <= now then
@@ -28,7 +29,12 @@ local function apply(key, argument)
   local transition = TRANSITIONS[event]
   local who = transition and transition.sources[state]
   if not (who and (who[holder == sender and 'OWNER' or 'STRANGER'] or who.SEEN and holder == seen)) then
-    if record and event == 'glance' then
+    if event == 'claim' and state == 'done' then
+      local rest = string.sub(argument, rest_at)
+      if string.sub(record, stored_rest_at, stored_rest_at + #rest - 1) == rest then
+        return string.sub(record, stored_rest_at + #rest)
+      end
+    elseif record and event == 'glance' then
       record = string.sub(record, 1, (string.find(record, '\n', 1, true)))
     end
     return {state, now, record or ''}

@@ -120,7 +120,7 @@ def _content(result: str | None, status: int | None) -> bytes:
     if text is not None:
         try:
             msgspec.json.decode(text)
-        except (ValueError, RecursionError) as error:
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise typer.BadParameter(str(error), param_hint="--result") from None
     if status is None:
         return stored.not_stored("an operator gave none") if text is None else stored.JSON + text

@@ -43,7 +43,7 @@ def of_body(content_type: bytes, body: Spool) -> tuple[object, ...]:
             return "form", of_fields(body.whole())
         if media_type == b"multipart/form-data":
             return "multipart", _parts(content_type, body)
-    except (ValueError, ArithmeticError, RecursionError):
+    except (msgspec.DecodeError, ValueError, ArithmeticError, RecursionError):
         pass
     hashed = hashlib.sha256()
     for chunk, _ in body.chunks():

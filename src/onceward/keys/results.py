@@ -172,7 +172,7 @@ class Results:
                 if any(map(objects.is_model, classes)):
                     return _adapter(option).validate_json(text)
                 return msgspec.json.decode(text, type=option)
-            except (ValueError, TypeError, NameError):
+            except (msgspec.DecodeError, ValueError, TypeError, NameError):
                 continue
         raise _Unstorable(
             "the JSON that an operator gave does not fit the return annotation; "

@@ -1,9 +1,11 @@
 import asyncio
+import gc
 import os
 import signal
 import threading
 import time
 import uuid
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
@@ -407,3 +409,28 @@ async def test_a_long_queue_is_not_taken_for_a_hung_store(new_store):
 
     assert await asyncio.gather(*map(charge, range(1, 101))) == list(range(1, 101))
     assert set(states(engine).values()) == {"done"}
+
+
+@pytest.mark.parametrize("fails", ["the handler", "the store"])
+def test_a_failed_call_leaves_no_memory_behind(new_store, guarded, fails):
+    class Job:
+        error = None
+
+    url = new_store("sqlite") if fails == "the handler" else "sqlite:////nowhere/keys.db"
+
+    @guarded(idempotent(url, key="order", ignore="job"))
+    def charge(order, job):
+        raise Abort
+
+    class Abort(BaseException):
+        pass
+
+    job = Job()
+    try:
+        charge("A", job)
+    except (Abort, onceward.StoreUnavailable) as error:
+        job.error = error
+    assert job.error
+    alive = weakref.ref(job)
+    del job
+    assert until(lambda: gc.collect() >= 0 and alive() is None, patience=5)

@@ -13,7 +13,7 @@ import msgspec
 T = TypeVar("T")
 
 
-class Step(msgspec.Struct, gc=False):
+class Step(msgspec.Struct):
     """One piece of I/O, in its blocking and its awaitable form."""
 
     sync: Callable[..., Any]

@@ -7,6 +7,7 @@ import os
 import pytest
 import sqlalchemy as sa
 from hypothesis import HealthCheck, settings
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from tests.support import servers, stores
 from tests.support.relay import Relay
@@ -103,6 +104,20 @@ def engine(sql_store):
     stores.LEDGER.create(engine)
     yield engine
     engine.dispose()
+
+
+@pytest.fixture
+def async_ledger(new_store, stack):
+    """Gives an async engine on a database with a ledger, and a blocking one to watch it with."""
+
+    def make(kind):
+        url = new_store(kind)
+        watch = sa.create_engine(stores.with_driver(url))
+        stack.callback(watch.dispose)
+        stores.LEDGER.create(watch)
+        return create_async_engine(url), watch
+
+    return make
 
 
 @pytest.fixture

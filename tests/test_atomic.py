@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
-from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 import onceward
@@ -279,10 +279,8 @@ def test_in_memory_sqlite_needs_no_extra_step(guarded):
 
 @pytest.mark.parametrize("kind", stores.ASYNC_DRIVERS)
 @pytest.mark.parametrize("as_session", [True, False])
-async def test_async_drivers(kind, as_session, new_store):
-    url = new_store(kind)
-    engine, watch = create_async_engine(url), sa.create_engine(stores.with_driver(url))
-    LEDGER.create(watch)
+async def test_async_drivers(kind, as_session, async_ledger):
+    engine, watch = async_ledger(kind)
 
     @atomic(key="order", ignore="ending", wait=PATIENCE)
     async def debit(db, order, ending=None):
@@ -308,7 +306,6 @@ async def test_async_drivers(kind, as_session, new_store):
         await asyncio.create_task(call("C", "cancel"))
     assert (entries(watch), states(watch)) == (["A"], {"A": "done"})
     await engine.dispose()
-    watch.dispose()
 
 
 def test_a_method_takes_db_after_self(engine):
@@ -342,10 +339,8 @@ def test_a_database_that_is_down(engine, sql_store, relayed):
 
 @pytest.mark.parametrize("kind", ["postgresql+asyncpg", "sqlite+aiosqlite"])
 @pytest.mark.parametrize("inside_another", [False, True])
-async def test_calls_that_overlap_on_one_db_are_refused(kind, inside_another, new_store):
-    url = new_store(kind)
-    engine, watch = create_async_engine(url), sa.create_engine(stores.with_driver(url))
-    LEDGER.create(watch)
+async def test_calls_that_overlap_on_one_db_are_refused(kind, inside_another, async_ledger):
+    engine, watch = async_ledger(kind)
     started, go_on = asyncio.Event(), asyncio.Event()
 
     @atomic(key="order")
@@ -368,7 +363,6 @@ async def test_calls_that_overlap_on_one_db_are_refused(kind, inside_another, ne
         await db.commit()
     assert entries(watch) == ["A", "C"]
     await engine.dispose()
-    watch.dispose()
 
 
 @pytest.mark.parametrize("ending", ["commit", "rollback"])

@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy as sa
 from fastapi import BackgroundTasks, Depends, FastAPI, Response
 from fastapi.responses import StreamingResponse
-from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker
 from sqlalchemy.orm import Session, sessionmaker
 from starlette.concurrency import run_in_threadpool
 
@@ -297,10 +297,8 @@ async def test_the_users_own_sessionmaker(engine, sql_store):
 
 @pytest.mark.parametrize("kind", stores.ASYNC_DRIVERS)
 @pytest.mark.parametrize("own_maker", [False, True])
-async def test_an_async_engine_gives_an_async_session(kind, own_maker, new_store):
-    url = new_store(kind)
-    engine, watch = create_async_engine(url), sa.create_engine(stores.with_driver(url))
-    LEDGER.create(watch)
+async def test_an_async_engine_gives_an_async_session(kind, own_maker, async_ledger):
+    engine, watch = async_ledger(kind)
     app = FastAPI()
     maker = async_sessionmaker(engine) if own_maker else None
     app.add_middleware(IdempotencyMiddleware, store=engine, atomic=True, session=maker)
@@ -317,7 +315,6 @@ async def test_an_async_engine_gives_an_async_session(kind, own_maker, new_store
     expected = ["committed 201", "left 201", "committed 400", "committed 200", "left 200"]
     assert entries(watch) == expected
     await engine.dispose()
-    watch.dispose()
 
 
 def test_an_in_memory_test_database_under_the_test_client():

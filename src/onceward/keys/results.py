@@ -76,9 +76,13 @@ class Results:
         raise stored.cannot_replay(identity, reason)
 
     def may_be_none(self) -> bool:
+        return any(option in (None, types.NoneType, Any, object) for option in self._options())
+
+    def _options(self) -> tuple[Any, ...]:
+        """The members of the return annotation if it is a union, else that annotation alone."""
         hint = annotations.evaluate(self._annotation, self._home, self._local_classes)
-        options = typing.get_args(hint) if _is_union(hint) else (hint,)
-        return any(option in (None, types.NoneType, Any, object) for option in options)
+        is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+        return typing.get_args(hint) if is_union else (hint,)
 
     def _tree(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -165,8 +169,7 @@ class Results:
 
     def _from_plain_json(self, text: bytes) -> Any:
         """An operator's JSON becomes the first annotated type that it fits."""
-        hint = annotations.evaluate(self._annotation, self._home, self._local_classes)
-        for option in typing.get_args(hint) if _is_union(hint) else (hint,):
+        for option in self._options():
             classes = annotations.classes_in(option, self._home, self._local_classes)
             try:
                 if any(map(objects.is_model, classes)):
@@ -178,10 +181,6 @@ class Results:
             "the JSON that an operator gave does not fit the return annotation; "
             "`onceward keys resolve --force` replaces it"
         )
-
-
-def _is_union(hint: Any) -> bool:
-    return typing.get_origin(hint) in (typing.Union, types.UnionType)
 
 
 def _content(value: Any) -> Any:

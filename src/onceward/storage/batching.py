@@ -75,15 +75,16 @@ class Batcher:
             # The callers just woken run before this does, and their next commands go together.
             self._waking += 1
             self._loop.call_soon(self._after_waking)
-        elif self._full or self._filling.keys:
+        else:
             self._send_next()
 
     def _after_waking(self) -> None:
         self._waking -= 1
-        if self._full or self._filling.keys:
-            self._send_next()
+        self._send_next()
 
     def _send_next(self) -> None:
+        if not (self._full or self._filling.keys):
+            return
         batch, room = self._filling, len(self._in_flight) < _MOST_IN_FLIGHT
         if (room and not self._full) or len(batch.keys) >= _MOST_ITEMS or batch.size >= _MOST_BYTES:
             self._full.append(batch)

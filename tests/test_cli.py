@@ -15,10 +15,10 @@ import onceward
 from onceward import idempotent
 from onceward.cli import app
 from onceward.demo import show
+from onceward.flow import run
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.records import Command, records_of
-from onceward.storage.flow import run
 from onceward.storage.urls import open_store
 from tests.support import stores
 from tests.support.servers import free_port

@@ -9,12 +9,12 @@ from alembic.script import ScriptDirectory
 
 import onceward
 from onceward import atomic, idempotent
+from onceward.flow import run
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.records import Command, records_of
 from onceward.keys.statements import KEYS
 from onceward.storage import schema, sweep
-from onceward.storage.flow import run
 from onceward.storage.urls import open_store
 from tests.support import processes, stores
 from tests.support.stores import LEDGER, entries, only, write

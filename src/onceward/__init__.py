@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from onceward.errors import (
+    BodyConsumed,
     ConfigurationError,
     InProgress,
     InvalidArgument,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 __all__ = [
     "RETRY",
     "Attempt",
+    "BodyConsumed",
     "ConfigurationError",
     "InProgress",
     "InvalidArgument",

@@ -1,6 +1,6 @@
 """The async twins of onceward's blocking calls."""
 
-from onceward.storage.flow import arun
+from onceward.flow import arun
 from onceward.storage.urls import StoreLike, open_store
 
 __all__ = ["migrate"]

@@ -34,7 +34,7 @@ class TransactionLost(OncewardError):
 
 
 class OutsideAttempt(OncewardError, LookupError):
-    """`current()` or `current_session()` was called where there is none."""
+    """`current()`, `current_session()` or `current_key()` was called where there is none."""
 
 
 class InvalidKey(OncewardError, ValueError):
@@ -59,6 +59,10 @@ class InProgress(OncewardError):
 
 class OutcomeUnknown(OncewardError):
     """An earlier attempt may or may not have had its effect."""
+
+
+class BodyConsumed(OncewardError):
+    """The request's body has been read, and cannot be sent again."""
 
 
 class ResultNotStored(OncewardError):

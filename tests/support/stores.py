@@ -5,9 +5,9 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase
 
+from onceward.flow import run
 from onceward.keys import admin
 from onceward.keys.records import records_of
-from onceward.storage.flow import run
 from onceward.storage.urls import open_store
 
 SQL = ["sqlite", "postgresql", "mysql"]

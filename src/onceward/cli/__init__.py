@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from onceward.cli import keys
+from onceward.cli import keys, proxy
 from onceward.cli.options import Store, fail
 from onceward.errors import OncewardError
 
@@ -16,6 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(keys.app, name="keys")
+app.command()(proxy.proxy)
 
 
 @app.command()

@@ -12,13 +12,13 @@ import typer
 from onceward.cli import key_views
 from onceward.cli.options import fail
 from onceward.durations import seconds
+from onceward.flow import run
 from onceward.http import responses
 from onceward.keys import admin, stored
 from onceward.keys.identity import readable
 from onceward.keys.lifecycle import State
 from onceward.keys.policy import UNKNOWN_KEPT
 from onceward.keys.records import Record, records_of
-from onceward.storage.flow import run
 from onceward.storage.urls import open_store
 
 _CHANGED = "the key changed meanwhile, and was left alone: look at it again"

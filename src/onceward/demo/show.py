@@ -19,12 +19,12 @@ from rich.table import Table
 
 from onceward.demo.shop import DUPLICATES, Buyer, two_workers
 from onceward.errors import OncewardError
+from onceward.flow import Flow, run
 from onceward.keys import admin
 from onceward.keys.identity import locate
 from onceward.keys.records import Records, records_of
 from onceward.storage import engines
 from onceward.storage.base import Store
-from onceward.storage.flow import Flow, run
 from onceward.storage.sql import SqlStore
 from onceward.storage.urls import VARIABLE, open_store
 

@@ -5,21 +5,17 @@ import inspect
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import TYPE_CHECKING, Any, Unpack
 
-from onceward.errors import ConfigurationError
-from onceward.http.exchange import Exchange
-from onceward.http.relay import Message, Receive, Relay, Send, answer, is_framed
+from onceward.flow import arun
+from onceward.http.guard import CLAIMED, COMPARED_ON_THE_LOOP, Guard
+from onceward.http.relay import Message, Receive, Relay, Send, answer, starts_framed
 from onceward.http.responses import Refusal
 from onceward.http.rules import HttpOptions, KeyedHead, Rules
 from onceward.http.spool import Spool
 from onceward.keys.attempt import Attempt
-from onceward.keys.identity import Identity
-from onceward.keys.leased import LeasedClaim, Leases
-from onceward.storage.base import Store
-from onceward.storage.flow import arun
-from onceward.storage.urls import StoreLike, open_store
+from onceward.storage.urls import StoreLike
 
 if TYPE_CHECKING:
-    from onceward.http.sessions import Maker, Sessions
+    from onceward.http.sessions import Maker
 
 __all__ = ["IdempotencyMiddleware"]
 
@@ -30,8 +26,6 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 _BYPASSES = frozenset(
     {"http.response.pathsend", "http.response.zerocopysend", "http.response.trailers"}
 )
-_CLAIMED = "onceward.claimed"
-_COMPARED_ON_THE_LOOP = 1 << 17
 
 
 class IncompleteResponse(RuntimeError):
@@ -56,30 +50,9 @@ class IdempotencyMiddleware:
         caller: Callable[[Scope], Any] | None = None,
         **options: Unpack[HttpOptions],
     ) -> None:
-        if not (caller is None or callable(caller)):
-            raise ConfigurationError("caller must be a function of the ASGI scope")
         self.app = app
-        self._rules = rules = Rules(**options)
-        self._caller = caller
-        self._sessions: Sessions | None = None
-        self._exchange: Callable[[Identity, Scope], Exchange]
-        if atomic:
-            from onceward.http import sessions
-            from onceward.http.atomic import AtomicExchange
-
-            source = self._sessions = sessions.Sessions(store, session)
-            self._store: Store = source.store
-            self._exchange = lambda identity, scope: AtomicExchange(
-                rules, source, identity, scope, scope["path"]
-            )
-        elif session is not None:
-            raise ConfigurationError("session is for atomic mode: add atomic=True")
-        else:
-            self._store = open_store(store)
-            leases = self._store.part(Leases)
-            self._exchange = lambda identity, scope: Exchange(
-                rules, LeasedClaim(leases, rules.policy, identity), scope, scope["path"]
-            )
+        self._guard = Guard.of(Rules(**options), caller, store, atomic=atomic, session=session)
+        self._rules, self._sessions = self._guard.rules, self._guard.sessions
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -109,7 +82,7 @@ class IdempotencyMiddleware:
     async def _keyed(
         self, head: KeyedHead, body: Spool, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        caller = self._caller and self._caller(scope)
+        caller = self._guard.caller and self._guard.caller(scope)
         if caller is not None and inspect.isawaitable(caller):
             caller = await caller
         request = (
@@ -120,22 +93,17 @@ class IdempotencyMiddleware:
             scope.get("query_string", b""),
             body,
         )
-        if body.size <= _COMPARED_ON_THE_LOOP:
+        if body.size <= COMPARED_ON_THE_LOOP:
             identity = self._rules.identify(*request)
         else:
             identity = await asyncio.to_thread(self._rules.identify, *request)
 
-        if _CLAIMED in scope and scope[_CLAIMED] == (self._store, identity.id):
-            raise ConfigurationError(
-                "two IdempotencyMiddleware layers claim this request's key in one store: "
-                "remove one, or give it another name"
-            )
-        exchange = self._exchange(identity, scope)
+        exchange = self._guard.exchange(identity, scope, scope["path"], scope)
         if instead := await arun(exchange.admit()):
             return await answer(instead, send)
         if (extensions := scope.get("extensions")) and not _BYPASSES.isdisjoint(extensions):
             scope["extensions"] = {k: v for k, v in extensions.items() if k not in _BYPASSES}
-        scope[_CLAIMED] = self._store, identity.id
+        scope[CLAIMED] = self._guard.store, identity.id
         relay = Relay(exchange, body, receive, send)
         try:
             with exchange:
@@ -149,7 +117,7 @@ class IdempotencyMiddleware:
                 raise
             await answer(instead, send)
         finally:
-            scope.pop(_CLAIMED, None)
+            scope.pop(CLAIMED, None)
             relay.close()
             if self._sessions:
                 await arun(exchange.close())
@@ -164,11 +132,11 @@ class IdempotencyMiddleware:
             # Commit before the client can see an end, but not under a stream's open cursor.
             nonlocal status
             if message["type"] == "http.response.start":
-                status, ending = message["status"], is_framed(message)
+                status, ending = message["status"], starts_framed(message)
             else:
                 ending = message["type"] == "http.response.body" and not message.get("more_body")
             if ending:
-                await arun(session.commit() if status < 400 else session.rollback())
+                await arun(session.end(status))
             await send(message)
 
         try:

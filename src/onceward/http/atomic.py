@@ -6,8 +6,9 @@ from typing import Any
 from sqlalchemy import exc
 
 from onceward.errors import StoreUnavailable
+from onceward.flow import Flow
 from onceward.http import stalls
-from onceward.http.exchange import Exchange, unavailable
+from onceward.http.exchange import IN_DOUBT, Exchange, unavailable
 from onceward.http.responses import Headers, Response
 from onceward.http.rules import Rules
 from onceward.http.sessions import Sessions
@@ -17,9 +18,6 @@ from onceward.keys.sql import holding_write_lock
 from onceward.keys.transaction import TransactionClaim
 from onceward.storage import dialects, jobs
 from onceward.storage.base import TIMEOUT
-from onceward.storage.flow import Flow
-
-_IN_DOUBT = "The request took effect once or not at all."
 
 
 class AtomicExchange(Exchange):
@@ -61,7 +59,7 @@ class AtomicExchange(Exchange):
         except BaseException as error:
             yield from self.raised(error)
             if isinstance(error, StoreUnavailable):
-                return unavailable(error, _IN_DOUBT)
+                return unavailable(error, IN_DOUBT)
             raise
         finally:
             self._lock.clear()
@@ -77,7 +75,7 @@ class AtomicExchange(Exchange):
         yield from self.claim.raised(error)
         # The handler rolled back after a deadlock, which had taken the claim with it.
         if dialects.fault_of(error) is dialects.Fault.NO_SAVEPOINT:
-            return unavailable(self._store.unavailable(error), _IN_DOUBT)
+            return unavailable(self._store.unavailable(error), IN_DOUBT)
         return None
 
     def close(self) -> Flow[None]:

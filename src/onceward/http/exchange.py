@@ -11,6 +11,7 @@ from onceward.errors import (
     OutcomeUnknown,
     StoreUnavailable,
 )
+from onceward.flow import Flow
 from onceward.http import responses
 from onceward.http.responses import Headers, Response, problem
 from onceward.http.rules import Outcome, Rules
@@ -19,9 +20,10 @@ from onceward.keys.attempt import Attempt
 from onceward.keys.claim import Claim
 from onceward.keys.leased import LeasedClaim
 from onceward.keys.policy import RETRY
-from onceward.storage.flow import Flow
 
 logger = logging.getLogger("onceward")
+
+IN_DOUBT = "The request took effect once or not at all."
 
 
 class Exchange:
@@ -30,7 +32,7 @@ class Exchange:
     A flow that returns a response gives the answer to send in place of the handler's.
     """
 
-    __slots__ = ("_attempt", "_outer_error", "_path", "_request", "claim", "rules")
+    __slots__ = ("_attempt", "_outer_error", "_path", "_request", "claim", "error", "rules")
 
     holds_whole_response = False
 
@@ -39,6 +41,7 @@ class Exchange:
         self.claim = claim
         self._request = request
         self._path = path
+        self.error: BaseException | None = None  # one that a framework has made a response of
 
     def admit(self) -> Flow[Response | None]:
         try:
@@ -105,10 +108,10 @@ class Exchange:
             return self.claim.not_done()
         assert isinstance(self.claim, LeasedClaim)  # an atomic one is rolled back instead
         # A framework sends the 500 for an exception while it is handling that exception.
-        error = sys.exception()
+        error = self.error or sys.exception()
         if error is not self._outer_error and isinstance(error, self.rules.policy.retry_errors):
             return self.claim.not_done()
-        return self.claim.unknown(f"HTTP {status}")
+        return self.claim.unknown(type(self.error).__qualname__ if self.error else f"HTTP {status}")
 
     def raised(self, error: BaseException) -> Flow[Response | None]:
         return self.claim.raised(error)

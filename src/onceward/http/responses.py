@@ -1,6 +1,6 @@
 """Whole responses: those that we store and replay, and our own problem reports."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -12,17 +12,24 @@ from onceward.keys import stored
 Headers = Sequence[tuple[bytes, bytes]]
 
 PROBLEM_PREFIX = "urn:onceward:problem:"
+PROBLEM_TYPE = "application/problem+json"
 _REPLAYED = (b"idempotent-replayed", b"true")
 _PROBLEMS = {
     "key-missing": 400,
     "key-invalid": 400,
+    "body-incomplete": 400,
+    "target-invalid": 400,
     "in-progress": 409,
     "result-not-stored": 410,
+    "length-required": 411,
     "body-too-large": 413,
     "key-reused": 422,
     "other-credentials": 422,
     "outcome-unknown": 500,
+    "upstream-unreachable": 502,
+    "upstream-broke-off": 502,
     "store-unavailable": 503,
+    "upstream-silent": 504,
 }
 
 
@@ -65,21 +72,37 @@ def problem(kind: str, detail: str) -> Response:
         "status": status,
         "detail": detail,
     }
-    headers = {"content-type": "application/problem+json"}
+    headers = {"content-type": PROBLEM_TYPE}
     if status in (409, 503):
         headers["retry-after"] = "1"
     return Response.of(status, msgspec.json.encode(report), headers)
 
 
 def as_response(result: Any) -> Response:
-    """What an `on_unknown` function returned: our response, Starlette's, or a JSON value."""
+    """What an `on_unknown` function returned: our response, a framework's, or a JSON value."""
     if isinstance(result, Response):
         return result
     if result is None:
         raise ConfigurationError("on_unknown returned None: return a response, or onceward.RETRY")
     if hasattr(result, "raw_headers"):
         return Response(result.status_code, result.raw_headers, bytes(result.body))
+    if hasattr(result, "status_code"):  # Flask's or Django's
+        body = result.get_data() if hasattr(result, "get_data") else result.content
+        return Response(result.status_code, encoded(result.headers.items()), body)
     return Response.json(200, result)
+
+
+def encoded(fields: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
+    return [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in fields]
+
+
+def decoded(headers: Headers) -> list[tuple[str, str]]:
+    return [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
+
+
+def is_framed(status: int, headers: Headers) -> bool:
+    """Whether a client can tell that the response is whole before the server ends it."""
+    return header(headers, b"content-length") is not None or status in (204, 304)
 
 
 def header(headers: Headers, name: bytes) -> bytes | None:

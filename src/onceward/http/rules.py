@@ -15,6 +15,8 @@ from onceward.http.spool import Spool
 from onceward.keys.identity import Identity, digest, key_bytes, readable
 from onceward.keys.policy import Options, Policy
 
+KEY_HEADER = "Idempotency-Key"
+KEYED_METHODS = ("POST", "PATCH")
 LONGEST_KEY = 255
 
 _NOT_DONE = frozenset({401, 403, 404, 405, 408, 425, 429})
@@ -67,27 +69,32 @@ class Rules:
     def __init__(
         self,
         *,
-        methods: Iterable[str] = ("POST", "PATCH"),
+        methods: Iterable[str] = KEYED_METHODS,
         required: bool = False,
-        header: str = "Idempotency-Key",
+        header: str = KEY_HEADER,
         credentials: Iterable[str] = (),
         max_body: int = 100 << 20,
         max_response: int = 10 << 20,
         **options: Unpack[Options],
     ) -> None:
         self.policy = Policy("http", **options)
-        self.methods = frozenset(method.upper() for method in _tokens("methods", methods))
+        self.methods = frozenset(method.upper() for method in tokens("methods", methods))
         self.max_body = _size("max_body", max_body)
         self.max_response = _size("max_response", max_response)
         self._required = required
-        (self._header,) = _tokens("header", [header])
+        (self.header,) = tokens("header", [header])
+        self.credentials = tokens("credentials", credentials)
         self._roles = {
-            **{name.lower().encode(): _CREDENTIAL for name in _tokens("credentials", credentials)},
+            **{name.lower().encode(): _CREDENTIAL for name in self.credentials},
             b"cookie": _COOKIE,
             b"content-type": _TYPE,
             b"content-length": _LENGTH,
             header.lower().encode(): _KEY,
         }
+
+    def matters(self, name: bytes) -> bool:
+        """Whether `read_head` looks at this header."""
+        return self._find_role(name) != _OTHER
 
     def _find_role(self, name: bytes) -> int:
         lower = name.lower()
@@ -110,7 +117,8 @@ class Rules:
                 if key[:1] == b'"':
                     key = _unquoted(key)
                 if earlier is not None and earlier != key:
-                    raise Refusal("key-invalid", f"{self._header} has two values: send one.")
+                    detail = "has two values: send one, in quotes if it has a comma."
+                    raise Refusal("key-invalid", f"{self.header} {detail}")
             elif role == _TYPE:
                 content_type = content_type or value
             elif role == _LENGTH:
@@ -121,10 +129,10 @@ class Rules:
                 credentials += [(b"cookie", crumb.strip()) for crumb in value.split(b";")]
         if key is None:
             if self._required:
-                raise Refusal("key-missing", f"Send a unique {self._header} header.")
+                raise Refusal("key-missing", f"Send a unique {self.header} header.")
             return None
         if not 0 < len(key) <= LONGEST_KEY:
-            raise Refusal("key-invalid", f"{self._header} must be 1 to {LONGEST_KEY} characters.")
+            raise Refusal("key-invalid", f"{self.header} must be 1 to {LONGEST_KEY} characters.")
         if length.isdigit() and int(length[:30]) > self.max_body:
             raise self.too_large()
         if len(credentials) > 1:
@@ -192,7 +200,7 @@ def _unquoted(value: bytes) -> bytes:
     return re.sub(rb"\\(.)", rb"\1", match[1]) if match else value
 
 
-def _tokens(option: str, given: Iterable[str]) -> list[str]:
+def tokens(option: str, given: Iterable[str]) -> list[str]:
     names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     for name in names:
         if not (isinstance(name, str) and _TOKEN.fullmatch(name)):

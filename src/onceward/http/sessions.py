@@ -10,9 +10,9 @@ from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker
 from sqlalchemy.orm import Session, sessionmaker
 
 from onceward.errors import ConfigurationError, OutsideAttempt, TransactionMisuse
+from onceward.flow import Flow
 from onceward.storage.db import Db
 from onceward.storage.engines import OUTSIDE, database_of
-from onceward.storage.flow import Flow
 from onceward.storage.sql import SqlStore
 from onceward.storage.urls import StoreLike, open_store
 
@@ -116,13 +116,10 @@ class RequestSession:
         """From now on it refuses to work."""
         self._retired = True
 
-    def commit(self) -> Flow[None]:
+    def end(self, status: int) -> Flow[None]:
+        """In a request without a key, settle what the handler left open."""
         if self.db and self.in_use:
-            yield self.db.step(self.blocking.commit)
-
-    def rollback(self) -> Flow[None]:
-        if self.db and self.in_use:
-            yield self.db.step(self.blocking.rollback)
+            yield self.db.step(self.blocking.commit if status < 400 else self.blocking.rollback)
 
     def close(self) -> Flow[None]:
         if self.db and self.in_use and not self._retired:

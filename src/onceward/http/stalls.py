@@ -36,6 +36,9 @@ _this_loop = _Loop()
 @contextlib.contextmanager
 def holding_locks(connection: Connection) -> Iterator[None]:
     """Watch for both stalls while a request on this thread's event loop has a transaction."""
+    if not asyncio._get_running_loop():  # under WSGI, a request keeps its thread to the end
+        yield
+        return
     if not event.contains(Engine, "handle_error", _explain):
         event.listen(Engine, "before_cursor_execute", _set_alarm)
         event.listen(Engine, "after_cursor_execute", _clear_alarm)

@@ -67,6 +67,10 @@ class StrayWatch:
             raise self.caught
 
 
+def is_write(statement: str) -> bool:
+    return bool(_WRITE.search(_COMMENTS_AND_STRINGS.sub(" ", statement)))
+
+
 def has_unflushed(session: Session) -> bool:
     return bool(session.new or session.dirty or session.deleted)
 
@@ -79,7 +83,7 @@ def _check_statement(
         return
     if context and context.execution_options.get(OUTSIDE):
         return
-    if _WRITE.search(_COMMENTS_AND_STRINGS.sub(" ", statement)):
+    if is_write(statement):
         watch.caught = TransactionMisuse(
             "this write would commit apart from the request's idempotency key, and happen twice "
             "after a crash: get the session from onceward.current_session. If it is meant to "

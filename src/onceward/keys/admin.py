@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from onceward.flow import Flow
 from onceward.keys.lifecycle import UNSETTLED, Event, State
 from onceward.keys.records import Command, Record, Records, Search, new_token
-from onceward.storage.flow import Flow
 
 _AT_ONCE = 100
 _STATES: dict[str | None, tuple[State, ...]] = {

@@ -35,7 +35,7 @@ class Attempt:
         self.arguments = arguments
         """A function's arguments, by parameter name."""
         self.request = request
-        """A request's ASGI scope."""
+        """A request's ASGI scope, WSGI environ or Django request."""
         self._id = identity.id if identity else None
         self._unknown = unknown
 

@@ -3,21 +3,21 @@
 import asyncio
 import functools
 import inspect
-import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 from onceward.errors import InProgress, KeyReused, OtherCredentials, OutcomeUnknown
+from onceward.flow import Flow, Twins, pause
 from onceward.keys.attempt import Attempt
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import UNSETTLED, Event, State
 from onceward.keys.policy import RETRY, Policy
 from onceward.keys.records import Command, Record, new_token
-from onceward.storage.flow import Flow, Step, pause
+from onceward.retry.schedule import Schedule
 
-_FIRST_POLL, _SLOWEST_POLL = 0.005, 0.1
+_POLLING = Schedule(delay=0.008, max_delay=0.15)
 _CLAIM, _DONE = Event.CLAIM, State.DONE  # enum members are slow to look up
 
 
@@ -34,7 +34,7 @@ class Claim(ABC):
 
     def acquire(self) -> Flow[Record | None]:
         """Return the done record to replay, or None once the key is ours."""
-        policy, poll = self.policy, _FIRST_POLL
+        policy, polls = self.policy, 0
         deadline = time.monotonic() + policy.wait
         while True:
             # A token for each try, so that a late copy of an earlier try can change nothing.
@@ -63,15 +63,17 @@ class Claim(ABC):
                     f"{policy.name} is still running for the key {self.identity.key!r} after "
                     f"{policy.wait:g} s: try again later, or raise `wait`"
                 )
-            yield pause(min(poll * random.uniform(0.5, 1), deadline - now))
-            poll = min(poll * 2, _SLOWEST_POLL)
+            polls += 1
+            yield pause(min(_POLLING.pause_after(polls), deadline - now))
 
     def look_up(self, attempt: Attempt) -> Flow[Any]:
         """Ask the user's `on_unknown` what became of the predecessor: its result, or RETRY."""
         function = self.policy.on_unknown
         if self.predecessor is None or isinstance(function, str):
             return RETRY
-        return (yield Step(function, functools.partial(_call_off_the_loop, function), (attempt,)))
+        if not isinstance(function, Twins):
+            function = Twins(function, functools.partial(_call_off_the_loop, function))
+        return (yield function.step(attempt))
 
     @abstractmethod
     def done(self, result: bytes) -> Flow[None]: ...

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar, Unpack
 
 from onceward.errors import ConfigurationError
+from onceward.flow import Flow, Step, arun, run
+from onceward.functions import refuse_coroutine, refuse_unwrappable
 from onceward.keys.attempt import Attempt
 from onceward.keys.claim import Claim
 from onceward.keys.identity import Identity
@@ -16,7 +18,6 @@ from onceward.keys.policy import RETRY, Options, Policy
 from onceward.keys.results import Results
 from onceward.keys.signature import KeySource, Signature
 from onceward.storage.base import Store
-from onceward.storage.flow import Flow, Step, arun, run
 from onceward.storage.urls import StoreLike, open_store
 
 P = ParamSpec("P")
@@ -142,12 +143,7 @@ class _Guard:
                         f"on_unknown returned None, which {self._function.__qualname__} never "
                         "does: return its result, or onceward.RETRY"
                     )
-            if inspect.iscoroutine(result):  # to call this done would be a silent zero
-                result.close()
-                raise ConfigurationError(
-                    f"{self._function.__qualname__} returned a coroutine that nothing awaits: add "
-                    "the missing await, or put the decorator directly on the async def"
-                )
+            refuse_coroutine(self._function, result)  # to call that done would be a silent zero
         except BaseException as error:
             yield from claim.raised(error)
             raise
@@ -155,20 +151,11 @@ class _Guard:
         return result
 
 
-def _refuse_unfit(function: object, *, named: bool) -> None:
-    if isinstance(function, classmethod | staticmethod):
-        raise ConfigurationError(f"put @{type(function).__name__} above onceward's decorator")
-    if not (callable(function) and hasattr(function, "__qualname__")):
-        raise ConfigurationError(f"only a function can be guarded, not {type(function).__name__}")
+def _refuse_unfit(function: Callable[..., Any], *, named: bool) -> None:
+    refuse_unwrappable(function)
     if inspect.ismethod(function) and not named:
         raise ConfigurationError(
             "a bound method's keys would be shared by all instances: give it name="
         )
     if function.__qualname__.endswith("<lambda>") and not named:
         raise ConfigurationError("a lambda has no name to keep its keys under: give it name=")
-    inner = inspect.unwrap(function)
-    if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
-        raise ConfigurationError(
-            f"{function.__qualname__} is a generator, whose effects come after it returns: "
-            "return a list instead"
-        )

@@ -12,10 +12,11 @@ from collections import defaultdict, deque
 
 import msgspec
 
+from onceward.flow import Flow, arun, pause, run
 from onceward.keys.lifecycle import Event
 from onceward.keys.records import Command, Record, Records, records_of
+from onceward.retry.schedule import Schedule
 from onceward.storage.base import TIMEOUT, Store
-from onceward.storage.flow import Flow, arun, pause, run
 from onceward.storage.jobs import IDLE_THREAD_LIFE
 from onceward.storage.scoped import PerLoop, PerProcess
 
@@ -24,7 +25,7 @@ logger = logging.getLogger("onceward")
 _RENEWALS_PER_LEASE = 3
 _AT_ONCE = 100
 _MOST_BYTES_AT_ONCE = 1 << 20
-_RETRY_PAUSE, _LONGEST_RETRY_PAUSE = 0.05, 0.5
+_AFTER_FAILURES = Schedule(delay=0.1, max_delay=0.5)
 _WITHDRAWALS_AT_EXIT = 1.5
 # Only claims from the start of an outage can have reached the store, and those come first.
 _MOST_WITHDRAWALS = 10_000
@@ -105,7 +106,7 @@ class Keeper:
             except Exception as error:
                 logger.info("Will try again: %s", error)
                 failures += 1
-                time.sleep(min(failures * _RETRY_PAUSE, _LONGEST_RETRY_PAUSE))
+                time.sleep(_AFTER_FAILURES.pause_after(failures))
             with self._lock:
                 self._wake_at = math.inf  # first, so that a lease which the copy misses wakes us
                 owing = self._outcomes or self._withdrawals

@@ -4,6 +4,7 @@ import contextlib
 import logging
 
 from onceward.errors import StoreUnavailable
+from onceward.flow import Flow
 from onceward.keys.claim import Claim
 from onceward.keys.identity import Identity
 from onceward.keys.keeper import keepers_of, report_refusal
@@ -11,7 +12,6 @@ from onceward.keys.lifecycle import Event
 from onceward.keys.policy import Policy
 from onceward.keys.records import Command, Record, records_of
 from onceward.storage.base import Store
-from onceward.storage.flow import Flow
 
 logger = logging.getLogger("onceward")
 

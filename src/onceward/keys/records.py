@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import msgspec
 
+from onceward.flow import Flow
 from onceward.keys import lifecycle
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import UNSETTLED, Event, State
 from onceward.storage.base import Store
-from onceward.storage.flow import Flow
 
 LEASE_LAPSED = "LeaseLapsed"
 _NOT_THERE = (State.ABSENT, State.WITHDRAWN)

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
+from onceward.flow import Flow, Step
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import STARTING, TRANSITIONS, State
 from onceward.keys.records import Command, Record, Records, Search
-from onceward.storage.flow import Flow, Step
 from onceward.storage.redis import RedisStore, Script
 
 PREFIX = b"onceward:key:"

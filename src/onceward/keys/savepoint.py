@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, exc
 
 from onceward.errors import OncewardError, TransactionMisuse
+from onceward.flow import Flow
 from onceward.keys import in_transaction, rows
 from onceward.keys.claim import Claim
 from onceward.keys.fence import Fence
@@ -18,7 +19,6 @@ from onceward.keys.sql import holding_write_lock
 from onceward.storage import dialects, engines, schema
 from onceward.storage.db import Db
 from onceward.storage.dialects import Fault
-from onceward.storage.flow import Flow
 
 logger = logging.getLogger("onceward")
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from sqlalchemy import Connection
 
 from onceward.errors import TransactionMisuse
+from onceward.flow import Flow
 from onceward.keys import rows, statements
 from onceward.keys.lifecycle import STARTING, Event
 from onceward.keys.records import Command, Record, Records, Search
 from onceward.storage import dialects
 from onceward.storage.base import TIMEOUT
-from onceward.storage.flow import Flow
 from onceward.storage.sql import SqlStore, Use
 
 SQLITE_PATIENCE = TIMEOUT - 0.5

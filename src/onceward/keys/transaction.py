@@ -7,33 +7,24 @@ from typing import Any, NoReturn
 from sqlalchemy import Connection, event, exc, func, select
 
 from onceward.errors import StoreUnavailable, TransactionLost, TransactionMisuse
+from onceward.flow import Flow
 from onceward.keys import in_transaction, rows
-from onceward.keys.claim import Claim
+from onceward.keys.committing import CommittingClaim, keys_in_line
 from onceward.keys.identity import Identity
-from onceward.keys.lifecycle import Event
 from onceward.keys.policy import Policy
 from onceward.keys.records import Command, Record, records_of
 from onceward.keys.sql import SQLITE_PATIENCE
 from onceward.storage import dialects, jobs
 from onceward.storage.base import TIMEOUT
-from onceward.storage.dialects import Fault
-from onceward.storage.flow import Flow
 from onceward.storage.lines import Line
-from onceward.storage.scoped import PerProcess
 from onceward.storage.sql import SqlStore, Use
 
 # The handler's last writes may have to wait for row locks.
 _FLUSH_TIMEOUT = 60.0
-_WORTH_A_RETRY = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_SAVEPOINT, Fault.ABORTED)
 _SEARCH_PATH = select(func.current_setting("search_path"))
 
 
-def _keys_in_line(_: SqlStore) -> PerProcess[dict[bytes, str]]:
-    """The keys that this process is running or has in the queue, with their tokens."""
-    return PerProcess(dict)
-
-
-class TransactionClaim(Claim):
+class TransactionClaim(CommittingClaim):
     __slots__ = ("_line", "_reclaim", "_restore", "_store", "connection", "last_work")
 
     connection: Connection
@@ -48,7 +39,7 @@ class TransactionClaim(Claim):
     def _take(self, command: Command) -> Flow[Record | None]:
         store, id_ = self._store, self.identity.id
         self._line: Line = yield from store.line(Use.TRANSACTIONS)
-        in_line = store.part(_keys_in_line).get()
+        in_line = store.part(keys_in_line).get()
         record: Record | None = rows.absent(command)
         try:
             # A repeat only reads, and need not queue. This also finds out a store that is hung.
@@ -82,16 +73,6 @@ class TransactionClaim(Claim):
         vars(connection)["commit"] = _refuse_commit
         return None
 
-    def done(self, result: bytes) -> Flow[None]:
-        return self._commit(self._command(Event.SEAL, self.policy.ttl, result=result))
-
-    def not_done(self) -> Flow[None]:
-        """Commit what the handler committed, without the key."""
-        if self.predecessor:
-            cause = self.predecessor.cause
-            return self._commit(self._command(Event.FAIL, self.policy.unknown_kept, error=cause))
-        return self._commit(self._command(Event.RELEASE))
-
     def raised(self, error: BaseException) -> Flow[None]:
         if isinstance(error, Exception):
             yield jobs.finished(self._close(), TIMEOUT)
@@ -123,7 +104,7 @@ class TransactionClaim(Claim):
         except (exc.PendingRollbackError, exc.ResourceClosedError) as error:
             raise self._store.unavailable(type(error).__name__) from None
         except exc.DBAPIError as error:
-            if error.connection_invalidated or dialects.fault_of(error) in _WORTH_A_RETRY:
+            if error.connection_invalidated or dialects.fault_of(error) in dialects.WORTH_A_RETRY:
                 raise self._store.unavailable(error) from None
             error.hide_parameters = True
             raise  # the handler's own, such as a broken constraint
@@ -131,7 +112,7 @@ class TransactionClaim(Claim):
             self._close()
 
     def _close(self) -> jobs.Job[None]:
-        in_line = self._store.part(_keys_in_line).get()
+        in_line = self._store.part(keys_in_line).get()
         if in_line.get(self.identity.id) == self.token:
             del in_line[self.identity.id]
         return self._line.close()

@@ -1,6 +1,6 @@
 """Stores: their URLs, connections and tables. Drivers are imported only when a store needs them."""
 
-from onceward.storage.flow import run
+from onceward.flow import run
 from onceward.storage.urls import StoreLike, open_store
 
 __all__ = ["StoreLike", "include_name", "migrate"]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from onceward.errors import ConfigurationError, StoreUnavailable
-from onceward.storage.flow import Flow
+from onceward.flow import Flow
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.util import greenlet_spawn
 
 from onceward.errors import ConfigurationError, StoreUnavailable
+from onceward.flow import Step
 from onceward.storage import dialects, engines, jobs
-from onceward.storage.flow import Step
 from onceward.storage.sql import store_of_engine
 
 KINDS = (Session, Connection, AsyncSession, AsyncConnection, scoped_session, async_scoped_session)

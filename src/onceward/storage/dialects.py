@@ -35,9 +35,12 @@ class Instant(TypeDecorator[float]):
     cache_ok = True
 
     def load_dialect_impl(self, dialect: Dialect) -> TypeEngine[Any]:
-        return mysql.DATETIME(fsp=6) if family(dialect) == "mysql" else self.impl_instance
+        # sqlite3 gives text, or a datetime on a connection with converters, such as Django's.
+        kinds: dict[str, TypeEngine[Any]] = {"mysql": mysql.DATETIME(fsp=6), "sqlite": Text()}
+        return kinds.get(family(dialect), self.impl_instance)
 
-    def process_result_value(self, value: datetime | None, dialect: Dialect) -> float | None:
+    def process_result_value(self, value: datetime | str | None, dialect: Dialect) -> float | None:
+        value = datetime.fromisoformat(value) if isinstance(value, str) else value
         return None if value is None else value.replace(tzinfo=value.tzinfo or UTC).timestamp()
 
 
@@ -101,6 +104,10 @@ class Fault(enum.Enum):
     DENIED = enum.auto()
 
 
+# At a transaction's end, these are not the fault of what it did: a second try may commit.
+WORTH_A_RETRY = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_SAVEPOINT, Fault.ABORTED)
+
+
 _FAULTS: dict[object, Fault] = {
     "23505": Fault.DUPLICATE,
     "55P03": Fault.LOCKED,
@@ -126,12 +133,14 @@ _FAULTS: dict[object, Fault] = {
 
 
 def fault_of(error: BaseException) -> Fault | None:
-    if not isinstance(error, exc.DBAPIError) or not error.orig:
-        return None
-    first = next(iter(error.orig.args), None)
+    return driver_fault(error.orig) if isinstance(error, exc.DBAPIError) and error.orig else None
+
+
+def driver_fault(error: BaseException) -> Fault | None:
+    first = next(iter(error.args), None)
     if isinstance(first, int):
         return _FAULTS.get(first)
-    state = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
+    state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
     return _FAULTS.get(state or str(first).partition(":")[0])
 
 

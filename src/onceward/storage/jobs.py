@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from onceward.storage.flow import Step
+from onceward.flow import Step
 from onceward.storage.scoped import PerProcess
 
 T = TypeVar("T")
@@ -81,8 +81,10 @@ def in_place(work: Callable[[], T]) -> Future[T]:
     return job
 
 
-def in_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    task = asyncio.get_running_loop().create_task(work)
+def in_task(
+    work: Coroutine[Any, Any, T], context: contextvars.Context | None = None
+) -> asyncio.Task[T]:
+    task = asyncio.get_running_loop().create_task(work, context=context)
     _tasks.add(task)
     task.add_done_callback(_forget)
     return task
@@ -130,8 +132,17 @@ async def _await(job: Job[Any], timeout: float) -> bool:
     return job.done()
 
 
-async def to_the_end(job: Future[T]) -> T:
-    """Await a thread's job, holding back a cancellation until the thread has let go."""
+async def uncancelled(work: Coroutine[Any, Any, T]) -> T:
+    """Await `work` as if in this task, but where this task's cancellation does not reach it."""
+    context = contextvars.copy_context()
+    result = await to_the_end(in_task(work, context))
+    for variable, value in context.items():
+        variable.set(value)
+    return result
+
+
+async def to_the_end(job: Job[T]) -> T:
+    """Await a job, holding back a cancellation until it has ended."""
     cancellation = None
     while not job.done():
         try:

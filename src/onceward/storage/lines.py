@@ -9,21 +9,18 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, exc
+from sqlalchemy import Connection, Engine
 from sqlalchemy.pool import Pool
 
-from onceward.errors import OncewardError, StoreUnavailable
-from onceward.storage import dialects, engines, jobs, schema
+from onceward.errors import StoreUnavailable
+from onceward.flow import Flow
+from onceward.storage import dialects, engines, faults, jobs, schema
 from onceward.storage.base import TIMEOUT, Store
-from onceward.storage.dialects import Fault
-from onceward.storage.flow import Flow, pause
 
 T = TypeVar("T")
 
-_PASSING_FAULTS = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_TABLE, Fault.TABLE_TOO_NEW)
-_RETRY_PAUSE = 0.005
 # As long as SQLAlchemy waits for a pooled connection.
-_LONGEST_QUEUE = 30.0
+LONGEST_QUEUE = 30.0
 
 
 @dataclass
@@ -86,7 +83,7 @@ class Line:
             if admitted:
                 return
             waited += jobs.TICK
-            if waited >= (TIMEOUT if lane.hung else _LONGEST_QUEUE):
+            if waited >= (TIMEOUT if lane.hung else LONGEST_QUEUE):
                 raise lane.store.unavailable(f"no connection came free in {waited:.0f} s")
 
     def _repeat(self, work: Callable[[Connection], T], deadline: float) -> Flow[T]:
@@ -97,23 +94,10 @@ class Line:
             connection.commit()  # the tables stay, whatever becomes of the work
             return work(connection)
 
-        tables_were_missing = False
-        while True:
-            try:
-                return (yield from self._run(afresh, deadline - time.monotonic()))
-            except OncewardError:
-                raise
-            except Exception as error:
-                fault = dialects.fault_of(error)
-                if fault is Fault.NO_TABLE:
-                    if tables_were_missing:
-                        raise schema.missing("this connection cannot see them") from None
-                    tables_were_missing = True
-                    schema.forget(self._lane.engine.dialect)
-                stale = isinstance(error, exc.DBAPIError) and error.connection_invalidated
-                if not (stale or fault in _PASSING_FAULTS) or time.monotonic() > deadline - 0.6:
-                    raise self._lane.store.unavailable(error) from None
-            yield pause(_RETRY_PAUSE)
+        def attempt() -> Flow[T]:
+            return self._run(afresh, deadline - time.monotonic())
+
+        return faults.outlast(attempt, self._lane.store, self._lane.engine.dialect, deadline)
 
     def call(self, work: Callable[[Connection], T], timeout: float = TIMEOUT) -> Flow[T]:
         """Do more work on the open connection. Its errors come out as they are."""

@@ -15,10 +15,10 @@ from redis.exceptions import NoPermissionError, NoScriptError, RedisClusterExcep
 from redis.utils import HIREDIS_AVAILABLE
 
 from onceward.errors import ConfigurationError, StoreUnavailable, UnsafeStore
+from onceward.flow import Flow, arun, run
 from onceward.storage import jobs
 from onceward.storage.base import TIMEOUT, Store
 from onceward.storage.batching import Batch, Batcher
-from onceward.storage.flow import Flow, arun, run
 from onceward.storage.redis_links import ClientLink
 from onceward.storage.redis_urls import RedisUrl
 from onceward.storage.scoped import PerLoop, PerProcess

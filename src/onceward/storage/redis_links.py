@@ -8,7 +8,7 @@ import redis
 import redis.asyncio
 from redis.client import NEVER_DECODE
 
-from onceward.storage.flow import Flow, Step
+from onceward.flow import Flow, Step
 
 RawCommand = tuple[Any, ...]
 

@@ -13,7 +13,7 @@ import hiredis
 import redis
 from redis.exceptions import NoScriptError
 
-from onceward.storage.flow import Flow
+from onceward.flow import Flow
 from onceward.storage.redis_links import RawCommand, awaiting
 
 

@@ -37,11 +37,15 @@ def missing(reason: str) -> SchemaMissing:
     )
 
 
+def is_ensured(connection: Connection) -> bool:
+    return schema_of(connection) in _checked.get(connection.dialect, ())
+
+
 def ensure(connection: Connection) -> None:
     """Have the tables ready for `connection`, leaving its transaction open."""
-    schema = schema_of(connection)
-    if schema in _checked.get(connection.dialect, ()):
+    if is_ensured(connection):
         return
+    schema = schema_of(connection)
     if _revision(connection) < HEAD:
         try:
             if dialects.family(connection.dialect) == "sqlite":

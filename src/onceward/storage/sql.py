@@ -14,9 +14,9 @@ from sqlalchemy.pool import Pool
 from sqlalchemy.util import greenlet_spawn
 
 from onceward.errors import ConfigurationError
+from onceward.flow import Flow, Step
 from onceward.storage import dialects, engines, jobs, schema
 from onceward.storage.base import TIMEOUT, Store
-from onceward.storage.flow import Flow, Step
 from onceward.storage.lines import Lane, Line
 from onceward.storage.scoped import PerLoop, PerProcess
 

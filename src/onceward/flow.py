@@ -21,6 +21,19 @@ class Step(msgspec.Struct):
     args: tuple[Any, ...] = ()
 
 
+class Twins(msgspec.Struct):
+    """A function that has a blocking and an awaitable form."""
+
+    sync: Callable[..., Any]
+    aio: Callable[..., Awaitable[Any]]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.sync(*args)
+
+    def step(self, *args: Any) -> Step:
+        return Step(self.sync, self.aio, args)
+
+
 Flow = Generator[Step, Any, T]
 
 

@@ -1,0 +1,88 @@
+"""`onceward proxy`."""
+
+from typing import Annotated, Any, Literal
+
+import typer
+
+from onceward.cli.options import Store, span
+
+
+def _option(metavar: str, help_: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help_, **more)
+
+
+def proxy(
+    upstream: Annotated[str, _option("URL", "The service to guard.")],
+    store: Store = None,
+    host: Annotated[str, _option("ADDRESS", "Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, _option("N", "0 takes a free one.", min=0, max=65535)] = 8700,
+    name: Annotated[
+        str, _option("TEXT", "Give each service that shares a store its own.")
+    ] = "http",
+    required: Annotated[
+        bool, typer.Option("--required", help="Answer 400 to a guarded method without a key.")
+    ] = False,
+    method: Annotated[
+        list[str] | None, _option("VERB", "A method to guard; repeat it. [default: POST, PATCH]")
+    ] = None,
+    header: Annotated[str, _option("FIELD", "Where the key is.")] = "Idempotency-Key",
+    credentials: Annotated[
+        list[str] | None, _option("FIELD", "Another header that tells who is calling; repeat it.")
+    ] = None,
+    caller_header: Annotated[
+        str | None, _option("FIELD", "An identity that a gateway in front has verified.")
+    ] = None,
+    on_unknown: Annotated[
+        Literal["hold", "retry"], typer.Option(help="What a repeat of an unknown request does.")
+    ] = "hold",
+    retry_on: Annotated[
+        list[int] | None, _option("STATUS", "An upstream status that means not done; repeat it.")
+    ] = None,
+    ttl: Annotated[str, _option("SPAN", "How long a response is replayed, or forever.")] = "24h",
+    lease: Annotated[str, _option("SPAN", "How soon a dead proxy's keys are unknown.")] = "30s",
+    wait: Annotated[str, _option("SPAN", "How long a duplicate waits for the first.")] = "5s",
+    timeout: Annotated[str, _option("SPAN", "How long the upstream may be silent.")] = "60s",
+    drain: Annotated[str, _option("SPAN", "How long requests may go on after SIGTERM.")] = "60s",
+    max_body: Annotated[int, _option("BYTES", "The largest keyed request.")] = 100 << 20,
+    max_response: Annotated[int, _option("BYTES", "The largest stored response.")] = 10 << 20,
+    preserve_host: Annotated[
+        bool, typer.Option("--preserve-host", help="Send the client's Host, not the upstream's.")
+    ] = False,
+    behind_proxy: Annotated[
+        bool, typer.Option("--behind-proxy", help="Keep incoming X-Forwarded-Host and -Proto.")
+    ] = False,
+) -> None:
+    """Guard a service in any language: a reverse proxy that runs each keyed request once."""
+    import logging
+
+    from onceward.durations import seconds
+    from onceward.http.proxy import server
+    from onceward.http.proxy.app import Proxy
+    from onceward.http.proxy.upstream import Upstream
+    from onceward.http.rules import KEYED_METHODS
+
+    url = Upstream.parse(upstream)
+    app = Proxy(
+        Upstream(url, preserve_host, behind_proxy),
+        store,
+        timeout=seconds("--timeout", span(timeout, "--timeout")),
+        caller_header=caller_header,
+        retry_on=retry_on or (),
+        name=name,
+        required=required,
+        methods=method or KEYED_METHODS,
+        header=header,
+        credentials=credentials or (),
+        on_unknown=on_unknown,
+        ttl=None if ttl == "forever" else span(ttl, "--ttl"),
+        lease=span(lease, "--lease"),
+        wait=span(wait, "--wait"),
+        max_body=max_body,
+        max_response=max_response,
+    )
+    longest_drain = span(drain, "--drain").total_seconds()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    with server.listen(host, port, url) as listener:
+        address = f"[{host}]" if ":" in host else host
+        greeting = f"Listening on http://{address}:{listener.getsockname()[1]} for {url}"
+        server.serve(app, listener, longest_drain, lambda: typer.echo(greeting))

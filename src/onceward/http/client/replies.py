@@ -1,0 +1,59 @@
+"""What a reply tells a client that may retry. No I/O."""
+
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+
+import msgspec
+
+from onceward.http.responses import PROBLEM_PREFIX, PROBLEM_TYPE
+
+_PASSING = frozenset({408, 429, 502, 503, 504})
+_SMALL = 1 << 16
+_SECONDS = re.compile(r"\d+(?:\.\d+)?", re.ASCII)
+
+
+class _Problem(msgspec.Struct):
+    type: str
+
+
+def is_worth_reading(status: int, headers: Mapping[str, str]) -> bool:
+    """Whether to read the body before judging: for its problem, or to free the connection."""
+    if status not in _PASSING and status != 409:
+        return False
+    if _SECONDS.fullmatch(length := headers.get("content-length", "")):
+        return float(length) <= _SMALL
+    return headers.get("content-type", "").lower().startswith(PROBLEM_TYPE)
+
+
+def asks_for_retry(status: int, body: bytes) -> bool:
+    if status != 409 and status not in _PASSING:
+        return False
+    try:
+        problem = msgspec.json.decode(body, type=_Problem).type
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        problem = ""
+    if status == 409:
+        return problem == PROBLEM_PREFIX + "in-progress"
+    return not problem.endswith("outcome-unknown")  # a gateway may have changed our 500
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    """The pause that the server asks for, in seconds."""
+    value = headers.get("retry-after", "").strip()
+    if _SECONDS.fullmatch(value):
+        return float(value)
+    if not (then := _date(value)):
+        return 0.0
+    # By the server's own clock, which ours may be far from.
+    now = _date(headers.get("date", "")) or datetime.now(UTC)
+    return max((then - now).total_seconds(), 0.0)
+
+
+def _date(text: str) -> datetime | None:
+    try:
+        moment = parsedate_to_datetime(text)
+    except (ValueError, OverflowError):
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or UTC)

@@ -1,0 +1,87 @@
+"""A keyed Django request whose ORM writes, key and response are committed together."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+from django.db import connections
+from django.db.backends.signals import connection_created
+
+from onceward.errors import StoreUnavailable, TransactionMisuse
+from onceward.flow import Flow
+from onceward.http.django.claim import DjangoClaim
+from onceward.http.django.database import database_of
+from onceward.http.exchange import IN_DOUBT, Exchange, unavailable
+from onceward.http.guard import Guard
+from onceward.http.responses import Headers, Response
+from onceward.http.rules import Rules
+from onceward.http.strays import is_write
+from onceward.keys.sql import holding_write_lock
+
+_current: contextvars.ContextVar["DjangoExchange | None"]
+_current = contextvars.ContextVar("onceward_django", default=None)
+
+
+def guard(rules: Rules, caller: Callable[[Any], Any] | None, alias: str) -> Guard:
+    connection_created.connect(_watch)
+    return Guard(
+        rules,
+        caller,
+        database_of(connections[alias]),
+        lambda identity, request, path: DjangoExchange(
+            rules, DjangoClaim(alias, rules.policy, identity), request, path
+        ),
+    )
+
+
+class DjangoExchange(Exchange):
+    claim: DjangoClaim
+    holds_whole_response = True
+    stray: TransactionMisuse | None = None
+    is_committed = False
+
+    def __enter__(self) -> None:
+        self._context = contextlib.ExitStack()
+        self._context.enter_context(self._attempt)
+        self._context.callback(_current.reset, _current.set(self))
+        self._lock = self._context.enter_context(holding_write_lock(self.claim.database.file))
+
+    def __exit__(self, *_: object) -> None:
+        self._context.close()
+
+    def settle(self, status: int, headers: Headers, body: bytes | None) -> Flow[Response | None]:
+        if status >= 500:
+            return (yield from self.raised(self.error or RuntimeError(f"HTTP {status}")))
+        if self.stray:  # the view caught it, and has answered without that write
+            yield from self.raised(self.stray)
+            raise self.stray
+        self.claim.may_drop_writes = status >= 400
+        self.claim.after_commit = self._note_commit
+        try:
+            return (yield from super().settle(status, headers, body))
+        except StoreUnavailable as error:
+            return unavailable(error, IN_DOUBT)
+
+    def _note_commit(self) -> None:
+        self.is_committed = True
+        self._lock.clear()
+
+
+def _watch(connection: Any, **_: object) -> None:
+    if _refuse_stray not in connection.execute_wrappers:
+        connection.execute_wrappers.insert(0, _refuse_stray)  # Django pops from the end
+
+
+def _refuse_stray(execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
+    """Each thread has a connection of its own, and only one holds the key."""
+    if (exchange := _current.get()) and not exchange.is_committed:
+        ours, theirs = exchange.claim.wrapper, context["connection"]
+        if theirs is not ours and theirs.alias == ours.alias and is_write(str(sql)):
+            exchange.stray = TransactionMisuse(
+                "this write is on another thread's connection, so it would commit apart from the "
+                "request's idempotency key, and happen twice after a crash: use sync_to_async "
+                "as it is by default, or transaction.on_commit, or another database alias"
+            )
+            raise exchange.stray
+    return execute(sql, params, many, context)

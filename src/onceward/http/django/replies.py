@@ -1,0 +1,71 @@
+"""Django's responses: making them of ours, and settling a request by them."""
+
+import functools
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+from asgiref.sync import async_to_sync
+from django.http import HttpResponse, HttpResponseBase
+
+from onceward.flow import Flow, Step
+from onceward.http import responses
+from onceward.http.django.streaming import Stream
+from onceward.http.exchange import Exchange
+from onceward.http.outflow import Outflow
+from onceward.http.responses import Response
+
+
+def of(ours: Response) -> HttpResponse:
+    fields: dict[str, str] = {}
+    for name, value in responses.decoded(ours.headers):  # Django keeps one value for a name
+        fields[name] = f"{fields[name]}, {value}" if name in fields else value
+    response = HttpResponse(ours.body, status=ours.status, headers=fields)
+    if "content-type" not in fields:
+        del response["content-type"]
+    return response
+
+
+def settling(exchange: Exchange, response: Any) -> Flow[HttpResponseBase]:
+    """What raises here has settled nothing; the flow that is returned does, now or at its end."""
+    status, headers = response.status_code, responses.encoded(response.items())
+    settle = functools.partial(exchange.settle, status, headers)
+    if not response.streaming:
+        return _at_once(response, settle(response.content))
+    outflow = Outflow(exchange, responses.is_framed(status, headers))
+    source = response.streaming_content
+    if not exchange.holds_whole_response:
+        return _as_it_streams(response, Stream(exchange, outflow, settle, source))
+    if response.is_async:
+        async_to_sync(_hold)(outflow, source)
+    else:
+        for chunk in source:
+            outflow.take(chunk)
+    body = outflow.finish()
+    response.streaming_content = _awaited(outflow.rest()) if response.is_async else outflow.rest()
+    return _at_once(response, settle(body))
+
+
+async def _hold(outflow: Outflow, source: AsyncIterator[bytes]) -> None:
+    async for chunk in source:
+        outflow.take(chunk)
+
+
+async def _awaited(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
+    for chunk in chunks:
+        yield chunk
+
+
+def _as_it_streams(response: Any, stream: Stream) -> Flow[HttpResponseBase]:
+    if response.is_async:
+        response.streaming_content = yield Step(stream.awaited_elsewhere, stream.awaited)
+    else:
+        response.streaming_content = stream.blocking()
+    return response  # type: ignore[no-any-return]
+
+
+def _at_once(response: Any, settlement: Flow[Response | None]) -> Flow[HttpResponseBase]:
+    if not (instead := (yield from settlement)):
+        return response  # type: ignore[no-any-return]
+    replacement: Any = of(instead)
+    replacement._resource_closers += response._resource_closers
+    return replacement  # type: ignore[no-any-return]

@@ -1,0 +1,86 @@
+"""Reading a request as CGI has it, which is how WSGI and Django do."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from onceward.http.responses import Refusal
+from onceward.http.rules import KeyedHead, Rules
+from onceward.http.spool import CHUNK, Spool
+
+# The server, not the client, sets the last one: a login that left no header behind.
+_UNPREFIXED = ("CONTENT_TYPE", "CONTENT_LENGTH", "REMOTE_USER")
+_VALUES = re.compile(rb'(?:^|,)\s*("(?:[^"\\]|\\.)*"\s*(?=,|$)|[^,]*)')
+_MOST_NAMES_REMEMBERED = 1000
+
+
+def _variable(header: str) -> str:
+    return "HTTP_" + header.upper().replace("-", "_")
+
+
+class Heads:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._key = _variable(rules.header)
+        # A variable's name does not tell a header's dashes from its underscores.
+        named = [*rules.credentials, rules.header]
+        self._headers = {_variable(name): name.lower().encode() for name in named}
+
+    def read(self, environ: Mapping[str, Any]) -> KeyedHead | None:
+        """None for a request that has no key."""
+        if self._key not in environ:
+            return self._rules.read_head(())
+        known, headers = self._headers, []
+        for variable, value in environ.items():
+            if name := known[variable] if variable in known else self._header_of(variable):
+                # Django's test client and some middleware set what is not a Latin-1 string.
+                headers.append((name, str(value).encode("latin-1", "backslashreplace")))
+                if variable == self._key and b"," in headers[-1][1]:
+                    # The server has joined the values of a header that was sent twice.
+                    headers += [(name, each) for each in _VALUES.findall(headers.pop()[1])]
+        return self._rules.read_head(headers)
+
+    def _header_of(self, variable: str) -> bytes:
+        """Empty for a variable that is no header, or none that matters."""
+        name = b""
+        if variable.startswith("HTTP_") or variable in _UNPREFIXED:
+            name = variable.removeprefix("HTTP_").lower().replace("_", "-").encode()
+        name = name if name and self._rules.matters(name) else b""
+        if len(self._headers) < _MOST_NAMES_REMEMBERED and len(variable) < 100:
+            self._headers[variable] = name
+        return name
+
+
+def declared_length(environ: Mapping[str, Any]) -> int | None:
+    length = str(environ.get("CONTENT_LENGTH", "")).strip()
+    return int(length[:30]) if length.isdecimal() else None
+
+
+def spool(read: Callable[[int], bytes], length: int | None, rules: Rules) -> Spool:
+    """Read `length` bytes, or to the end if that is None."""
+    body = Spool()
+    try:
+        while length is None or body.size < length:
+            try:
+                chunk = read(CHUNK if length is None else min(CHUNK, length - body.size))
+            except OSError:  # how a server tells that the client has left, or sent broken chunks
+                raise _cut_short() from None
+            if not chunk:
+                break
+            body.write(chunk)
+            if body.size > rules.max_body:
+                raise rules.too_large()
+        if length and body.size < length:
+            raise _cut_short()
+    except BaseException:
+        body.close()
+        raise
+    return body
+
+
+def _cut_short() -> Refusal:
+    return Refusal(
+        "body-incomplete",
+        "The body ended early, or something in front of the idempotency middleware has read it. "
+        "The request was not run.",
+    )

@@ -1,0 +1,72 @@
+"""One middleware's rules and store, whatever server it runs under."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from onceward.errors import ConfigurationError
+from onceward.http.exchange import Exchange
+from onceward.http.rules import Rules
+from onceward.keys.identity import Identity
+from onceward.keys.leased import LeasedClaim, Leases
+from onceward.storage.base import Store
+from onceward.storage.urls import StoreLike, open_store
+
+if TYPE_CHECKING:
+    from onceward.http.sessions import Maker, Sessions
+
+# Set on a request, to its store and its key's id, while its handler runs.
+CLAIMED = "onceward.claimed"
+# A larger body is read and compared in a thread.
+COMPARED_ON_THE_LOOP = 1 << 17
+
+
+@dataclass
+class Guard:
+    rules: Rules
+    caller: Callable[[Any], Any] | None
+    store: Store
+    start: Callable[[Identity, Any, str], Exchange]
+    sessions: "Sessions | None" = None
+
+    def __post_init__(self) -> None:
+        if not (self.caller is None or callable(self.caller)):
+            raise ConfigurationError("caller must be a function of the request")
+
+    @classmethod
+    def of(
+        cls,
+        rules: Rules,
+        caller: Callable[[Any], Any] | None,
+        store: "StoreLike | None",
+        *,
+        atomic: bool = False,
+        session: "Maker | None" = None,
+    ) -> "Guard":
+        if atomic:
+            from onceward.http.atomic import AtomicExchange
+            from onceward.http.sessions import Sessions
+
+            sessions = Sessions(store, session)
+            start = functools.partial(AtomicExchange, rules, sessions)
+            return cls(rules, caller, sessions.store, start, sessions)
+        if session is not None:
+            raise ConfigurationError("session is for atomic mode: add atomic=True")
+        opened = open_store(store)
+        leases = opened.part(Leases)
+
+        def leased(identity: Identity, request: Any, path: str) -> Exchange:
+            return Exchange(rules, LeasedClaim(leases, rules.policy, identity), request, path)
+
+        return cls(rules, caller, opened, leased)
+
+    def exchange(
+        self, identity: Identity, request: Any, path: str, marks: Mapping[str, Any]
+    ) -> Exchange:
+        if CLAIMED in marks and marks[CLAIMED] == (self.store, identity.id):
+            raise ConfigurationError(
+                "two IdempotencyMiddleware layers claim this request's key in one store: "
+                "remove one, or give it another name"
+            )
+        return self.start(identity, request, path)

@@ -1,0 +1,1 @@
+"""The leased middleware as a reverse proxy, for services in other languages."""

@@ -1,0 +1,175 @@
+"""Idempotency keys for any WSGI application, such as Flask."""
+
+import contextlib
+import http.client
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Unpack
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from onceward.errors import ConfigurationError
+from onceward.flow import run
+from onceward.http import environ as cgi
+from onceward.http import responses
+from onceward.http.exchange import Exchange
+from onceward.http.guard import CLAIMED, Guard
+from onceward.http.outflow import Outflow
+from onceward.http.responses import Refusal, Response
+from onceward.http.rules import HttpOptions, KeyedHead, Rules
+from onceward.http.spool import Spool
+from onceward.http.streams import Chunks, Isolated, to_the_end
+from onceward.http.wsgi_call import Call
+from onceward.keys.attempt import Attempt
+from onceward.storage.urls import StoreLike
+
+if TYPE_CHECKING:
+    from onceward.http.sessions import Maker
+
+__all__ = ["IdempotencyMiddleware"]
+
+_EXCHANGE = "onceward.exchange"
+
+
+class IdempotencyMiddleware:
+    """Run each request that has an Idempotency-Key once, and replay its response to repeats.
+
+    With `atomic=True` the key is in the transaction of `current_session()`, made by `session`
+    if that is given. `caller` is a function of the environ that returns a verified identity;
+    each caller then has keys of its own. `store` defaults to $ONCEWARD_STORE.
+    """
+
+    def __init__(
+        self,
+        app: WSGIApplication,
+        store: "StoreLike | None" = None,
+        *,
+        atomic: bool = False,
+        session: "Maker | None" = None,
+        caller: Callable[[WSGIEnvironment], Any] | None = None,
+        **options: Unpack[HttpOptions],
+    ) -> None:
+        self.app = app
+        rules = Rules(**options)
+        self._guard = guard = Guard.of(rules, caller, store, atomic=atomic, session=session)
+        self._heads = cgi.Heads(guard.rules)
+        guard.store.require_sync("use the ASGI middleware")
+        if guard.sessions and guard.sessions.store.is_async:
+            raise ConfigurationError("a WSGI handler cannot use an async driver: give a sync one")
+        if any(map(inspect.iscoroutinefunction, (caller, guard.rules.policy.on_unknown))):
+            raise ConfigurationError("under WSGI, caller and on_unknown cannot be async")
+        if flask := sys.modules.get("flask"):
+            flask.got_request_exception.connect(_note_flask_error)
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        guard = self._guard
+        is_guarded = environ["REQUEST_METHOD"].upper() in guard.rules.methods
+        try:
+            head = self._heads.read(environ) if is_guarded else None
+            body = head and _take_body(environ, guard.rules)
+        except Refusal as refusal:
+            return _answer(refusal.response, start_response)
+        if head and body:
+            return self._keyed(head, body, environ, start_response)
+        if is_guarded or guard.sessions:
+            return Isolated(self._unkeyed(environ, start_response, is_guarded))
+        return self.app(environ, start_response)
+
+    def _keyed(
+        self, head: KeyedHead, body: Spool, environ: WSGIEnvironment, start_response: StartResponse
+    ) -> Iterable[bytes]:
+        guard, method = self._guard, environ["REQUEST_METHOD"].upper()
+        raw_path = environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")
+        path = raw_path.encode("latin-1").decode("utf-8", "surrogateescape")
+        query = environ.get("QUERY_STRING", "").encode("latin-1")
+        environ["wsgi.input"] = body.reader()
+        caller = guard.caller and guard.caller(environ)
+        identity = guard.rules.identify(head, caller, method, path, query, body)
+        exchange = guard.exchange(identity, environ, path, environ)
+        environ["wsgi.input"] = body.reader()
+        environ["onceward.body"] = body  # its file lasts as long as the request
+        if instead := run(exchange.admit()):
+            return _answer(instead, start_response)
+        environ["wsgi.input"] = body.reader()  # on_unknown may have read it
+        environ[CLAIMED], environ[_EXCHANGE] = (guard.store, identity.id), exchange
+        return Isolated(to_the_end(self._handle(exchange, environ, start_response)))
+
+    def _handle(
+        self, exchange: Exchange, environ: WSGIEnvironment, start_response: StartResponse
+    ) -> Chunks:
+        call, is_settled = Call(start_response), False
+        with contextlib.ExitStack() as ending:
+            ending.callback(_forget, exchange, environ)
+            try:
+                ending.enter_context(exchange)
+                ending.callback(call.close)  # after the outcome: it runs background work
+                chunks = call.begin(self.app, environ)
+                outflow = Outflow(exchange, call.is_framed)
+                ending.callback(outflow.close)
+                for chunk in chunks:
+                    passing = outflow.take(chunk)
+                    if not outflow.is_holding:
+                        yield from call.pass_on(passing)
+                exchange.error = exchange.error or call.error
+                is_settled = True
+                instead = run(exchange.settle(call.status, call.headers, outflow.finish()))
+            except BaseException as error:
+                if is_settled or not (instead := run(exchange.raised(error))):
+                    raise
+            if instead:
+                yield from (b"", *_answer(instead, start_response))
+            else:
+                yield from call.pass_on(outflow.rest())
+
+    def _unkeyed(
+        self, environ: WSGIEnvironment, start_response: StartResponse, is_guarded: bool
+    ) -> Chunks:
+        call, sessions = Call(start_response), self._guard.sessions
+        session = sessions and sessions.for_request()
+        with contextlib.ExitStack() as ending:
+            if is_guarded:  # so that a handler works the same without a key
+                ending.enter_context(Attempt(self._guard.rules.policy.name, None, request=environ))
+            if session:
+                ending.enter_context(session)
+                ending.callback(run, session.close())
+            ending.callback(call.close)
+            chunks = call.begin(self.app, environ)
+            # Commit before the client can see an end, but not under a stream's open cursor.
+            if session and call.is_framed:
+                run(session.end(call.status))
+            yield from call.pass_on(chunks)
+            if session:
+                run(session.end(call.status))
+
+
+def _take_body(environ: WSGIEnvironment, rules: Rules) -> Spool:
+    length = cgi.declared_length(environ)
+    if environ.get("HTTP_TRANSFER_ENCODING") or length is None:
+        if environ.get("wsgi.input_terminated"):
+            length = None
+        elif length is None and environ.get("HTTP_TRANSFER_ENCODING"):
+            raise Refusal("length-required", "This server cannot read chunks: send Content-Length.")
+        else:
+            length = length or 0
+    body = cgi.spool(environ["wsgi.input"].read, length, rules)
+    environ["CONTENT_LENGTH"] = str(body.size)
+    environ.pop("HTTP_TRANSFER_ENCODING", None)
+    return body
+
+
+def _answer(response: Response, start_response: StartResponse) -> list[bytes]:
+    phrase = http.client.responses.get(response.status, "Unknown")
+    start_response(f"{response.status} {phrase}", responses.decoded(response.headers))
+    return [response.body]
+
+
+def _forget(exchange: Exchange, environ: WSGIEnvironment) -> None:
+    environ.pop(CLAIMED, None)
+    environ.pop(_EXCHANGE, None)
+    run(exchange.close())
+
+
+def _note_flask_error(_: object, exception: BaseException, **__: object) -> None:
+    """Flask makes a 500 of an exception before we can see it, and `retry_on` needs its type."""
+    if exchange := sys.modules["flask"].request.environ.get(_EXCHANGE):
+        exchange.error = exception

@@ -2,11 +2,11 @@ import os
 import platform
 import sys
 
-from benchmarks import asgi_redis, atomic_postgres, many_keys, upload_memory
+from benchmarks import asgi_redis, atomic_postgres, many_keys, outage, upload_memory, wsgi_redis
 
 BENCHMARKS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (asgi_redis, atomic_postgres, upload_memory, many_keys)
+    for module in (asgi_redis, wsgi_redis, atomic_postgres, upload_memory, many_keys, outage)
 }
 
 if strangers := set(sys.argv[1:]) - set(BENCHMARKS):

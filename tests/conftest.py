@@ -22,7 +22,12 @@ _MISSING = "Skipped: missing server: "
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="try ten times as many examples")
+    parser.addoption("--thorough", action="store_true", help="more examples and combinations")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 def pytest_configure(config):
@@ -34,6 +39,7 @@ def pytest_configure(config):
         max_examples=500 if config.getoption("--thorough") else 50,
         suppress_health_check=list(HealthCheck),
     )
+    config.addinivalue_line("markers", "thorough: runs only in make test-all")
     settings.load_profile("seeded")
     os.environ.pop("ONCEWARD_STORE", None)
 

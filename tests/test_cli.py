@@ -20,9 +20,10 @@ from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.records import Command, records_of
 from onceward.storage.urls import open_store
+from tests.shops.effects import runs
+from tests.shops.fastapishop import build
 from tests.support import stores
 from tests.support.servers import free_port
-from tests.support.shop import build, runs
 from tests.support.stores import states
 from tests.support.waiting import until
 from tests.support.web import client_of, keyed, problem_of

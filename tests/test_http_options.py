@@ -13,7 +13,8 @@ import onceward
 from onceward import RETRY, current
 from onceward.http import Response
 from onceward.http.asgi import IdempotencyMiddleware
-from tests.support.shop import build, runs
+from tests.shops.effects import runs
+from tests.shops.fastapishop import build
 from tests.support.stores import states
 from tests.support.web import client_of, keyed, problem_of, replayed
 

@@ -1,30 +1,72 @@
-"""The table of answers, against FastAPI under a real uvicorn worker."""
+"""The table of answers, for every shell under its real server."""
 
 import asyncio
+import contextlib
+import functools
+import json
 import socket
+import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
 import pytest
+import requests
 import sqlalchemy as sa
 
+from onceward.http.client import AsyncRetryTransport, RetryAdapter, RetryTransport
+from tests.shops.effects import doom, open_gate, runs
+from tests.shops.servers import serving
 from tests.support import stores
-from tests.support.shop import open_gate, runs
+from tests.support.relay import Relay
+from tests.support.servers import program
 from tests.support.waiting import PATIENCE, until
-from tests.support.web import keyed, problem_of, replayed, worker
+from tests.support.web import keyed, problem_of, replayed
 
+USUAL = """
+    asgi leased redis
+    asgi leased sqlite
+    asgi atomic sqlite
+    asgi atomic postgresql
+    asgi atomic mysql
+    asgi atomic postgresql+asyncpg
+    wsgi-threads leased redis
+    wsgi-sync-preload leased redis
+    wsgi-threads-preload atomic postgresql
+    wsgi-sync atomic mysql
+    django-wsgi leased redis
+    django-wsgi atomic sqlite
+    django-wsgi atomic mysql
+    django-asgi leased redis
+    django-asgi atomic postgresql
+    proxy leased redis
+"""
+THOROUGH = """
+    asgi leased cluster
+    asgi leased postgresql
+    asgi atomic sqlite+aiosqlite
+    wsgi-threads-preload leased cluster
+    wsgi-sync leased postgresql
+    wsgi-sync-preload leased sqlite
+    wsgi-threads atomic sqlite
+    wsgi-sync-preload atomic postgresql
+    django-wsgi atomic postgresql
+    django-asgi leased postgresql
+    django-asgi atomic sqlite
+    django-asgi atomic mysql
+    proxy leased sqlite
+"""
 SETUPS = [
-    *(f"leased {kind}" for kind in ("redis", "cluster", "sqlite", "postgresql")),
-    *(f"atomic {kind}" for kind in (*stores.SQL, "postgresql+asyncpg", "sqlite+aiosqlite")),
+    pytest.param(line.strip(), marks=marks)
+    for lines, marks in ((USUAL, ()), (THOROUGH, pytest.mark.thorough))
+    for line in lines.strip().splitlines()
 ]
 
 
 @pytest.fixture(scope="module", params=SETUPS)
 def setup(request, server, tmp_path_factory):
-    mode, kind = request.param.split()
+    shell, mode, kind = request.param.split()
     folder = tmp_path_factory.mktemp("shop")
     with stores.empty(kind, server, folder) as url:
         engine = None
@@ -33,8 +75,11 @@ def setup(request, server, tmp_path_factory):
             stores.LEDGER.create(engine)
         settings = {"store": url, "folder": str(folder), "atomic": mode == "atomic"}
         limits = {"wait": 0.5, "max_body": 3 << 20, "max_response": 2 << 20}
-        with worker(**settings, **limits) as (address, _):
-            yield SimpleNamespace(address=address, engine=engine, settings=settings, **settings)
+        another = functools.partial(serving, shell, **settings)
+        with another(**limits) as address:
+            yield SimpleNamespace(
+                shell=shell, address=address, engine=engine, another=another, **settings
+            )
 
 
 @pytest.fixture
@@ -146,6 +191,8 @@ def test_bad_keys(shop):
 def test_a_body_over_the_limit(shop):
     chunks = [bytes(1 << 20)] * 3
     assert problem_of(shop.post(content=b"".join([*chunks, b"!"]))) == (413, "body-too-large")
+    if shop.shell == "django-wsgi":  # which reads no chunked body
+        return
     assert problem_of(shop.post(content=iter([*chunks, b"!"]))) == (413, "body-too-large")
     assert shop.post(content=iter(chunks)).json()["size"] == 3 << 20
 
@@ -177,6 +224,15 @@ def test_streamed_and_oversized_responses(shop):
     assert shop.runs() == 2
 
 
+def test_a_stream_that_fails_halfway(shop):
+    with contextlib.suppress(httpx.RemoteProtocolError):
+        assert shop.post("/stream/{}?chunks=2&fail=1").status_code == 500
+    if shop.atomic:
+        assert shop.rows() == 0
+    else:
+        assert problem_of(shop.post("/stream/{}?chunks=2&fail=1")) == (500, "outcome-unknown")
+
+
 def send_raw(shop, target, length, body):
     head = f"POST {target} HTTP/1.1\r\nHost: x\r\nIdempotency-Key: {shop.order}\r\n"
     connection = socket.create_connection(("127.0.0.1", httpx.URL(shop.address).port))
@@ -192,6 +248,19 @@ def test_a_client_that_hangs_up_loses_nothing(shop):
     open_gate(shop.folder, shop.order)
     retry = until(lambda: (r := shop.post(target)).status_code != 409 and r)
     assert (replayed(retry), len(retry.content), shop.runs()) == (True, 10 << 16, 1)
+
+
+def test_a_leased_stream_flows_and_outlives_its_client(shop):
+    target = f"/stream/{shop.order}?chunks=30&halt=1"
+    with send_raw(shop, target, 0, "") as connection:
+        until(shop.runs)
+        if not shop.atomic:
+            connection.settimeout(PATIENCE)
+            assert len(connection.makefile("rb").read(60_000)) == 60_000
+    assert shop.post(target).status_code == 409
+    open_gate(shop.folder, shop.order)
+    retry = until(lambda: (r := shop.post(target)).status_code != 409 and r)
+    assert (replayed(retry), len(retry.content), shop.runs()) == (True, 30 << 16, 1)
 
 
 def test_an_upload_cut_short_claims_nothing(shop):
@@ -214,7 +283,7 @@ async def flood(addresses, orders):
 
 
 async def test_fifty_duplicates_on_two_workers_and_eighty_keys_on_one(shop):
-    with worker(**shop.settings) as (one, _), worker(**shop.settings) as (two, _):
+    with shop.another() as one, shop.another() as two:
         await flood([one, two], [f"{shop.order}-warm"] * 2)
         responses = await flood([one, two], [shop.order] * 50)
         assert {(r.status_code, r.content) for r in responses} == {(201, responses[0].content)}
@@ -227,13 +296,56 @@ async def test_fifty_duplicates_on_two_workers_and_eighty_keys_on_one(shop):
 
 
 def test_a_worker_killed_after_its_write(shop):
-    Path(shop.folder, f"{shop.order}.kill").touch()
-    with worker(**shop.settings, lease=0.3) as (doomed, process):
-        with pytest.raises(httpx.TransportError):
-            httpx.post(f"{doomed}/orders/{shop.order}", headers=keyed(shop.order), timeout=PATIENCE)
-        assert process.wait() == -9
+    doom(shop.folder, shop.order)
+    with shop.another(lease=0.3) as doomed, contextlib.suppress(httpx.TransportError):
+        last = httpx.post(f"{doomed}/orders/{shop.order}", headers=keyed(shop.order), timeout=60)
+        assert problem_of(last) == (502, "upstream-broke-off")
+    assert shop.runs() == 1
     retry = shop.post()
     if shop.atomic:
         assert (retry.status_code, shop.rows()) == (201, 1)
     else:
         assert (problem_of(retry), shop.runs()) == ((500, "outcome-unknown"), 1)
+
+
+def with_httpx(url):
+    with httpx.Client(transport=RetryTransport(delay=0.01), timeout=PATIENCE) as client:
+        return client.post(url, json={"cents": 4200}).json()
+
+
+def with_async_httpx(url):
+    async def post():
+        transport = AsyncRetryTransport(delay=0.01)
+        async with httpx.AsyncClient(transport=transport, timeout=PATIENCE) as client:
+            return (await client.post(url, json={"cents": 4200})).json()
+
+    return asyncio.run(post())
+
+
+def with_requests(url):
+    with requests.Session() as session:
+        session.trust_env = False
+        session.mount("http://", RetryAdapter(delay=0.01))
+        return session.post(url, json={"cents": 4200}, timeout=PATIENCE).json()
+
+
+def with_curl(url):
+    key = f"Idempotency-Key: {uuid.uuid4()}"
+    options = ["--silent", "--fail", "--noproxy", "*", "--retry", "3", "--retry-all-errors"]
+    body = ["--header", "Content-Type: application/json", "--data", '{"cents":4200}']
+    command = [program("curl"), *options, "--header", key, *body, url]
+    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+
+
+def test_clients_through_a_relay_that_loses_every_other_reply(shop):
+    clients = [with_httpx, with_async_httpx, with_requests] * 3 + [with_curl]
+    orders = [f"{shop.order}-{n}" for n in range(len(clients))]
+    with Relay(httpx.URL(shop.address).port) as relay:
+        relay.lose_every_other_reply()
+        receipts = {
+            post(f"http://127.0.0.1:{relay.port}/orders/{order}")["receipt"]
+            for post, order in zip(clients, orders, strict=True)
+        }
+    assert len(receipts) == relay.lost == len(orders)
+    assert {runs(shop.folder, order) for order in orders} == {1}
+    assert not shop.atomic or {stores.entries(shop.engine).count(o) for o in orders} == {1}

@@ -21,9 +21,10 @@ from onceward.http.asgi import IdempotencyMiddleware
 from onceward.keys.records import records_of
 from onceward.storage.sweep import Sweeper
 from onceward.storage.urls import open_store
+from tests.shops.effects import runs
+from tests.shops.fastapishop import build
 from tests.support import stores
 from tests.support.servers import free_port
-from tests.support.shop import build, runs
 from tests.support.stores import LEDGER, entries, states
 from tests.support.waiting import auntil, until
 from tests.support.web import client_of, keyed, problem_of, replayed

@@ -1,6 +1,7 @@
 """A TCP relay to a loopback port, which loses or holds traffic on demand."""
 
 import contextlib
+import itertools
 import socket
 import threading
 
@@ -17,6 +18,8 @@ class Relay:
         self._trap = None
         self.mode = "open"  # or "down", which drops connections, or "hung", which ignores them
         self.requests = []
+        self._losses = itertools.repeat(False)
+        self.lost = 0
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -39,6 +42,9 @@ class Relay:
         self._trap = marker, then
         self.sprung = threading.Event()
 
+    def lose_every_other_reply(self):
+        self._losses = itertools.cycle([True, False])
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
@@ -48,17 +54,20 @@ class Relay:
                     continue
                 server = socket.create_connection(("127.0.0.1", self.target))
                 self._sockets += [client, server]
-                doomed = []
+                doomed, asked = [], threading.Event()
                 for end in (client, server):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for ends in ((client, server, True), (server, client, False)):
-                    threading.Thread(target=self._pump, args=(*ends, doomed), daemon=True).start()
+                    threading.Thread(
+                        target=self._pump, args=(*ends, doomed, asked), daemon=True
+                    ).start()
 
-    def _pump(self, source, sink, is_request, doomed):
+    def _pump(self, source, sink, is_request, doomed, asked):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 if is_request:
                     self.requests.append(data)
+                    asked.set()
                     if self._trap and self._trap[0] in data:
                         doomed.append(self._trap[1])
                         self._trap = None
@@ -68,6 +77,11 @@ class Relay:
                     if self.mode == "down":
                         self.cut()
                     if self.mode != "hung":
+                        break
+                elif asked.is_set():
+                    asked.clear()
+                    if next(self._losses):
+                        self.lost += 1
                         break
                 if self.mode == "hung":  # such a connection never recovers
                     self._dead |= {source, sink}

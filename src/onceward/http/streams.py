@@ -10,11 +10,14 @@ Chunks = Generator[bytes, None, None]
 class Started:
     """A generator that has run to its first yield, which gives no bytes.
 
-    It is closed even if the server or an outer middleware drops it: a key depends on that.
+    With `run_out`, closing it runs it to its end: a client that hangs up does not stop its
+    handler. One that is dropped unclosed is only stopped, since the collector may have closed
+    the handler's generator first, which would look like a complete response.
     """
 
-    def __init__(self, chunks: Chunks) -> None:
+    def __init__(self, chunks: Chunks, *, run_out: bool) -> None:
         self._chunks = chunks
+        self._run_out = run_out
         next(self)
 
     def __iter__(self) -> Self:
@@ -24,31 +27,25 @@ class Started:
         return next(self._chunks)
 
     def close(self) -> None:
-        self._chunks.close()
+        for _ in self if self._run_out else ():
+            pass
+        self._stop()
 
-    def __del__(self) -> None:
-        self.close()
+    def _stop(self) -> None:
+        self._chunks.close()
 
 
 class Isolated(Started):
     """Runs in a context of its own, so that what it has entered stays out of the server's."""
 
-    def __init__(self, chunks: Chunks) -> None:
+    def __init__(self, chunks: Chunks, *, run_out: bool) -> None:
         self._context = contextvars.copy_context()
-        super().__init__(chunks)
+        super().__init__(chunks, run_out=run_out)
 
     def __next__(self) -> bytes:
         return self._context.run(next, self._chunks)
 
-    def close(self) -> None:
+    def _stop(self) -> None:
         self._context.run(self._chunks.close)
 
-
-def to_the_end(chunks: Chunks) -> Chunks:
-    """When this is closed, run `chunks` out: a client that hangs up does not stop its handler."""
-    try:
-        for chunk in chunks:  # noqa: UP028 - `yield from` would pass the close on
-            yield chunk
-    except GeneratorExit:
-        for _ in chunks:
-            pass
+    __del__ = _stop

@@ -18,7 +18,7 @@ from onceward.http.outflow import Outflow
 from onceward.http.responses import Refusal, Response
 from onceward.http.rules import HttpOptions, KeyedHead, Rules
 from onceward.http.spool import Spool
-from onceward.http.streams import Chunks, Isolated, to_the_end
+from onceward.http.streams import Chunks, Isolated
 from onceward.http.wsgi_call import Call
 from onceward.keys.attempt import Attempt
 from onceward.storage.urls import StoreLike
@@ -72,7 +72,7 @@ class IdempotencyMiddleware:
         if head and body:
             return self._keyed(head, body, environ, start_response)
         if is_guarded or guard.sessions:
-            return Isolated(self._unkeyed(environ, start_response, is_guarded))
+            return Isolated(self._unkeyed(environ, start_response, is_guarded), run_out=False)
         return self.app(environ, start_response)
 
     def _keyed(
@@ -92,7 +92,7 @@ class IdempotencyMiddleware:
             return _answer(instead, start_response)
         environ["wsgi.input"] = body.reader()  # on_unknown may have read it
         environ[CLAIMED], environ[_EXCHANGE] = (guard.store, identity.id), exchange
-        return Isolated(to_the_end(self._handle(exchange, environ, start_response)))
+        return Isolated(self._handle(exchange, environ, start_response), run_out=True)
 
     def _handle(
         self, exchange: Exchange, environ: WSGIEnvironment, start_response: StartResponse

@@ -132,10 +132,21 @@ async def _await(job: Job[Any], timeout: float) -> bool:
     return job.done()
 
 
-async def uncancelled(work: Coroutine[Any, Any, T]) -> T:
-    """Await `work` as if in this task, but where this task's cancellation does not reach it."""
+async def uncancelled(
+    work: Coroutine[Any, Any, T], discard: Callable[[T], Coroutine[Any, Any, None]]
+) -> T:
+    """Await `work` as if in this task, but hold back a cancellation until it has ended.
+
+    Its result then goes to `discard`.
+    """
     context = contextvars.copy_context()
-    result = await to_the_end(in_task(work, context))
+    task = in_task(work, context)
+    try:
+        result = await to_the_end(task)
+    except asyncio.CancelledError:
+        if not (task.cancelled() or task.exception()):
+            await to_the_end(in_task(discard(task.result()), context))
+        raise
     for variable, value in context.items():
         variable.set(value)
     return result

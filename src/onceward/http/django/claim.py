@@ -36,6 +36,7 @@ class DjangoClaim(CommittingClaim):
         self._line = contextlib.ExitStack()
         self._held = contextlib.ExitStack()  # the place in line, then the transaction
         self._view = contextlib.ExitStack()
+        self._driver: object = None
         self._is_committed = False
         self.may_drop_writes = False
         self.after_commit: Callable[[], None] = lambda: None  # before the view's on_commit
@@ -65,12 +66,13 @@ class DjangoClaim(CommittingClaim):
     def _outlast(self, work: Callable[[], Record | None]) -> Flow[Record | None]:
         def attempt() -> Flow[Record | None]:
             yield from ()
+            self._driver = None
             try:
                 with self._as_sqlalchemy():
                     return work()
             except exc.DBAPIError as error:
                 # A kept connection may have died while idle.
-                error.connection_invalidated = self._close_if_dead()
+                error.connection_invalidated = bool(self._driver) and self._close_if_dead()
                 raise
 
         dialect, deadline = self.database.engine.dialect, time.monotonic() + TIMEOUT
@@ -78,6 +80,7 @@ class DjangoClaim(CommittingClaim):
 
     def _connect(self) -> Connection:
         connection = self.database.borrow(self.wrapper)
+        self._driver = self.wrapper.connection
         if not schema.is_ensured(connection):
             with transaction.atomic(self.wrapper.alias):  # on SQLite it makes them right here
                 schema.ensure(connection)
@@ -148,7 +151,9 @@ class DjangoClaim(CommittingClaim):
 
     def _close_if_dead(self) -> bool:
         wrapper = self.wrapper
-        if wrapper.connection is not None and wrapper.is_usable():
+        if wrapper.connection is not self._driver:  # Django has replaced it already
+            return True
+        if wrapper.is_usable():
             return False
         if not wrapper.in_atomic_block:
             with contextlib.suppress(db.Error):

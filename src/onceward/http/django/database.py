@@ -78,7 +78,7 @@ class Database(Store):
 
     def _spare(self) -> Any:
         """A short-lived connection, for making our tables and for the sweep."""
-        wrapper: Any = connections[self._alias].copy()
+        wrapper: Any = connections.create_connection(self._alias).copy()
         for option in ("pool", "isolation_level"):
             wrapper.settings_dict["OPTIONS"].pop(option, None)
         wrapper.ensure_connection()

@@ -91,7 +91,7 @@ class IdempotencyMiddleware:
         # A transaction belongs to one thread, to which Django brings all of a request's queries.
         flow = self._keyed(request, head)
         work = sync_to_async(run)(flow) if self._is_atomic else arun(flow)
-        return await jobs.uncancelled(work)
+        return await jobs.uncancelled(work, streaming.run_out)
 
     def _keyed(self, request: HttpRequest, head: KeyedHead) -> Flow[HttpResponseBase]:
         try:

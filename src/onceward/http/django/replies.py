@@ -7,7 +7,7 @@ from typing import Any
 from asgiref.sync import async_to_sync
 from django.http import HttpResponse, HttpResponseBase
 
-from onceward.flow import Flow, Step
+from onceward.flow import Flow
 from onceward.http import responses
 from onceward.http.django.streaming import Stream
 from onceward.http.exchange import Exchange
@@ -32,9 +32,9 @@ def settling(exchange: Exchange, response: Any) -> Flow[HttpResponseBase]:
     if not response.streaming:
         return _at_once(response, settle(response.content))
     outflow = Outflow(exchange, responses.is_framed(status, headers))
-    source = response.streaming_content
     if not exchange.holds_whole_response:
-        return _as_it_streams(response, Stream(exchange, outflow, settle, source))
+        return _as_it_streams(response, Stream(exchange, outflow, settle, response))
+    source = response.streaming_content
     if response.is_async:
         async_to_sync(_hold)(outflow, source)
     else:
@@ -56,10 +56,7 @@ async def _awaited(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
 
 
 def _as_it_streams(response: Any, stream: Stream) -> Flow[HttpResponseBase]:
-    if response.is_async:
-        response.streaming_content = yield Step(stream.awaited_elsewhere, stream.awaited)
-    else:
-        response.streaming_content = stream.blocking()
+    yield from stream.attach()
     return response  # type: ignore[no-any-return]
 
 

@@ -1,16 +1,18 @@
 """Streaming responses, whose code runs after the middleware has returned."""
 
-import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
-from onceward.flow import Flow, arun, run
+from asgiref.sync import sync_to_async
+
+from onceward.flow import Flow, Step, arun, run
+from onceward.http.django.pump import Pump
 from onceward.http.exchange import Exchange
 from onceward.http.outflow import Outflow
-from onceward.http.streams import Chunks, Started, to_the_end
+from onceward.http.streams import Chunks, Started
 from onceward.keys.attempt import Attempt
-from onceward.storage import jobs
 
 
 def keep_current(attempt: Attempt, response: Any) -> None:
@@ -40,6 +42,15 @@ async def _each_awaited_within(
         yield chunk
 
 
+async def run_out(response: Any) -> None:
+    """Read a response that Django will not, because its client has left."""
+    if response.streaming and response.is_async:
+        async for _ in response.streaming_content:
+            pass
+    elif response.streaming:
+        await sync_to_async(lambda: deque(response.streaming_content, 0))()
+
+
 class Stream:
     """A leased request's body, which is settled at its end, whoever is listening."""
 
@@ -48,73 +59,64 @@ class Stream:
         exchange: Exchange,
         outflow: Outflow,
         settle: Callable[[bytes | None], Flow[object]],
-        source: Any,
+        response: Any,
     ) -> None:
         self._exchange = exchange
         self._outflow = outflow
         self._settle = settle
-        self._source = source
-        self._is_heard = True
-        self._handed: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._response = response
+        self._source = response.streaming_content
+        # At a hang-up Django would close the view's generator, which then looks finished.
+        self._closers, response._resource_closers = response._resource_closers, []
 
-    def blocking(self) -> Iterable[bytes]:
-        return Started(to_the_end(self._chunks()))
-
-    async def awaited(self) -> AsyncIterator[bytes]:
-        chunks = self._listen()
-        await anext(chunks)  # so that the loop closes it, if Django never does
-        return chunks
-
-    def awaited_elsewhere(self) -> AsyncIterator[bytes]:
-        """For a blocking server, which reads it on a loop that is not there yet."""
-        return self._awaited_chunks()
+    def attach(self) -> Flow[None]:
+        response = self._response
+        if response.is_async:
+            response.streaming_content = yield Step(self._for_a_later_loop, self._for_this_loop)
+        else:
+            response.streaming_content = Started(self._chunks(), run_out=True)
 
     def _chunks(self) -> Chunks:
-        yield b""
-        try:
-            for chunk in _each_within(self._exchange, self._source):
-                yield from self._outflow.take(chunk)
-        except BaseException as error:
-            run(self._exchange.raised(error))
-            raise
-        run(self._settle(self._outflow.finish()))
-        yield from self._outflow.rest()
+        with self._closing():
+            try:
+                yield b""
+                for chunk in _each_within(self._exchange, self._source):
+                    yield from self._outflow.take(chunk)
+            except BaseException as error:
+                run(self._exchange.raised(error))
+                raise
+            run(self._settle(self._outflow.finish()))
+            yield from self._outflow.rest()
 
     async def _awaited_chunks(self) -> AsyncIterator[bytes]:
-        try:
-            async for chunk in _each_awaited_within(self._exchange, self._source):
-                for piece in self._outflow.take(chunk):
-                    yield piece
-        except BaseException as error:
-            await arun(self._exchange.raised(error))
-            raise
-        await arun(self._settle(self._outflow.finish()))
-        for piece in self._outflow.rest():
-            yield piece
+        with self._closing():
+            try:
+                yield b""
+                async for chunk in _each_awaited_within(self._exchange, self._source):
+                    for piece in self._outflow.take(chunk):
+                        yield piece
+            except BaseException as error:
+                await arun(self._exchange.raised(error))
+                raise
+            await arun(self._settle(self._outflow.finish()))
+            for piece in self._outflow.rest():
+                yield piece
 
-    async def _listen(self) -> AsyncGenerator[bytes, None]:
-        """The view's generator runs in a task of its own, which a hang-up does not cancel."""
-        pump = None
-        try:
-            yield b""
-            pump = jobs.in_task(self._pump())
-            while (chunk := await self._handed.get()) is not None:
-                try:
-                    yield chunk
-                finally:
-                    self._handed.task_done()
-        finally:
-            self._is_heard = False
-            with contextlib.suppress(asyncio.QueueEmpty):
-                self._handed.get_nowait()
-                self._handed.task_done()
-            await jobs.to_the_end(pump or jobs.in_task(self._pump()))
+    def _for_a_later_loop(self) -> AsyncIterator[bytes]:
+        """Under WSGI, Django reads an async stream whole, on a loop of its own."""
+        return self._awaited_chunks()
 
-    async def _pump(self) -> None:
+    async def _for_this_loop(self) -> AsyncIterator[bytes]:
+        chunks = self._awaited_chunks()
+        await anext(chunks)  # so that the loop closes it, if it is dropped
+        return Pump(chunks)
+
+    @contextlib.contextmanager
+    def _closing(self) -> Iterator[None]:
         try:
-            async for chunk in self._awaited_chunks():
-                if self._is_heard:
-                    self._handed.put_nowait(chunk)
-                    await self._handed.join()
+            yield
         finally:
-            self._handed.put_nowait(None)
+            self._outflow.close()
+            for close in self._closers:
+                with contextlib.suppress(Exception):  # as Django does
+                    close()

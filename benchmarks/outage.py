@@ -13,8 +13,8 @@ from onceward.flow import Step
 from onceward.http.client.decisions import Delivery, Retrier, Wire
 
 CLIENTS = 1000
-REQUESTS_A_SECOND = 2  # from each client, at random times
-DOWN, UP, END = 5.0, 15.0, 40.0
+REQUESTS_A_SECOND = 2  # from each client, in steady traffic
+DOWN, UP, END = 2.0, 12.0, 25.0
 REPLY_TAKES = 0.005
 BIN = 0.1
 SHARED = {"attempts": 10, "delay": 0.2}
@@ -54,13 +54,29 @@ class SimulatedWire(Wire):
         raise AssertionError("these responses have no body")
 
 
-def simulate(options):
+def steady(chance):
+    now = 0.0
+    while (now := now + chance.expovariate(REQUESTS_A_SECOND)) < END:
+        yield now
+
+
+def together(_):
+    return [DOWN]
+
+
+TRAFFIC = {
+    "Two requests a second from each client": steady,
+    "One request from each client, all cut off together": together,
+}
+
+
+def simulate(options, traffic):
     """The clients' real decisions. Returns the requests in each bin, and each final status."""
     random.seed(1)
     arrivals, order, events = random.Random(2), itertools.count(), []
     for _ in range(CLIENTS):
-        retrier, now = Retrier(**SHARED, **options), 0.0
-        while (now := now + arrivals.expovariate(REQUESTS_A_SECOND)) < END:
+        retrier = Retrier(**SHARED, **options)
+        for now in traffic(arrivals):
             delivery = Delivery(retrier, SimulatedWire())
             events.append((now, next(order), delivery, delivery.begin(), None))
     heapq.heapify(events)
@@ -74,7 +90,7 @@ def simulate(options):
             endings[stop.value.status_code] += 1
             continue
         if step.sync == "send":
-            load[int(now / BIN)] += 1
+            load[int(now / BIN + 1e-6)] += 1
             now, outcome = now + REPLY_TAKES, Message(503 if DOWN <= now < UP else 201)
         else:
             now, outcome = now + sum(step.args), None
@@ -82,27 +98,22 @@ def simulate(options):
     return [load[n] / BIN for n in range(round(END / BIN))], endings
 
 
-def draw(loads, target):
-    figure = Figure(figsize=(8, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.axvspan(DOWN, UP, color="0.93", label="the server answers 503")
-    for name, load in loads.items():
-        axes.plot([n * BIN for n in range(len(load))], load, label=name, linewidth=1.3)
-    axes.set(xlabel="seconds", ylabel="requests a second at the server", xlim=(0, END), ylim=0)
-    axes.yaxis.set_major_formatter("{x:,.0f}")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(target, dpi=110, metadata={"Software": None})
-
-
 def main():
-    usual, loads, rows = CLIENTS * REQUESTS_A_SECOND, {}, []
-    for name, options in POLICIES.items():
-        loads[name], endings = simulate(options)
-        load, up = loads[name], round(UP / BIN)
-        ratios = (max(load), sum(load[up - 10 : up]) / 10, sum(load[up : up + 10]) / 10)
-        extra = sum(load) * BIN - endings.total()
-        rows.append([name, *(f"{r / usual:.1f}" for r in ratios), extra, float(endings[503])])
-    head = ["peak", "last second down", "first second up", "retries", "requests given up"]
-    print_table(["", *head], rows)
-    draw(loads, CHART)
+    figure, rows = Figure(figsize=(8, 6.5), layout="constrained"), {name: [] for name in POLICIES}
+    up = round(UP / BIN)
+    for axes, (title, traffic) in zip(figure.subplots(2), TRAFFIC.items(), strict=True):
+        axes.axvspan(DOWN, UP, color="0.93", label="the server answers 503")
+        for name, options in POLICIES.items():
+            load, endings = simulate(options, traffic)
+            axes.plot([n * BIN for n in range(len(load))], load, label=name, linewidth=1.2)
+            rows[name] += [max(load[up:]), float(endings[503])]
+            if traffic is steady:
+                rows[name].insert(0, sum(load[round(DOWN / BIN) : up]) * BIN / (UP - DOWN))
+        axes.set(title=title, ylabel="requests a second", xlim=(0, END), ylim=0)
+        axes.yaxis.set_major_formatter("{x:,.0f}")
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.set(xlabel="seconds")
+    figure.axes[0].legend(frameon=False)
+    figure.savefig(CHART, dpi=110, metadata={"Software": None})
+    head = ["steady: mean while down", "peak once up", "given up", "together: peak once up"]
+    print_table(["", *head, "given up"], [[name, *row] for name, row in rows.items()])

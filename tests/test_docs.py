@@ -13,6 +13,9 @@ from typer.testing import CliRunner
 
 from onceward import idempotent
 from onceward.cli import app
+from tests.shops.servers import running
+from tests.support.scripted import LOST, Scripted, reply
+from tests.support.servers import free_port, program
 from tests.support.stores import states
 
 ROOT = Path(__file__).parent.parent
@@ -23,10 +26,38 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+DJANGO = ROOT / "docs/django.md"
+PROGRAMS = [page for page in PAGES if blocks(page, "python") and page != DJANGO]
+
+
+@pytest.mark.parametrize("page", PROGRAMS, ids=lambda page: page.name)
 def test_each_pages_python_runs_as_one_program(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
-    assert subprocess.run([sys.executable, "page.py"], cwd=tmp_path).returncode == 0
+    with Scripted() as api:  # which loses each request's first reply
+        api.usual = lambda request: LOST if api.keys.count(request.key) == 1 else reply(201, b"{}")
+        source = "\n".join(blocks(page, "python")).replace("http://localhost:8000", api.url)
+        (tmp_path / "page.py").write_text(source)
+        assert subprocess.run([sys.executable, "page.py"], cwd=tmp_path).returncode == 0
+    assert all(api.keys.count(key) > 1 for key in api.keys)
+
+
+def test_the_django_page_works_in_a_new_project(tmp_path):
+    subprocess.run([sys.executable, "-m", "django", "startproject", "shop", tmp_path], check=True)
+    for block in blocks(DJANGO, "python"):  # each starts with the name of its file
+        with open(tmp_path / block.split()[1], "a") as file:
+            file.write(block)
+    ran = subprocess.run([sys.executable, "manage.py", "test"], cwd=tmp_path, capture_output=True)
+    assert (ran.returncode, b"Ran 1 test" in ran.stderr) == (0, True), ran.stderr
+
+
+def test_the_proxy_page(tmp_path, stack):
+    service, port = stack.enter_context(Scripted()), free_port()
+    start, send = (shlex.split(block) for block in blocks(ROOT / "docs/proxy.md", "sh"))
+    start = [word.replace("http://127.0.0.1:3000", service.url) for word in start]
+    start = [word.replace("8700", str(port)) for word in start]
+    stack.enter_context(running(*start, cwd=tmp_path, stdout=subprocess.PIPE)).stdout.readline()
+    send = [program("curl"), *(word.replace("8700", str(port)) for word in send[1:])]
+    assert [subprocess.check_output([*send, "--noproxy", "*"]) for _ in range(2)] == [b"ok"] * 2
+    assert len(service.requests) == 1
 
 
 def test_the_readme_shows_the_demos_api_and_it_charges_once(tmp_path, stack):
@@ -64,5 +95,6 @@ def test_the_commands_run(new_store):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
+        text = (page.parent / path).read_text(errors="replace")
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert not anchor or anchor in [title.lower().replace(" ", "-") for title in headings]

@@ -335,7 +335,7 @@ async def test_the_budget_with_many_requests_at_once(is_down):
     async with httpx.AsyncClient(transport=transport) as client:
         responses = await asyncio.gather(*(client.post("http://shop.test") for _ in range(300)))
     assert {response.status_code for response in responses} == {503 if is_down else 200}
-    assert len(keys) == (350 if is_down else 600)
+    assert len(keys) == (330 if is_down else 600)
 
 
 def test_inside_retrying_the_outer_retry_repeats_no_key(make, peer):

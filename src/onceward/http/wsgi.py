@@ -82,44 +82,48 @@ class IdempotencyMiddleware:
         raw_path = environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")
         path = raw_path.encode("latin-1").decode("utf-8", "surrogateescape")
         query = environ.get("QUERY_STRING", "").encode("latin-1")
+        environ["onceward.body"] = body  # its file lasts as long as the request
+        # Rewound for each who may read it: `caller`, `on_unknown` and the application.
         environ["wsgi.input"] = body.reader()
         caller = guard.caller and guard.caller(environ)
         identity = guard.rules.identify(head, caller, method, path, query, body)
         exchange = guard.exchange(identity, environ, path, environ)
         environ["wsgi.input"] = body.reader()
-        environ["onceward.body"] = body  # its file lasts as long as the request
         if instead := run(exchange.admit()):
             return _answer(instead, start_response)
-        environ["wsgi.input"] = body.reader()  # on_unknown may have read it
+        environ["wsgi.input"] = body.reader()
         environ[CLAIMED], environ[_EXCHANGE] = (guard.store, identity.id), exchange
         return Isolated(self._handle(exchange, environ, start_response), run_out=True)
 
     def _handle(
         self, exchange: Exchange, environ: WSGIEnvironment, start_response: StartResponse
     ) -> Chunks:
-        call, is_settled = Call(start_response), False
-        with contextlib.ExitStack() as ending:
-            ending.callback(_forget, exchange, environ)
-            try:
-                ending.enter_context(exchange)
-                ending.callback(call.close)  # after the outcome: it runs background work
-                chunks = call.begin(self.app, environ)
-                outflow = Outflow(exchange, call.is_framed)
-                ending.callback(outflow.close)
-                for chunk in chunks:
-                    passing = outflow.take(chunk)
-                    if not outflow.is_holding:
-                        yield from call.pass_on(passing)
-                exchange.error = exchange.error or call.error
-                is_settled = True
-                instead = run(exchange.settle(call.status, call.headers, outflow.finish()))
-            except BaseException as error:
-                if is_settled or not (instead := run(exchange.raised(error))):
-                    raise
-            if instead:
-                yield from (b"", *_answer(instead, start_response))
-            else:
-                yield from call.pass_on(outflow.rest())
+        call = Call(start_response)
+        try:
+            with exchange, call:  # closed after the outcome, since that runs background work
+                try:
+                    chunks = call.begin(self.app, environ)
+                    outflow = Outflow(exchange, call.is_framed)
+                    for chunk in chunks:
+                        passing = outflow.take(chunk)
+                        if not outflow.is_holding:
+                            yield from call.pass_on(passing)
+                    exchange.error = exchange.error or call.error
+                    ending = exchange.settle(call.status, call.headers, outflow.finish())
+                except BaseException as error:
+                    if not (instead := run(exchange.raised(error))):
+                        raise
+                else:
+                    instead = run(ending)
+                if instead:
+                    yield from (b"", *_answer(instead, start_response))
+                else:
+                    yield from call.pass_on(outflow.rest())
+        finally:
+            environ.pop(CLAIMED, None)
+            environ.pop(_EXCHANGE, None)
+            if self._guard.sessions:
+                run(exchange.close())
 
     def _unkeyed(
         self, environ: WSGIEnvironment, start_response: StartResponse, is_guarded: bool
@@ -132,7 +136,7 @@ class IdempotencyMiddleware:
             if session:
                 ending.enter_context(session)
                 ending.callback(run, session.close())
-            ending.callback(call.close)
+            ending.enter_context(call)
             chunks = call.begin(self.app, environ)
             # Commit before the client can see an end, but not under a stream's open cursor.
             if session and call.is_framed:
@@ -161,12 +165,6 @@ def _answer(response: Response, start_response: StartResponse) -> list[bytes]:
     phrase = http.client.responses.get(response.status, "Unknown")
     start_response(f"{response.status} {phrase}", responses.decoded(response.headers))
     return [response.body]
-
-
-def _forget(exchange: Exchange, environ: WSGIEnvironment) -> None:
-    environ.pop(CLAIMED, None)
-    environ.pop(_EXCHANGE, None)
-    run(exchange.close())
 
 
 def _note_flask_error(_: object, exception: BaseException, **__: object) -> None:

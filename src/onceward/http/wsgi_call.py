@@ -43,7 +43,10 @@ class Call:
             yield b""  # which `Isolated` takes
         yield from chunks
 
-    def close(self) -> None:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
         if hasattr(self._result, "close"):
             self._result.close()
 

@@ -4,7 +4,7 @@ import threading
 
 from onceward.errors import ConfigurationError
 
-USUAL_SIZE = 50
+USUAL_SIZE = 30
 _EARNED_BY_A_SUCCESS = 0.2
 
 _lock = threading.Lock()  # one for all, so that a client can be pickled

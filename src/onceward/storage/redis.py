@@ -25,8 +25,9 @@ from onceward.storage.scoped import PerLoop, PerProcess
 
 if TYPE_CHECKING:
     from onceward.storage.redis_pipe import Pipe
+    from onceward.storage.redis_sockets import Sockets
 
-    Link = ClientLink | Pipe
+    Link = ClientLink | Pipe | Sockets
 
 T = TypeVar("T")
 Evaluator = Callable[[bytes, bytes], Any]
@@ -75,6 +76,7 @@ class RedisStore(Store):
         self.eviction_checked = bool(self._url and self._url.allow_eviction)
         self.mapped = not self.cluster
         self._link = PerProcess(lambda: ClientLink(connect))
+        self._sockets = PerProcess(self._make_sockets)
         self._aside = PerProcess(lambda: ClientLink(connect_aside))
         self._threads = PerProcess(lambda: jobs.Turnstile(_MOST_THREADS))
         self._loop_link = PerLoop(self._make_loop_link, lambda link: link.aclose())
@@ -150,6 +152,8 @@ class RedisStore(Store):
         """Describe a script's error."""
         if self._url and not self.cluster and "READONLY" in message:
             # A failover has made this server a replica, and the address now leads elsewhere.
+            if sockets := self._sockets.get():
+                sockets.disconnect()
             for link in (self._link.get(), self._aside.get()):
                 link.client.connection_pool.disconnect(inuse_connections=False)
             with contextlib.suppress(RuntimeError):  # no event loop here
@@ -190,8 +194,8 @@ class RedisStore(Store):
         try:
             try:
                 return (yield from work())
-            except redis.ConnectionError:
-                if time.monotonic() > began + _RESEND_WITHIN:
+            except redis.ConnectionError as error:
+                if not _is_stale(error, began):
                     raise
             return (yield from work())
         except _FAILURES as error:
@@ -224,12 +228,21 @@ class RedisStore(Store):
 
     def _evaluate_now(self, script: Script, key: bytes, argument: bytes) -> Any:
         items = [(key, argument)]
-        if self._url and not self.cluster:  # its socket's time-outs are deadline enough
-            return run(self._resending(lambda: self._evaluate(self._link.get(), script, items)))[0]
-        return run(self.evaluate_all(script, items))[0]
+        if not (sockets := self._sockets.get()):
+            return run(self.evaluate_all(script, items))[0]
+        # A socket's time-outs are deadline enough. The usual case takes the short way.
+        began = time.monotonic()
+        try:
+            reply = sockets.ask((b"EVALSHA", script.sha, 1, key, argument))
+            if type(reply) is list:
+                return reply[0]
+        except _FAILURES as error:
+            if not _is_stale(error, began):
+                raise self.unavailable(error) from None
+        return run(self._resending(lambda: self._evaluate(sockets, script, items)))[0]
 
     def _send_batch(self, script: Script, link: "Link", batcher: Batcher, batch: Batch) -> None:
-        wire = None if isinstance(link, ClientLink) else link.wire
+        wire = getattr(link, "wire", None)
         if not wire:
             return self._send_with_care(script, link, batcher, batch)
 
@@ -241,7 +254,8 @@ class RedisStore(Store):
 
         batch.abort = wire.transport.abort
         command = (b"EVALSHA", script.sha, len(batch.keys), *batch.keys, *batch.arguments)
-        return wire.request(command, on_reply)
+        wire.request(command, on_reply)
+        return None
 
     def _send_with_care(self, script: Script, link: "Link", batcher: Batcher, batch: Batch) -> None:
         """Send from a task, which can connect, load the script and try again."""
@@ -264,13 +278,24 @@ class RedisStore(Store):
     def _batch_link(self) -> "Link":
         return self._loop_link.get() if self._url else self._link.get()
 
-    def _make_loop_link(self) -> "Link":
+    def _make_sockets(self) -> "Sockets | None":
+        if not (self._url and HIREDIS_AVAILABLE) or self.cluster:
+            return None
+        from onceward.storage.redis_sockets import Sockets
+
+        return Sockets(self._url.settings())
+
+    def _make_loop_link(self) -> "ClientLink | Pipe":
         assert self._url
         if self.cluster or not HIREDIS_AVAILABLE:
             return ClientLink(self._url.async_client)
         from onceward.storage.redis_pipe import Pipe
 
         return Pipe(self._url.settings())
+
+
+def _is_stale(error: Exception, began: float) -> bool:
+    return isinstance(error, redis.ConnectionError) and time.monotonic() <= began + _RESEND_WITHIN
 
 
 def _twin(client: redis.Redis) -> redis.Redis:

@@ -5,6 +5,7 @@ a call costs. Here a command leaves in its caller's turn, and a reply is handed 
 """
 
 import asyncio
+import ssl
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -21,11 +22,30 @@ def _error(message: str) -> Exception:
     return (NoScriptError if message.startswith("NOSCRIPT") else redis.ResponseError)(message)
 
 
+def new_reader() -> hiredis.Reader:
+    return hiredis.Reader(replyError=_error, protocolError=redis.InvalidResponse)
+
+
+def tls_of(settings: Any) -> ssl.SSLContext | None:
+    return settings.ssl_context.get() if hasattr(settings, "ssl_context") else None
+
+
+def greeting(to: Any) -> list[RawCommand]:
+    """What a new connection sends first."""
+    login = (to.username, to.password or "") if to.username else (to.password,)
+    commands = (
+        (to.username or to.password, ("AUTH", *login)),
+        (to.db, ("SELECT", to.db)),
+        (to.client_name, ("CLIENT", "SETNAME", to.client_name)),
+    )
+    return [command for wanted, command in commands if wanted]
+
+
 class _Wire(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
-        self._reader = hiredis.Reader(replyError=_error, protocolError=redis.InvalidResponse)
+        self._reader = new_reader()
         self._waiting: deque[Callable[[Any], None]] = deque()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -83,17 +103,11 @@ class Pipe:
 
     async def _connect(self) -> _Wire:
         to = self._settings
-        tls = to.ssl_context.get() if hasattr(to, "ssl_context") else None
         _, wire = await asyncio.get_running_loop().create_connection(
-            _Wire, to.host, to.port, ssl=tls
+            _Wire, to.host, to.port, ssl=tls_of(to)
         )
-        login = (to.username, to.password or "") if to.username else (to.password,)
-        for wanted, command in (
-            (to.username or to.password, ("AUTH", *login)),
-            (to.db, ("SELECT", to.db)),
-            (to.client_name, ("CLIENT", "SETNAME", to.client_name)),
-        ):
-            if wanted and isinstance(reply := await wire.ask(command), Exception):
+        for command in greeting(to):
+            if isinstance(reply := await wire.ask(command), Exception):
                 wire.transport.abort()
                 raise reply
         return wire

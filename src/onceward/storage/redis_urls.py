@@ -79,5 +79,5 @@ class RedisUrl:
 
     def settings(self) -> Any:
         """An unconnected connection, which holds the URL as redis-py reads it."""
-        pool: Any = redis.asyncio.ConnectionPool.from_url(self.url)
+        pool: Any = redis.asyncio.ConnectionPool.from_url(self.url, **_BLOCKING)
         return pool.make_connection()

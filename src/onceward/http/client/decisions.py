@@ -33,7 +33,7 @@ class ClientOptions(RetryOptions, total=False):
     new_key: Callable[[], object]
     """Makes a request's key: a random UUID."""
     budget: int | None
-    """How many retries may fail before this client stops retrying: 50. None for no limit."""
+    """How many retries may fail before this client stops retrying: 30. None for no limit."""
     methods: Iterable[str]
     """The methods that get a key: POST and PATCH."""
     header: str

@@ -35,6 +35,7 @@ test: .venv/ready servers
 	.venv/bin/pytest -n 3 --dist worksteal -q
 
 test-all: .venv/ready servers
+	@sh scripts/install-opensearch || true
 	.venv/bin/pytest -n 3 --dist worksteal -q --thorough
 
 lint: .venv/ready

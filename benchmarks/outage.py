@@ -33,7 +33,7 @@ class Message:
     method, url = "POST", "http://shop.test/orders"
 
     def __init__(self, status_code=None):
-        self.status_code, self.headers = status_code, {}
+        self.status_code, self.headers, self.extensions = status_code, {}, {}
 
 
 class SimulatedWire(Wire):
@@ -42,7 +42,7 @@ class SimulatedWire(Wire):
     body, errors = b"", ()
 
     def __init__(self):
-        self.request, self.mark = Message(), {}
+        self.request = Message()
 
     def send(self, limit):
         return Step("send", None)

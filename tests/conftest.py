@@ -17,6 +17,7 @@ _SERVERS = {
     "mysql": servers.MariaDb,
     "redis": servers.Redis,
     "cluster": servers.RedisCluster,
+    "opensearch": servers.OpenSearch,
 }
 _MISSING = "Skipped: missing server: "
 
@@ -57,10 +58,9 @@ def pytest_terminal_summary(terminalreporter):
     reasons = [report.longrepr[2] for report in terminalreporter.stats.get("skipped", [])]
     missing = [reason.removeprefix(_MISSING) for reason in reasons if reason.startswith(_MISSING)]
     if missing:
-        packages = " ".join(sorted(set(missing)))
-        terminalreporter.write_line(
-            f"Skipped {len(missing)} tests that need a server: sudo apt-get install {packages}"
-        )
+        packages = " ".join(sorted(set(missing) - {"opensearch"}))
+        remedy = f"sudo apt-get install {packages}" if packages else "scripts/install-opensearch"
+        terminalreporter.write_line(f"Skipped {len(missing)} tests that need a server: {remedy}")
 
 
 def started(stack, server):

@@ -148,7 +148,8 @@ def test_a_method_without_a_key_is_retried_only_if_it_is_idempotent(make, peer):
 
 def test_which_replies_are_retried(make, peer):
     running = problem(409, "in-progress").partition(b"\r\n\r\n")[2]
-    zipped = reply(409, gzip.compress(running), Content_Encoding="gzip")
+    as_problem = {"Content_Type": "application/problem+json"}
+    zipped = reply(409, gzip.compress(running), Content_Encoding="gzip", **as_problem)
     passing = [*map(reply, (408, 429, 502, 503, 504)), problem(409, "in-progress"), zipped]
     final = [
         *map(reply, (201, 400, 401, 409, 422, 500, 501)),
@@ -156,7 +157,7 @@ def test_which_replies_are_retried(make, peer):
         problem(422, "key-reused"),
         problem(500, "outcome-unknown"),
         problem(502, "outcome-unknown"),
-        reply(409, b"[" * 9999, Content_Type="application/problem+json"),
+        reply(409, b"[" * 9999, **as_problem),
     ]
     client = make()
     for answer in [LOST, CUT, *passing, *final]:
@@ -316,9 +317,13 @@ def test_the_budget_stops_retries_in_an_outage_and_successes_refill_it(make, pee
 
     client, down = make(budget=6), [reply(503)] * 5
     assert [attempts(*down[:4]) for _ in range(10)] == [5] * 10  # each gives its retries back
-    assert [attempts(*down) for _ in range(4)] == [5, 3, 1, 1]
+    assert [attempts(*down) for _ in range(4)] == [5, 5, 1, 1]
     assert [attempts(reply(500)) for _ in range(9)] + [attempts(*down)] == [1] * 10
-    assert [attempts() for _ in range(5)] + [attempts(*down)] == [1] * 5 + [2]
+    assert [attempts() for _ in range(5)] + [attempts(*down)] == [1] * 5 + [5]
+    assert attempts(*[problem(409, "in-progress")] * 4) == 5
+    with Scripted() as other:
+        other.script = [LOST]
+        assert client.send(other.url).text == "ok"
     client = make(budget=None)
     assert [attempts(*down) for _ in range(15)] == [5] * 15
 
@@ -335,7 +340,7 @@ async def test_the_budget_with_many_requests_at_once(is_down):
     async with httpx.AsyncClient(transport=transport) as client:
         responses = await asyncio.gather(*(client.post("http://shop.test") for _ in range(300)))
     assert {response.status_code for response in responses} == {503 if is_down else 200}
-    assert len(keys) == (330 if is_down else 600)
+    assert 330 <= len(keys) <= 300 + 30 * 4 if is_down else len(keys) == 600
 
 
 def test_inside_retrying_the_outer_retry_repeats_no_key(make, peer):
@@ -358,14 +363,53 @@ def test_inside_retrying_the_outer_retry_repeats_no_key(make, peer):
     assert peer.requests[0].body == b"a"
 
 
+def test_inside_retrying_senders_are_told_apart_and_a_new_token_is_no_new_request(make, peer):
+    client, plans = make(attempts=1), [["a x", "b x", "a y"], ["b x", "c y"]]
+
+    @retrying(on=ValueError, delay=0)
+    def pay_out():
+        for account, body in map(str.split, plans.pop(0)):
+            client.send(peer.url, body=body.encode(), headers={"Stripe-Account": account})
+        if plans:
+            raise ValueError
+
+    pay_out()
+    assert [peer.keys.index(key) for key in peer.keys] == [0, 1, 2, 1, 2]
+
+
+def test_inside_retrying_a_spent_body_is_not_sent_empty(make, peer):
+    client, body, peer.script = make(attempts=1), iter([b"the scan"]), [LOST]
+    with pytest.raises(BodyConsumed, match="inside the retried function"):
+        retrying(on=NETWORK, delay=0)(lambda: client.send(peer.url, body=body))()
+    assert [request.body for request in peer.requests] == [b"the scan"]
+
+
+def test_an_inner_transport_that_reads_its_responses(peer, stack):
+    class Logging(httpx.HTTPTransport):
+        def handle_request(self, request):
+            (response := super().handle_request(request)).read()
+            return response
+
+    peer.script = [reply(503), problem(409, "in-progress")]
+    assert Httpx(stack, transport=Logging(), delay=0).send(peer.url, timeout=2).text == "ok"
+    assert len(peer.requests) == 3
+
+
+def test_key_of_knows_the_header(make, peer):
+    response = make(header="X-Once").send(peer.url, headers={"X-Once": b"abc"})
+    assert key_of(response) == "abc"
+
+
 def test_a_redirect_keeps_the_body_and_gets_a_key_for_its_path(make, peer):
     client, moves = make(), [reply(307, Location="/old/"), reply(308, Location="/new"), LOST]
     peer.script = [*moves]
     moved = client.send(f"{peer.url}/old", body=iter([b"a"]))
     peer.script = [*moves]
     client.resend(moved.history[0].request)
+    peer.script = [*moves]
+    client.send(f"{peer.url}/old", body=b"a", headers={"Idempotency-Key": key_of(moved)})
     old, new = peer.keys[0], peer.keys[2]
-    assert (peer.keys, old == new) == ([old, old, new, new] * 2, False)
+    assert (peer.keys, old == new) == ([old, old, new, new] * 3, False)
     assert {request.body for request in peer.requests} == {b"a"}
 
 

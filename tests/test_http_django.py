@@ -81,6 +81,12 @@ def test_middleware_that_reads_the_body(serve, reader, order, size):
         assert problem_of(other) == (422, "key-reused")
 
 
+@pytest.mark.parametrize("method", ["POST", "PATCH"])
+def test_a_json_body_after_middleware_that_looked_for_a_form(serve, method):
+    send = serve(lambda request: HttpResponse(request.body), [f"{__name__}.reads_form", OURS])
+    assert send(method, headers=keyed("k"), json={"a": 1}).json() == {"a": 1}
+
+
 def test_an_upload_above_what_django_holds_in_memory(serve):
     response = serve(upload)(headers=keyed("k"), data={"note": "n"}, files={"scan": bytes(9 << 20)})
     assert response.json()["size"] == 9 << 20
@@ -130,6 +136,24 @@ def test_each_signed_in_user_has_keys_of_their_own(serve, users):
         ("alice", True),
     ]
     assert send(headers=keyed("k")).text == ""
+
+
+def test_a_view_that_signs_in_and_headers_beside_a_session(serve, users):
+    def checkout(request):
+        importlib.import_module("django.contrib.auth").login(request, users["alice"])
+        return HttpResponse()
+
+    send = serve(checkout, [SESSIONS, AUTH, OURS])
+    cookie = "sessionid=" + send(headers=keyed("guest")).cookies["sessionid"]
+    assert problem_of(send(headers=keyed("guest", Cookie=cookie))) == (422, "other-credentials")
+
+    send = serve(lambda _: HttpResponse(), [SESSIONS, AUTH, OURS])
+    answers = [send(headers=keyed("k", Cookie=cookie, Authorization=token)) for token in "aab"]
+    assert [(r.status_code, replayed(r)) for r in answers] == [
+        (200, False),
+        (200, True),
+        (422, False),
+    ]
 
 
 @pytest.mark.parametrize("atomic", [False, True])

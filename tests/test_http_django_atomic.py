@@ -267,7 +267,10 @@ class Orders(test.TestCase):
             self.client.post("/orders/A", headers={"Idempotency-Key": type(self).__name__})
         self.assertEqual(Entry.objects.count(), 1)
 
-    test_with_the_same_key = test_once
+    def test_with_the_same_key(self):
+        with self.captureOnCommitCallbacks() as callbacks:
+            self.test_once()
+        self.assertEqual(callbacks, [])
 
     async def test_async(self):
         await self.async_client.post("/orders/A", headers={"Idempotency-Key": "Orders"})

@@ -95,10 +95,11 @@ def test_it_talks_to_the_upstream_only(start, stack):
     assert (targets, other.requests) == (["/a?b", "/", f"//{host}/a", odd, "*", "/moved"], [])
 
 
-def test_an_upstream_with_a_path(start):
-    rig = start(prefix="/api/")
+@pytest.mark.parametrize("options", [[], ["--preserve-host"]], ids=str)
+def test_an_upstream_with_a_path(start, options):
+    rig = start(*options, prefix="/api/")
     assert {rig.raw(f"GET /{up}/admin", "Host: x") for up in ("..", "%2e%2E", "..;")} == {400}
-    rig.peer.script = [reply(307, Location=f"{rig.peer.url}/api/orders/")]
+    rig.peer.script = [reply(307, Location=f"{rig.url if options else rig.peer.url}/api/orders/")]
     assert rig.post(path="/orders").headers["location"] == "/orders/"
     assert rig.post(path="/orders/").text == "ok"
     assert [request.target for request in rig.peer.requests] == ["/api/orders", "/api/orders/"]
@@ -145,6 +146,39 @@ def test_a_request_without_a_key_streams_both_ways_until_its_client_leaves(start
         served.sendall(reply(200, b"5\r\nevent\r\n", **CHUNKED))
         read_up_to(client, b"event")
     assert served.recv(1) == b""
+
+
+@pytest.mark.parametrize("then", ["closes", "stays"])
+def test_an_upload_that_is_refused_unread(start, stack, then):
+    upstream = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    rig = start(upstream=f"http://127.0.0.1:{upstream.getsockname()[1]}")
+    with ThreadPoolExecutor(1) as threads:
+        for _ in range(5):
+            sent = threads.submit(rig.client.post, "/", content=bytes(20 << 20), headers=keyed("k"))
+            served = stack.enter_context(upstream.accept()[0])
+            served.recv(100)
+            served.sendall(reply(401))
+            if then == "closes":
+                served.close()
+            assert sent.result().status_code == 401
+    assert states(rig.store) == {}
+
+
+def test_connections_are_kept_for_a_while_and_not_after_an_ambiguous_request(start):
+    rig = start()
+    assert [rig.client.get("/").text for _ in range(3)] == ["ok"] * 3
+    assert len({request.port for request in rig.peer.requests}) < 3
+    rig.peer.script = [then_wait(reply())]
+    rig.client.get("/")
+    assert rig.peer.was_left.wait(PATIENCE)
+    with rig.connect() as client:
+        framings = b"Content-Length: 3\r\nTransfer-Encoding: chunked"
+        client.sendall(b"PUT / HTTP/1.1\r\nHost: x\r\n%s\r\n\r\n1\r\na\r\n0\r\n\r\n" % framings)
+        assert client.makefile("rb").read().endswith(b"ok")
+    assert (rig.peer.requests[-1].headers["Content-Length"], rig.peer.requests[-1].body) == (
+        None,
+        b"a",
+    )
 
 
 def test_an_upstream_that_cannot_be_reached_is_not_done(start, stack):
@@ -229,7 +263,7 @@ def test_it_listens_on_loopback_only(start):
         ("--upstream http://localhost:99999", "such as http://"),
         ("--upstream http://user:secret@localhost", "no login"),
         ("--upstream http://localhost:8700", "own address"),
-        ("--upstream http://localhost --retry-on 200", "retry_on"),
+        ("--upstream http://localhost --lease 0", "--lease must be more than 0"),
         ("--upstream http://localhost --port {taken}", "already in use"),
     ],
 )

@@ -218,6 +218,15 @@ def test_retry_on_and_on_unknown_under_flask(store):
     assert found.status_code == 202
 
 
+@pytest.mark.parametrize("headers", [keyed("k"), {}], ids=["keyed", "unkeyed"])
+def test_flasks_test_client_keeps_a_streams_context(store, headers):
+    app = flask.Flask(__name__)
+    app.wsgi_app = IdempotencyMiddleware(app.wsgi_app, store)
+    app.post("/")(lambda: flask.stream_with_context(flask.request.path for _ in range(2)))
+    with app.test_client() as client:
+        assert client.post("/", headers=headers).text == "//"
+
+
 def test_derive_works_in_a_stream_with_a_key_or_without(store):
     def app(environ, start_response):
         start_response("429 Later", TEXT)

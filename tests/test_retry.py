@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import time
 import uuid
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -13,6 +14,7 @@ from onceward import ConfigurationError, OutsideAttempt
 from onceward.retry import current_key, retrying
 from onceward.retry.schedule import Schedule
 
+OPAQUE = [object(), object()]
 AT_ONCE = {"on": ConnectionError, "delay": 0}
 
 
@@ -100,6 +102,7 @@ def test_the_three_backoffs():
     for failures, most in ((1, 1), (3, 4), (10_000, 5)):
         spread = pauses("jittered", [failures] * 300)
         assert 0 <= min(spread) < most / 4 < most * 3 / 4 < max(spread) <= most
+    assert Schedule(delay=0).pause_after(10_000) == 0
     assert len({Schedule().pause_after(50) for _ in range(10)}) == 10
 
 
@@ -156,11 +159,48 @@ def keys_inside(*attempts):
         (["ab", "bc", "cd"], ["01", "12", "23"]),
         (["ab", "xb", "ay"], ["01", "01", "01"]),
         ([[object(), object()], [object(), object()]], ["01", "01"]),
+        ([OPAQUE, OPAQUE[1:]], ["01", "1"]),
     ],
-    ids=["repeated", "reordered", "finished ones skipped", "content changed", "opaque"],
+    ids=[
+        "repeated",
+        "reordered",
+        "finished ones skipped",
+        "content changed",
+        "made anew",
+        "the same",
+    ],
 )
 def test_an_inner_call_keeps_its_key_through_the_outer_retry(attempts, keys):
     assert keys_inside(*attempts) == keys
+
+
+async def test_a_task_that_outlives_its_call_gets_keys_of_its_own():
+    inner, tasks, over = retrying(**AT_ONCE)(current_key), [], asyncio.Event()
+
+    async def work():
+        await over.wait()
+        return inner()
+
+    @retrying(**AT_ONCE)
+    async def connect():
+        tasks.append(asyncio.create_task(work()))
+        if len(tasks) < 2:
+            raise ConnectionError
+
+    await connect()
+    over.set()
+    assert len(set(await asyncio.gather(*tasks))) == 2
+
+
+def test_failed_attempts_are_not_kept():
+    errors = weakref.WeakSet()
+
+    def noted(_):
+        errors.add(error := Falsy())
+        return error
+
+    call, _ = failing(50, noted)
+    assert retrying(**AT_ONCE, attempts=None)(lambda: call() or len(errors))() < 3
 
 
 def test_the_signature_stays():

@@ -1,5 +1,7 @@
 import asyncio
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
@@ -9,12 +11,15 @@ from alembic.script import ScriptDirectory
 
 import onceward
 from onceward import atomic, idempotent
+from onceward.coordination import Sequence
+from onceward.coordination.sql.tables import COUNTERS, ENTRIES, LOCKS
 from onceward.flow import run
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.records import Command, records_of
 from onceward.keys.statements import KEYS
 from onceward.storage import schema, sweep
+from onceward.storage.sql import Use
 from onceward.storage.urls import open_store
 from tests.support import processes, stores
 from tests.support.stores import LEDGER, entries, only, write
@@ -29,10 +34,11 @@ def test_migrate_may_be_repeated_on_any_store(store):
     assert stores.records(store) == []
 
 
-def test_the_migrations_make_the_table_that_the_code_uses(engine):
+def test_the_migrations_make_the_tables_that_the_code_uses(engine):
     onceward.migrate(engine)
-    made = [column["name"] for column in sa.inspect(engine).get_columns(KEYS.name)]
-    assert made == KEYS.columns.keys()
+    for table in (KEYS, LOCKS, COUNTERS, ENTRIES):
+        made = [column["name"] for column in sa.inspect(engine).get_columns(table.name)]
+        assert made == table.columns.keys()
     folder = schema._MIGRATIONS
     assert ScriptDirectory(folder, version_locations=[str(folder)]).get_heads() == [schema.HEAD]
 
@@ -53,6 +59,53 @@ def test_several_processes_start_at_once(engine, sql_store, stack):
     ]
     assert [child.join(60) or child.exitcode for child in children] == [0] * 6
     assert len(entries(engine)) == 3
+
+
+@only("mysql")
+def test_a_second_pool_does_not_use_an_engine_that_is_still_learning_its_server(sql_store):
+    engine, began, other_is_done = (
+        sa.create_engine(stores.with_driver(sql_store)),
+        threading.Event(),
+        threading.Event(),
+    )
+    learn = engine.dialect.initialize
+
+    def slowly(connection):
+        if not began.is_set():
+            began.set()
+            other_is_done.wait(PATIENCE)
+        learn(connection)
+
+    engine.dialect.initialize, store = slowly, open_store(engine)
+    with ThreadPoolExecutor(1) as threads:
+        first = threads.submit(lambda: run(store.call(lambda _: 1, Use.RENEWALS, timeout=PATIENCE)))
+        began.wait(PATIENCE)
+        try:
+            assert run(store.call(lambda _: 2)) == 2
+        finally:
+            other_is_done.set()
+        assert first.result() == 1
+
+
+@only("postgresql")
+def test_an_upgrade_keeps_the_keys_and_needs_no_migration_until_new_tables_are_used(
+    sql_store, engine
+):
+    role, runs = f"app_{os.urandom(4).hex()}", []
+
+    def pay(url):
+        return idempotent(url, key="order", name="n")(lambda order: runs.append(order) or 7)("A")
+
+    pay(sql_store)
+    with engine.begin() as db:  # as the first release left it
+        db.execute(sa.text("DROP TABLE onceward_locks, onceward_counters, onceward_stock_entries"))
+        db.execute(sa.text("UPDATE onceward_version SET version_num = '0001'"))
+        db.execute(sa.text(f"CREATE ROLE {role} LOGIN; REVOKE CREATE ON SCHEMA public FROM PUBLIC"))
+        db.execute(sa.text(f"GRANT ALL ON onceward_keys, onceward_version TO {role}"))
+    assert pay(sql_store.replace("root", role)) == 7
+    with pytest.raises(onceward.SchemaMissing):
+        Sequence(sql_store.replace("root", role), "n").next()
+    assert (Sequence(sql_store, "n").next(), pay(sql_store), runs) == (1, 7, ["A"])
 
 
 def test_making_the_tables_never_commits_the_callers_work(engine):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from onceward import idempotent
+from onceward.coordination import Lock, Sequence, Stock
 from onceward.http.asgi import IdempotencyMiddleware
 from tests.support.web import client_of, keyed, replayed
 
@@ -40,6 +41,23 @@ def function(store, body):
 async def request(store, app):
     client = client_of(IdempotencyMiddleware(app, store, ttl=None))
     return await client.post("/orders?a=1", json={"b": 1.5}, headers=keyed("k", Authorization="x"))
+
+
+def test_coordination_records_are_read(new_store, server):
+    store, client = new_store("redis"), server("redis").client
+    stock_key = "onceward:stock:{5d52d71b21c5ac9437155c171b022897}"
+    fields = {"count": 5, "adelivery": "added 10 0", "ra": "confirmed 2 0", "rb": "reserved 3 1"}
+    client.hset(stock_key, mapping=fields)
+    client.zadd(f"{stock_key}:lapses", {"rb": 1})
+    client.set("onceward:lock:46b7ed8df4616ea61823bda86397cf7d", "1 aa aa 8000000000000000 0")
+    client.set("onceward:sequence:6613ea8c6012c2c87472f8c669f6bc25", 8000000000000000)
+    (stock := Stock(store, "n")).add(10, key="delivery")
+    assert (stock.reservations(), stock.available()) == (
+        [("a", 2, "confirmed"), ("b", 3, "lapsed")],
+        8,
+    )
+    with Lock(store, "n") as held:
+        assert held.token == Sequence(store, "n").next() == 8000000000000001
 
 
 async def test_records_of_format_1_are_replayed(new_store, server):

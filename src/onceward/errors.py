@@ -67,3 +67,43 @@ class BodyConsumed(OncewardError):
 
 class ResultNotStored(OncewardError):
     """The effect happened, but its result cannot be replayed."""
+
+
+class NotFound(OncewardError, LookupError):
+    """There is no such row, document or reservation."""
+
+    status_code = 404
+
+
+class IllegalTransition(OncewardError):
+    """The move is not allowed from the current state, and is no sure repeat."""
+
+    status_code = 409
+
+
+class ReservationLapsed(IllegalTransition):
+    """The reservation ran out of time, and its stock is for sale again."""
+
+
+class VersionConflict(OncewardError):
+    """Someone else has changed the row or document. Nothing was written."""
+
+    status_code = 412
+
+
+class VersionRequired(OncewardError):
+    """The request does not say which version it means to change."""
+
+    status_code = 428
+
+
+class InvalidValue(OncewardError, ValueError):
+    """The values do not fit the table or the operation. Nothing was written."""
+
+
+class LockTimeout(OncewardError, TimeoutError):
+    """Another holder kept the lock for all of `wait`."""
+
+
+class LockLost(OncewardError):
+    """The lock's lease ran out while it was held, so another holder may have had it."""

@@ -59,7 +59,8 @@ def run(flow: Flow[T]) -> T:
             advance, outcome = flow.send, step.sync(*step.args)
         except BaseException as error:
             advance, outcome = flow.throw, error
-            thrown.append(error)
+            if isinstance(error, StopIteration):
+                thrown.append(error)
 
 
 async def arun(flow: Flow[T]) -> T:

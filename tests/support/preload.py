@@ -14,5 +14,8 @@ for name in (
     "onceward.http.atomic",
     "onceward.keys.redis",
     "onceward.keys.savepoint",
+    "onceward.coordination.redis",
+    "onceward.coordination.sql",
+    "hypothesis",
 ):
     importlib.import_module(name)

@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import traceback
 
 from sqlalchemy.engine.default import DefaultDialect
 
@@ -67,3 +68,24 @@ def die_at_step(number):
 
     RedisRecords.apply = marked_apply
     return edge
+
+
+def together(function, count, *args):
+    """Runs `function(number, start, *args)` in that many processes, and gives their results.
+
+    `start()` returns when all of them have called it.
+    """
+    everyone, results = CONTEXT.Barrier(count), CONTEXT.Queue()
+    with contextlib.ExitStack() as stack:
+        for number in range(count):
+            stack.enter_context(child(_report, results, function, number, everyone.wait, *args))
+        outcomes = [results.get(timeout=100) for _ in range(count)]
+    assert not [failure for _, failure in outcomes if failure]
+    return [result for result, _ in outcomes]
+
+
+def _report(results, function, *args):
+    try:
+        results.put((function(*args), None))
+    except BaseException:
+        results.put((None, traceback.format_exc()))

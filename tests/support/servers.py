@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import httpx
 import redis
 import sqlalchemy as sa
 
@@ -86,11 +87,11 @@ class Server:
     def start(self):
         def ready():
             assert self.process.poll() is None, (self.folder / "log").read_text()
-            with contextlib.suppress(redis.RedisError, sa.exc.DBAPIError):
+            with contextlib.suppress(redis.RedisError, sa.exc.DBAPIError, httpx.TransportError):
                 return self.ping()
 
         self.process = self.spawn(*self.command())
-        until(ready)
+        until(ready, patience=120)
 
     def stop(self):
         if self.process:
@@ -155,6 +156,39 @@ class RedisCluster(contextlib.ExitStack):
         for node in self.nodes:
             node.client.flushall()
         yield self.url
+
+
+class OpenSearch(Server):
+    """From where scripts/install-opensearch puts it. It runs as a copy that its user can read."""
+
+    INSTALLED = Path(__file__).parents[2] / ".opensearch"
+
+    def prepare(self):
+        if not (jars := list(self.INSTALLED.glob("**/lib/opensearch-2*.jar"))):
+            raise MissingServer("opensearch")
+        self.url, self.home = f"http://127.0.0.1:{self.port}", self.folder / "home"
+        shutil.copytree(jars[0].parents[1], self.home, ignore_dangling_symlinks=True)
+        for name in ("plugins", "data", "logs"):
+            (self.home / name).mkdir(exist_ok=True)
+        for path in self.home.rglob("*") if self.user else ():
+            shutil.chown(path, self.user)
+
+    def command(self):
+        settings = {
+            "network.host": "127.0.0.1",
+            "http.port": self.port,
+            "transport.port": free_port(),
+            "discovery.type": "single-node",
+            "cluster.routing.allocation.disk.threshold_enabled": "false",
+        }
+        java = Path(program("java")).resolve().parents[1]
+        variables = [f"OPENSEARCH_JAVA_HOME={java}", "OPENSEARCH_JAVA_OPTS=-Xms256m -Xmx256m"]
+        options = [f"-E{name}={value}" for name, value in settings.items()]
+        return ["env", *variables, self.home / "bin/opensearch", *options]
+
+    def ping(self):
+        health = f"{self.url}/_cluster/health?wait_for_status=yellow"
+        return httpx.get(health, trust_env=False).is_success
 
 
 class SqlServer(Server):

@@ -36,15 +36,16 @@ def proxy(
         Literal["hold", "retry"], typer.Option(help="What a repeat of an unknown request does.")
     ] = "hold",
     retry_on: Annotated[
-        list[int] | None, _option("STATUS", "An upstream status that means not done; repeat it.")
+        list[int] | None,
+        _option("STATUS", "A status that means not done.", min=400, max=599),
     ] = None,
     ttl: Annotated[str, _option("SPAN", "How long a response is replayed, or forever.")] = "24h",
     lease: Annotated[str, _option("SPAN", "How soon a dead proxy's keys are unknown.")] = "30s",
     wait: Annotated[str, _option("SPAN", "How long a duplicate waits for the first.")] = "5s",
     timeout: Annotated[str, _option("SPAN", "How long the upstream may be silent.")] = "60s",
     drain: Annotated[str, _option("SPAN", "How long requests may go on after SIGTERM.")] = "60s",
-    max_body: Annotated[int, _option("BYTES", "The largest keyed request.")] = 100 << 20,
-    max_response: Annotated[int, _option("BYTES", "The largest stored response.")] = 10 << 20,
+    max_body: Annotated[int, _option("BYTES", "The largest keyed request.", min=0)] = 100 << 20,
+    max_response: Annotated[int, _option("BYTES", "The largest stored reply.", min=0)] = 10 << 20,
     preserve_host: Annotated[
         bool, typer.Option("--preserve-host", help="Send the client's Host, not the upstream's.")
     ] = False,
@@ -61,11 +62,14 @@ def proxy(
     from onceward.http.proxy.upstream import Upstream
     from onceward.http.rules import KEYED_METHODS
 
+    def lasting(text: str, option: str) -> float:
+        return seconds(option, span(text, option).total_seconds(), forever=option == "--ttl")
+
     url = Upstream.parse(upstream)
     app = Proxy(
         Upstream(url, preserve_host, behind_proxy),
         store,
-        timeout=seconds("--timeout", span(timeout, "--timeout")),
+        timeout=lasting(timeout, "--timeout"),
         caller_header=caller_header,
         retry_on=retry_on or (),
         name=name,
@@ -74,8 +78,8 @@ def proxy(
         header=header,
         credentials=credentials or (),
         on_unknown=on_unknown,
-        ttl=None if ttl == "forever" else span(ttl, "--ttl"),
-        lease=span(lease, "--lease"),
+        ttl=None if ttl == "forever" else lasting(ttl, "--ttl"),
+        lease=lasting(lease, "--lease"),
         wait=span(wait, "--wait"),
         max_body=max_body,
         max_response=max_response,

@@ -14,10 +14,10 @@ from onceward.http.rules import Rules
 from onceward.http.sessions import Sessions
 from onceward.http.strays import StrayWatch, has_unflushed
 from onceward.keys.identity import Identity
-from onceward.keys.sql import holding_write_lock
 from onceward.keys.transaction import TransactionClaim
 from onceward.storage import dialects, jobs
 from onceward.storage.base import TIMEOUT
+from onceward.storage.write_locks import holding_write_lock
 
 
 class AtomicExchange(Exchange):

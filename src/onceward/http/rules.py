@@ -43,6 +43,7 @@ class KeyedHead(msgspec.Struct, gc=False):
     key: bytes
     content_type: bytes
     credentials: list[tuple[bytes, bytes]]
+    beside_caller: list[tuple[bytes, bytes]] | None = None  # those that count even with a caller
 
 
 # What a request header is to us. Not an enum, whose members are slow to look up in a loop.
@@ -98,8 +99,7 @@ class Rules:
 
     def _find_role(self, name: bytes) -> int:
         lower = name.lower()
-        identifying = _IDENTIFYING.search(lower) and not _INCIDENTAL.search(lower)
-        role = self._roles.get(lower, _CREDENTIAL if identifying else _OTHER)
+        role = self._roles.get(lower, _CREDENTIAL if is_identifying(lower) else _OTHER)
         if len(self._roles) < _MOST_NAMES_REMEMBERED and len(name) < 100:
             self._roles[name] = role
         return role
@@ -154,7 +154,7 @@ class Rules:
         else:
             parts = caller if isinstance(caller, tuple) else (caller,)
             id_ = digest(name, head.key, [key_bytes(p, "what `caller` returned") for p in parts])
-            credentials = ""
+            credentials = digest(id_, head.beside_caller).hex() if head.beside_caller else ""
         request = digest(
             id_,
             method,
@@ -176,6 +176,10 @@ class Rules:
         if status in (307, 308) and _leads_to(path, header(headers, b"location")):
             return Outcome.NOT_DONE
         return Outcome.DONE
+
+
+def is_identifying(lower_name: bytes) -> bool:
+    return bool(_IDENTIFYING.search(lower_name)) and not _INCIDENTAL.search(lower_name)
 
 
 def _credential_name(credential: tuple[bytes, bytes]) -> tuple[bytes, bytes]:

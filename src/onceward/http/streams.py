@@ -1,8 +1,9 @@
 """Response bodies that a blocking server iterates, and closes when its client has left."""
 
 import contextvars
-from collections.abc import Generator
-from typing import Self
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Self
 
 Chunks = Generator[bytes, None, None]
 
@@ -29,23 +30,34 @@ class Started:
     def close(self) -> None:
         for _ in self if self._run_out else ():
             pass
-        self._stop()
-
-    def _stop(self) -> None:
         self._chunks.close()
 
 
-class Isolated(Started):
-    """Runs in a context of its own, so that what it has entered stays out of the server's."""
+def within(scopes: Sequence[AbstractContextManager[Any]], chunks: Chunks) -> Chunks:
+    """What the scopes set is seen while `chunks` runs, and not by the server between its steps.
 
-    def __init__(self, chunks: Chunks, *, run_out: bool) -> None:
-        self._context = contextvars.copy_context()
-        super().__init__(chunks, run_out=run_out)
+    It runs in the server's own context, where a framework expects to find what it has set.
+    """
+    own = contextvars.Context()
+    for scope in scopes:
+        own.run(scope.__enter__)
 
-    def __next__(self) -> bytes:
-        return self._context.run(next, self._chunks)
+    def step(work: Callable[..., Any], *args: Any) -> Any:
+        tokens = [variable.set(value) for variable, value in own.items()]
+        try:
+            return work(*args)
+        finally:
+            for token in tokens:
+                token.var.reset(token)
 
-    def _stop(self) -> None:
-        self._context.run(self._chunks.close)
-
-    __del__ = _stop
+    chunk: bytes | None = None
+    try:
+        while (chunk := step(next, chunks, None)) is not None:
+            yield chunk
+    finally:
+        try:
+            if chunk is not None:
+                step(chunks.close)
+        finally:
+            for scope in reversed(scopes):
+                own.run(scope.__exit__, None, None, None)

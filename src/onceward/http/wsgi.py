@@ -1,6 +1,5 @@
 """Idempotency keys for any WSGI application, such as Flask."""
 
-import contextlib
 import http.client
 import inspect
 import sys
@@ -18,13 +17,13 @@ from onceward.http.outflow import Outflow
 from onceward.http.responses import Refusal, Response
 from onceward.http.rules import HttpOptions, KeyedHead, Rules
 from onceward.http.spool import Spool
-from onceward.http.streams import Chunks, Isolated
+from onceward.http.streams import Chunks, Started, within
 from onceward.http.wsgi_call import Call
 from onceward.keys.attempt import Attempt
 from onceward.storage.urls import StoreLike
 
 if TYPE_CHECKING:
-    from onceward.http.sessions import Maker
+    from onceward.http.sessions import Maker, RequestSession
 
 __all__ = ["IdempotencyMiddleware"]
 
@@ -71,9 +70,13 @@ class IdempotencyMiddleware:
             return _answer(refusal.response, start_response)
         if head and body:
             return self._keyed(head, body, environ, start_response)
-        if is_guarded or guard.sessions:
-            return Isolated(self._unkeyed(environ, start_response, is_guarded), run_out=False)
-        return self.app(environ, start_response)
+        session = guard.sessions.for_request() if guard.sessions else None
+        # With an attempt, a handler works the same without a key.
+        attempt = is_guarded and Attempt(guard.rules.policy.name, None, request=environ)
+        if not (scopes := [scope for scope in (attempt, session) if scope]):
+            return self.app(environ, start_response)
+        chunks = self._unkeyed(session, environ, start_response)
+        return Started(within(scopes, chunks), run_out=False)
 
     def _keyed(
         self, head: KeyedHead, body: Spool, environ: WSGIEnvironment, start_response: StartResponse
@@ -93,14 +96,15 @@ class IdempotencyMiddleware:
             return _answer(instead, start_response)
         environ["wsgi.input"] = body.reader()
         environ[CLAIMED], environ[_EXCHANGE] = (guard.store, identity.id), exchange
-        return Isolated(self._handle(exchange, environ, start_response), run_out=True)
+        chunks = self._handle(exchange, environ, start_response)
+        return Started(within([exchange], chunks), run_out=True)
 
     def _handle(
         self, exchange: Exchange, environ: WSGIEnvironment, start_response: StartResponse
     ) -> Chunks:
         call = Call(start_response)
         try:
-            with exchange, call:  # closed after the outcome, since that runs background work
+            with call:  # closed after the outcome, since that runs background work
                 try:
                     chunks = call.begin(self.app, environ)
                     outflow = Outflow(exchange, call.is_framed)
@@ -126,24 +130,21 @@ class IdempotencyMiddleware:
                 run(exchange.close())
 
     def _unkeyed(
-        self, environ: WSGIEnvironment, start_response: StartResponse, is_guarded: bool
+        self, session: "RequestSession | None", environ: WSGIEnvironment, start: StartResponse
     ) -> Chunks:
-        call, sessions = Call(start_response), self._guard.sessions
-        session = sessions and sessions.for_request()
-        with contextlib.ExitStack() as ending:
-            if is_guarded:  # so that a handler works the same without a key
-                ending.enter_context(Attempt(self._guard.rules.policy.name, None, request=environ))
+        call = Call(start)
+        try:
+            with call:
+                chunks = call.begin(self.app, environ)
+                # Commit before the client can see an end, but not under a stream's open cursor.
+                if session and call.is_framed:
+                    run(session.end(call.status))
+                yield from call.pass_on(chunks)
+                if session:
+                    run(session.end(call.status))
+        finally:
             if session:
-                ending.enter_context(session)
-                ending.callback(run, session.close())
-            ending.enter_context(call)
-            chunks = call.begin(self.app, environ)
-            # Commit before the client can see an end, but not under a stream's open cursor.
-            if session and call.is_framed:
-                run(session.end(call.status))
-            yield from call.pass_on(chunks)
-            if session:
-                run(session.end(call.status))
+                run(session.close())
 
 
 def _take_body(environ: WSGIEnvironment, rules: Rules) -> Spool:

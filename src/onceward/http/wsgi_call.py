@@ -40,7 +40,7 @@ class Call:
             assert self._head
             self._is_sent = True
             self._start_response(*self._head)
-            yield b""  # which `Isolated` takes
+            yield b""  # which `Started` takes
         yield from chunks
 
     def __enter__(self) -> None:

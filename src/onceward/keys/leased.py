@@ -2,16 +2,19 @@
 
 import contextlib
 import logging
+from collections.abc import Sequence
+
+import msgspec
 
 from onceward.errors import StoreUnavailable
 from onceward.flow import Flow
 from onceward.keys.claim import Claim
 from onceward.keys.identity import Identity
-from onceward.keys.keeper import keepers_of, report_refusal
 from onceward.keys.lifecycle import Event
 from onceward.keys.policy import Policy
 from onceward.keys.records import Command, Record, records_of
 from onceward.storage.base import Store
+from onceward.storage.keeper import Errands, keepers_of
 
 logger = logging.getLogger("onceward")
 
@@ -19,12 +22,35 @@ logger = logging.getLogger("onceward")
 _WITHDRAWAL_KEPT = 900.0
 
 
-class Leases:
+class Leases(Errands[Command]):
     """What leased attempts need of one store."""
 
     def __init__(self, store: Store) -> None:
+        self.store = store
         self.records = records_of(store)
-        self.keepers = keepers_of(store)
+        self.keepers = keepers_of(self)
+
+    def send(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
+        return self.records.apply_aside(commands)
+
+    def renewal(self, held: Command) -> Command:
+        return msgspec.structs.replace(held, event=Event.RENEW)
+
+    def report(self, command: Command, reply: Record | None) -> None:
+        _report_refusal(command, reply)
+
+    def size(self, command: Command) -> int:
+        return len(command.result)
+
+
+def _report_refusal(command: Command, refusal: Record | None) -> None:
+    if refusal and command.event is Event.FINISH:
+        logger.warning(
+            "%s finished for the key %r after the key had passed to another; "
+            "its result was not stored",
+            command.identity.name,
+            command.identity.key,
+        )
 
 
 class LeasedClaim(Claim):
@@ -42,12 +68,13 @@ class LeasedClaim(Claim):
             shard = records.shard_of(self.identity.id)
         self._keeper = self._keepers.get()[shard]
         # Held first: a blocked event loop may not read the claim's reply within the lease.
-        self._keeper.hold(command)
+        self._keeper.hold(self.token, command.lease, command)
         try:
             record = yield from self._records.apply(command)
         except BaseException:
             self._keeper.drop(self.token)
-            self._keeper.deliver(self._undoing(Event.WITHDRAW))
+            undoing = self._undoing(Event.WITHDRAW)
+            self._keeper.deliver(undoing, is_withdrawal=undoing.event is Event.WITHDRAW)
             raise
         if record:
             self._keeper.drop(self.token)
@@ -105,6 +132,6 @@ class LeasedClaim(Claim):
             logger.warning("Saving the key %r will be retried: %s", self.identity.key, cause)
         else:
             if refusal:
-                report_refusal(command, refusal)
+                _report_refusal(command, refusal)
         finally:
             self._keeper.drop(self.token)

@@ -59,14 +59,11 @@ class RedisRecords(Records):
         self._now, self._soon = store.evaluators(SCRIPT)
 
     def prepare(self, *, allow_eviction: bool) -> Flow[None]:
-        if not (allow_eviction or self.store.eviction_checked):
-            yield from self.store.refuse_eviction()
-        elif not self.store.mapped:
-            yield from self.store.read_map()
+        yield from self.store.prepare(allow_eviction=allow_eviction)
         self.plain = self.store.eviction_checked and not self.store.cluster
 
     def shard_of(self, id_: bytes) -> str | None:
-        return self.store.node_of(_key(id_)) if self.store.cluster else None
+        return self.store.node_of(_key(id_))
 
     def apply(self, command: Command) -> Flow[Record | None]:
         reply = yield Step(self._now, self._soon, (_key(command.identity.id), _argument(command)))

@@ -15,10 +15,10 @@ from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.policy import Policy
 from onceward.keys.records import Command, Record
-from onceward.keys.sql import holding_write_lock
 from onceward.storage import dialects, engines, schema
 from onceward.storage.db import Db
 from onceward.storage.dialects import Fault
+from onceward.storage.write_locks import holding_write_lock
 
 logger = logging.getLogger("onceward")
 

@@ -1,13 +1,10 @@
 """Keys in a SQL database, each command committed on its own."""
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from sqlalchemy import Connection
 
-from onceward.errors import TransactionMisuse
 from onceward.flow import Flow
 from onceward.keys import rows, statements
 from onceward.keys.lifecycle import STARTING, Event
@@ -21,23 +18,6 @@ _PAGE = 2000
 # A filter has no index, so one page may have to read the whole table.
 _SEARCH_TIMEOUT = 60.0
 
-# Lists, emptied when the lock goes: tasks that a handler started keep a copy of its context.
-_locks_held: contextvars.ContextVar[tuple[list[str | None], ...]]
-_locks_held = contextvars.ContextVar("onceward_sqlite_locks", default=())
-
-
-@contextlib.contextmanager
-def holding_write_lock(file: str | None) -> Iterator[list[str | None]]:
-    """Mark the code inside as running under an atomic call's lock on that SQLite file."""
-    held = [file]
-    token = _locks_held.set((*_locks_held.get(), held))
-    try:
-        yield held
-    finally:
-        held.clear()
-        with contextlib.suppress(ValueError):  # an abandoned coroutine is closed from elsewhere
-            _locks_held.reset(token)
-
 
 class SqlRecords(Records):
     store: SqlStore
@@ -46,12 +26,7 @@ class SqlRecords(Records):
         self.store = store
 
     def prepare(self, *, allow_eviction: bool) -> Flow[None]:
-        if self.store.file and [self.store.file] in _locks_held.get():
-            raise TransactionMisuse(
-                f"a leased call cannot use {self.store.label} inside an atomic one, which holds "
-                "SQLite's only write lock: give the leased call another file or a Redis"
-            )
-        yield from ()
+        return self.store.prepare(allow_eviction=allow_eviction)
 
     def apply(self, command: Command) -> Flow[Record | None]:
         # In a burst, what has run is saved before more is started.

@@ -6,32 +6,40 @@ from onceward.errors import ConfigurationError
 
 USUAL_SIZE = 30
 _EARNED_BY_A_SUCCESS = 0.2
+_MOST_SERVERS = 1000
 
 _lock = threading.Lock()  # one for all, so that a client can be pickled
 
 
 class Budget:
-    """A retry is charged when it fails, so any number that succeed can be under way at once."""
+    """A retry is charged when it fails, so any number that succeed can be under way at once.
+
+    Each server has an account, so that one which is down costs the others no retries.
+    """
 
     def __init__(self, size: int | None) -> None:
         if size is not None and (type(size) is not int or size < 1):
             raise ConfigurationError(
                 f"budget must be a whole number of retries from 1, or None, not {size!r}"
             )
-        self._size = self._left = float(size or "inf")
+        self._size = float(size or "inf")
+        self._spent: dict[str, float] = {}
 
-    @property
-    def is_spent(self) -> bool:
-        return self._left < 1
+    def is_spent(self, server: str) -> bool:
+        return self._size - self._spent.get(server, 0) < 1
 
-    def charge(self) -> float:
+    def charge(self, server: str) -> float:
         """Return what was taken, for `reward`."""
         with _lock:
-            taken = min(self._left, 1)
-            self._left -= taken
-        return taken
+            spent = self._spent.pop(server, 0)
+            self._spent[server] = min(spent + 1, self._size)
+            if len(self._spent) > _MOST_SERVERS:
+                del self._spent[next(iter(self._spent))]
+            return self._spent[server] - spent
 
-    def reward(self, charged: float) -> None:
+    def reward(self, server: str, charged: float) -> None:
         """A request has succeeded, after retries that took `charged`."""
         with _lock:
-            self._left = min(self._size, round(self._left + charged + _EARNED_BY_A_SUCCESS, 6))
+            spent = round(self._spent.pop(server, 0) - charged - _EARNED_BY_A_SUCCESS, 6)
+            if spent > 0:
+                self._spent[server] = spent

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import inspect
-import re
 import uuid
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeAlias, TypeVar, Unpack
@@ -11,15 +10,13 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar, Unpack
 from onceward.errors import ConfigurationError
 from onceward.flow import Flow, Step, arun, run
 from onceward.functions import refuse_coroutine, refuse_unwrappable
-from onceward.retry.calls import Call, current_run
+from onceward.retry.calls import Call, Run, current_run
 from onceward.retry.schedule import RetryOptions, Schedule
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 Passing: TypeAlias = type[Exception] | Iterable[type[Exception]] | Callable[[Exception], bool]
-
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def retrying(
@@ -40,10 +37,14 @@ def retrying(
             bound: Any = functools.partial(function, *args, **kwargs)
 
             def attempt() -> Flow[Any]:
-                with call.attempt():
+                with Run(call).current():
                     return (yield Step(bound, bound))
 
-            result = yield from schedule.repeat(attempt, is_passing)
+            call.is_running = True
+            try:
+                result = yield from schedule.repeat(attempt, is_passing)
+            finally:
+                call.is_running = False
             refuse_coroutine(function, result)
             return result
 
@@ -65,11 +66,13 @@ def _call_for(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         return Call(str(uuid.uuid4()))
     # With a new key for each outer attempt, the outer retry would repeat this call's effect.
     try:
-        arguments = _ADDRESS.sub("", ascii((args, kwargs)))
+        arguments = ascii((args, kwargs))
     except Exception:  # then its place among its like must do
         arguments = ""
     kind = function.__module__, function.__qualname__
-    return outer.operation(kind, hashlib.sha256(arguments.encode()).digest())
+    call = outer.operation(kind, hashlib.sha256(arguments.encode()).digest())
+    call.arguments.append((args, kwargs))
+    return call
 
 
 def _judge(on: Passing) -> Callable[[Exception], bool]:

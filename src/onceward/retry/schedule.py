@@ -58,7 +58,7 @@ class Schedule:
             math.inf if deadline is None else seconds("deadline", deadline, forever=True)
         )
         self._plan = tenacity.Retrying(
-            wait=_BACKOFFS[backoff](min(delay, cap), cap),
+            wait=_BACKOFFS[backoff](min(delay, cap), cap if delay else 0),
             stop=tenacity.stop_after_attempt(attempts) if attempts else tenacity.stop_never,
         )
 

@@ -51,6 +51,10 @@ class Store:
     def silent(self, timeout: float = TIMEOUT) -> StoreUnavailable:
         return self.unavailable(f"no answer within {timeout:.0f} s")
 
+    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
+        """Raise if a write made from here would not be safe."""
+        yield from ()
+
     def migrate(self) -> Flow[None]:
         """Make or upgrade our tables, in a store that has tables."""
         yield from ()

@@ -18,6 +18,20 @@ from onceward.storage.sql import store_of_engine
 KINDS = (Session, Connection, AsyncSession, AsyncConnection, scoped_session, async_scoped_session)
 
 
+def step_on(engine: Engine, work: Callable[..., Any], *args: Any) -> Step:
+    """Run blocking code that uses this engine, or the sync face of an async one."""
+    awaited = (
+        greenlet_spawn if engine.dialect.is_async else functools.partial(_off_the_loop, engine)
+    )
+    return Step(work, functools.partial(awaited, work), args)
+
+
+async def _off_the_loop(engine: Engine | None, work: Callable[..., Any], *args: Any) -> Any:
+    if engine and engines.is_in_memory(engine.url):  # whose connection may belong to this thread
+        return work(*args)
+    return await jobs.to_the_end(jobs.in_thread(lambda: work(*args)))
+
+
 class Db:
     def __init__(self, given: object) -> None:
         if not isinstance(given, KINDS):
@@ -38,9 +52,8 @@ class Db:
     async def _await(self, work: Callable[..., Any], *args: Any) -> Any:
         if self.is_async:
             return await greenlet_spawn(work, *args)
-        if engines.is_in_memory(self.engine.url):  # whose connection may belong to this thread
-            return work(*args)
-        return await jobs.to_the_end(jobs.in_thread(lambda: work(*args)))
+        is_bound = isinstance(self.blocking, Connection) or self.blocking.bind
+        return await _off_the_loop(self.engine if is_bound else None, work, *args)
 
     @property
     def engine(self) -> Engine:

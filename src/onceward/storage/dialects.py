@@ -129,6 +129,7 @@ _FAULTS: dict[object, Fault] = {
     "database is locked": Fault.LOCKED,
     "no such savepoint": Fault.NO_SAVEPOINT,
     "no such table": Fault.NO_TABLE,
+    "UNIQUE constraint failed": Fault.DUPLICATE,
 }
 
 
@@ -179,6 +180,25 @@ def begin_sqlite_write(connection: Connection, patience: float) -> None:
     finally:
         if not connection.invalidated:
             connection.exec_driver_sql(f"PRAGMA busy_timeout = {int(usual)}")
+
+
+@contextlib.contextmanager
+def short_transaction(connection: Connection) -> Iterator[None]:
+    """On an autocommit connection of ours. What is read after a row's lock is current."""
+    if (name := family(connection.dialect)) == "sqlite":  # whose write lock has begun one
+        yield
+        return
+    begin = "START TRANSACTION" if name == "mysql" else "BEGIN ISOLATION LEVEL READ COMMITTED"
+    connection.exec_driver_sql(begin)
+    try:
+        yield
+        connection.exec_driver_sql("COMMIT")
+    except BaseException:
+        try:
+            connection.exec_driver_sql("ROLLBACK")
+        except exc.SQLAlchemyError:
+            connection.invalidate()
+        raise
 
 
 @contextlib.contextmanager

@@ -117,7 +117,16 @@ def places(pool: Pool, *, overflow: bool) -> int:
 
 def connect(engine: Engine, pool: Pool) -> Connection:
     """A connection from `pool` that has the options and event hooks of `engine`."""
-    return Connection(engine, pool.connect()).execution_options(**{OUTSIDE: True})
+    connection = Connection(engine, pool.connect()).execution_options(**{OUTSIDE: True})
+    # SQLAlchemy learns of a server on its first connection, and only that one's pool waits for it.
+    if getattr(engine.dialect, "default_isolation_level", None) is None:
+        try:
+            engine.dialect.initialize(connection)
+            connection.rollback()
+        except BaseException:
+            connection.close()
+            raise
+    return connection
 
 
 @contextlib.contextmanager

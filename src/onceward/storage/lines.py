@@ -40,8 +40,9 @@ class Lane:
 class Line:
     """One connection, from `open` to `close`. Callers queue for it without holding a thread."""
 
-    def __init__(self, lane: Lane) -> None:
+    def __init__(self, lane: Lane, revision: str) -> None:
         self._lane = lane
+        self._revision = revision
         self._ticket: Future[None] | None = None
         self._job: jobs.Job[Any] | None = None
         self._connection: Connection | None = None
@@ -90,7 +91,7 @@ class Line:
         def afresh() -> T:
             self._release()
             connection = self._connect()
-            schema.ensure(connection)
+            schema.ensure(connection, self._revision)
             connection.commit()  # the tables stay, whatever becomes of the work
             return work(connection)
 

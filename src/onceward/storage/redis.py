@@ -45,12 +45,19 @@ _by_url: dict[RedisUrl, "RedisStore"] = {}
 class Script:
     """Lua that takes one argument for each key, and returns one reply for each.
 
-    It must be safe to run twice.
+    It must be safe to run twice. With `companion`, each key has a second one with that suffix:
+    those follow the first ones in KEYS, and need a hash tag to share their slot.
     """
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, companion: bytes = b"") -> None:
+        self._companion = companion
         self.source = source.encode()
         self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
+
+    def operands(self, keys: Sequence[bytes], arguments: Sequence[bytes]) -> tuple[Any, ...]:
+        if self._companion:
+            keys = [*keys, *(key + self._companion for key in keys)]
+        return len(keys), *keys, *arguments
 
 
 class RedisStore(Store):
@@ -116,7 +123,14 @@ class RedisStore(Store):
                 if keys:
                     yield from visit([k.encode() if isinstance(k, str) else k for k in keys])
 
-    def refuse_eviction(self) -> Flow[None]:
+    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
+        if not (allow_eviction or self.eviction_checked):
+            yield from self._refuse_eviction()
+        elif not self.mapped:  # learn which of a cluster's nodes has which keys
+            yield from self._call(ClientLink.primaries)
+            self.mapped = True
+
+    def _refuse_eviction(self) -> Flow[None]:
         """Raise if a primary may drop keys before they expire."""
 
         def check(link: ClientLink) -> Flow[None]:
@@ -140,12 +154,10 @@ class RedisStore(Store):
         yield from self._call(check)
         self.eviction_checked = self.mapped = True
 
-    def read_map(self) -> Flow[None]:
-        """Learn which of a cluster's nodes has which keys."""
-        yield from self._call(ClientLink.primaries)
-        self.mapped = True
-
     def node_of(self, key: bytes) -> str | None:
+        """None but on a cluster, whose nodes can fail apart."""
+        if not self.cluster:
+            return None
         return self._aside.get().node_of(key) or self._link.get().node_of(key)
 
     def rejected(self, message: str) -> StoreUnavailable:
@@ -208,7 +220,7 @@ class RedisStore(Store):
             for index, (key, _) in enumerate(items):
                 by_slot.setdefault(key_slot(key), []).append(index)
         groups = [[items[index] for index in indexes] for indexes in by_slot.values()] or [[*items]]
-        operands = [(len(g), *[key for key, _ in g], *[arg for _, arg in g]) for g in groups]
+        operands = [script.operands(*zip(*group, strict=True)) for group in groups]
         replies = yield from link.send([("EVALSHA", script.sha, *each) for each in operands])
         if unloaded := [n for n, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
             # EVAL loads and runs in one step, so no flush can come between the two.
@@ -233,7 +245,7 @@ class RedisStore(Store):
         # A socket's time-outs are deadline enough. The usual case takes the short way.
         began = time.monotonic()
         try:
-            reply = sockets.ask((b"EVALSHA", script.sha, 1, key, argument))
+            reply = sockets.ask((b"EVALSHA", script.sha, *script.operands((key,), (argument,))))
             if type(reply) is list:
                 return reply[0]
         except _FAILURES as error:
@@ -253,7 +265,7 @@ class RedisStore(Store):
                 self._send_with_care(script, link, batcher, batch)
 
         batch.abort = wire.transport.abort
-        command = (b"EVALSHA", script.sha, len(batch.keys), *batch.keys, *batch.arguments)
+        command = (b"EVALSHA", script.sha, *script.operands(batch.keys, batch.arguments))
         wire.request(command, on_reply)
         return None
 

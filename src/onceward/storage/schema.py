@@ -14,8 +14,14 @@ from onceward.errors import SchemaMissing
 from onceward.storage import dialects, engines
 from onceward.storage.base import TIMEOUT
 
-HEAD = "0001"
-TABLES = ("onceward_keys", "onceward_version")
+# Each capability asks only for its own revision, so that an upgrade needs no migration of those
+# who use nothing new.
+KEYS, COORDINATION = "0001", "0002"
+HEAD = COORDINATION
+_TABLES = {
+    KEYS: ("onceward_version", "onceward_keys"),
+    COORDINATION: ("onceward_locks", "onceward_counters", "onceward_stock_entries"),
+}
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
 _VERSION = Table("onceward_version", MetaData(), Column("version_num", String(32)))
@@ -23,7 +29,7 @@ _POSTGRESQL_LOCK = int.from_bytes(b"onceward")
 _MYSQL_LOCK = "CONCAT('onceward:', CRC32(COALESCE(DATABASE(), '')))"
 
 # By dialect object, which an engine shares with its copies and with no other engine.
-_checked: weakref.WeakKeyDictionary[Dialect, set[str | None]] = weakref.WeakKeyDictionary()
+_checked: weakref.WeakKeyDictionary[Dialect, dict[str | None, str]] = weakref.WeakKeyDictionary()
 
 
 def schema_of(connection: Connection) -> str | None:
@@ -37,16 +43,16 @@ def missing(reason: str) -> SchemaMissing:
     )
 
 
-def is_ensured(connection: Connection) -> bool:
-    return schema_of(connection) in _checked.get(connection.dialect, ())
+def is_ensured(connection: Connection, revision: str = KEYS) -> bool:
+    return _checked.get(connection.dialect, {}).get(schema_of(connection), "") >= revision
 
 
-def ensure(connection: Connection) -> None:
+def ensure(connection: Connection, revision: str = KEYS) -> None:
     """Have the tables ready for `connection`, leaving its transaction open."""
-    if is_ensured(connection):
+    if is_ensured(connection, revision):
         return
     schema = schema_of(connection)
-    if _revision(connection) < HEAD:
+    if _revision(connection) < revision:
         try:
             if dialects.family(connection.dialect) == "sqlite":
                 # A second connection would wait for this one, or see another in-memory database.
@@ -59,7 +65,7 @@ def ensure(connection: Connection) -> None:
             if dialects.fault_of(error) is dialects.Fault.DENIED:
                 raise missing("this database user may not create them") from None
             raise
-    _checked.setdefault(connection.dialect, set()).add(schema)
+    _checked.setdefault(connection.dialect, {})[schema] = revision
 
 
 def forget(dialect: Dialect) -> None:
@@ -69,9 +75,12 @@ def forget(dialect: Dialect) -> None:
 
 def _revision(connection: Connection) -> str:
     inspector, schema = inspect(connection), schema_of(connection)
-    if not all(inspector.has_table(table, schema) for table in TABLES):
-        return ""
-    return connection.scalar(select(_VERSION.c.version_num)) or ""
+    whole = ""
+    for revision, tables in _TABLES.items():
+        if not all(inspector.has_table(table, schema) for table in tables):
+            break
+        whole = revision
+    return whole and min(whole, connection.scalar(select(_VERSION.c.version_num)) or "")
 
 
 def _upgrade_alone(spare: Connection) -> None:

@@ -13,9 +13,9 @@ from sqlalchemy import URL, Connection, Engine, event, make_url
 from sqlalchemy.pool import Pool
 from sqlalchemy.util import greenlet_spawn
 
-from onceward.errors import ConfigurationError
+from onceward.errors import ConfigurationError, TransactionMisuse
 from onceward.flow import Flow, Step
-from onceward.storage import dialects, engines, jobs, schema
+from onceward.storage import dialects, engines, jobs, schema, write_locks
 from onceward.storage.base import TIMEOUT, Store
 from onceward.storage.lines import Lane, Line
 from onceward.storage.scoped import PerLoop, PerProcess
@@ -64,12 +64,21 @@ class SqlStore(Store):
         """The engine for users' sessions; with an async driver, its sync face."""
         return self._users_engine or self._our_engine.get()
 
-    def line(self, use: Use) -> Flow[Line]:
+    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
+        if self.file and write_locks.is_held(self.file):
+            raise TransactionMisuse(
+                f"a leased call, lock, sequence or stock cannot use {self.label} inside an atomic "
+                "call, which holds SQLite's only write lock: give it another file or a Redis"
+            )
+        yield from ()
+
+    def line(self, use: Use, revision: str = schema.KEYS) -> Flow[Line]:
+        """`revision` is the one that has the tables which the work needs."""
         if self.in_memory and use is not Use.TRANSACTIONS:
-            return Line(self._private_memory())
+            return Line(self._private_memory(), revision)
         if self.is_async:
-            return Line((yield Step(self._blocking_lane, self._loop_lane, (use,))))
-        return Line(self._blocking_lane(use))
+            return Line((yield Step(self._blocking_lane, self._loop_lane, (use,))), revision)
+        return Line(self._blocking_lane(use), revision)
 
     def call(
         self,
@@ -78,9 +87,10 @@ class SqlStore(Store):
         *,
         timeout: float = TIMEOUT,
         first: bool = False,
+        revision: str = schema.KEYS,
     ) -> Flow[T]:
         """Do `work` and commit it. It must be safe to repeat."""
-        line = yield from self.line(use)
+        line = yield from self.line(use, revision)
 
         def whole(connection: Connection) -> T:
             result = work(connection)
@@ -150,7 +160,7 @@ class SqlStore(Store):
 
 def _migrate(connection: Connection) -> None:
     schema.forget(connection.dialect)
-    schema.ensure(connection)
+    schema.ensure(connection, schema.HEAD)
 
 
 def _dispose_lanes(lanes: dict[Use, Lane]) -> None:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from onceward.http.client.decisions import key_of
+from onceward.http.client.keys import key_of
 from onceward.http.client.transports import AsyncRetryTransport, RetryTransport
 
 if TYPE_CHECKING:

@@ -74,7 +74,6 @@ class _Wire(Wire):
     ) -> None:
         self._send, self._stream, self._timeout = send, stream, timeout
         self.request = request
-        self.mark = request.hooks  # the one thing that a redirected request shares
         body: Any = request.body or b""
         if isinstance(body, str | bytes | bytearray | memoryview):
             self.body = _as_bytes(body)

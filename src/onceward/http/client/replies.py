@@ -20,11 +20,11 @@ class _Problem(msgspec.Struct):
 
 def is_worth_reading(status: int, headers: Mapping[str, str]) -> bool:
     """Whether to read the body before judging: for its problem, or to free the connection."""
-    if status not in _PASSING and status != 409:
+    is_problem = headers.get("content-type", "").lower().startswith(PROBLEM_TYPE)
+    if not (status in _PASSING or (status == 409 and is_problem)):
         return False
-    if _SECONDS.fullmatch(length := headers.get("content-length", "")):
-        return float(length) <= _SMALL
-    return headers.get("content-type", "").lower().startswith(PROBLEM_TYPE)
+    length = headers.get("content-length", "")
+    return float(length) <= _SMALL if _SECONDS.fullmatch(length) else is_problem
 
 
 def asks_for_retry(status: int, body: bytes) -> bool:

@@ -62,7 +62,11 @@ def _checked(transport: Any, kind: type) -> Any:
 
 def _deliver(retrier: Retrier, wire: "_Wire") -> Flow[httpx.Response]:
     delivery = Delivery(retrier, wire)
-    return _Response((yield from delivery.begin()), delivery)
+    response: httpx.Response = yield from delivery.begin()
+    if not response.is_closed:
+        return _Response(response, delivery)
+    delivery.read(response)
+    return response
 
 
 class _Stream(Recording, httpx.SyncByteStream, httpx.AsyncByteStream):
@@ -84,7 +88,6 @@ class _Wire(Wire):
         if not isinstance(request.stream, httpx.ByteStream | _Stream):
             request.stream = _Stream(request.stream)
         self.body = request.stream if isinstance(request.stream, _Stream) else request.read()
-        self.mark = request.extensions
 
     def send(self, limit: Callable[[float | None], float | None]) -> Step:
         request = self.request
@@ -102,9 +105,11 @@ class _Wire(Wire):
         return Step(self._handle, self._handle, (attempt,))
 
     def peek(self, response: httpx.Response) -> Flow[bytes]:
+        if response.is_closed:  # an inner transport has read it, and its connection is another's
+            return response.content
         raw = yield Step(b"".join, _joined, (response.stream,))
         yield self.close(response)
-        response.stream = httpx.ByteStream(raw)
+        response.stream, response.is_closed = httpx.ByteStream(raw), False
         try:
             return httpx.Response(200, headers=response.headers, content=raw).content
         except httpx.DecodingError:
@@ -178,6 +183,7 @@ class _Response(httpx.Response):
             # The client and its hooks have acted on our status: only good news may replace it.
             if source.status_code != self.status_code and not source.is_success:
                 yield _closing(source)
+                delivery.explain(cut, f"the retry was answered with {source.status_code}")
                 raise cut
         self.status_code, self.headers = source.status_code, source.headers
         self.extensions, self._content = source.extensions, body

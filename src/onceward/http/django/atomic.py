@@ -17,7 +17,7 @@ from onceward.http.guard import Guard
 from onceward.http.responses import Headers, Response
 from onceward.http.rules import Rules
 from onceward.http.strays import is_write
-from onceward.keys.sql import holding_write_lock
+from onceward.storage.write_locks import holding_write_lock
 
 _current: contextvars.ContextVar["DjangoExchange | None"]
 _current = contextvars.ContextVar("onceward_django", default=None)

@@ -32,6 +32,7 @@ def take(request: Any, rules: Rules) -> Spool:
     else:
         if length is not None or body.size or not was_read:
             request._onceward_body = body  # its file lasts as long as the request
+            request._read_started = False
             rewind(request)
             return body
     raise ConfigurationError(
@@ -42,7 +43,8 @@ def take(request: Any, rules: Rules) -> Spool:
 
 def rewind(request: Any) -> None:
     body = getattr(request, "_onceward_body", None)
-    if not body or hasattr(request, "_body") or hasattr(request, "_files"):
+    is_parsed = hasattr(request, "_files") and request._read_started
+    if not body or hasattr(request, "_body") or is_parsed:
         return
     request._stream, request._read_started = body.reader(), False
     if body.size and "wsgi.input" in request.META:

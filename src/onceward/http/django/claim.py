@@ -82,7 +82,8 @@ class DjangoClaim(CommittingClaim):
         connection = self.database.borrow(self.wrapper)
         self._driver = self.wrapper.connection
         if not schema.is_ensured(connection):
-            with transaction.atomic(self.wrapper.alias):  # on SQLite it makes them right here
+            # On SQLite it makes them right here, and threads that raced would lock each other out.
+            with self.database.preparing, transaction.atomic(self.wrapper.alias):
                 schema.ensure(connection)
         return connection
 
@@ -94,10 +95,12 @@ class DjangoClaim(CommittingClaim):
             )
         self._connection = self._connect()
         with contextlib.ExitStack() as begun:
+            is_outermost = not self.wrapper.in_atomic_block  # not so in a TestCase
             begun.enter_context(transaction.atomic(alias))
             if record := in_transaction.take(self._connection, command):
                 return record
-            transaction.on_commit(self._note_commit, alias)
+            if is_outermost:
+                transaction.on_commit(self._note_commit, alias)
             self._view.enter_context(transaction.atomic(alias))
             held.push(begun.pop_all())
         return None

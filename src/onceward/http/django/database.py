@@ -62,7 +62,7 @@ class Database(Store):
             url, creator=self._spare, poolclass=NullPool, hide_parameters=True, **options
         )
         self._is_known = False
-        self._lock = threading.Lock()
+        self.preparing = threading.Lock()
 
     def borrow(self, wrapper: Any) -> Connection:
         wrapper.ensure_connection()
@@ -71,7 +71,7 @@ class Database(Store):
         pool = NullPool(lambda: driver, dialect=self.engine.dialect)
         connection = Connection(self.engine, pool.connect())
         if not self._is_known:
-            with self._lock:
+            with self.preparing:
                 self.engine.dialect.initialize(connection)
                 self._is_known = True
         return connection

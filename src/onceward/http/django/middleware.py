@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponseBase
 
 from onceward.flow import Flow, Twins, arun, run
 from onceward.http import environ
-from onceward.http.django import bodies, replies, settings, streaming
+from onceward.http.django import bodies, replies, settings, streaming, users
 from onceward.http.exchange import Exchange
 from onceward.http.guard import CLAIMED, COMPARED_ON_THE_LOOP, Guard
 from onceward.http.responses import Refusal
@@ -24,6 +24,9 @@ def _either_way(function: Callable[..., Any]) -> Twins:
     if iscoroutinefunction(function):
         return Twins(lambda *args: async_to_sync(function)(*args), function)
     return Twins(function, lambda *args: sync_to_async(function)(*args))
+
+
+_DEFAULT_CALLER = _either_way(users.default_caller)
 
 
 class IdempotencyMiddleware:
@@ -130,10 +133,10 @@ class IdempotencyMiddleware:
 
         body = yield from work(bodies.take, request, self._rules)
         caller = None
-        if self._caller and (
-            self._guard.caller is not settings.signed_in_user or hasattr(request, "user")
-        ):
-            caller = yield self._caller.step(request)
+        if self._guard.caller is not users.signed_in_user:
+            caller = self._caller and (yield self._caller.step(request))
+        elif hasattr(request, "user"):
+            caller = yield _DEFAULT_CALLER.step(request, head, self._rules)
         query = request.META.get("QUERY_STRING", "").encode("latin-1", "backslashreplace")
         identify = functools.partial(self._rules.identify, head, caller, str(request.method))
         identity: Identity = yield from work(identify, request.path, query, body)

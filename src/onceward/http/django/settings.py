@@ -6,22 +6,15 @@ from typing import Any
 
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
-from django.http import HttpRequest
 from django.utils.module_loading import import_string
 
 from onceward.errors import ConfigurationError
+from onceward.http.django.users import signed_in_user
 from onceward.http.rules import HttpOptions
 from onceward.storage.urls import VARIABLE
 
 _OURS = ("STORE", "ATOMIC", "DATABASE", "CALLER")
 _NAMES = (*_OURS, *(name.upper() for name in HttpOptions.__annotations__))
-
-
-def signed_in_user(request: HttpRequest) -> tuple[str, str] | None:
-    user = getattr(request, "user", None)
-    if not (user and user.is_authenticated and getattr(user, "pk", None) is not None):
-        return None
-    return user.__class__.__name__, str(user.pk)  # a project may have several kinds of user
 
 
 def read() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The proxy as an ASGI application: the middleware around the forwarder."""
 
+import asyncio
 import logging
 from collections.abc import Iterable
 from email.utils import formatdate
@@ -10,7 +11,7 @@ from onceward.http.asgi import IdempotencyMiddleware, Scope
 from onceward.http.proxy import forwarder
 from onceward.http.proxy.upstream import Upstream, hops_left
 from onceward.http.relay import Message, Receive, Send, answer
-from onceward.http.responses import Refusal, Response, header, problem
+from onceward.http.responses import Headers, Refusal, Response, header, problem
 from onceward.http.rules import tokens
 
 logger = logging.getLogger("onceward")
@@ -59,9 +60,8 @@ class Proxy:
         async def dated(message: Message) -> None:
             nonlocal has_begun
             has_begun = True
-            if "status" in message and not header(message["headers"], b"date"):
-                date = b"date", formatdate(usegmt=True).encode()
-                message = {**message, "headers": [*message["headers"], date]}
+            if "status" in message:
+                message = {**message, "headers": _completed(message["headers"], scope["headers"])}
             await send(message)
 
         try:
@@ -78,6 +78,10 @@ class Proxy:
         except forwarder.ClientLeft:
             if not has_begun:  # nobody reads it, but the server would log its lack
                 await answer(Response.of(400), dated)
+        except asyncio.CancelledError:  # the drain is over, and the server would log a traceback
+            if not has_begun:
+                detail = f"The proxy was stopped. {_MAY_HAVE_RUN}"
+                await answer(problem("upstream-broke-off", detail), dated)
         except tuple(_PROBLEMS) as error:
             kind, detail = _PROBLEMS[type(error)]
             logger.warning("%s: %s", kind, type(error.__cause__).__name__)
@@ -88,3 +92,13 @@ class Proxy:
     def _caller(self, scope: Scope) -> tuple[bytes, ...] | None:
         name = str(self._caller_header).encode()
         return tuple(value for other, value in scope["headers"] if other == name and value) or None
+
+
+def _completed(response: Headers, request: Headers) -> Headers:
+    fields = [*response]
+    if not header(response, b"date"):
+        fields.append((b"date", formatdate(usegmt=True).encode()))
+    # A server in front may have framed such a request otherwise: RFC 9112, 6.1.
+    if header(request, b"transfer-encoding") and header(request, b"content-length"):
+        fields.append((b"connection", b"close"))
+    return fields

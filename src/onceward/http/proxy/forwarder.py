@@ -1,20 +1,21 @@
 """An ASGI application that passes each request to the upstream, and its response back."""
 
 import asyncio
+import contextlib
 import ssl
-from collections.abc import AsyncIterator
+from typing import Any
 
-import httpcore
+import h11
 
 from onceward.http.asgi import Scope
 from onceward.http.guard import CLAIMED
+from onceward.http.proxy.link import Link
 from onceward.http.proxy.upstream import Upstream
 from onceward.http.relay import Receive, Send
 
 _CONNECT_TIMEOUT = 5.0
 # Below any usual server's own limit, so that it seldom closes a connection as we take it.
 _IDLE_LIFE = 1.0
-_FAILURES = (httpcore.NetworkError, httpcore.TimeoutException, httpcore.ProtocolError, OSError)
 
 
 class UpstreamUnreachable(Exception):
@@ -35,98 +36,129 @@ class ClientLeft(Exception):
 
 class Forwarder:
     def __init__(self, upstream: Upstream, timeout: float) -> None:
-        url = upstream.url
         self._upstream = upstream
-        self._origin = httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port).origin
-        self._tls = ssl.create_default_context() if url.scheme == "https" else None
-        self._timeouts = {"connect": _CONNECT_TIMEOUT, "read": timeout, "write": timeout}
-        # Not httpcore's pool, whose cost for each request grows with the requests in flight.
-        self._idle: list[httpcore.AsyncHTTPConnection] = []
+        self._timeout = timeout
+        self._tls = ssl.create_default_context() if upstream.url.scheme == "https" else None
+        self._idle: dict[Link, asyncio.TimerHandle] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        uploaded = asyncio.Event()
-
-        async def upload() -> AsyncIterator[bytes]:
-            while not uploaded.is_set():
-                message = await receive()
-                if message["type"] != "http.request":
-                    raise ClientLeft
-                if not message.get("more_body"):
-                    uploaded.set()
-                yield message.get("body", b"")
-
-        async def hang_up() -> None:  # the middleware keeps a keyed request's from us
-            await uploaded.wait()
-            await receive()
-            if not ended.is_set():
-                passing.cancel()
-
-        ended = asyncio.Event()
-        passing = asyncio.create_task(self._pass(scope, upload(), send, ended))
-        watching = asyncio.create_task(hang_up())
-        try:
-            await asyncio.wait([passing])
-        finally:
-            watching.cancel()
-            passing.cancel()
-        if passing.cancelled():
-            raise ClientLeft
-        passing.result()
-
-    async def _pass(
-        self, scope: Scope, body: AsyncIterator[bytes], send: Send, ended: asyncio.Event
-    ) -> None:
         # On a kept connection, a request that the upstream never read looks like one that it did.
         is_keyed = CLAIMED in scope
-        origin, headers = self._origin, self._upstream.request_headers(scope)
-        target = self._upstream.target(scope)
-        has_left = False
-
-        async def trace(event: str, _: object) -> None:
-            nonlocal has_left
-            has_left = has_left or not event.startswith("connection.")
-
-        request = httpcore.Request(
-            scope["method"],
-            httpcore.URL(scheme=origin.scheme, host=origin.host, port=origin.port, target=target),
-            headers=headers + [(b"connection", b"close")] * is_keyed,
-            content=body,
-            extensions={"timeout": self._timeouts, "trace": trace},
+        headers = self._upstream.request_headers(scope) + [(b"connection", b"close")] * is_keyed
+        head = h11.Request(
+            method=scope["method"], target=self._upstream.target(scope), headers=headers
         )
-        connection = (None if is_keyed else await self._kept()) or httpcore.AsyncHTTPConnection(
-            origin, ssl_context=self._tls, keepalive_expiry=_IDLE_LIFE
-        )
-        is_reusable = False
+        link = await self._connect() if is_keyed or not self._idle else self._take_idle()
         try:
-            response = await connection.handle_async_request(request)
-            if not 200 <= response.status <= 599:
-                raise httpcore.RemoteProtocolError(f"status {response.status}")
-            headers = self._upstream.response_headers(response.headers)
-            await send(
-                {"type": "http.response.start", "status": response.status, "headers": headers}
-            )
-            async for chunk in response.aiter_stream():
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            await response.aclose()
-            is_reusable = connection.is_available()
-        except _FAILURES as error:
-            if not has_left:
-                raise UpstreamUnreachable from error
-            is_silent = isinstance(error, httpcore.TimeoutException)
-            raise (UpstreamSilent if is_silent else UpstreamBrokeOff) from error
-        finally:
-            if is_reusable:
-                self._idle.append(connection)
-            else:
-                await connection.aclose()
-        ended.set()
+            await _Passage(self._upstream, link, self._timeout).run(scope, head, receive, send)
+        except BaseException:
+            link.transport.abort()
+            raise
+        self._keep_or_close(link)
         await send({"type": "http.response.body"})
 
-    async def _kept(self) -> httpcore.AsyncHTTPConnection | None:
-        while self._idle and self._idle[0].has_expired():
-            await self._idle.pop(0).aclose()
-        while self._idle:
-            if not (connection := self._idle.pop()).has_expired():
-                return connection
-            await connection.aclose()
+    async def _connect(self) -> Link:
+        url, loop = self._upstream.url, asyncio.get_running_loop()
+        port = url.port or (443 if self._tls else 80)
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                _, link = await loop.create_connection(
+                    Link, url.raw_host.decode(), port, ssl=self._tls
+                )
+        except OSError as error:
+            raise UpstreamUnreachable from error
+        return link
+
+    def _take_idle(self) -> Link:
+        link, timer = self._idle.popitem()
+        timer.cancel()
+        link.on_idle_event = None
+        return link
+
+    def _keep_or_close(self, link: Link) -> None:
+        def close() -> None:
+            if timer := self._idle.pop(link, None):
+                timer.cancel()
+            link.transport.abort()
+
+        if not link.start_over():
+            return close()
+        link.on_idle_event = close
+        self._idle[link] = asyncio.get_running_loop().call_later(_IDLE_LIFE, close)
         return None
+
+
+class _Passage:
+    """One request going up while its response comes down."""
+
+    def __init__(self, upstream: Upstream, link: Link, timeout: float) -> None:
+        self._upstream = upstream
+        self._link = link
+        self._timeout = timeout
+        self._silence: asyncio.Timeout | None = None
+        self._awaits_client = self._is_over = False
+
+    async def run(self, scope: Scope, head: h11.Request, receive: Receive, send: Send) -> None:
+        going = asyncio.create_task(self._go_up(head, receive))
+        try:
+            await self._come_down(scope, send)
+        except (OSError, h11.ProtocolError) as error:
+            if going.done():
+                raise going.exception() or ClientLeft from None
+            is_silent = isinstance(error, TimeoutError)
+            raise (UpstreamSilent if is_silent else UpstreamBrokeOff) from error
+        finally:
+            self._is_over = True
+            going.cancel()
+
+    async def _go_up(self, head: h11.Request, receive: Receive) -> None:
+        """Ends only when the client has left, which the middleware hides if there is a key."""
+        try:
+            with contextlib.suppress(ConnectionError):  # its answer may have come all the same
+                await self._link.send(head)
+                await self._upload(receive)
+            while (await receive())["type"] == "http.request":
+                pass
+        except ClientLeft:
+            pass
+        finally:
+            if not self._is_over:
+                self._link.break_off()
+
+    async def _upload(self, receive: Receive) -> None:
+        more = True
+        while more:
+            self._note_progress(awaits_client=True)
+            message = await receive()
+            self._note_progress(awaits_client=False)
+            if message["type"] != "http.request":
+                raise ClientLeft
+            if chunk := message.get("body"):
+                await self._link.send(h11.Data(chunk))
+            more = message.get("more_body", False)
+        await self._link.send(h11.EndOfMessage())
+
+    async def _come_down(self, scope: Scope, send: Send) -> None:
+        while isinstance(head := await self._next(), h11.InformationalResponse):
+            pass
+        if not isinstance(head, h11.Response) or head.status_code > 599:
+            raise ConnectionError
+        headers = self._upstream.response_headers(head.headers, scope)
+        await send({"type": "http.response.start", "status": head.status_code, "headers": headers})
+        while isinstance(event := await self._next(), h11.Data):
+            await send({"type": "http.response.body", "body": bytes(event.data), "more_body": True})
+
+    async def _next(self) -> Any:
+        try:
+            async with asyncio.timeout(None) as self._silence:
+                self._note_progress(awaits_client=self._awaits_client)
+                return await self._link.receive()
+        finally:
+            self._silence = None
+
+    def _note_progress(self, *, awaits_client: bool) -> None:
+        """A slow upload is no silence of the upstream's."""
+        self._awaits_client = awaits_client
+        if self._silence and not self._silence.expired():
+            now = asyncio.get_running_loop().time()
+            self._silence.reschedule(None if awaits_client else now + self._timeout)

@@ -62,8 +62,7 @@ class Upstream:
 
     def request_headers(self, scope: Mapping[str, Any]) -> Fields:
         given: Headers = scope["headers"]
-        origin = _ORIGIN.match(scope["raw_path"])  # which overrides Host: RFC 9112, 3.2.2
-        host = origin[1] if origin else header(given, b"host")
+        host = _host_of(scope)
         scheme, client = scope["scheme"].encode(), scope["client"][0]
         # Some servers read an underscore as a dash, and would take these for ours.
         fields = [
@@ -72,7 +71,7 @@ class Upstream:
             if name not in _REWRITTEN
             and (name.replace(b"_", b"-") not in _CLAIMS or self.behind_proxy)
         ]
-        fields.insert(0, (b"host", host if host and self.preserve_host else self.url.netloc))
+        fields.insert(0, (b"host", self._host_to_send(scope)))
         if header(given, b"transfer-encoding"):  # which overrides a length: RFC 9112, 6.3
             fields.append((b"transfer-encoding", b"chunked"))
         elif length := header(given, b"content-length"):
@@ -92,18 +91,23 @@ class Upstream:
         _append(fields, b"via", scope["http_version"].encode() + b" onceward")
         return fields
 
-    def response_headers(self, given: Headers) -> Fields:
+    def response_headers(self, given: Headers, scope: Mapping[str, Any]) -> Fields:
         is_chunked = header(given, b"transfer-encoding") is not None
         return [
-            (name, self._from_outside(value) if name == b"location" else value)
+            (name, self._from_outside(value, scope) if name == b"location" else value)
             for name, value in _end_to_end(given)
             if not (is_chunked and name == b"content-length")
         ]
 
-    def _from_outside(self, location: bytes) -> bytes:
+    def _host_to_send(self, scope: Mapping[str, Any]) -> bytes:
+        return (self.preserve_host and _host_of(scope)) or self.url.netloc
+
+    def _from_outside(self, location: bytes, scope: Mapping[str, Any]) -> bytes:
         """A redirect to the upstream's own address would take the client past the guard."""
-        own = b"%s://%s" % (self.url.raw_scheme, self.url.netloc)
-        for start in (own + self.prefix, self.prefix):
+        own = [b"%s://%s" % (self.url.raw_scheme, self.url.netloc)]
+        if self.prefix:
+            own += [scheme + self._host_to_send(scope) for scheme in (b"http://", b"https://")]
+        for start in (*(origin + self.prefix for origin in own), self.prefix):
             rest = location.removeprefix(start)
             if start and rest != location and rest[:1] in (b"", b"/", b"?", b"#"):
                 return b"/" + rest.lstrip(b"/\\")  # two slashes would name a host
@@ -114,6 +118,11 @@ def hops_left(scope: Mapping[str, Any]) -> int | None:
     """Max-Forwards, for the two methods that it counts for: RFC 9110, 7.6.2."""
     hops = header(scope["headers"], b"max-forwards") or b""
     return int(hops[:9]) if hops.isdigit() and scope["method"] in ("OPTIONS", "TRACE") else None
+
+
+def _host_of(scope: Mapping[str, Any]) -> bytes | None:
+    origin = _ORIGIN.match(scope["raw_path"])  # which overrides Host: RFC 9112, 3.2.2
+    return origin[1] if origin else header(scope["headers"], b"host")
 
 
 def _end_to_end(headers: Headers) -> Fields:

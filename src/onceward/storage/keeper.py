@@ -8,19 +8,22 @@ import math
 import threading
 import time
 import weakref
+from abc import ABC, abstractmethod
 from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from onceward.flow import Flow, arun, pause, run
-from onceward.keys.lifecycle import Event
-from onceward.keys.records import Command, Record, Records, records_of
 from onceward.retry.schedule import Schedule
 from onceward.storage.base import TIMEOUT, Store
 from onceward.storage.jobs import IDLE_THREAD_LIFE
 from onceward.storage.scoped import PerLoop, PerProcess
 
 logger = logging.getLogger("onceward")
+
+C = TypeVar("C")
 
 _RENEWALS_PER_LEASE = 3
 _AT_ONCE = 100
@@ -30,31 +33,51 @@ _WITHDRAWALS_AT_EXIT = 1.5
 # Only claims from the start of an outage can have reached the store, and those come first.
 _MOST_WITHDRAWALS = 10_000
 
-_keepers: PerProcess["weakref.WeakSet[Keeper]"] = PerProcess(weakref.WeakSet)
+_keepers: PerProcess["weakref.WeakSet[Keeper[Any]]"] = PerProcess(weakref.WeakSet)
+
+
+class Errands(ABC, Generic[C]):
+    """What a keeper needs to know of one capability's commands."""
+
+    store: Store
+
+    @abstractmethod
+    def send(self, commands: Sequence[C]) -> Flow[list[Any]]:
+        """On a connection that no caller uses. Each command must be safe to send twice."""
+
+    @abstractmethod
+    def renewal(self, held: Any) -> C: ...
+
+    @abstractmethod
+    def report(self, command: C, reply: Any) -> None: ...
+
+    def size(self, command: C) -> int:
+        return 0
 
 
 class _Lease(msgspec.Struct, gc=False):
-    claim: Command
+    held: Any
+    span: float
     due: float
 
 
-class Keeper:
-    def __init__(self, records: Records, loop: asyncio.AbstractEventLoop | None) -> None:
-        self._records = records
+class Keeper(Generic[C]):
+    def __init__(self, errands: Errands[C], loop: asyncio.AbstractEventLoop | None) -> None:
+        self._errands = errands
         self.loop = loop
         self._leases: dict[str, _Lease] = {}
-        self._outcomes: deque[Command] = deque()
-        self._withdrawals: deque[Command] = deque()
+        self._outcomes: deque[C] = deque()
+        self._withdrawals: deque[C] = deque()
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._wake_at = math.inf
         self._running = self._stopped = False
 
-    def hold(self, claim: Command) -> None:
-        """Renew this claim's lease until `drop`."""
+    def hold(self, token: str, span: float, held: Any) -> None:
+        """Renew a lease that lasts `span`, until `drop`."""
         # Every call passes here, so it takes the lock only to bring the next wake forward.
-        due = time.monotonic() + claim.lease / _RENEWALS_PER_LEASE
-        self._leases[claim.token] = _Lease(claim, due)
+        due = time.monotonic() + span / _RENEWALS_PER_LEASE
+        self._leases[token] = _Lease(held, span, due)
         if due < self._wake_at:
             with self._lock:
                 self._wake(min(due, self._wake_at))
@@ -62,10 +85,10 @@ class Keeper:
     def drop(self, token: str) -> None:
         self._leases.pop(token, None)
 
-    def deliver(self, command: Command) -> None:
-        """Send this command until the store answers."""
+    def deliver(self, command: C, *, is_withdrawal: bool = False) -> None:
+        """Send this command until the store answers. A withdrawal only shortens others' wait."""
         with self._lock:
-            if command.event is not Event.WITHDRAW:
+            if not is_withdrawal:
                 self._outcomes.append(command)
             elif len(self._withdrawals) < _MOST_WITHDRAWALS:
                 self._withdrawals.append(command)
@@ -127,32 +150,35 @@ class Keeper:
     def _renew_due(self) -> None:
         now = time.monotonic()
         # A little early too, so that leases come to share their round trips.
-        due = [x for x in self._leases.copy().values() if x.due - x.claim.lease / 20 <= now]
+        due = [x for x in self._leases.copy().values() if x.due - x.span / 20 <= now]
         for start in range(0, len(due), _AT_ONCE):
             leases = due[start : start + _AT_ONCE]
             # A refusal is no reason to stop: the claim itself may still be on its way.
-            self._send([msgspec.structs.replace(x.claim, event=Event.RENEW) for x in leases])
+            self._send([self._errands.renewal(lease.held) for lease in leases])
             for lease in leases:
-                lease.due = now + lease.claim.lease / _RENEWALS_PER_LEASE
+                lease.due = now + lease.span / _RENEWALS_PER_LEASE
 
     def _deliver_some(self, most: int) -> None:
         with self._lock:
             queue = self._outcomes or self._withdrawals
             commands = list(itertools.islice(queue, most))
-        if sum(len(command.result) for command in commands) > _MOST_BYTES_AT_ONCE:
+        if sum(map(self._errands.size, commands)) > _MOST_BYTES_AT_ONCE:
             del commands[1:]
         try:
-            refusals = self._send(commands) if commands else []
+            self._send(commands)
         except Exception:
             with self._lock:
                 self._outcomes.rotate(-1)
             raise
-        for command, refusal in zip(commands, refusals, strict=True):
+        for _ in commands:
             queue.popleft()
-            report_refusal(command, refusal)
 
-    def _send(self, commands: list[Command]) -> list[Record | None]:
-        flow = self._records.apply_aside(commands)
+    def _send(self, commands: list[C]) -> None:
+        replies = self._run(self._errands.send(commands)) if commands else []
+        for command, reply in zip(commands, replies, strict=True):
+            self._errands.report(command, reply)
+
+    def _run(self, flow: Flow[list[Any]]) -> list[Any]:
         if not self.loop:
             return run(flow)
         sent = asyncio.run_coroutine_threadsafe(arun(flow), self.loop)
@@ -164,31 +190,20 @@ class Keeper:
         raise RuntimeError("the client's event loop has closed")
 
 
-Keepers = defaultdict[str | None, Keeper]
+Keepers = PerProcess[dict[str | None, Keeper[C]]] | PerLoop[dict[str | None, Keeper[C]]]
 
 
-def report_refusal(command: Command, refusal: Record | None) -> None:
-    if refusal and command.event is Event.FINISH:
-        logger.warning(
-            "%s finished for the key %r after the key had passed to another; "
-            "its result was not stored",
-            command.identity.name,
-            command.identity.key,
-        )
-
-
-def keepers_of(store: Store) -> PerProcess[Keepers] | PerLoop[Keepers]:
+def keepers_of(errands: Errands[C]) -> Keepers[C]:
     """A keeper for each shard, so that one that is down costs the others no lease."""
-    records = records_of(store)
-    if not store.needs_loop:
-        return PerProcess(lambda: defaultdict(lambda: Keeper(records, None)))
+    if not errands.store.needs_loop:
+        return PerProcess(lambda: defaultdict(lambda: Keeper(errands, None)))
     return PerLoop(
-        lambda: defaultdict(lambda: Keeper(records, asyncio.get_running_loop())),
+        lambda: defaultdict(lambda: Keeper(errands, asyncio.get_running_loop())),
         lambda keepers: arun(_finish(list(keepers.values()))),
     )
 
 
-def _finish(keepers: list[Keeper]) -> Flow[None]:
+def _finish(keepers: list[Keeper[Any]]) -> Flow[None]:
     began = time.monotonic()
     for keeper in keepers:
         while keeper.is_owing(began):

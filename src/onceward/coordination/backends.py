@@ -1,0 +1,119 @@
+"""The contract between coordination and a store. Each operation is safe to send twice."""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+
+from onceward.flow import Flow
+from onceward.keys.identity import digest, key_bytes, readable
+from onceward.storage.base import Store
+from onceward.storage.urls import StoreLike, open_store
+
+if TYPE_CHECKING:
+    from onceward.coordination.entries import Entry, StockCommand
+
+# A free lock is remembered this long, so its tokens rise even if the store's clock is set back.
+LOCK_KEPT = 3600.0
+
+
+class Name(NamedTuple):
+    """Stores go by `id` alone, so no collation can confuse two names."""
+
+    id: bytes
+    text: str
+
+    @classmethod
+    def of(cls, kind: str, given: object) -> "Name":
+        raw = key_bytes(given, f"the {kind}'s name")
+        return cls(digest(kind, raw), readable(raw))
+
+
+class Action(enum.StrEnum):
+    ACQUIRE = "acquire"
+    RENEW = "renew"
+    RELEASE = "release"
+
+
+class LockCommand(msgspec.Struct):
+    action: Action
+    name: Name
+    owner: str
+    lease: float = 0.0
+    note: Any = None  # the sender's own
+
+
+class Window(NamedTuple):
+    """Milliseconds, by the store's clock. From `start` to `end`, a worker id is ours alone."""
+
+    now: int
+    start: int
+    end: int
+
+
+class Backend(ABC):
+    store: Store
+
+    @abstractmethod
+    def lock(self, command: LockCommand) -> Flow[int]:
+        """0 if refused. An acquisition gives the fencing token."""
+
+    @abstractmethod
+    def lock_aside(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
+        """On a connection that no caller uses."""
+
+    @abstractmethod
+    def next_number(self, name: Name) -> Flow[int]: ...
+
+    @abstractmethod
+    def lease_worker(self, worker: int, not_before: int, span: int) -> Flow[Window | None]:
+        """None if its latest window ends after both now and `not_before`."""
+
+    @abstractmethod
+    def stock(self, name: Name, command: "StockCommand") -> Flow["Entry"]:
+        """Apply the command if `entries.MOVES` has it, and return the entry as it then is."""
+
+    @abstractmethod
+    def available(self, name: Name) -> Flow[int]: ...
+
+    @abstractmethod
+    def reservations(self, name: Name) -> Flow[dict[str, "Entry"]]: ...
+
+    @abstractmethod
+    def delete_stock(self, name: Name) -> Flow[None]: ...
+
+    def shard_of_lock(self, name: Name) -> str | None:
+        return None
+
+
+class Client:
+    """What each public class has of its store."""
+
+    is_async = False
+
+    def __init__(self, store: "StoreLike | None", allow_eviction: bool) -> None:
+        self._store = open_store(store)
+        if not self.is_async:
+            self._store.require_sync(f"use onceward.aio.{type(self).__name__}")
+        self._backend = backend_of(self._store)
+        self._allow_eviction = allow_eviction
+
+    def _prepare(self) -> Flow[None]:
+        return self._store.prepare(allow_eviction=self._allow_eviction)
+
+
+def backend_of(store: Store) -> Backend:
+    return store.part(_make_backend)
+
+
+def _make_backend(store: Any) -> Backend:
+    # Imported late: each kind of store brings its own libraries.
+    if store.kind == "redis":
+        from onceward.coordination.redis import RedisBackend
+
+        return RedisBackend(store)
+    from onceward.coordination.sql import SqlBackend
+
+    return SqlBackend(store)

@@ -1,0 +1,76 @@
+"""The blocking classes."""
+
+from onceward.coordination.entries import Event, Reservation
+from onceward.coordination.holds import BaseHeld
+from onceward.coordination.locks import BaseLock
+from onceward.coordination.sequences import BaseSequence
+from onceward.coordination.snowflakes import BaseSnowflake
+from onceward.coordination.stocks import BaseStock
+from onceward.durations import Duration
+from onceward.flow import run
+
+
+class Held(BaseHeld):
+    """A lock, as its holder has it."""
+
+    def release(self) -> None:
+        """Free the lock, or raise `LockLost` if it was lost."""
+        run(self._release())
+
+
+class Lock(BaseLock[Held]):
+    """A lock with a fencing token, renewed while its holder lives. It is not re-entrant."""
+
+    _held_type = Held
+
+    def acquire(self) -> Held:
+        """For where `with` does not fit. Raises `LockTimeout` after `wait`."""
+        return run(self._acquire())
+
+    def __enter__(self) -> Held:
+        return run(self._enter())
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        run(self._exit(error))
+
+
+class Sequence(BaseSequence):
+    def next(self) -> int:
+        """A number larger than every earlier one of this name, on any node. It may skip some."""
+        return run(self._next())
+
+
+class Snowflake(BaseSnowflake):
+    def next(self) -> int:
+        """A unique 63-bit id, roughly in the order of time. Only within a process is it exact."""
+        return run(self._next())
+
+
+class Stock(BaseStock):
+    """A count that never goes below zero. Each call is safe to repeat with its key."""
+
+    def add(self, quantity: int, *, key: object) -> None:
+        run(self._add(quantity, key))
+
+    def reserve(self, quantity: int = 1, *, key: object, lapse: Duration | None = None) -> bool:
+        """True if this key holds the stock. False if it is sold out, cancelled or lapsed."""
+        return run(self._reserve(quantity, key, lapse))
+
+    def confirm(self, key: object) -> None:
+        """Make the sale final, or raise `NotFound`, `ReservationLapsed` or `IllegalTransition`."""
+        run(self._settle(Event.CONFIRM, key))
+
+    def cancel(self, key: object) -> None:
+        """Put the stock back, and refuse a reserve that comes later. Not after `confirm`."""
+        run(self._settle(Event.CANCEL, key))
+
+    def available(self) -> int:
+        return run(self._available())
+
+    def reservations(self) -> list[Reservation]:
+        """Every key that has reserved or cancelled, for reconciling."""
+        return run(self._reservations())
+
+    def delete(self) -> None:
+        """Forget the count and all keys."""
+        run(self._delete())

@@ -1,0 +1,122 @@
+"""One holder's time with a lock."""
+
+import functools
+import logging
+import math
+import os
+import time
+from collections.abc import Sequence
+
+from onceward.coordination.backends import Action, Backend, LockCommand, Name, backend_of
+from onceward.errors import LockLost, StoreUnavailable
+from onceward.flow import Flow
+from onceward.keys.records import new_token
+from onceward.storage.base import Store
+from onceward.storage.keeper import Errands, keepers_of
+
+logger = logging.getLogger("onceward")
+
+# One that goes on while the machine is suspended, as the store's does.
+_clock = (
+    functools.partial(time.clock_gettime, time.CLOCK_BOOTTIME)
+    if hasattr(time, "CLOCK_BOOTTIME")
+    else time.monotonic
+)
+_SHORTEST_LEASE = 0.001
+
+
+class Renewals(Errands[LockCommand]):
+    """What the locks of one store share."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.backend: Backend = backend_of(store)
+        self.keepers = keepers_of(self)
+
+    def send(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
+        return self.backend.lock_aside(commands)
+
+    def renewal(self, held: "BaseHeld") -> LockCommand:
+        return held._renewal()
+
+    def report(self, command: LockCommand, reply: int) -> None:
+        if command.action is Action.RENEW:
+            held, until = command.note
+            held._note_renewal(until if reply else -math.inf)
+
+
+class BaseHeld:
+    token: int
+    """The fencing token: larger for each later holder of this lock."""
+
+    def __init__(self, renewals: Renewals, name: Name, lease: float, max_hold: float) -> None:
+        self._backend = renewals.backend
+        self._keeper = renewals.keepers.get()[self._backend.shard_of_lock(name)]
+        self._name, self._lease, self._owner = name, min(lease, max_hold), new_token()
+        self._process = os.getpid()
+        self._is_released = False
+        # Counted from before each request, so our lease ends no later than the store's.
+        now = _clock()
+        self._until, self._end = now + self._lease, now + max_hold
+
+    @property
+    def lost(self) -> bool:
+        """Whether another may hold the lock by now. This asks no store, and stays True."""
+        if _clock() >= self._until or os.getpid() != self._process:
+            self._until = -math.inf
+        return self._until == -math.inf
+
+    def check(self) -> None:
+        """Raise `LockLost` if the lock is lost."""
+        if self.lost:
+            raise self._loss()
+
+    def _take(self) -> Flow[bool]:
+        command = LockCommand(Action.ACQUIRE, self._name, self._owner, self._lease)
+        try:
+            self.token = yield from self._backend.lock(command)
+        except BaseException:  # the store may have it all the same
+            self._keeper.deliver(self._releasing(), is_withdrawal=True)
+            raise
+        if not self.token or self.lost:  # a reply may take longer than the lease
+            return False
+        self._keeper.hold(self._owner, min(self._lease, self._until - _clock()), self)
+        return True
+
+    def _release(self, error: BaseException | None = None) -> Flow[None]:
+        """Raises `LockLost` if it was, unless that would hide `error`."""
+        if self._is_released or os.getpid() != self._process:  # a forked child is not the owner
+            return
+        self._is_released, is_lost, self._until = True, self.lost, -math.inf
+        self._keeper.drop(self._owner)
+        try:
+            is_lost |= not (yield from self._backend.lock(self._releasing()))
+        except BaseException as failure:
+            self._keeper.deliver(self._releasing(), is_withdrawal=True)
+            if not isinstance(failure, StoreUnavailable):
+                raise
+            logger.warning("Releasing the lock %r will be retried: %s", self._name.text, failure)
+        if is_lost and not error:
+            raise self._loss()
+        if is_lost and not isinstance(error, LockLost):
+            logger.warning("%s", self._loss())
+
+    def _releasing(self) -> LockCommand:
+        return LockCommand(Action.RELEASE, self._name, self._owner)
+
+    def _renewal(self) -> LockCommand:
+        now = _clock()
+        if self.lost:  # its holder may still be at work, so the lease is left to run out
+            self._keeper.drop(self._owner)
+        lease = _SHORTEST_LEASE if self.lost else min(self._lease, self._end - now)
+        return LockCommand(Action.RENEW, self._name, self._owner, lease, (self, now + lease))
+
+    def _note_renewal(self, until: float) -> None:
+        if not self.lost:
+            self._until = until
+
+    def _loss(self) -> LockLost:
+        return LockLost(
+            f"the lock {self._name.text!r} was lost: its lease or max_hold ran out, or the store "
+            "forgot it. Another holder may have worked at the same time"
+        )

@@ -1,0 +1,104 @@
+"""Coordination in Redis: one script for each kind of record."""
+
+import math
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+from onceward.coordination.backends import LOCK_KEPT, Backend, LockCommand, Name, Window
+from onceward.coordination.entries import MOVES, Entry, State, StockCommand
+from onceward.flow import Flow, Twins
+from onceward.keys.identity import readable
+from onceward.storage.redis import RedisStore, Script
+
+_CLOCK = "local time = redis.call('TIME') local now = time[1] * 1000000 + time[2]"
+_WORKERS = b"onceward:snowflake"
+_STATES = {state.encode(): state for state in State}
+
+
+def _script(name: str, constants: str = "", companion: bytes = b"") -> Script:
+    files = (resources.files(__package__).joinpath(f"{n}.lua").read_text() for n in (name, "each"))
+    return Script("\n".join((f"{_CLOCK} {constants}", *files)), companion)
+
+
+_MOVES = ",".join(f"['{a} {event}']={{'{b}',{sign}}}" for (a, event), (b, sign) in MOVES.items())
+_LOCK = _script("lock", f"local KEPT = {LOCK_KEPT * 1000:.0f}")
+_SEQUENCE = _script("sequence")
+_WORKER = _script("worker")
+_STOCK = _script("stock", f"local MOVES = {{{_MOVES}}}", b":lapses")
+
+
+def _micros(seconds: float) -> int:
+    return math.ceil(seconds * 1e6)
+
+
+def _lock_key(name: Name) -> bytes:
+    return b"onceward:lock:" + name.id.hex().encode()
+
+
+def _lock_item(command: LockCommand) -> tuple[bytes, bytes]:
+    argument = f"{command.action} {command.owner} {_micros(command.lease)}"
+    return _lock_key(command.name), argument.encode()
+
+
+class RedisBackend(Backend):
+    store: RedisStore
+
+    def __init__(self, store: RedisStore) -> None:
+        self.store = store
+        self._lock, self._sequence, self._worker, self._stock = (
+            Twins(*store.evaluators(script)) for script in (_LOCK, _SEQUENCE, _WORKER, _STOCK)
+        )
+
+    def lock(self, command: LockCommand) -> Flow[int]:
+        return self._ask(self._lock, *_lock_item(command))
+
+    def lock_aside(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
+        items = list(map(_lock_item, commands))
+        replies = yield from self.store.evaluate_all(_LOCK, items, aside=True)
+        return list(map(self._checked, replies))
+
+    def shard_of_lock(self, name: Name) -> str | None:
+        return self.store.node_of(_lock_key(name)) if self.store.cluster else None
+
+    def next_number(self, name: Name) -> Flow[int]:
+        return self._ask(self._sequence, b"onceward:sequence:" + name.id.hex().encode(), b"")
+
+    def lease_worker(self, worker: int, not_before: int, span: int) -> Flow[Window | None]:
+        argument = b"%d %d %d" % (worker, not_before, span)
+        reply = yield from self._ask(self._worker, _WORKERS, argument)
+        return Window(*reply) if reply else None
+
+    def stock(self, name: Name, command: StockCommand) -> Flow[Entry]:
+        head = f"{command.event} {command.quantity} {_micros(command.lapse)} "
+        state, quantity = yield from self._ask_stock(name, head.encode() + command.key)
+        return Entry(_STATES[state], quantity)
+
+    def available(self, name: Name) -> Flow[int]:
+        return int((yield from self._ask_stock(name, b"count 0 0 "))[1])
+
+    def reservations(self, name: Name) -> Flow[dict[str, Entry]]:
+        found, cursor = {}, None
+        while cursor != b"0":
+            cursor, fields = yield from self._ask_stock(name, b"list 0 0 " + (cursor or b"0"))
+            for key, value in zip(fields[::2], fields[1::2], strict=True):
+                state, quantity, _ = value.split()
+                found[readable(key[1:])] = Entry(_STATES[state], int(quantity))
+        return found
+
+    def delete_stock(self, name: Name) -> Flow[None]:
+        yield from self._ask_stock(name, b"delete 0 0 ")
+
+    def _ask_stock(self, name: Name, argument: bytes) -> Flow[Any]:
+        key = b"onceward:stock:{%s}" % name.id.hex().encode()
+        while (reply := self._checked((yield self._stock.step(key, argument))))[0] == b"again":
+            pass
+        return reply
+
+    def _ask(self, script: Twins, key: bytes, argument: bytes) -> Flow[Any]:
+        return self._checked((yield script.step(key, argument)))
+
+    def _checked(self, reply: Any) -> Any:
+        if type(reply) is list and reply[0] == b"error":
+            raise self.store.rejected(reply[1].decode(errors="replace"))
+        return reply

@@ -1,0 +1,17 @@
+"""A named sequence, for both twins."""
+
+from onceward.coordination.backends import Client, Name
+from onceward.flow import Flow
+from onceward.storage.urls import StoreLike
+
+
+class BaseSequence(Client):
+    def __init__(
+        self, store: "StoreLike | None", name: object, *, allow_eviction: bool = False
+    ) -> None:
+        super().__init__(store, allow_eviction)
+        self._name = Name.of("sequence", name)
+
+    def _next(self) -> Flow[int]:
+        yield from self._prepare()
+        return (yield from self._backend.next_number(self._name))

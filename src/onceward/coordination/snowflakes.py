@@ -1,0 +1,99 @@
+"""Ids made of a time, a worker and a count: 41, 10 and 12 bits.
+
+A process leases a worker for a window of the store's time, and makes only ids whose time lies
+in it. Windows of one worker never overlap, so no pause or clock can cause a duplicate.
+"""
+
+import random
+import threading
+import time
+
+from onceward.coordination.backends import Backend, Client, Window
+from onceward.durations import Duration, seconds
+from onceward.errors import StoreUnavailable
+from onceward.flow import Flow, pause
+from onceward.storage import jobs
+from onceward.storage.base import TIMEOUT, Store
+from onceward.storage.scoped import PerProcess
+from onceward.storage.urls import StoreLike
+
+EPOCH = 1_767_225_600_000  # 2026-01-01, which lasts to 2095
+WORKERS = 1 << 10
+_COUNTS = 1 << 12
+
+
+class _Lease:
+    """A forked child starts without one."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.renewing = jobs.Turnstile(1)
+        self.worker = random.SystemRandom().randrange(WORKERS)
+        self.window = Window(0, 0, 0)
+        self.read_at = 0.0
+
+    def now(self) -> int:
+        """The store's time. Ours may be set back, or be far from other hosts'."""
+        return self.window.now + int((time.monotonic() - self.read_at) * 1000)
+
+
+class _Maker:
+    """One for each store, so that all of a process's ids rise."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lease = PerProcess(_Lease)
+        self._moment = self._count = 0  # of the latest id, which a forked child goes on from
+
+    def make(self) -> int | None:
+        """None if the window is used up."""
+        lease = self._lease.get()
+        with lease.lock:
+            moment, count = max(lease.now(), lease.window.start), 0
+            if moment <= self._moment:
+                carry, count = divmod(self._count + 1, _COUNTS)
+                moment = self._moment + carry
+            if moment >= lease.window.end:
+                return None
+            self._moment, self._count = moment, count
+            return (moment - EPOCH) << 22 | lease.worker << 12 | count
+
+    def renew(self, backend: Backend, span: int) -> Flow[None]:
+        lease = self._lease.get()
+        seen, ticket = lease.window, lease.renewing.ask()
+        try:
+            if not (yield jobs.finished(ticket, TIMEOUT + span / 1000)):
+                raise self._store.silent()
+            if lease.window is seen:  # else another thread or task has renewed it
+                yield from self._find_window(backend, lease, span)
+        finally:
+            lease.renewing.leave(ticket)
+
+    def _find_window(self, backend: Backend, lease: _Lease, span: int) -> Flow[None]:
+        not_before = max(lease.window.end, self._moment + 1)
+        for offset in range(WORKERS):
+            worker = (lease.worker + offset) % WORKERS
+            if window := (yield from backend.lease_worker(worker, not_before, span)):
+                read_at = time.monotonic()
+                if window.start > not_before:  # or a later process could make a smaller id
+                    yield pause((window.start - window.now) / 1000)
+                with lease.lock:
+                    lease.worker, lease.window, lease.read_at = worker, window, read_at
+                return
+        raise StoreUnavailable(f"all {WORKERS} Snowflake workers of {self._store.label} are leased")
+
+
+class BaseSnowflake(Client):
+    def __init__(
+        self, store: "StoreLike | None" = None, *, lease: Duration = 1, allow_eviction: bool = False
+    ) -> None:
+        """`lease` is how long ids are made without asking the store."""
+        super().__init__(store, allow_eviction)
+        self._span = max(round(seconds("lease", lease) * 1000), 10)
+        self._maker = self._store.part(_Maker)
+
+    def _next(self) -> Flow[int]:
+        while (made := self._maker.make()) is None:
+            yield from self._prepare()
+            yield from self._maker.renew(self._backend, self._span)
+        return made

@@ -1,0 +1,75 @@
+"""Coordination in a SQL database, each operation committed on its own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection
+
+from onceward.coordination.backends import Action, Backend, LockCommand, Name, Window
+from onceward.coordination.entries import Entry, State, StockCommand
+from onceward.coordination.sql import counters, locks, stocks
+from onceward.flow import Flow
+from onceward.keys.sql import SQLITE_PATIENCE
+from onceward.storage import dialects, schema
+from onceward.storage.sql import SqlStore, Use
+
+T = TypeVar("T")
+
+_LONGEST_SCAN = 60.0
+
+
+class SqlBackend(Backend):
+    store: SqlStore
+
+    def __init__(self, store: SqlStore) -> None:
+        self.store = store
+
+    def lock(self, command: LockCommand) -> Flow[int]:
+        # A release does not queue behind those who poll for the lock.
+        return self._call(locks.apply, command, first=command.action is Action.RELEASE)
+
+    def lock_aside(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
+        def apply_all(connection: Connection) -> list[int]:
+            return [locks.apply(connection, command) for command in commands]
+
+        return self._call(apply_all, use=Use.RENEWALS)
+
+    def next_number(self, name: Name) -> Flow[int]:
+        return self._call(counters.add, "sequence", name, 1)
+
+    def lease_worker(self, worker: int, not_before: int, span: int) -> Flow[Window | None]:
+        return self._call(counters.lease_worker, worker, not_before, span)
+
+    def stock(self, name: Name, command: StockCommand) -> Flow[Entry]:
+        return self._transact(stocks.apply, name, command)
+
+    def available(self, name: Name) -> Flow[int]:
+        return self._transact(stocks.available, name)
+
+    def reservations(self, name: Name) -> Flow[dict[str, Entry]]:
+        found: dict[str, Entry] = {}
+        after = b""
+        while rows := (yield from self._call(stocks.page, name, after, timeout=_LONGEST_SCAN)):
+            found |= {row.key: Entry(State(row.state), row.quantity) for row in rows}
+            after = rows[-1].id
+        return found
+
+    def delete_stock(self, name: Name) -> Flow[None]:
+        yield from self._transact(stocks.delete, name, timeout=_LONGEST_SCAN)
+
+    def _transact(self, work: Callable[..., T | None], *args: Any, **options: Any) -> Flow[T]:
+        def whole(connection: Connection) -> T | None:
+            with dialects.short_transaction(connection):
+                return work(connection, *args)
+
+        while (result := (yield from self._call(whole, **options))) is None:
+            pass
+        return result
+
+    def _call(self, work: Callable[..., T], *args: Any, **options: Any) -> Flow[T]:
+        def locked(connection: Connection) -> T:
+            if self.store.family == "sqlite":
+                dialects.begin_sqlite_write(connection, SQLITE_PATIENCE)
+            return work(connection, *args)
+
+        return self.store.call(locked, revision=schema.COORDINATION, **options)

@@ -1,0 +1,61 @@
+"""A lock's row. Each write carries its own condition, so a paused process blocks nobody."""
+
+from sqlalchemy import BigInteger, Connection, Float, and_, bindparam, case, null, select
+
+from onceward.coordination.backends import LOCK_KEPT, Action, LockCommand
+from onceward.coordination.sql.tables import LOCKS
+from onceward.storage.dialects import clock
+from onceward.storage.sweep import Sweeper
+from onceward.versions import insert_once
+
+_SWEEPER = Sweeper(LOCKS)
+
+_c = LOCKS.c
+_THE_ROW = _c.id == bindparam("p_id")
+_IS_HELD = and_(_c.lease_until.is_not(None), _c.lease_until > clock())
+_IS_OURS = and_(_THE_ROW, _c.owner == bindparam("p_owner"), _IS_HELD)
+_UNTIL = clock(bindparam("p_lease", type_=Float))
+_EXPIRY = clock(bindparam("p_life", type_=Float))
+
+_READ = select(_c.owner, _c.released_by, _c.token, _IS_HELD.label("is_held"), clock().label("now"))
+_READ = _READ.where(_THE_ROW)
+_TAKE = (
+    LOCKS.update()
+    .where(_THE_ROW, _c.token == bindparam("p_seen"), ~_IS_HELD)
+    .values(owner=bindparam("p_owner"), lease_until=_UNTIL, expires_at=_EXPIRY)
+    .values(token=bindparam("p_token", type_=BigInteger))
+)
+_RENEW = (
+    LOCKS.update()
+    .where(_IS_OURS)
+    .values(lease_until=case((_c.lease_until < _UNTIL, _UNTIL), else_=_c.lease_until))
+    .values(expires_at=_EXPIRY)
+)
+_RELEASE = LOCKS.update().where(_IS_OURS).values(released_by=_c.owner, lease_until=null())
+
+
+def apply(connection: Connection, command: LockCommand) -> int:
+    given = {
+        "p_id": command.name.id,
+        "p_owner": command.owner,
+        "p_lease": command.lease,
+        "p_life": command.lease + LOCK_KEPT,
+    }
+    if command.action is Action.RENEW:
+        return connection.execute(_RENEW, given).rowcount
+    if command.action is Action.RELEASE and connection.execute(_RELEASE, given).rowcount:
+        _SWEEPER.nudge(connection, LOCK_KEPT)
+        return 1
+    row = connection.execute(_READ, given).first()
+    if command.action is Action.RELEASE:
+        return int(bool(row and row.released_by == command.owner))
+    if not row:
+        free = {"name": command.name.text, "owner": "", "released_by": "", "token": 0}
+        insert_once(connection, LOCKS, {"id": command.name.id, "expires_at": clock(60), **free})
+        row = connection.execute(_READ, given).one()
+    if row.is_held:
+        return int(row.token) if row.owner == command.owner else 0
+    # By the clock too, so that tokens still rise after the row has been swept.
+    token = max(int(row.token) + 1, int(row.now * 1e6))
+    taking = given | {"p_seen": row.token, "p_token": token}
+    return token if connection.execute(_TAKE, taking).rowcount else 0

@@ -1,0 +1,38 @@
+"""Coordination's tables, as the code uses them. The migrations make them."""
+
+from sqlalchemy import BigInteger, Column, MetaData, String, Table, Text
+
+from onceward.storage.dialects import BLOB, Instant
+
+_TABLES = MetaData()
+
+LOCKS = Table(
+    "onceward_locks",
+    _TABLES,
+    Column("id", BLOB, primary_key=True),
+    Column("name", Text),
+    Column("owner", String),
+    Column("released_by", String),
+    Column("token", BigInteger),
+    Column("lease_until", Instant),
+    Column("expires_at", Instant),
+)
+# A sequence's last number, the end of a Snowflake worker's window, or what is left of a stock.
+COUNTERS = Table(
+    "onceward_counters",
+    _TABLES,
+    Column("id", BLOB, primary_key=True),
+    Column("kind", String),
+    Column("name", Text),
+    Column("value", BigInteger),
+)
+ENTRIES = Table(
+    "onceward_stock_entries",
+    _TABLES,
+    Column("id", BLOB, primary_key=True),
+    Column("stock", BLOB),
+    Column("key", Text),
+    Column("state", String),
+    Column("quantity", BigInteger),
+    Column("lapses_at", Instant),
+)

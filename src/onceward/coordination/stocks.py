@@ -1,0 +1,65 @@
+"""A stock's operations, for both twins."""
+
+from onceward.coordination.backends import Client, Name
+from onceward.coordination.entries import Event, Reservation, StockCommand, judge
+from onceward.durations import Duration, seconds
+from onceward.errors import InvalidValue
+from onceward.flow import Flow
+from onceward.keys.identity import key_bytes, readable
+from onceward.storage.urls import StoreLike
+
+# Lua counts exactly up to 9e15, which leaves room for many deliveries.
+LARGEST_QUANTITY = 10**12
+
+
+class BaseStock(Client):
+    def __init__(
+        self,
+        store: "StoreLike | None",
+        name: object,
+        *,
+        lapse: Duration | None = None,
+        allow_eviction: bool = False,
+    ) -> None:
+        """After `lapse`, a reservation that is neither confirmed nor cancelled is on sale again."""
+        super().__init__(store, allow_eviction)
+        self._name = Name.of("stock", name)
+        self._lapse = 0.0 if lapse is None else seconds("lapse", lapse)
+
+    def _add(self, quantity: int, key: object) -> Flow[bool]:
+        return self._apply(StockCommand(Event.ADD, b"a" + key_bytes(key), _checked(quantity)))
+
+    def _reserve(self, quantity: int, key: object, lapse: Duration | None) -> Flow[bool]:
+        span = self._lapse if lapse is None else seconds("lapse", lapse)
+        raw = b"r" + key_bytes(key)
+        return self._apply(StockCommand(Event.RESERVE, raw, _checked(quantity), span))
+
+    def _settle(self, event: Event, key: object) -> Flow[bool]:
+        return self._apply(StockCommand(event, b"r" + key_bytes(key)))
+
+    def _apply(self, command: StockCommand) -> Flow[bool]:
+        yield from self._prepare()
+        entry = yield from self._backend.stock(self._name, command)
+        key = readable(command.key[1:])
+        return judge(command, entry, f"the key {key!r} of the stock {self._name.text!r}")
+
+    def _available(self) -> Flow[int]:
+        yield from self._prepare()
+        return (yield from self._backend.available(self._name))
+
+    def _reservations(self) -> Flow[list[Reservation]]:
+        yield from self._available()  # which lets those lapse that are due
+        found = yield from self._backend.reservations(self._name)
+        return sorted(Reservation(key, e.quantity, str(e.state)) for key, e in found.items())
+
+    def _delete(self) -> Flow[None]:
+        yield from self._prepare()
+        yield from self._backend.delete_stock(self._name)
+
+
+def _checked(quantity: int) -> int:
+    if isinstance(quantity, bool) or not isinstance(quantity, int):
+        raise InvalidValue(f"a quantity must be an int, not {type(quantity).__name__}")
+    if not 0 < quantity <= LARGEST_QUANTITY:
+        raise InvalidValue(f"a quantity must be from 1 to {LARGEST_QUANTITY:,}")
+    return int(quantity)

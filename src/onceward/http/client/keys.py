@@ -1,0 +1,86 @@
+"""Which key a request gets."""
+
+import contextlib
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any
+from urllib.parse import urlsplit
+
+from onceward.errors import BodyConsumed, ConfigurationError, InvalidKey
+from onceward.flow import Flow
+from onceward.http import content
+from onceward.http.client.bodies import Recording
+from onceward.http.rules import LONGEST_KEY, is_identifying, tokens
+from onceward.http.spool import Spool
+from onceward.keys.identity import digest, key_bytes
+from onceward.retry.calls import Run, current_run
+
+# In the notes on a request: the header, and for each key its path and the key that it came from.
+_NOTE = "onceward_keys"
+
+
+def key_of(outcome: Any) -> str | None:
+    """The key to send a request again with, from its response or its exception."""
+    with contextlib.suppress(AttributeError, KeyError, RuntimeError):  # no request, or no key
+        header, known = _notes(outcome.request)[_NOTE]
+        key = _text(outcome.request.headers[header])
+        return str(known[key][1]) if key in known else key
+    return None
+
+
+class Keys:
+    def __init__(self, new_key: Callable[[], object], methods: Iterable[str], header: str) -> None:
+        if not callable(new_key):
+            raise ConfigurationError("new_key must be a function that returns a key")
+        (self.header,) = tokens("header", [header])
+        self._methods = frozenset(method.upper() for method in tokens("methods", methods))
+        self._new_key = new_key
+
+    def give(self, request: Any, body: bytes | Recording) -> Flow[None]:
+        notes, path = _notes(request), urlsplit(str(request.url)).path.rstrip("/")
+        _, known = notes.get(_NOTE, (None, {}))
+        if self.header in request.headers:
+            key = first = _text(request.headers[self.header])
+            used_for, first = known.get(key, (path, first))
+            if used_for != path:  # a server that redirects a key counts it as used
+                key = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{key} {path}"))
+                request.headers[self.header] = key
+        elif request.method in self._methods:
+            run = current_run()
+            made = (yield from _derived(run, request, path, body)) if run else self._new_key()
+            key = first = request.headers[self.header] = _sendable(made)
+        else:
+            return
+        notes[_NOTE] = [self.header, (known if first in known else {}) | {key: (path, first)}]
+
+
+def _notes(request: Any) -> Any:
+    """What the request of a redirect inherits, in httpx or in requests."""
+    return request.extensions if hasattr(request, "extensions") else request.hooks
+
+
+def _derived(run: Run, request: Any, path: str, body: bytes | Recording) -> Flow[str]:
+    whole = (yield from body.read_ahead()) if isinstance(body, Recording) else Spool(body)
+    url, fields = urlsplit(str(request.url)), request.headers
+    parsed = content.of_body(_text(fields.get("content-type", "")).encode(), whole)
+    sender = [(n, _text(v)) for n, v in fields.items() if is_identifying(_text(n).lower().encode())]
+    kind = request.method, path
+    call = run.operation(kind, digest(url.netloc, url.query, parsed), digest(sender))
+    if isinstance(body, Recording) and whole.size < call.body_size:
+        raise BodyConsumed(
+            "an earlier attempt of @retrying has read this request's file or iterator, so it "
+            "would be sent short: open or rewind it inside the retried function"
+        )
+    call.body_size = whole.size
+    return call.key
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
+
+
+def _sendable(made: object) -> str:
+    key = _text(key_bytes(made, "what new_key returned"))
+    if not (key.isascii() and key.isprintable() and len(key) <= LONGEST_KEY):
+        raise InvalidKey(f"new_key must return up to {LONGEST_KEY} printable ASCII characters")
+    return key

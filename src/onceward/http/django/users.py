@@ -1,0 +1,50 @@
+"""The default caller: the user whom earlier middleware has authenticated."""
+
+from typing import Any
+
+from django.contrib.auth import SESSION_KEY
+from django.contrib.auth.signals import user_logged_in
+
+from onceward.http.responses import Refusal
+from onceward.http.rules import KeyedHead, Rules
+from onceward.keys.identity import digest
+
+_SIGNED_IN_BY = "_onceward_signed_in_by"
+
+
+def signed_in_user(request: Any) -> tuple[str, str] | None:
+    user = getattr(request, "user", None)
+    if not (user and user.is_authenticated and getattr(user, "pk", None) is not None):
+        return None
+    return user.__class__.__name__, str(user.pk)  # a project may have several kinds of user
+
+
+def default_caller(request: Any, head: KeyedHead, rules: Rules) -> tuple[str, str] | None:
+    """Also leaves in `head` the credentials that the user does not stand for."""
+    request._onceward_key = digest(head.key).hex()
+    if not (caller := signed_in_user(request)):
+        return None
+    session = getattr(request, "session", {})
+    if session.get(_SIGNED_IN_BY) == request._onceward_key:
+        raise Refusal(
+            "other-credentials",
+            "This key was first used by the request that signed you in, which is not run again.",
+        )
+    # Beside a session, the view may go by a token or a tenant that the user says nothing of.
+    is_by_session = str(session.get(SESSION_KEY)) == caller[1]
+    named = {name.lower().encode() for name in rules.credentials}
+    head.beside_caller = [
+        (name, value)
+        for name, value in head.credentials
+        if name in named or (is_by_session and name != b"cookie")
+    ]
+    return caller
+
+
+def _note_sign_in(request: Any, **_: object) -> None:
+    """A retry would come as another caller, whose key is new, and run a second time."""
+    if key := getattr(request, "_onceward_key", None):
+        request.session[_SIGNED_IN_BY] = key
+
+
+user_logged_in.connect(_note_sign_in)

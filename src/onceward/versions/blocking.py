@@ -1,0 +1,58 @@
+"""The blocking calls. `db` is the caller's Session or Connection, and the caller commits."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sqlalchemy import Row, Table
+
+from onceward.flow import run
+from onceward.versions import calls, inserts, upserts
+from onceward.versions.changes import Expected
+from onceward.versions.machines import Machine
+from onceward.versions.targets import Values, target_of
+from onceward.versions.updates import USUAL_ATTEMPTS, USUAL_LOCK_AFTER, VersionedUpdate
+
+
+def insert_once(db: Any, table: Table | type, values: Values) -> bool:
+    """True if inserted, False if a row has one of its unique keys. Any other fault raises."""
+    return inserts.insert_once(calls.blocking(db), target_of(table), values)
+
+
+def upsert(db: Any, table: Table | type, values: Values, *, version: str | None = None) -> bool:
+    """Insert the row, or update the one with its primary key. True if it was written.
+
+    With `version`, a row whose value in that column is equal or newer is left as it is.
+    """
+    return upserts.upsert(calls.blocking(db), target_of(table), values, version)
+
+
+class StateMachine(Machine):
+    """The legal moves of a column."""
+
+    def advance(self, db: Any, where: Values, to: Any, values: Values | None = None) -> bool:
+        """Move one row to a state, and set `values` with it.
+
+        True if applied, False for a sure repeat. Otherwise `IllegalTransition` or `NotFound`.
+        """
+        return self._advance(calls.blocking(db), where, to, values)
+
+
+def update_versioned(
+    engine: Any,
+    table: Table | type,
+    where: Values,
+    change: Callable[[Row[Any]], Values],
+    *,
+    version: str | None = None,
+    expect: Expected = None,
+    attempts: int = USUAL_ATTEMPTS,
+    lock_after: int | None = USUAL_LOCK_AFTER,
+) -> Any:
+    """Write what `change` makes of the row, unless another writer came between: then try again.
+
+    Returns the new version. `change` may run several times, and what it raises comes out.
+    With `expect`, a row at any other version is a `VersionConflict`. After `lock_after` conflicts
+    the row is locked. Given a Session or Connection, it locks at once, and the caller commits.
+    """
+    update = VersionedUpdate(target_of(table), where, change, version, expect)
+    return run(calls.updating(update, engine, attempts, lock_after, awaited=False))

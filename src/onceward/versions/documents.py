@@ -1,0 +1,93 @@
+"""One document of a search engine, written under `_seq_no` and `_primary_term`."""
+
+import asyncio
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from onceward.errors import ConfigurationError, InvalidValue, NotFound
+from onceward.flow import Flow, Step
+from onceward.keys.identity import key_bytes
+from onceward.versions.changes import Conflict, Expected, calling, check_expected, contending
+
+# There is no lock to fall back on, so the pauses must thin a crowd out.
+USUAL_ATTEMPTS = 50
+
+
+def version_of(hit: Mapping[str, Any]) -> str:
+    """The version in what the client's `get` or `index` returned, for `expect=` or an ETag."""
+    return f"{hit['_primary_term']}.{hit['_seq_no']}"
+
+
+class Document:
+    def __init__(
+        self, client: Any, index: str, id_: object, options: dict[str, Any], *, awaited: bool
+    ) -> None:
+        if not (hasattr(client, "transport") and hasattr(client, "index")):
+            raise ConfigurationError(
+                f"give an Elasticsearch or OpenSearch client, not {type(client).__name__}"
+            )
+        self._is_async = inspect.iscoroutinefunction(client.transport.perform_request)
+        if self._is_async and not awaited:
+            raise ConfigurationError("the client is async: await the twin in onceward.aio")
+        self._client, self._options = client, options
+        self._place = {"index": index, "id": key_bytes(id_, "the id").decode()}
+        self._what = f"the document of {index}"
+
+    def create(self, document: Mapping[str, Any]) -> Flow[bool]:
+        try:
+            yield from self._write("create", self._place, body=document)
+        except Conflict:
+            return False
+        return True
+
+    def update(self, change: Callable[[Any], Any], expect: Expected, attempts: int) -> Flow[str]:
+        return contending(lambda _: self._attempt(change, expect), attempts, self._what)
+
+    def _attempt(self, change: Callable[[Any], Any], expect: Expected) -> Flow[str]:
+        routing = {name: value for name, value in self._options.items() if name == "routing"}
+        try:
+            hit = yield self._step(self._client.get, **self._place, **routing)
+        except Exception as error:
+            if getattr(error, "status_code", None) != 404:
+                raise
+            raise NotFound(f"{self._place['index']} has no document with this id") from error
+        check_expected(expect, version_of(hit), self._what)
+        fields = yield calling(change, copy.deepcopy(hit["_source"]))
+        if not isinstance(fields, Mapping):
+            raise InvalidValue(f"the function must return a dict, not {type(fields).__name__}")
+        if not fields:
+            return version_of(hit)
+        seen = {"if_seq_no": hit["_seq_no"], "if_primary_term": hit["_primary_term"]}
+        place = self._place | {"index": hit["_index"]}  # not an alias, which may have moved
+        return version_of(
+            (yield from self._write("index", place, body={**hit["_source"], **fields}, **seen))
+        )
+
+    def _write(self, method: str, place: Mapping[str, str], **arguments: Any) -> Flow[Any]:
+        send = getattr(_without_retries(self._client), method)
+        try:
+            return (yield self._step(send, **place, **arguments, **self._options))
+        except Exception as error:
+            if getattr(error, "status_code", None) != 409:
+                raise
+            raise Conflict from error
+
+    def _step(self, method: Callable[..., Any], **arguments: Any) -> Step:
+        call = functools.partial(method, **arguments)
+        return Step(call, call if self._is_async else functools.partial(asyncio.to_thread, call))
+
+
+def _without_retries(client: Any) -> Any:
+    """After a lost reply, the client's own resend would conflict with the write that it repeats.
+
+    We would take that for another writer's, and apply the change a second time.
+    """
+    if hasattr(client, "options"):  # Elasticsearch 8 and later
+        return client.options(max_retries=0)
+    twin = copy.copy(client)
+    twin.transport = copy.copy(client.transport)
+    twin.transport.max_retries = 0
+    return twin

@@ -1,0 +1,34 @@
+"""Create-once and read-change-write on Elasticsearch and OpenSearch, with the user's client."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from onceward.flow import run
+from onceward.versions.changes import Expected
+from onceward.versions.documents import USUAL_ATTEMPTS, Document, version_of
+
+__all__ = ["create_once", "update_document", "version_of"]
+
+
+def create_once(
+    client: Any, index: str, id: object, document: Mapping[str, Any], **options: Any
+) -> bool:
+    """True if created, False if the id is taken. `options`, such as `routing`, go to the client."""
+    return run(Document(client, index, id, options, awaited=False).create(document))
+
+
+def update_document(
+    client: Any,
+    index: str,
+    id: object,
+    change: Callable[[dict[str, Any]], Mapping[str, Any]],
+    *,
+    expect: Expected = None,
+    attempts: int = USUAL_ATTEMPTS,
+    **options: Any,
+) -> str:
+    """Set the fields that `change` returns, unless another writer came between: then try again.
+
+    Returns the new version. With `expect`, a document at any other is a `VersionConflict`.
+    """
+    return run(Document(client, index, id, options, awaited=False).update(change, expect, attempts))

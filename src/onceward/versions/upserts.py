@@ -1,0 +1,192 @@
+"""Inserting a row, or updating the one with its primary key, in one statement."""
+
+import functools
+from typing import Any
+
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    Connection,
+    Insert,
+    Table,
+    and_,
+    bindparam,
+    case,
+    func,
+    literal_column,
+    or_,
+    true,
+)
+from sqlalchemy.dialects import mysql, postgresql, sqlite
+from sqlalchemy.orm import Session
+
+from onceward.errors import ConfigurationError, InvalidValue
+from onceward.storage import dialects
+from onceward.versions import borrowed, inserts
+from onceward.versions.catalog import traits_of
+from onceward.versions.stamps import next_in_sql
+from onceward.versions.targets import Part, Target, Values, is_expression
+
+# MySQL counts one row for an insert and for an update that changes nothing, so the statement
+# reports through LAST_INSERT_ID, with numbers that no real id reaches.
+_OLDER, _CLASH = (1 << 63) - 2, (1 << 63) - 3
+
+
+def upsert(db: Session | Connection, target: Target, values: Values, version: str | None) -> bool:
+    target.check(values)
+    if not target.key:
+        raise ConfigurationError(f"{target.name} has no primary key for upsert to match")
+    if version:
+        target.counting_column(version)
+    for name in (*target.key, version) if version else target.key:
+        if values.get(name) is None:
+            raise InvalidValue(f"upsert needs a value for {target.name}.{name}")
+    connection, new = borrowed.connection_of(db, target), target.for_new_row(values)
+    changes = dict(values)
+    if target.counter and target.counter not in values:
+        changes |= next_in_sql(target, target.counter)
+    if len(target.parts) == 1:
+        is_written = _upsert(connection, target, target.parts[0], new, changes, version)
+    else:
+        with borrowed.savepoint(connection):
+            is_written = _upsert_parts(connection, target, new, changes, version)
+    if is_written:
+        borrowed.refresh(db, target, values, changes)
+    return is_written
+
+
+def _upsert_parts(
+    connection: Connection, target: Target, new: Values, changes: Values, version: str | None
+) -> bool:
+    base, *others = target.parts
+    if version and version not in base.columns:
+        raise ConfigurationError(f"the version of {target.name} must be in its base class's table")
+    is_written = _upsert(connection, target, base, new, changes, version)
+    if version and not is_written:
+        return False
+    parent = base.take(new)
+    for part in others:
+        parent = inserts.with_parents_key(part, new, parent)
+        key = {target.name_of(column): parent[column.key] for column in part.table.primary_key}
+        is_written |= _upsert(connection, target, part, {**new, **key}, changes, None)
+    return is_written
+
+
+def _upsert(
+    connection: Connection,
+    target: Target,
+    part: Part,
+    new: Values,
+    changes: Values,
+    version: str | None,
+) -> bool:
+    table, family, row = part.table, dialects.family(connection.dialect), part.take(new)
+    key = tuple(c for c in target.key_columns if c.table is table) or tuple(table.primary_key)
+    changed = part.take(changes)
+    for column in key:
+        changed.pop(column.key, None)
+    copied = tuple(name for name, value in changed.items() if row.get(name) is value)
+    computed = {name: value for name, value in changed.items() if name not in copied}
+    if changed:
+        computed |= _on_update(table, changed, row)
+    guard = part.columns[version].key if version else None
+    build = _statement if computed else _kept_statement
+    statement = build(table, family, tuple(c.key for c in key), copied, guard, **computed)
+
+    if family == "postgresql":
+        traits = traits_of(connection, table)
+        # Two that insert one new row at once would clash on that key: ON CONFLICT (id) waits
+        # only for the key that it names.
+        is_exposed = traits.has_second_key and not traits.needs_plain_insert
+        if is_exposed and inserts.unless_there(connection, table, row):
+            return True
+    result = inserts.execute(connection, statement, row)
+    if family != "mysql":
+        return result.rowcount > 0
+    if result.lastrowid == _CLASH:  # with another row, on another key: let MySQL say which
+        inserts.execute(connection, inserts.plain(table), row)
+    return bool(result.lastrowid != _OLDER)
+
+
+class _Context:
+    """What SQLAlchemy gives an `onupdate` function."""
+
+    def __init__(self, row: Values) -> None:
+        self.current_parameters = row
+
+    def get_current_parameters(self, isolate_multiinsert_groups: bool = True) -> Values:
+        return self.current_parameters
+
+
+def _on_update(table: Table, changed: Values, row: Values) -> dict[str, Any]:
+    """SQLAlchemy leaves `onupdate` out of an upsert."""
+    rules: dict[str, Any] = {
+        column.key: column.onupdate for column in _updating(table) if column.key not in changed
+    }
+    return {
+        name: rule.arg(_Context(row)) if rule.is_callable else rule.arg
+        for name, rule in rules.items()
+    }
+
+
+@functools.lru_cache(maxsize=1024)
+def _updating(table: Table) -> list[Column[Any]]:
+    return [column for column in table.columns if hasattr(column.onupdate, "arg")]
+
+
+def _statement(
+    table: Table,
+    family: str,
+    key: tuple[str, ...],
+    copied: tuple[str, ...],
+    version: str | None,
+    /,
+    **computed: Any,
+) -> Insert:
+    start: Any = {"mysql": mysql, "postgresql": postgresql, "sqlite": sqlite}[family].insert(table)
+    old, new = table.c, start.inserted if family == "mysql" else start.excluded
+    changes = {name: new[name] for name in copied} | {
+        name: value if is_expression(value) else bindparam(None, value, old[name].type)
+        for name, value in computed.items()
+    }
+    is_newer = or_(old[version].is_(None), old[version] < new[version]) if version else None
+    if family == "mysql":
+        is_same_row = and_(*(old[name] == new[name] for name in key))
+        statement = start.on_duplicate_key_update(
+            _mysql_changes(table, key[0], changes, version, is_same_row, is_newer)
+        )
+    elif changes:
+        statement = start.on_conflict_do_update(
+            index_elements=[old[name] for name in key],
+            set_={old[name]: value for name, value in changes.items()},
+            where=is_newer,
+        )
+    else:
+        statement = start.on_conflict_do_nothing(index_elements=[old[name] for name in key])
+    return statement.inline().execution_options(preserve_rowcount=True)  # type: ignore[no-any-return]
+
+
+_kept_statement = functools.lru_cache(maxsize=1024)(_statement)
+
+
+def _mysql_changes(
+    table: Table,
+    key: str,
+    changes: dict[str, Any],
+    version: str | None,
+    is_same_row: ColumnElement[bool],
+    is_newer: ColumnElement[bool] | None,
+) -> list[tuple[str, Any]]:
+    """MySQL updates whichever row it hits on any unique key, and takes no WHERE."""
+    old = table.c
+    is_due = and_(is_same_row, true() if is_newer is None else is_newer)
+    report = case(
+        *[(is_due, literal_column("0"))] * bool(changes),
+        (is_same_row, func.last_insert_id(literal_column(str(_OLDER)))),
+        else_=func.last_insert_id(literal_column(str(_CLASH))),
+    )
+    # Each assignment sees those before it, so the version comes last.
+    return [(key, func.if_(report, old[key], old[key]))] + [
+        (name, func.if_(is_due, changes[name], old[name]))
+        for name in sorted(changes, key=lambda name: name == version)
+    ]

@@ -2,6 +2,8 @@
 
     python examples/flash_sale.py redis://localhost sqlite:///sale.db
 
+The first is a store. The second is a SQLAlchemy URL, such as mysql+pymysql://user@host/database.
+
 The stock has the last word. An order is written as pending, then the reservation is confirmed,
 and only then the order. Wherever a worker dies, one of two things is left: a reservation without
 an order, which lapses, or a pending order, which the buyer's retry or `reconcile` settles.

@@ -390,9 +390,10 @@ def test_an_inner_transport_that_reads_its_responses(peer, stack):
             (response := super().handle_request(request)).read()
             return response
 
-    peer.script = [reply(503), problem(409, "in-progress")]
-    assert Httpx(stack, transport=Logging(), delay=0).send(peer.url, timeout=2).text == "ok"
-    assert len(peer.requests) == 3
+    client = Httpx(stack, transport=Logging(), delay=0)
+    peer.script = [reply(503), problem(409, "in-progress"), problem(409, "sold-out")]
+    assert "sold-out" in client.send(peer.url, timeout=2).text
+    assert (client.send(peer.url, timeout=2).text, len(peer.requests)) == ("ok", 4)
 
 
 def test_key_of_knows_the_header(make, peer):

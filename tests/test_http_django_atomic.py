@@ -80,7 +80,8 @@ def test_what_is_committed(serve, engine, sql_store, ending, atomic_requests, ke
             return HttpResponse(status=ending)
         raise ending
 
-    assert serve(view, ATOMIC_REQUESTS=atomic_requests)().status_code >= 400
+    status = {KeyError: 500, Http404: 404}.get(ending, ending)
+    assert serve(view, ATOMIC_REQUESTS=atomic_requests)().status_code == status
     assert entries(engine) == hooks == ["tried"] * kept
     assert states(sql_store) == ({"k": "done"} if is_done else {})
 

@@ -148,7 +148,7 @@ def test_a_request_without_a_key_streams_both_ways_until_its_client_leaves(start
     assert served.recv(1) == b""
 
 
-@pytest.mark.parametrize("then", ["closes", "stays"])
+@pytest.mark.parametrize("then", ["closes", "stays", "half closes"])
 def test_an_upload_that_is_refused_unread(start, stack, then):
     upstream = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     rig = start(upstream=f"http://127.0.0.1:{upstream.getsockname()[1]}")
@@ -157,11 +157,25 @@ def test_an_upload_that_is_refused_unread(start, stack, then):
             sent = threads.submit(rig.client.post, "/", content=bytes(20 << 20), headers=keyed("k"))
             served = stack.enter_context(upstream.accept()[0])
             served.recv(100)
-            served.sendall(reply(401))
-            if then == "closes":
-                served.close()
+            served.sendall(reply(401, Content_Length=None if then == "half closes" else 2))
+            if then != "stays":
+                served.close() if then == "closes" else served.shutdown(socket.SHUT_WR)
             assert sent.result().status_code == 401
     assert states(rig.store) == {}
+
+
+def test_an_upload_that_is_accepted_early_arrives_whole(start, stack):
+    upstream = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    rig, body = start(upstream=f"http://127.0.0.1:{upstream.getsockname()[1]}"), b"\1" * (20 << 20)
+    with ThreadPoolExecutor(1) as threads:
+        sent = threads.submit(rig.client.post, "/", content=body, headers=keyed("k"))
+        served = stack.enter_context(upstream.accept()[0])
+        served.recv(1)
+        head = reply(202, X_Large="x" * 30_000)
+        for at in range(0, len(head), 1000):
+            served.sendall(head[at : at + 1000])
+        assert served.makefile("rb").read().count(1) == len(body)
+        assert sent.result().status_code == 202
 
 
 def test_connections_are_kept_for_a_while_and_not_after_an_ambiguous_request(start):

@@ -164,6 +164,13 @@ def test_a_stopped_process_whose_worker_has_passed_on_makes_no_id(store):
         assert ours.recv() < window.start
 
 
+@only("postgresql")
+async def test_a_blocking_call_on_the_loop_does_not_wait_for_a_task(store):
+    task = asyncio.create_task(aio.Snowflake(store).next())
+    await asyncio.sleep(0)
+    assert Snowflake(store).next() < await task
+
+
 @pytest.mark.parametrize("kind", ["redis", "cluster", *stores.ASYNC_DRIVERS])
 async def test_the_async_twins(new_store, kind):
     store = new_store(kind)

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,13 +22,14 @@ from onceward import (
     atomic,
 )
 from onceward.coordination import Lock
-from onceward.coordination.backends import Action, LockCommand, Name, backend_of
+from onceward.coordination.backends import OVER, Action, LockCommand, Name, backend_of
 from onceward.flow import run
+from onceward.storage import dialects
 from onceward.storage.urls import open_store
 from onceward.versions import upsert
 from tests.support import processes, stores
 from tests.support.tables import PRICES, column
-from tests.support.waiting import PATIENCE, auntil, until
+from tests.support.waiting import PATIENCE, until
 
 
 def only(*kinds):
@@ -55,12 +55,13 @@ def test_one_holder_and_rising_tokens(store):
     third = Lock(store, "a", wait=0).acquire()
     third.release()
     third.release()
+    assert not third.lost
     assert first.token < second.token < third.token < 1 << 63
 
 
 def test_each_command_is_safe_to_send_twice_and_only_for_its_owner(store):
-    def send(action, owner):
-        command = LockCommand(action, Name.of("lock", "a"), owner, 60)
+    def send(action, owner, token=0):
+        command = LockCommand(action, Name.of("lock", "a"), owner, 60, token)
         return run(backend_of(open_store(store)).lock(command))
 
     token = send(Action.ACQUIRE, "aa")
@@ -69,7 +70,7 @@ def test_each_command_is_safe_to_send_twice_and_only_for_its_owner(store):
     assert send(Action.RELEASE, "aa")
     assert not send(Action.RENEW, "aa")
     assert send(Action.ACQUIRE, "bb") > token
-    assert send(Action.RELEASE, "aa")
+    assert send(Action.RELEASE, "aa", token) == OVER
     assert not is_free(store)
 
 
@@ -167,7 +168,7 @@ def test_tokens_rise_when_the_stores_clock_is_behind_them(store, server):
         ahead = held.token + 10**9
     if store.startswith("redis"):
         (key,) = (client := server("redis").client).keys()
-        client.set(key, f"1 - - {ahead} 0")
+        client.set(key, f"1 - 1 {ahead} 0")
     else:
         with open_store(store).engine.begin() as db:
             db.execute(sa.text(f"UPDATE onceward_locks SET token = {ahead}"))
@@ -230,23 +231,31 @@ def test_a_forked_child_neither_holds_nor_frees_it(store):
 
 
 @only("redis")
-def test_threads_that_share_a_lock_each_leave_their_own_hold(store):
-    lock, entered, leave = Lock(store, "a", max_hold=1.5), threading.Event(), threading.Event()
+@pytest.mark.parametrize("first_to_leave", [0, 1], ids=["the old", "the new"])
+def test_blocks_that_share_a_lock_each_leave_their_own_hold(store, first_to_leave):
+    lock = Lock(store, "a", max_hold=1.5)
 
-    def overstay():
-        with lock:
-            entered.set()
-            leave.wait(PATIENCE)
+    def block():
+        try:
+            with lock:
+                yield
+        except LockLost:
+            yield "lost"
+        yield "kept"
 
-    with ThreadPoolExecutor(1) as threads:
-        overstaying = threads.submit(overstay)
-        entered.wait(PATIENCE)
-        with lock:
-            pass
-        assert is_free(store)
-        leave.set()
-        with pytest.raises(LockLost):
-            overstaying.result()
+    blocks = [block(), block()]
+    for each in blocks:
+        next(each)
+    assert (next(blocks[first_to_leave]), is_free(store)) == [("lost", False), ("kept", True)][
+        first_to_leave
+    ]
+
+
+@only("postgresql")
+def test_an_engine_with_its_own_isolation_holds_no_row_between_statements(store):
+    engine = sa.create_engine(stores.with_driver(store))
+    opened = open_store(engine.execution_options(isolation_level="REPEATABLE READ"))
+    assert [run(opened.call(dialects.is_autocommit)) for _ in range(3)] == [True] * 3
 
 
 @pytest.mark.parametrize("kind", [*stores.ALL, *stores.ASYNC_DRIVERS])
@@ -278,15 +287,17 @@ async def test_tasks_take_turns_and_a_cancelled_one_frees_it(new_store, kind):
         await visit()
 
 
-@only("redis")
-async def test_a_task_that_is_cancelled_while_it_acquires(store):
-    lock = aio.Lock(store, "a", lease=600, wait=PATIENCE)
-    await (await lock.acquire()).release()
-    task = asyncio.create_task(lock.acquire())
+@only("redis", "cluster", "sqlite")
+async def test_tasks_that_are_cancelled_while_they_acquire(store):
+    locks = [aio.Lock(store, number, lease=600, wait=20) for number in range(100)]
+    await (await locks[0].acquire()).release()
+    tasks = [asyncio.create_task(lock.acquire()) for lock in locks]
     await asyncio.sleep(0)
-    task.cancel()
-    await asyncio.wait([task])
-    await auntil(lambda: is_free(store))
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    for lock in locks:
+        await (await lock.acquire()).release()
 
 
 @only("redis")

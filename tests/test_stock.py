@@ -88,14 +88,14 @@ def test_what_is_refused_changes_nothing(stock):
 
 
 def test_names_and_keys_are_text_byte_for_byte(store, stock):
-    keys = ["k", "K", "k ", "k\n1 2 ", "{}*", "count", "é\0"]
+    keys = ["k", "K", "k ", "k\n1 2 ", "{}*", "count", "é\0", b"\xff", "\\xff"]
     assert all(stock.reserve(1, key=key) for key in keys)
     other = Stock(store, "SKU-1")
-    assert (stock.available(), other.available(), other.reserve(1, key="k")) == (3, 0, False)
+    assert (stock.available(), other.available(), other.reserve(1, key="k")) == (1, 0, False)
     other.add(10**12, key="delivery")
     other.delete()
     other.add(5, key="delivery")
-    assert (other.available(), len(stock.reservations())) == (5, len(keys))
+    assert (other.available(), {r.key for r in stock.reservations()}) == (5, set(keys))
 
 
 @pytest.mark.parametrize("noticed_by", ["available", "reserve", "confirm"])

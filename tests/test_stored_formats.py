@@ -49,7 +49,7 @@ def test_coordination_records_are_read(new_store, server):
     fields = {"count": 5, "adelivery": "added 10 0", "ra": "confirmed 2 0", "rb": "reserved 3 1"}
     client.hset(stock_key, mapping=fields)
     client.zadd(f"{stock_key}:lapses", {"rb": 1})
-    client.set("onceward:lock:46b7ed8df4616ea61823bda86397cf7d", "1 aa aa 8000000000000000 0")
+    client.set("onceward:lock:46b7ed8df4616ea61823bda86397cf7d", "1 aa 1 8000000000000000 0")
     client.set("onceward:sequence:6613ea8c6012c2c87472f8c669f6bc25", 8000000000000000)
     (stock := Stock(store, "n")).add(10, key="delivery")
     assert (stock.reservations(), stock.available()) == (

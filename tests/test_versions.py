@@ -1,6 +1,7 @@
 """Idempotent writes, state machines and optimistic locks, on each database and isolation level."""
 
 import asyncio
+import enum
 import random
 
 import pytest
@@ -14,6 +15,7 @@ from onceward import (
     IllegalTransition,
     InvalidValue,
     NotFound,
+    TransactionMisuse,
     VersionConflict,
     VersionRequired,
     aio,
@@ -405,7 +407,7 @@ def test_expect_never_runs_on_another_version(engine):
     with pytest.raises(VersionConflict, match="at version 1"):
         update_versioned(engine, ACCOUNTS, ACCOUNT, interfering(engine, seen, 1), expect=0)
     assert seen == [0]
-    for header in ('"0"', 'W/"1"', "1", '"11"'):
+    for header in ('"0"', 'W/"1"', 'w/"1"', "1", '"11"'):
         with pytest.raises(VersionConflict) as raised:
             update_versioned(engine, ACCOUNTS, ACCOUNT, debit, expect=if_match(header))
         assert raised.value.status_code == 412
@@ -438,6 +440,9 @@ def test_bad_input(engine):
             (lambda: update_versioned(db, PRICES, {}, debit), "which row"),
             (lambda: update_versioned("sqlite://", PRICES, ACCOUNT, debit), "engine"),
             (lambda: upsert(db, PRICES, {"cents": 1}), "prices.id"),
+            (lambda: upsert(db, PRICES, ACCOUNT | {"cents": PRICES.c.cents + 1}), "reads a column"),
+            (lambda: FLOW.advance(db, {"order_id": 7}, "PAID"), "int is no key"),
+            (lambda: FLOW.advance(db, ORDER | {"customer": None}, "PAID"), "NoneType is no key"),
             (lambda: upsert(db, PRICES, ACCOUNT, version="version"), "prices.version"),
             (lambda: upsert(db, PRICES, ACCOUNT, version="seen_at"), "timestamp"),
             (lambda: insert_once(db, PRICES, [ACCOUNT]), "dict"),
@@ -488,6 +493,121 @@ def test_it_agrees_with_version_id_col(engine, kind, key, field):
                 session.commit()
 
 
+@pytest.mark.parametrize("key", [1, "1"], ids=["as loaded", "as in a URL"])
+@only("sqlite", "mysql")
+def test_a_sessions_object_gets_no_version_that_it_has_not_earned(engine, key):
+    place, booking = {"hall": key, "number": 1}, StateMachine(Seat.state, {"free": ["held"]})
+    put(engine, Seat, **place)
+    with Session(engine, expire_on_commit=False) as db:
+        seat = db.scalar(sa.select(Seat))
+        db.commit()
+        update_versioned(engine, Seat, place, lambda _: {"holder": "another"})
+        assert (booking.advance(db, place, "held"), seat.state) == (True, "held")
+        seat.holder = "lost update"
+        with pytest.raises(StaleDataError):
+            db.commit()
+
+
+@only("postgresql")
+def test_a_savepoints_rollback_reaches_the_sessions_object(engine):
+    put(engine, Page, **ACCOUNT, text="old")
+    with Session(engine) as db:
+        page, savepoint = db.get(Page, 1), db.begin_nested()
+        update_versioned(db, Page, ACCOUNT, lambda _: {"text": "new"})
+        assert page.text == "new"
+        savepoint.rollback()
+        assert page.text == "old"
+
+
+@only("mysql")
+def test_upsert_on_a_table_with_triggers(engine):
+    with engine.connect() as db:
+        for event in ("INSERT", "UPDATE"):
+            body = f"AFTER {event} ON prices FOR EACH ROW SET @seen = 1"
+            db.execute(sa.text(f"CREATE TRIGGER on_{event} {body}"))
+        try:
+            rows = [
+                {"id": n, "version": v, "barcode": n} for n, v in ("15", "15", "25", "16", "14")
+            ]
+            answers = [upsert(db, PRICES, row, version="version") for row in rows]
+            assert answers == [True, False, True, True, False]
+            with pytest.raises(sa.exc.IntegrityError):
+                upsert(db, PRICES, {"id": 3, "barcode": "1"})
+        finally:
+            for event in ("INSERT", "UPDATE"):
+                db.execute(sa.text(f"DROP TRIGGER on_{event}"))
+
+
+def upsert_new_rows(engine, _):
+    with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
+        rows = ({"id": n, "barcode": str(n), "version": 1} for n in range(1500))
+        return sum(upsert(db, PRICES, row, version="version") for row in rows)
+
+
+@only("postgresql")
+def test_racing_upserts_of_a_new_row_do_not_clash_on_its_second_key(setup, engine):
+    assert sum(race(setup, upsert_new_rows, 6)) == 1500
+
+
+def test_an_autocommit_connection_is_left_without_a_transaction(engine):
+    put(engine, ACCOUNTS, **ACCOUNT, balance=10)
+    with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
+        assert update_versioned(db, ACCOUNTS, ACCOUNT, interfering(engine, [], 1)) == 2
+    assert column(engine, ACCOUNTS.c.balance) == [8]
+
+
+async def test_tasks_that_share_an_in_memory_database():
+    engine = create_async_engine("sqlite+aiosqlite://")
+    async with engine.begin() as db:
+        await db.run_sync(ACCOUNTS.create)
+        await aio.insert_once(db, ACCOUNTS, ACCOUNT | {"balance": 30})
+
+    async def later(turns):
+        for _ in range(turns):
+            await asyncio.to_thread(int)
+        await aio.update_versioned(engine, ACCOUNTS, ACCOUNT, debit)
+
+    await asyncio.gather(*map(later, range(30)))
+    async with engine.connect() as db:
+        assert await db.scalar(sa.select(ACCOUNTS.c.balance)) == 0
+    await engine.dispose()
+
+
+def test_an_index_on_an_expression_and_an_enum_with_an_alias():
+    phase = enum.Enum("Phase", {"NEW": 1, "CREATED": 1, "PAID": 2, "SHIPPED": 3})
+    columns = sa.Column("tenant", sa.Integer), sa.Column("phase", sa.Enum(phase), default=phase.NEW)
+    index = sa.Index("u", "tenant", sa.text("lower(mail)"), unique=True)
+    table = sa.Table("t", sa.MetaData(), *columns, sa.Column("mail", sa.Text), index)
+    machine = StateMachine(table.c.phase, {"NEW": ["PAID"], "PAID": ["SHIPPED"]})
+    with sa.create_engine("sqlite://").begin() as db:
+        table.create(db)
+        db.execute(table.insert(), [{"tenant": 1, "mail": mail} for mail in "ab"])
+        with pytest.raises(InvalidValue, match="several rows"):
+            machine.advance(db, {"tenant": 1}, "PAID")
+        assert machine.advance(db, {"mail": "a"}, "PAID")
+        assert db.scalars(sa.select(table.c.phase)).all() == [phase.PAID, phase.NEW]
+
+
+@only(SNAPSHOT)
+@pytest.mark.parametrize(
+    "preparation",
+    [
+        "CREATE SCHEMA b; CREATE TABLE b.orders (LIKE orders); SET LOCAL search_path = b",
+        "SET LOCAL ROLE tenant",
+    ],
+)
+def test_a_look_past_the_snapshot_shows_no_row_that_the_caller_may_not_see(engine, preparation):
+    put(engine, ORDERS, **ORDER, status="PAID")
+    with engine.begin() as db:
+        rights = "IN ROLE pg_write_all_data, pg_read_all_data"
+        db.execute(sa.text(f"DROP ROLE IF EXISTS tenant; CREATE ROLE tenant {rights}"))
+        db.execute(sa.text("ALTER TABLE orders ENABLE ROW LEVEL SECURITY"))
+    with engine.connect() as db:
+        db.execute(sa.text(preparation))
+        with pytest.raises(NotFound):
+            FLOW.advance(db, ORDER, "PAID")
+
+
 def test_inheritance(engine):
     def add_one(row):
         return {"cents": row.cents + 1, "digits": row.digits + "!"}
@@ -503,11 +623,19 @@ def test_inheritance(engine):
         assert update_versioned(engine, Card, {"digits": "42"}, add_one) == 2
         with pytest.raises(NotFound):
             update_versioned(engine, Cash, {"id": 51}, add_one)
+        with pytest.raises(InvalidValue, match="not a Card"):
+            upsert(db, Card, {"id": 50, "cents": 9})
+        with pytest.raises(NotFound):
+            StateMachine(Card.cents, {1: [9]}).advance(db, {"id": 50}, 9)
+        for state, to in ((Card.cents, 4), (Card.digits, "4")):
+            assert StateMachine(state, {type(to)(3): [to]}).advance(db, {"id": 53}, to)
+        with pytest.raises(TransactionMisuse), engine.connect() as alone:
+            insert_once(alone.execution_options(isolation_level="AUTOCOMMIT"), Card, {"id": 60})
         found = db.scalars(sa.select(Payment).order_by(Payment.id))
         assert [(type(p), p.cents, getattr(p, "digits", None)) for p in found] == [
             (Cash, 1, None),
             (Card, 3, "42!"),
-            (Card, 3, "3"),
+            (Card, 4, "4"),
         ]
 
 

@@ -1,5 +1,7 @@
 """The async twins, which `onceward.aio` exports. `onceward.coordination` describes each call."""
 
+import sys
+
 from onceward.coordination.entries import Event, Reservation
 from onceward.coordination.holds import BaseHeld
 from onceward.coordination.locks import BaseLock
@@ -23,10 +25,10 @@ class Lock(BaseLock[Held]):
         return await arun(self._acquire())
 
     async def __aenter__(self) -> Held:
-        return await arun(self._enter())
+        return await arun(self._enter(sys._getframe(1)))
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
-        await arun(self._exit(error))
+        await arun(self._exit(sys._getframe(1), error))
 
 
 class Sequence(BaseSequence):

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 # A free lock is remembered this long, so its tokens rise even if the store's clock is set back.
 LOCK_KEPT = 3600.0
+# The answer to a release whose hold the store has not forgotten, but which has ended: by an
+# earlier copy of that release, or by its lease.
+OVER = -1
 
 
 class Name(NamedTuple):
@@ -42,6 +45,7 @@ class LockCommand(msgspec.Struct):
     name: Name
     owner: str
     lease: float = 0.0
+    token: int = 0
     note: Any = None  # the sender's own
 
 
@@ -79,7 +83,7 @@ class Backend(ABC):
     def available(self, name: Name) -> Flow[int]: ...
 
     @abstractmethod
-    def reservations(self, name: Name) -> Flow[dict[str, "Entry"]]: ...
+    def reservations(self, name: Name) -> Flow[dict[bytes, "Entry"]]: ...
 
     @abstractmethod
     def delete_stock(self, name: Name) -> Flow[None]: ...

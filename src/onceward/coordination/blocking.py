@@ -1,5 +1,7 @@
 """The blocking classes."""
 
+import sys
+
 from onceward.coordination.entries import Event, Reservation
 from onceward.coordination.holds import BaseHeld
 from onceward.coordination.locks import BaseLock
@@ -28,10 +30,10 @@ class Lock(BaseLock[Held]):
         return run(self._acquire())
 
     def __enter__(self) -> Held:
-        return run(self._enter())
+        return run(self._enter(sys._getframe(1)))
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        run(self._exit(error))
+        run(self._exit(sys._getframe(1), error))
 
 
 class Sequence(BaseSequence):

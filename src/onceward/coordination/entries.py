@@ -50,7 +50,8 @@ class Entry(NamedTuple):
 
 
 class Reservation(NamedTuple):
-    key: str
+    key: str | bytes
+    """Bytes only if it is not text."""
     quantity: int
     state: str
     """One of reserved, confirmed, cancelled and lapsed."""

@@ -1,5 +1,6 @@
 """One holder's time with a lock."""
 
+import asyncio
 import functools
 import logging
 import math
@@ -7,10 +8,11 @@ import os
 import time
 from collections.abc import Sequence
 
-from onceward.coordination.backends import Action, Backend, LockCommand, Name, backend_of
+from onceward.coordination.backends import OVER, Action, Backend, LockCommand, Name, backend_of
 from onceward.errors import LockLost, StoreUnavailable
-from onceward.flow import Flow
+from onceward.flow import Flow, Step, arun, run
 from onceward.keys.records import new_token
+from onceward.storage import jobs
 from onceward.storage.base import Store
 from onceward.storage.keeper import Errands, keepers_of
 
@@ -46,7 +48,7 @@ class Renewals(Errands[LockCommand]):
 
 
 class BaseHeld:
-    token: int
+    token = 0
     """The fencing token: larger for each later holder of this lock."""
 
     def __init__(self, renewals: Renewals, name: Name, lease: float, max_hold: float) -> None:
@@ -72,47 +74,64 @@ class BaseHeld:
             raise self._loss()
 
     def _take(self) -> Flow[bool]:
-        command = LockCommand(Action.ACQUIRE, self._name, self._owner, self._lease)
-        try:
-            self.token = yield from self._backend.lock(command)
-        except BaseException:  # the store may have it all the same
-            self._keeper.deliver(self._releasing(), is_withdrawal=True)
-            raise
+        self.token = yield Step(run, self._ask_to_the_end, (self._ask(),))
         if not self.token or self.lost:  # a reply may take longer than the lease
             return False
         self._keeper.hold(self._owner, min(self._lease, self._until - _clock()), self)
         return True
 
+    def _ask(self) -> Flow[int]:
+        command = LockCommand(Action.ACQUIRE, self._name, self._owner, self._lease)
+        try:
+            return (yield from self._backend.lock(command))
+        except BaseException:  # the store may have it all the same
+            self._withdraw()
+            raise
+
+    async def _ask_to_the_end(self, asking: Flow[int]) -> int:
+        """A withdrawal sent at a cancellation could overtake its request, and free nothing."""
+        task = jobs.in_task(arun(asking))
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            task.add_done_callback(lambda _: self._withdraw())
+            raise
+
+    def _withdraw(self) -> None:
+        self._keeper.deliver(self._releasing(), is_withdrawal=True)
+
     def _release(self, error: BaseException | None = None) -> Flow[None]:
         """Raises `LockLost` if it was, unless that would hide `error`."""
         if self._is_released or os.getpid() != self._process:  # a forked child is not the owner
             return
-        self._is_released, is_lost, self._until = True, self.lost, -math.inf
+        self._is_released, is_lost = True, self.lost
         self._keeper.drop(self._owner)
         try:
-            is_lost |= not (yield from self._backend.lock(self._releasing()))
+            answer = yield from self._backend.lock(self._releasing())
+            is_lost |= not answer or (answer == OVER and self.lost)
         except BaseException as failure:
-            self._keeper.deliver(self._releasing(), is_withdrawal=True)
+            self._withdraw()
             if not isinstance(failure, StoreUnavailable):
                 raise
             logger.warning("Releasing the lock %r will be retried: %s", self._name.text, failure)
+        self._until = -math.inf if is_lost else math.inf
         if is_lost and not error:
             raise self._loss()
         if is_lost and not isinstance(error, LockLost):
             logger.warning("%s", self._loss())
 
     def _releasing(self) -> LockCommand:
-        return LockCommand(Action.RELEASE, self._name, self._owner)
+        return LockCommand(Action.RELEASE, self._name, self._owner, token=self.token)
 
     def _renewal(self) -> LockCommand:
         now = _clock()
         if self.lost:  # its holder may still be at work, so the lease is left to run out
             self._keeper.drop(self._owner)
         lease = _SHORTEST_LEASE if self.lost else min(self._lease, self._end - now)
-        return LockCommand(Action.RENEW, self._name, self._owner, lease, (self, now + lease))
+        return LockCommand(Action.RENEW, self._name, self._owner, lease, note=(self, now + lease))
 
     def _note_renewal(self, until: float) -> None:
-        if not self.lost:
+        if not (self.lost or self._is_released):
             self._until = until
 
     def _loss(self) -> LockLost:

@@ -1,9 +1,12 @@
 """Waiting for a lock, for both twins."""
 
-import asyncio
+import contextlib
 import math
 import threading
 import time
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from onceward.coordination.backends import Client, Name
@@ -12,11 +15,40 @@ from onceward.durations import Duration, seconds
 from onceward.errors import LockTimeout
 from onceward.flow import Flow, pause
 from onceward.retry.schedule import Schedule
+from onceward.storage import jobs
+from onceward.storage.scoped import PerProcess
 from onceward.storage.urls import StoreLike
 
 H = TypeVar("H", bound=BaseHeld)
 
 _POLLING = Schedule(delay=0.004, max_delay=0.1)
+
+
+class _Queues:
+    """Of those in one process who want a lock, only the first asks the store."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._turnstiles: dict[Hashable, jobs.Turnstile] = {}
+        self._lengths: Counter[Hashable] = Counter()
+
+    @contextlib.contextmanager
+    def place(self, queue: Hashable) -> Iterator[Future[None]]:
+        with self._lock:
+            self._lengths[queue] += 1
+            turnstile = self._turnstiles.setdefault(queue, jobs.Turnstile(1))
+        ticket = turnstile.ask()
+        try:
+            yield ticket
+        finally:
+            turnstile.leave(ticket)
+            with self._lock:
+                self._lengths[queue] -= 1
+                if not self._lengths[queue]:
+                    del self._lengths[queue], self._turnstiles[queue]
+
+
+_queues = PerProcess(_Queues)
 
 
 class BaseLock(Client, Generic[H]):
@@ -32,7 +64,7 @@ class BaseLock(Client, Generic[H]):
         max_hold: Duration | None = None,
         allow_eviction: bool = False,
     ) -> None:
-        """`lease` is how long the lock outlasts a dead holder; a live one renews it.
+        """`lease` is how long the lock outlasts a dead process; a live one renews it.
 
         `wait=None` waits for ever. After `max_hold`, even a live holder loses the lock.
         """
@@ -48,28 +80,30 @@ class BaseLock(Client, Generic[H]):
     def _acquire(self) -> Flow[H]:
         yield from self._prepare()
         deadline, polls = time.monotonic() + self._wait, 0
-        while True:
-            held = self._held_type(self._renewals, self._name, self._lease, self._max_hold)
-            if (yield from held._take()):
-                return held
-            if (left := deadline - time.monotonic()) <= 0:
-                raise LockTimeout(
-                    f"the lock {self._name.text!r} did not come free within {self._wait:g} s"
-                )
-            polls += 1
-            yield pause(min(_POLLING.pause_after(polls), left))
+        # Threads queue apart from tasks, whose loop they may be blocking.
+        with _queues.get().place((self._store, self._name.id, self.is_async)) as turn:
+            while not turn.done() and (left := deadline - time.monotonic()) > 0:
+                yield jobs.finished(turn, min(left, jobs.TICK))
+            while True:
+                held = self._held_type(self._renewals, self._name, self._lease, self._max_hold)
+                if (yield from held._take()):
+                    return held
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise LockTimeout(
+                        f"the lock {self._name.text!r} did not come free within {self._wait:g} s"
+                    )
+                polls += 1
+                yield pause(min(_POLLING.pause_after(polls), left))
 
-    def _enter(self) -> Flow[H]:
+    def _enter(self, frame: object) -> Flow[H]:
+        """A block is known by its frame: a framework may leave it on another thread."""
         held = yield from self._acquire()
-        self._inside.append((self._me(), held))
+        self._inside.append((frame, held))
         return held
 
-    def _exit(self, error: BaseException | None) -> Flow[None]:
-        me, inside = self._me(), self._inside.copy()
-        # A framework may leave the block on another thread than the one that entered it.
-        entry = next((each for each in reversed(inside) if each[0] is me), inside[0])
+    def _exit(self, frame: object, error: BaseException | None) -> Flow[None]:
+        inside = self._inside.copy()
+        # In doubt, as under an ExitStack, the oldest: the live hold then lasts to the last exit.
+        entry = next((each for each in reversed(inside) if each[0] is frame), inside[0])
         self._inside.remove(entry)
         return entry[1]._release(error)
-
-    def _me(self) -> object:
-        return asyncio.current_task() if self.is_async else threading.current_thread()

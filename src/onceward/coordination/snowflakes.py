@@ -10,16 +10,17 @@ import time
 
 from onceward.coordination.backends import Backend, Client, Window
 from onceward.durations import Duration, seconds
-from onceward.errors import StoreUnavailable
+from onceward.errors import ConfigurationError, StoreUnavailable
 from onceward.flow import Flow, pause
 from onceward.storage import jobs
-from onceward.storage.base import TIMEOUT, Store
+from onceward.storage.base import Store
 from onceward.storage.scoped import PerProcess
 from onceward.storage.urls import StoreLike
 
 EPOCH = 1_767_225_600_000  # 2026-01-01, which lasts to 2095
 WORKERS = 1 << 10
 _COUNTS = 1 << 12
+_LONGEST_LEASE = 30
 
 
 class _Lease:
@@ -27,7 +28,9 @@ class _Lease:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.renewing = jobs.Turnstile(1)
+        # Threads queue apart from tasks, whose loop they may be blocking.
+        self.renewing = {False: jobs.Turnstile(1), True: jobs.Turnstile(1)}
+        self.failure: StoreUnavailable | None = None
         self.worker = random.SystemRandom().randrange(WORKERS)
         self.window = Window(0, 0, 0)
         self.read_at = 0.0
@@ -58,16 +61,22 @@ class _Maker:
             self._moment, self._count = moment, count
             return (moment - EPOCH) << 22 | lease.worker << 12 | count
 
-    def renew(self, backend: Backend, span: int) -> Flow[None]:
+    def renew(self, backend: Backend, span: int, is_async: bool) -> Flow[None]:
         lease = self._lease.get()
-        seen, ticket = lease.window, lease.renewing.ask()
+        window, failure, ticket = lease.window, lease.failure, lease.renewing[is_async].ask()
         try:
-            if not (yield jobs.finished(ticket, TIMEOUT + span / 1000)):
-                raise self._store.silent()
-            if lease.window is seen:  # else another thread or task has renewed it
-                yield from self._find_window(backend, lease, span)
+            while not (yield jobs.finished(ticket, jobs.TICK)):
+                pass
+            if lease.failure is not failure:  # or each in the queue would find that out in turn
+                raise StoreUnavailable(str(lease.failure))
+            if lease.window is window:
+                try:
+                    yield from self._find_window(backend, lease, span)
+                except StoreUnavailable as error:
+                    lease.failure = StoreUnavailable(str(error))
+                    raise
         finally:
-            lease.renewing.leave(ticket)
+            lease.renewing[is_async].leave(ticket)
 
     def _find_window(self, backend: Backend, lease: _Lease, span: int) -> Flow[None]:
         not_before = max(lease.window.end, self._moment + 1)
@@ -78,7 +87,9 @@ class _Maker:
                 if window.start > not_before:  # or a later process could make a smaller id
                     yield pause((window.start - window.now) / 1000)
                 with lease.lock:
-                    lease.worker, lease.window, lease.read_at = worker, window, read_at
+                    if window.end > lease.window.end:
+                        lease.worker, lease.window, lease.read_at = worker, window, read_at
+                        self._count = _COUNTS - 1  # another worker must start a new millisecond
                 return
         raise StoreUnavailable(f"all {WORKERS} Snowflake workers of {self._store.label} are leased")
 
@@ -90,10 +101,14 @@ class BaseSnowflake(Client):
         """`lease` is how long ids are made without asking the store."""
         super().__init__(store, allow_eviction)
         self._span = max(round(seconds("lease", lease) * 1000), 10)
+        if self._span > _LONGEST_LEASE * 1000:
+            raise ConfigurationError(
+                f"lease is at most {_LONGEST_LEASE} s, since on a new Redis everyone waits for it"
+            )
         self._maker = self._store.part(_Maker)
 
     def _next(self) -> Flow[int]:
         while (made := self._maker.make()) is None:
             yield from self._prepare()
-            yield from self._maker.renew(self._backend, self._span)
+            yield from self._maker.renew(self._backend, self._span, self.is_async)
         return made

@@ -50,11 +50,20 @@ class BaseStock(Client):
     def _reservations(self) -> Flow[list[Reservation]]:
         yield from self._available()  # which lets those lapse that are due
         found = yield from self._backend.reservations(self._name)
-        return sorted(Reservation(key, e.quantity, str(e.state)) for key, e in found.items())
+        return [
+            Reservation(_as_given(k), e.quantity, str(e.state)) for k, e in sorted(found.items())
+        ]
 
     def _delete(self) -> Flow[None]:
         yield from self._prepare()
         yield from self._backend.delete_stock(self._name)
+
+
+def _as_given(key: bytes) -> str | bytes:
+    try:
+        return key.decode()
+    except UnicodeDecodeError:
+        return key
 
 
 def _checked(quantity: int) -> int:

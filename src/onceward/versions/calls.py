@@ -40,4 +40,4 @@ def updating(
         raise ConfigurationError(
             f"give a SQLAlchemy engine, Session or Connection, not {type(given).__name__}"
         )
-    return update.within(Db(given if awaited else blocking(given)))
+    return update.within(Db(given if awaited else blocking(given)), attempts)

@@ -61,6 +61,8 @@ class Document:
         if not fields:
             return version_of(hit)
         seen = {"if_seq_no": hit["_seq_no"], "if_primary_term": hit["_primary_term"]}
+        if "_routing" in hit and not routing:  # an alias may have given it
+            seen["routing"] = hit["_routing"]
         place = self._place | {"index": hit["_index"]}  # not an alias, which may have moved
         return version_of(
             (yield from self._write("index", place, body={**hit["_source"], **fields}, **seen))

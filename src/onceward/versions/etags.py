@@ -24,4 +24,5 @@ def if_match(header: str | None) -> frozenset[str] | None:
         raise VersionRequired("send the ETag that you read in an If-Match header")
     if header == "*":
         return None
-    return frozenset(tag for is_weak, tag in _TAG.findall(header) if not is_weak)
+    tags = _TAG.findall(header) if not _TAG.sub("", header).strip(", \t") else []
+    return frozenset(tag for is_weak, tag in tags if not is_weak)

@@ -42,7 +42,9 @@ class Graph:
         """The form that the column takes, whether a state is given as a member or as text."""
         kind = self._column.type
         if isinstance(kind, Enum) and kind.enum_class:
-            members = dict(zip(kind.enums, kind.enum_class.__members__.values(), strict=False))
+            has_aliases = len(kind.enums) > len(kind.enum_class)
+            values = kind.enum_class.__members__.values() if has_aliases else kind.enum_class
+            members = dict(zip(kind.enums, values, strict=False))
             return members.get(state, state) if type(state) is str else state
         if not isinstance(state, enum.Enum) or isinstance(kind, TypeDecorator):
             return state

@@ -3,15 +3,15 @@
 import functools
 from typing import Any
 
-from sqlalchemy import Connection, CursorResult, Insert, Table, exc
+from sqlalchemy import Connection, Insert, Table, exc
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from onceward.errors import ConfigurationError
 from onceward.storage import dialects
-from onceward.versions import borrowed
+from onceward.versions import borrowed, rows
 from onceward.versions.catalog import traits_of
-from onceward.versions.targets import Part, Target, Values, is_expression
+from onceward.versions.targets import Part, Target, Values
 
 
 def insert_once(db: Session | Connection, target: Target, values: Values) -> bool:
@@ -32,10 +32,10 @@ def insert_once(db: Session | Connection, target: Target, values: Values) -> boo
         needs_savepoint |= traits.needs_plain_insert or borrowed.has_snapshot(connection)
     try:
         if needs_savepoint:
-            with borrowed.savepoint(connection):
+            with borrowed.savepoint(connection, target):
                 _insert_parts(connection, target, values)
         elif is_plain:
-            execute(connection, plain(part.table), part.take(values))
+            rows.execute(connection, plain(part.table), part.take(values))
         else:
             return unless_there(connection, part.table, part.take(values))
     except exc.IntegrityError as error:
@@ -47,13 +47,9 @@ def insert_once(db: Session | Connection, target: Target, values: Values) -> boo
 
 def unless_there(connection: Connection, table: Table, row: Values) -> bool:
     """For PostgreSQL and SQLite."""
-    return execute(connection, _doing_nothing(table, connection.dialect.name), row).rowcount > 0
-
-
-def execute(connection: Connection, statement: Insert, row: Values) -> CursorResult[Any]:
-    if any(map(is_expression, row.values())):
-        return connection.execute(statement.values(row))
-    return connection.execute(statement, row)
+    return (
+        rows.execute(connection, _doing_nothing(table, connection.dialect.name), row).rowcount > 0
+    )
 
 
 def with_parents_key(part: Part, values: Values, parent: Values) -> dict[str, Any]:
@@ -71,7 +67,7 @@ def _insert_parts(connection: Connection, target: Target, values: Values) -> Non
     parent: Values = {}
     for part in target.parts:
         row = with_parents_key(part, values, parent)
-        made = execute(connection, part.table.insert(), row).inserted_primary_key
+        made = rows.execute(connection, part.table.insert(), row).inserted_primary_key
         parent = made._mapping if made else {}
 
 

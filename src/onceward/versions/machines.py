@@ -15,9 +15,9 @@ from onceward.errors import (
     NotFound,
     VersionConflict,
 )
-from onceward.storage import engines
-from onceward.versions import borrowed, rows, stamps
+from onceward.versions import borrowed, catalog, rows, stamps
 from onceward.versions.graphs import Graph, Moves
+from onceward.versions.mirrors import Mirror
 from onceward.versions.targets import Values, target_of
 
 _MOST_TRIES = 3
@@ -51,9 +51,9 @@ class Machine:
         self._graph = Graph(self._column, moves, start)
         if version:
             stamps.check(target, version)
-        self._version = version or target.counter
-        if self._version and self._version not in self._part.columns:
-            raise ConfigurationError(f"{self._name} and {self._version} must be in one table")
+        self._versions = {name for name in (version, target.counter) if name}
+        if not self._versions <= self._part.columns.keys():
+            raise ConfigurationError(f"{self._name} and the version must be in one table")
         self._statements = functools.lru_cache(maxsize=256)(self._build)
 
     def _advance(
@@ -66,19 +66,26 @@ class Machine:
             raise IllegalTransition(f"{to!r} is not a state of {target.name}.{self._name}")
         if self._name in values:
             raise InvalidValue(f"values cannot set {self._name}, which the move sets")
-        if not {*where, *values} <= self._part.columns.keys():
-            raise InvalidValue(f"one UPDATE can use only the columns of {self._part.table.name}")
-        written = {**values, self._name: state}
-        stamp = stamps.next_in_sql(target, self._version) if self._version else {}
-        connection, row = borrowed.connection_of(db, target), self._part.take(stamp | written)
-        moving, judging, is_one_row = self._statements(tuple(where), state)
-        if not is_one_row:  # before the write, which could not be taken back
-            rows.one(connection, target, judging, where)
+        if not values.keys() <= self._part.columns.keys():
+            raise InvalidValue(f"one UPDATE can set only the columns of {self._part.table.name}")
+        connection = borrowed.connection_of(db, target)
+        moving, judging, is_exact = self._statements(tuple(where), state)
+        if not is_exact:  # before the write, which could not be taken back
+            found = self._judge(connection, judging, where)[3:]
+            where = dict(zip(target.key_in(self._part), found, strict=True)) or where
+            moving, judging, _ = self._statements(tuple(where), state)
+        mirror = Mirror(db, connection, target, where)
+        written: dict[str, Any] = {}
+        for name in self._versions:
+            written |= stamps.next_unread(connection, target, name, where)
+        written |= {**values, self._name: state}
         for _ in range(_MOST_TRIES):
-            if rows.write(connection, moving, rows.bound(where), row):
-                borrowed.refresh(db, target, where, stamp | written)
+            if rows.execute(
+                connection, moving, self._part.take(written), rows.bound(where)
+            ).rowcount:
+                mirror.refresh(written)
                 return True
-            current, can_move, is_past = self._judge(connection, judging, where)
+            current, can_move, is_past, *_ = self._judge(connection, judging, where)
             if can_move:  # it has moved since our UPDATE, and is now locked
                 continue
             if is_past:
@@ -99,13 +106,12 @@ class Machine:
             # Except on PostgreSQL, for a row that was inserted after the snapshot. One that this
             # transaction has deleted is locked, and so skipped.
             peek = judging.with_for_update(read=True, key_share=True, skip_locked=True)
-            translation = connection.get_execution_options().get("schema_translate_map")
             with (
-                contextlib.suppress(exc.ProgrammingError),  # the table is not committed yet
-                engines.spare_connection(connection.engine) as spare,
+                contextlib.suppress(exc.DBAPIError),  # this transaction has made or locked it
+                catalog.past_the_snapshot(connection, self._part.table) as spare,
             ):
-                spare.execution_options(schema_translate_map=translation)
-                return rows.one(spare, self._target, peek, where)
+                if spare:
+                    return rows.one(spare, self._target, peek, where)
             raise
 
     def _build(self, names: tuple[str, ...], state: Any) -> tuple[Update, Select[Any], bool]:
@@ -114,13 +120,13 @@ class Machine:
             column.in_([_constant(column, each) for each in states])
             for states in (self._graph.sources(state), self._graph.past(state))
         )
-        matching = rows.matching(target, names, self._part)
         facts = type_coerce(column, NullType()), can_move.label("moves"), is_past.label("past")
-        return (
-            self._part.table.update().where(*matching, can_move),
-            rows.selecting(target, names, *facts, locking=True),
-            target.is_one_row(names),
-        )
+        key = [self._part.columns[name].label(None) for name in target.key_in(self._part)]
+        is_exact = target.is_one_row(names) and len(target.parts) == 1
+        moving = self._part.table.update().where(can_move)
+        if self._part.columns.keys() >= set(names):
+            moving = moving.where(*rows.matching(target, names, self._part))
+        return moving, rows.selecting(target, names, *facts, *key, locking=True), is_exact
 
 
 def _constant(column: Column[Any], state: Any) -> Any:

@@ -1,9 +1,11 @@
 """Statements for the one row that a user's key names. They are built once, and kept."""
 
 import functools
+from collections.abc import Iterable
+from types import MappingProxyType
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, bindparam, false, select
+from sqlalchemy import ColumnElement, Connection, CursorResult, Select, bindparam, false, select
 
 from onceward.errors import InvalidValue, NotFound
 from onceward.storage import dialects
@@ -17,7 +19,8 @@ def matching(
     columns = (part or target).columns
     # Named apart from the columns, whose own names SQLAlchemy keeps for SET.
     equal = [columns[name] == bindparam(f"onceward_{n}") for n, name in enumerate(names)]
-    return [*equal, *target.of_this_class()]
+    # One table of several is written by the key that a read of them all has found.
+    return [*equal, *(() if part and len(target.parts) > 1 else target.of_this_class())]
 
 
 def bound(where: Values) -> dict[str, Any]:
@@ -46,10 +49,21 @@ def one(connection: Connection, target: Target, query: Select[Any], where: Value
     return found[0]
 
 
-def write(connection: Connection, statement: Any, parameters: Values, row: Values) -> int:
+def first(
+    connection: Connection, target: Target, where: Values, names: Iterable[str], *, locking: bool
+) -> Any:
+    """Those columns of the row, or None."""
+    query = selecting(target, tuple(where), *(target.columns[n] for n in names), locking=locking)
+    return connection.execute(query, bound(where)).first()
+
+
+def execute(
+    connection: Connection, statement: Any, row: Values, parameters: Values = MappingProxyType({})
+) -> CursorResult[Any]:
+    """Run a kept INSERT or UPDATE with these values."""
     if any(map(is_expression, row.values())):
-        return connection.execute(statement.values(row), parameters).rowcount
-    return connection.execute(statement, {**parameters, **row}).rowcount
+        return connection.execute(statement.values(row), {**parameters})
+    return connection.execute(statement, {**parameters, **row})
 
 
 def lock_if_sqlite(connection: Connection, target: Target) -> None:

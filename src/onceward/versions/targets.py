@@ -9,8 +9,10 @@ from sqlalchemy import (
     ColumnElement,
     Date,
     DateTime,
+    Enum,
     Integer,
     Numeric,
+    String,
     Table,
     Time,
     TypeDecorator,
@@ -66,6 +68,12 @@ class Target:
             for table in tables
             for columns in _unique_keys(table)
         ]
+        self.fixed = {*self.key, *(n for n, c in self.columns.items() if c.computed or c.identity)}
+        self._texts = {
+            name
+            for name, column in self.columns.items()
+            if isinstance(column.type, String) and not isinstance(column.type, Enum)
+        }
         counter = self.mapper.version_id_col if self.mapper else None
         self.counter = None if counter is None else self._names.get(counter)
 
@@ -85,6 +93,16 @@ class Target:
         self.check(where, "the row's key")
         if not where:
             raise InvalidValue(f"say which row of {self.name} is meant, as in {{'id': 1}}")
+        for name, value in where.items():
+            # MySQL would compare the column as a number, and take '07' for 7.
+            if value is None or (name in self._texts and not isinstance(value, str)):
+                raise InvalidValue(f"{type(value).__name__} is no key for {self.name}.{name}")
+
+    def key_in(self, part: Part) -> list[str]:
+        """The names of that table's primary key."""
+        return (
+            self.key if part is self.parts[0] else list(map(self.name_of, part.table.primary_key))
+        )
 
     def is_one_row(self, names: Iterable[str]) -> bool:
         return any(key.issubset(names) for key in self._unique)
@@ -103,7 +121,7 @@ class Target:
     def of_this_class(self) -> list[ColumnElement[bool]]:
         """Where a table holds several classes, the condition for this one's rows."""
         mapper = self.mapper
-        if not (mapper and mapper.single and mapper.polymorphic_on is not None):
+        if not (mapper and mapper.inherits and mapper.polymorphic_on is not None):
             return []
         kinds = [each.polymorphic_identity for each in mapper.self_and_descendants]
         return [mapper.polymorphic_on.in_(kinds)]
@@ -170,5 +188,6 @@ def _unique_keys(table: Table) -> list[list[Column[Any]]]:
     constraints = [each for each in table.constraints if isinstance(each, UniqueConstraint)]
     # A partial index has a `where` among its options, and is unique for only some rows.
     indexes = [each for each in table.indexes if each.unique and not each.dialect_kwargs]
+    indexes = [each for each in indexes if all(isinstance(x, Column) for x in each.expressions)]
     keys: list[Any] = [*constraints, *indexes]
     return [list(each.columns) for each in keys if len(each.columns)]

@@ -1,23 +1,28 @@
 """Read, change, and write if the version is still the one that was read."""
 
+import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Update, bindparam, exc
+from sqlalchemy import Connection, Engine, Pool, StaticPool, Update, bindparam, exc
 
-from onceward.errors import ConfigurationError, InvalidValue, VersionConflict
+from onceward.errors import ConfigurationError, InvalidValue
 from onceward.flow import Flow
-from onceward.storage import dialects
+from onceward.storage import dialects, jobs
 from onceward.storage.db import Db, step_on
 from onceward.storage.dialects import Fault
 from onceward.versions import borrowed, rows, stamps
 from onceward.versions.changes import Conflict, Expected, calling, check_expected, contending
-from onceward.versions.targets import Part, Target, Values
+from onceward.versions.mirrors import Mirror
+from onceward.versions.targets import Part, Target, Values, is_expression
 
 USUAL_ATTEMPTS = 10
 USUAL_LOCK_AFTER = 3
+
+_SEEN = "onceward_seen"
+_has_turn = contextvars.ContextVar("onceward_has_turn", default=False)
 
 
 class VersionedUpdate:
@@ -31,9 +36,9 @@ class VersionedUpdate:
     ) -> None:
         self._target, self._where, self._change, self._expect = target, where, change, expect
         self._version = version or target.counter or "version"
-        self._names = tuple(where)
         target.check_where(where)
-        _check_version(target, self._version)
+        self._names, self._what = tuple(where), f"the row of {target.name}"
+        stamps.check(target, self._version)
 
     def on(self, engine: Engine, attempts: int, lock_after: int | None) -> Flow[Any]:
         """Each try in a transaction of its own: an old one would read the old version again."""
@@ -43,19 +48,25 @@ class VersionedUpdate:
         def attempt(failures: int) -> Flow[Any]:
             return self._attempt(engine, lock_after is not None and failures >= lock_after)
 
-        return contending(attempt, attempts, f"the row of {self._target.name}")
+        tries = contending(attempt, attempts, self._what)
+        return _in_turn(engine.pool, tries) if isinstance(engine.pool, StaticPool) else tries
 
-    def within(self, db: Db) -> Flow[Any]:
-        """In a caller's transaction, which cannot be retried, so under the row's lock."""
+    def within(self, db: Db, attempts: int) -> Flow[Any]:
+        """A caller's transaction cannot be retried, so the row is locked, if there is one."""
         connection = yield db.step(borrowed.connection_of, db.blocking, self._target)
-        row = yield db.step(self._read, connection, True)
-        values = yield from self._changed(row)
-        try:
-            version, written = yield db.step(self._write, connection, row, values)
-        except Conflict:
-            raise VersionConflict(f"the row of {self._target.name} changed meanwhile") from None
-        borrowed.refresh(db.blocking, self._target, row._mapping, written)
-        return version
+        locking = not (yield db.step(dialects.is_autocommit, connection))
+
+        def end(row: Any, values: Values) -> Any:
+            mirror = Mirror(db.blocking, connection, self._target, self._where)
+            version, written = self._write(connection, row, values)
+            mirror.refresh(written)
+            return version
+
+        def attempt(_: int) -> Flow[Any]:
+            row = yield db.step(self._read, connection, locking)
+            return (yield db.step(end, row, (yield from self._changed(row))))
+
+        return (yield from contending(attempt, 1 if locking else attempts, self._what))
 
     def _attempt(self, engine: Engine, locking: bool) -> Flow[Any]:
         opened: list[Connection] = []
@@ -65,11 +76,11 @@ class VersionedUpdate:
             opened.append(connection)
             if locking and _cannot_queue(connection):
                 connection.execution_options(isolation_level="READ COMMITTED")
-            with _conflicts():
+            with _conflicts(engine):
                 return self._read(connection, locking)
 
         def end(row: Any, values: Values) -> Any:
-            with _conflicts():
+            with _conflicts(engine):
                 version, _ = self._write(opened[0], row, values)
                 opened[0].commit()
             opened.pop().close()
@@ -90,7 +101,7 @@ class VersionedUpdate:
 
     def _changed(self, row: Any) -> Flow[Values]:
         old = row._mapping[self._version]
-        check_expected(self._expect, old, f"the row of {self._target.name}")
+        check_expected(self._expect, old, self._what)
         values: Values = yield calling(self._change, row)
         self._target.check(values, "what the function returns")
         if self._version in values and values[self._version] != old:
@@ -101,22 +112,27 @@ class VersionedUpdate:
         target, name, seen = self._target, self._version, row._mapping
         if not values:
             return seen[name], {}
-        written = {key: value for key, value in values.items() if key != name}
+        # A function may return the whole row, of which some columns cannot be set at all.
+        written = {
+            key: value
+            for key, value in values.items()
+            if key != name and not (key in target.fixed and value is seen[key])
+        }
         for counter in {name, target.counter or name}:
             written |= stamps.next_after(target, counter, seen[counter])
-        if len(target.parts) == 1:
-            # By its primary key where that was not given, so that a row added since is left alone.
-            is_exact = target.is_one_row(self._where) or not target.key
-            where = self._where if is_exact else {key: seen[key] for key in target.key}
-            self._write_part(connection, target.parts[0], where, seen, written)
+        # By its primary key, so that a row which has been added since is left alone.
+        keys = [{key: seen[key] for key in target.key_in(part)} for part in target.parts]
+        if len(keys) == 1:
+            self._write_part(connection, target.parts[0], keys[0] or self._where, seen, written)
         else:
-            with borrowed.savepoint(connection):
-                for part in sorted(target.parts, key=lambda part: name not in part.columns):
-                    key = {(n := target.name_of(c)): seen[n] for c in part.table.primary_key}
+            with borrowed.savepoint(connection, target):
+                parts = zip(target.parts, keys, strict=True)
+                for part, key in sorted(parts, key=lambda each: name not in each[0].columns):
                     self._write_part(connection, part, key, seen, written)
-        if name not in written:
-            written[name] = self._read(connection, False)._mapping[name]
-        return written[name], written
+        if name in written and not is_expression(written[name]):
+            return written[name], written
+        now = {key: written.get(key, value) for key, value in keys[0].items()}
+        return rows.first(connection, target, now, [name], locking=False)[0], written
 
     def _write_part(
         self, connection: Connection, part: Part, where: Values, seen: Values, written: Values
@@ -128,12 +144,9 @@ class VersionedUpdate:
         if not row:
             return
         statement = _updating(target, part, tuple(where), guard, seen[name] is None)
-        if not rows.write(connection, statement, rows.bound(where) | {_SEEN: seen[name]}, row):
+        parameters = rows.bound(where) | {_SEEN: seen[name]}
+        if not rows.execute(connection, statement, row, parameters).rowcount:
             raise Conflict
-
-
-_SEEN = "onceward_seen"
-_check_version = functools.lru_cache(maxsize=1024)(stamps.check)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -147,6 +160,21 @@ def _updating(
     return statement.where(column.is_(None) if was_null else column == bindparam(_SEEN))
 
 
+def _in_turn(pool: Pool, tries: Flow[Any]) -> Flow[Any]:
+    """All of this pool's connections are one, on which a rollback would undo another's write."""
+    if _has_turn.get():  # a call from inside another's function
+        return (yield from tries)
+    turns: jobs.Turnstile = vars(pool).setdefault("_onceward_turns", jobs.Turnstile(1))
+    ticket, token = turns.ask(), _has_turn.set(True)
+    try:
+        while not (yield jobs.finished(ticket, jobs.TICK)):
+            pass
+        return (yield from tries)
+    finally:
+        turns.leave(ticket)
+        _has_turn.reset(token)
+
+
 def _cannot_queue(connection: Connection) -> bool:
     """Under a snapshot PostgreSQL aborts each waiter for a row, and autocommit holds no lock."""
     name = connection.dialect.name
@@ -154,12 +182,14 @@ def _cannot_queue(connection: Connection) -> bool:
 
 
 @contextmanager
-def _conflicts() -> Iterator[None]:
+def _conflicts(engine: Engine) -> Iterator[None]:
     """Only these say for sure that nothing was committed. A lost connection does not."""
     try:
         yield
     except exc.DBAPIError as error:
-        if dialects.fault_of(error) in (Fault.CONFLICT, Fault.LOCKED):
+        # On a server, a lock's time-out is no race; on SQLite it may be a stale snapshot.
+        fault = dialects.fault_of(error)
+        if fault is Fault.CONFLICT or (fault is Fault.LOCKED and engine.name == "sqlite"):
             raise Conflict from error
         raise
 

@@ -15,6 +15,7 @@ from sqlalchemy import (
     func,
     literal_column,
     or_,
+    select,
     true,
 )
 from sqlalchemy.dialects import mysql, postgresql, sqlite
@@ -22,14 +23,16 @@ from sqlalchemy.orm import Session
 
 from onceward.errors import ConfigurationError, InvalidValue
 from onceward.storage import dialects
-from onceward.versions import borrowed, inserts
+from onceward.versions import borrowed, inserts, rows
 from onceward.versions.catalog import traits_of
-from onceward.versions.stamps import next_in_sql
+from onceward.versions.mirrors import Mirror
+from onceward.versions.stamps import next_unread
 from onceward.versions.targets import Part, Target, Values, is_expression
 
 # MySQL counts one row for an insert and for an update that changes nothing, so the statement
 # reports through LAST_INSERT_ID, with numbers that no real id reaches.
-_OLDER, _CLASH = (1 << 63) - 2, (1 << 63) - 3
+_WRITTEN, _OLDER, _CLASH = range((1 << 63) - 4, (1 << 63) - 1)
+_KEY = "onceward_key"
 
 
 def upsert(db: Session | Connection, target: Target, values: Values, version: str | None) -> bool:
@@ -39,20 +42,35 @@ def upsert(db: Session | Connection, target: Target, values: Values, version: st
     if version:
         target.counting_column(version)
     for name in (*target.key, version) if version else target.key:
-        if values.get(name) is None:
-            raise InvalidValue(f"upsert needs a value for {target.name}.{name}")
+        if values.get(name) is None or is_expression(values[name]):
+            raise InvalidValue(f"upsert needs a plain value for {target.name}.{name}")
+    for name, value in values.items():
+        if is_expression(value) and select(value).columns_clause_froms:
+            raise InvalidValue(
+                f"the value for {name} reads a column, which a new row does not have"
+            )
     connection, new = borrowed.connection_of(db, target), target.for_new_row(values)
-    changes = dict(values)
+    changes, where = dict(values), {name: values[name] for name in target.key}
+    _refuse_other_class(connection, target, where)
+    mirror = Mirror(db, connection, target, where)
     if target.counter and target.counter not in values:
-        changes |= next_in_sql(target, target.counter)
+        changes |= next_unread(connection, target, target.counter, where)
     if len(target.parts) == 1:
         is_written = _upsert(connection, target, target.parts[0], new, changes, version)
     else:
-        with borrowed.savepoint(connection):
+        with borrowed.savepoint(connection, target):
             is_written = _upsert_parts(connection, target, new, changes, version)
     if is_written:
-        borrowed.refresh(db, target, values, changes)
+        mirror.refresh(changes)
     return is_written
+
+
+def _refuse_other_class(connection: Connection, target: Target, where: Values) -> None:
+    for is_ours in target.of_this_class():
+        columns = target.parts[0].columns
+        the_row = (columns[name] == value for name, value in where.items())
+        if connection.execute(select(columns[target.key[0]]).where(*the_row, ~is_ours)).first():
+            raise InvalidValue(f"the row with this key is not a {target.name}")
 
 
 def _upsert_parts(
@@ -100,12 +118,15 @@ def _upsert(
         is_exposed = traits.has_second_key and not traits.needs_plain_insert
         if is_exposed and inserts.unless_there(connection, table, row):
             return True
-    result = inserts.execute(connection, statement, row)
     if family != "mysql":
-        return result.rowcount > 0
-    if result.lastrowid == _CLASH:  # with another row, on another key: let MySQL say which
-        inserts.execute(connection, inserts.plain(table), row)
-    return bool(result.lastrowid != _OLDER)
+        return rows.execute(connection, statement, row).rowcount > 0
+    rest = dict(row)
+    result = rows.execute(connection, statement, rest, {_KEY: rest.pop(key[0].key)})
+    if (report := result.lastrowid) not in (_WRITTEN, _OLDER, _CLASH):  # a trigger has hidden it
+        report = connection.scalar(select(func.last_insert_id()))
+    if report == _CLASH:  # with another row, on another key: let MySQL say which
+        rows.execute(connection, inserts.plain(table), row)
+    return report != _OLDER
 
 
 class _Context:
@@ -152,6 +173,8 @@ def _statement(
     is_newer = or_(old[version].is_(None), old[version] < new[version]) if version else None
     if family == "mysql":
         is_same_row = and_(*(old[name] == new[name] for name in key))
+        given = bindparam(_KEY, type_=old[key[0]].type)
+        start = start.values({key[0]: func.if_(_reporting(_WRITTEN), given, given)})
         statement = start.on_duplicate_key_update(
             _mysql_changes(table, key[0], changes, version, is_same_row, is_newer)
         )
@@ -169,6 +192,10 @@ def _statement(
 _kept_statement = functools.lru_cache(maxsize=1024)(_statement)
 
 
+def _reporting(number: int) -> ColumnElement[int]:
+    return func.last_insert_id(literal_column(str(number)))
+
+
 def _mysql_changes(
     table: Table,
     key: str,
@@ -182,8 +209,8 @@ def _mysql_changes(
     is_due = and_(is_same_row, true() if is_newer is None else is_newer)
     report = case(
         *[(is_due, literal_column("0"))] * bool(changes),
-        (is_same_row, func.last_insert_id(literal_column(str(_OLDER)))),
-        else_=func.last_insert_id(literal_column(str(_CLASH))),
+        (is_same_row, _reporting(_OLDER)),
+        else_=_reporting(_CLASH),
     )
     # Each assignment sees those before it, so the version comes last.
     return [(key, func.if_(report, old[key], old[key]))] + [

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from onceward.coordination.backends import LOCK_KEPT, Backend, LockCommand, Name, Window
+from onceward.coordination.backends import LOCK_KEPT, OVER, Backend, LockCommand, Name, Window
 from onceward.coordination.entries import MOVES, Entry, State, StockCommand
 from onceward.flow import Flow, Twins
-from onceward.keys.identity import readable
 from onceward.storage.redis import RedisStore, Script
 
 _CLOCK = "local time = redis.call('TIME') local now = time[1] * 1000000 + time[2]"
@@ -22,7 +21,7 @@ def _script(name: str, constants: str = "", companion: bytes = b"") -> Script:
 
 
 _MOVES = ",".join(f"['{a} {event}']={{'{b}',{sign}}}" for (a, event), (b, sign) in MOVES.items())
-_LOCK = _script("lock", f"local KEPT = {LOCK_KEPT * 1000:.0f}")
+_LOCK = _script("lock", f"local KEPT, OVER = {LOCK_KEPT * 1000:.0f}, {OVER}")
 _SEQUENCE = _script("sequence")
 _WORKER = _script("worker")
 _STOCK = _script("stock", f"local MOVES = {{{_MOVES}}}", b":lapses")
@@ -37,7 +36,7 @@ def _lock_key(name: Name) -> bytes:
 
 
 def _lock_item(command: LockCommand) -> tuple[bytes, bytes]:
-    argument = f"{command.action} {command.owner} {_micros(command.lease)}"
+    argument = f"{command.action} {command.owner} {_micros(command.lease)} {command.token}"
     return _lock_key(command.name), argument.encode()
 
 
@@ -77,13 +76,13 @@ class RedisBackend(Backend):
     def available(self, name: Name) -> Flow[int]:
         return int((yield from self._ask_stock(name, b"count 0 0 "))[1])
 
-    def reservations(self, name: Name) -> Flow[dict[str, Entry]]:
+    def reservations(self, name: Name) -> Flow[dict[bytes, Entry]]:
         found, cursor = {}, None
         while cursor != b"0":
             cursor, fields = yield from self._ask_stock(name, b"list 0 0 " + (cursor or b"0"))
             for key, value in zip(fields[::2], fields[1::2], strict=True):
                 state, quantity, _ = value.split()
-                found[readable(key[1:])] = Entry(_STATES[state], int(quantity))
+                found[key[1:]] = Entry(_STATES[state], int(quantity))
         return found
 
     def delete_stock(self, name: Name) -> Flow[None]:

@@ -46,11 +46,12 @@ class SqlBackend(Backend):
     def available(self, name: Name) -> Flow[int]:
         return self._transact(stocks.available, name)
 
-    def reservations(self, name: Name) -> Flow[dict[str, Entry]]:
-        found: dict[str, Entry] = {}
+    def reservations(self, name: Name) -> Flow[dict[bytes, Entry]]:
+        found: dict[bytes, Entry] = {}
         after = b""
         while rows := (yield from self._call(stocks.page, name, after, timeout=_LONGEST_SCAN)):
-            found |= {row.key: Entry(State(row.state), row.quantity) for row in rows}
+            for row in rows:
+                found[row.exact_key or row.key.encode()] = Entry(State(row.state), row.quantity)
             after = rows[-1].id
         return found
 

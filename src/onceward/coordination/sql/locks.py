@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Connection, Float, and_, bindparam, case, null, select
 
-from onceward.coordination.backends import LOCK_KEPT, Action, LockCommand
+from onceward.coordination.backends import LOCK_KEPT, OVER, Action, LockCommand
 from onceward.coordination.sql.tables import LOCKS
 from onceward.storage.dialects import clock
 from onceward.storage.sweep import Sweeper
@@ -17,7 +17,7 @@ _IS_OURS = and_(_THE_ROW, _c.owner == bindparam("p_owner"), _IS_HELD)
 _UNTIL = clock(bindparam("p_lease", type_=Float))
 _EXPIRY = clock(bindparam("p_life", type_=Float))
 
-_READ = select(_c.owner, _c.released_by, _c.token, _IS_HELD.label("is_held"), clock().label("now"))
+_READ = select(_c.owner, _c.first_token, _c.token, _IS_HELD.label("is_held"), clock().label("now"))
 _READ = _READ.where(_THE_ROW)
 _TAKE = (
     LOCKS.update()
@@ -31,7 +31,7 @@ _RENEW = (
     .values(lease_until=case((_c.lease_until < _UNTIL, _UNTIL), else_=_c.lease_until))
     .values(expires_at=_EXPIRY)
 )
-_RELEASE = LOCKS.update().where(_IS_OURS).values(released_by=_c.owner, lease_until=null())
+_RELEASE = LOCKS.update().where(_IS_OURS).values(lease_until=null())
 
 
 def apply(connection: Connection, command: LockCommand) -> int:
@@ -48,14 +48,18 @@ def apply(connection: Connection, command: LockCommand) -> int:
         return 1
     row = connection.execute(_READ, given).first()
     if command.action is Action.RELEASE:
-        return int(bool(row and row.released_by == command.owner))
+        return OVER if row and row.first_token <= command.token <= row.token else 0
     if not row:
-        free = {"name": command.name.text, "owner": "", "released_by": "", "token": 0}
+        free = {"name": command.name.text, "owner": "", "first_token": 0, "token": 0}
         insert_once(connection, LOCKS, {"id": command.name.id, "expires_at": clock(60), **free})
         row = connection.execute(_READ, given).one()
     if row.is_held:
         return int(row.token) if row.owner == command.owner else 0
     # By the clock too, so that tokens still rise after the row has been swept.
     token = max(int(row.token) + 1, int(row.now * 1e6))
-    taking = given | {"p_seen": row.token, "p_token": token}
+    taking = given | {
+        "p_seen": row.token,
+        "p_token": token,
+        "first_token": row.first_token or token,
+    }
     return token if connection.execute(_TAKE, taking).rowcount else 0

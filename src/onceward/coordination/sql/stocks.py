@@ -33,7 +33,9 @@ def apply(connection: Connection, name: Name, command: StockCommand) -> Entry | 
     if count + sign * quantity < 0:
         return None if _let_lapse(connection, name) else entry
     if is_new:
-        about = {"stock": name.id, "key": readable(command.key[1:]), "quantity": quantity}
+        text = readable(raw := command.key[1:])
+        exact = None if text.encode() == raw else raw
+        about = {"stock": name.id, "key": text, "exact_key": exact, "quantity": quantity}
         made = {"id": id_, "state": str(state), "p_lapse": command.lapse or None, **about}
         connection.execute(_INSERT, made)
     else:
@@ -45,13 +47,16 @@ def apply(connection: Connection, name: Name, command: StockCommand) -> Entry | 
 
 def available(connection: Connection, name: Name) -> int | None:
     """None as in `apply`."""
-    count = counters.add(connection, "stock", name, 0)
-    return None if _let_lapse(connection, name) else count
+    if not connection.execute(_DUE, {"p_id": name.id}).first():
+        return connection.scalar(select(COUNTERS.c.value).where(COUNTERS.c.id == name.id)) or 0
+    counters.add(connection, "stock", name, 0)
+    _let_lapse(connection, name)
+    return None
 
 
 def page(connection: Connection, name: Name, after: bytes) -> list[Any]:
     mine = _c.stock == name.id, _c.state != str(State.ADDED), _c.id > after
-    query = select(_c.id, _c.key, _c.state, _c.quantity).where(*mine)
+    query = select(_c.id, _c.key, _c.exact_key, _c.state, _c.quantity).where(*mine)
     return list(connection.execute(query.order_by(_c.id).limit(10 * _AT_ONCE)))
 
 

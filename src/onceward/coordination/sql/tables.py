@@ -12,7 +12,7 @@ LOCKS = Table(
     Column("id", BLOB, primary_key=True),
     Column("name", Text),
     Column("owner", String),
-    Column("released_by", String),
+    Column("first_token", BigInteger),
     Column("token", BigInteger),
     Column("lease_until", Instant),
     Column("expires_at", Instant),
@@ -32,6 +32,7 @@ ENTRIES = Table(
     Column("id", BLOB, primary_key=True),
     Column("stock", BLOB),
     Column("key", Text),
+    Column("exact_key", BLOB),  # where `key` has escapes
     Column("state", String),
     Column("quantity", BigInteger),
     Column("lapses_at", Instant),

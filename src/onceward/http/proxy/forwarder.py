@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ssl
+from collections.abc import Awaitable
 from typing import Any
 
 import h11
@@ -95,13 +96,17 @@ class _Passage:
         self._upstream = upstream
         self._link = link
         self._timeout = timeout
+        self._is_sent = asyncio.Event()
         self._silence: asyncio.Timeout | None = None
         self._awaits_client = self._is_over = False
 
     async def run(self, scope: Scope, head: h11.Request, receive: Receive, send: Send) -> None:
         going = asyncio.create_task(self._go_up(head, receive))
         try:
-            await self._come_down(scope, send)
+            if await self._come_down(scope, send) < 300:
+                # It has accepted the request early, and may go on reading until it hangs up.
+                with contextlib.suppress(TimeoutError):
+                    await self._patiently(self._is_sent.wait())
         except (OSError, h11.ProtocolError) as error:
             if going.done():
                 raise going.exception() or ClientLeft from None
@@ -117,11 +122,14 @@ class _Passage:
             with contextlib.suppress(ConnectionError):  # its answer may have come all the same
                 await self._link.send(head)
                 await self._upload(receive)
+                await self._link.flushed()
+            self._is_sent.set()
             while (await receive())["type"] == "http.request":
                 pass
         except ClientLeft:
             pass
         finally:
+            self._is_sent.set()
             if not self._is_over:
                 self._link.break_off()
 
@@ -138,7 +146,7 @@ class _Passage:
             more = message.get("more_body", False)
         await self._link.send(h11.EndOfMessage())
 
-    async def _come_down(self, scope: Scope, send: Send) -> None:
+    async def _come_down(self, scope: Scope, send: Send) -> int:
         while isinstance(head := await self._next(), h11.InformationalResponse):
             pass
         if not isinstance(head, h11.Response) or head.status_code > 599:
@@ -147,12 +155,16 @@ class _Passage:
         await send({"type": "http.response.start", "status": head.status_code, "headers": headers})
         while isinstance(event := await self._next(), h11.Data):
             await send({"type": "http.response.body", "body": bytes(event.data), "more_body": True})
+        return head.status_code
 
     async def _next(self) -> Any:
+        return await self._patiently(self._link.receive())
+
+    async def _patiently(self, waiting: Awaitable[Any]) -> Any:
         try:
             async with asyncio.timeout(None) as self._silence:
                 self._note_progress(awaits_client=self._awaits_client)
-                return await self._link.receive()
+                return await waiting
         finally:
             self._silence = None
 

@@ -13,13 +13,14 @@ from typing import Any, cast
 import h11
 
 _MOST_UNREAD = 1 << 18
+_LARGEST_HEAD = 1 << 17
 
 
 class Link(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
-        self._http = h11.Connection(h11.CLIENT)
+        self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=_LARGEST_HEAD)
         self._readable, self._writable = asyncio.Event(), asyncio.Event()
         self._writable.set()
         self._unread = 0
@@ -31,6 +32,9 @@ class Link(asyncio.Protocol):
         if self.transport.is_closing():
             raise ConnectionError
         self.transport.write(self._http.send(event) or b"")
+
+    async def flushed(self) -> None:
+        await self._writable.wait()
 
     async def receive(self) -> Any:
         while (event := self._http.next_event()) is h11.NEED_DATA:
@@ -57,6 +61,7 @@ class Link(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self.transport.set_write_buffer_limits(0)  # so that `flushed` means all
 
     def data_received(self, data: bytes) -> None:
         self._http.receive_data(data)
@@ -65,12 +70,18 @@ class Link(asyncio.Protocol):
             self.transport.pause_reading()
         self._wake()
 
+    def eof_received(self) -> bool:
+        self._http.receive_data(b"")
+        self._wake()
+        # It may still be reading. TLS has no half-open state.
+        return not self.transport.get_extra_info("sslcontext")
+
     def connection_lost(self, cause: Exception | None) -> None:
         if not (cause or self._is_broken):
             self._http.receive_data(b"")
         elif cause and not self.transport.get_extra_info("sslcontext"):
             # A write that fails closes the transport at once, with the answer still unread.
-            with contextlib.suppress(OSError, AttributeError):
+            with contextlib.suppress(OSError, AttributeError, RuntimeError):
                 descriptor = self.transport.get_extra_info("socket").fileno()
                 if last := os.read(descriptor, _MOST_UNREAD):
                     self._http.receive_data(last)

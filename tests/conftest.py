@@ -28,7 +28,12 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--thorough"):
-        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+        items[:] = [item for item in items if not _is_thorough(item)]
+
+
+def _is_thorough(item):
+    marks = item.iter_markers("thorough")
+    return any(not mark.args or any(word in item.name for word in mark.args) for mark in marks)
 
 
 def pytest_configure(config):
@@ -40,7 +45,7 @@ def pytest_configure(config):
         max_examples=500 if config.getoption("--thorough") else 50,
         suppress_health_check=list(HealthCheck),
     )
-    config.addinivalue_line("markers", "thorough: runs only in make test-all")
+    config.addinivalue_line("markers", "thorough(*words): only in make test-all, if named so")
     settings.load_profile("seeded")
     os.environ.pop("ONCEWARD_STORE", None)
 

@@ -70,6 +70,7 @@ def test_nested_blocks_and_on_commit(serve, engine, sql_store, atomic_requests):
         (Http404, True, False, False),
     ],
 )
+@pytest.mark.thorough("ASGIHandler-mysql", "WSGIHandler-postgresql", "ASGIHandler-sqlite")
 def test_what_is_committed(serve, engine, sql_store, ending, atomic_requests, kept, is_done):
     hooks = []
 

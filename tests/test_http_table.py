@@ -26,10 +26,8 @@ from tests.support.web import keyed, problem_of, replayed
 
 USUAL = """
     asgi leased redis
-    asgi leased sqlite
     asgi atomic sqlite
     asgi atomic postgresql
-    asgi atomic mysql
     asgi atomic postgresql+asyncpg
     wsgi-threads leased redis
     wsgi-sync-preload leased redis
@@ -43,6 +41,8 @@ USUAL = """
     proxy leased redis
 """
 THOROUGH = """
+    asgi leased sqlite
+    asgi atomic mysql
     asgi leased cluster
     asgi leased postgresql
     asgi atomic sqlite+aiosqlite
@@ -282,6 +282,7 @@ async def flood(addresses, orders):
         )
 
 
+@pytest.mark.thorough("wsgi-sync", "django-asgi leased", "django-wsgi leased")
 async def test_fifty_duplicates_on_two_workers_and_eighty_keys_on_one(shop):
     with shop.another() as one, shop.another() as two:
         await flood([one, two], [f"{shop.order}-warm"] * 2)

@@ -217,6 +217,7 @@ def outlives_its_lease(store, lease):
     return until(old_enough)
 
 
+@pytest.mark.thorough("cluster", "mysql")
 def test_a_slow_handler_keeps_its_lease_even_on_a_blocked_loop(store, guarded):
     @guarded(idempotent(store, key="order", lease=0.9))
     def charge(order):
@@ -276,7 +277,9 @@ async def test_a_cancelled_task_stops_renewing(store):
 
 
 def pause_in_handler(store, ending):
-    @idempotent(store, key="order", name="n", lease=0.3, retry_on=KeyError)
+    states(store)  # connected first, so that it is not paused amid a renewal, with SQLite locked
+
+    @idempotent(store, key="order", name="n", lease=0.9, retry_on=KeyError)
     def charge(order):
         os.kill(os.getpid(), signal.SIGSTOP)
         if ending != "returns":
@@ -290,6 +293,7 @@ def pause_in_handler(store, ending):
 
 
 @pytest.mark.parametrize("ending", ["returns", "frees", "fails"])
+@pytest.mark.thorough("cluster", "mysql", "sqlite")
 def test_a_paused_holder_cannot_touch_its_successors_record(store, ending):
     onceward.migrate(store)
     with processes.child(pause_in_handler, store, ending) as holder:
@@ -332,6 +336,7 @@ def fork_after_use(store):
     work("parent")
 
 
+@pytest.mark.thorough("cluster", "mysql")
 def test_a_fork_after_use_is_safe(store):
     assert processes.exit_code(fork_after_use, store) == 0
 

@@ -41,6 +41,7 @@ def make_many(_, start, store, kind):
 
 
 @BOTH
+@pytest.mark.thorough("cluster", "sqlite")
 def test_unique_and_rising_across_threads_processes_and_restarts(store, kind):
     before, after = (
         [each for lists in processes.together(make_many, count, store, kind) for each in lists]

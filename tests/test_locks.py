@@ -98,6 +98,7 @@ def test_processes_and_threads_take_turns(store, tmp_path):
     assert (numbers, list(tokens)) == (tuple(range(80)), sorted(set(tokens)))
 
 
+@pytest.mark.thorough("cluster", "sqlite")
 def test_a_live_holder_keeps_it_past_its_lease(store):
     with Lock(store, "a", lease=0.9) as held:
         with pytest.raises(LockTimeout):

@@ -99,6 +99,7 @@ def test_names_and_keys_are_text_byte_for_byte(store, stock):
 
 
 @pytest.mark.parametrize("noticed_by", ["available", "reserve", "confirm"])
+@pytest.mark.thorough("cluster", "mysql")
 def test_a_reservation_lapses(stock, noticed_by):
     assert stock.reserve(2, key="paid", lapse=1)
     stock.confirm("paid")

@@ -145,10 +145,12 @@ def check_life_cycle(driver, examples):
     run_state_machine_as_test(LifeCycle, settings=steps)
 
 
+@pytest.mark.thorough("engine", "client")
 def test_life_cycle_from_blocking_code(store):
     check_life_cycle(Driver(store, None), settings().max_examples)
 
 
+@pytest.mark.thorough("engine")
 def test_life_cycle_on_a_loop(on_loop):
     check_life_cycle(on_loop, settings().max_examples // 8)
 

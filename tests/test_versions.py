@@ -545,6 +545,7 @@ def upsert_new_rows(engine, _):
 
 
 @only("postgresql")
+@pytest.mark.thorough("postgresql")
 def test_racing_upserts_of_a_new_row_do_not_clash_on_its_second_key(setup, engine):
     assert sum(race(setup, upsert_new_rows, 6)) == 1500
 

@@ -16,6 +16,5 @@ for name in (
     "onceward.keys.savepoint",
     "onceward.coordination.redis",
     "onceward.coordination.sql",
-    "hypothesis",
 ):
     importlib.import_module(name)

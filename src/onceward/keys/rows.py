@@ -47,9 +47,12 @@ def apply(
         return None
     row = read(connection, command.identity.id, locking=locking)
     record = row or absent(command)
-    if not record.permits(command) or (event is Event.CLAIM and not row):
+    if not record.permits(command):
         return record
-    if (not row and insert()) or change():
+    if row and change():
+        return None
+    # There was no row, or the sweep has just taken an expired one.
+    if absent(command).permits(command) and (insert() or (not row and change())):
         return None
     return read(connection, command.identity.id, locking=locking) or absent(command)
 

@@ -293,7 +293,8 @@ async def test_tasks_that_are_cancelled_while_they_acquire(store):
     locks = [aio.Lock(store, number, lease=600, wait=20) for number in range(100)]
     await (await locks[0].acquire()).release()
     tasks = [asyncio.create_task(lock.acquire()) for lock in locks]
-    await asyncio.sleep(0)
+    for _ in range(2):  # so that each has handed its request to the store
+        await asyncio.sleep(0)
     for task in tasks:
         task.cancel()
     await asyncio.wait(tasks)

@@ -1,11 +1,9 @@
 """Waiting for a lock, for both twins."""
 
-import contextlib
 import math
 import threading
 import time
-from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
@@ -28,24 +26,29 @@ class _Queues:
     """Of those in one process who want a lock, only the first asks the store."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._turnstiles: dict[Hashable, jobs.Turnstile] = {}
-        self._lengths: Counter[Hashable] = Counter()
+        self._lock = threading.RLock()  # the collector may close an abandoned waiter inside it
+        self._waiting: dict[Hashable, dict[Future[None], None]] = {}
 
-    @contextlib.contextmanager
-    def place(self, queue: Hashable) -> Iterator[Future[None]]:
+    def join(self, queue: Hashable) -> Future[None] | None:
+        """None for the first, which is the usual case and must be cheap. Else done at its turn."""
         with self._lock:
-            self._lengths[queue] += 1
-            turnstile = self._turnstiles.setdefault(queue, jobs.Turnstile(1))
-        ticket = turnstile.ask()
-        try:
-            yield ticket
-        finally:
-            turnstile.leave(ticket)
-            with self._lock:
-                self._lengths[queue] -= 1
-                if not self._lengths[queue]:
-                    del self._lengths[queue], self._turnstiles[queue]
+            if queue not in self._waiting:
+                self._waiting[queue] = {}
+                return None
+            turn: Future[None] = Future()
+            self._waiting[queue][turn] = None
+            return turn
+
+    def leave(self, queue: Hashable, turn: Future[None] | None) -> None:
+        with self._lock:
+            waiting = self._waiting[queue]
+            if turn and not turn.done():
+                del waiting[turn]
+            elif not waiting:
+                del self._waiting[queue]
+            else:
+                del waiting[successor := next(iter(waiting))]
+                successor.set_result(None)
 
 
 _queues = PerProcess(_Queues)
@@ -81,8 +84,10 @@ class BaseLock(Client, Generic[H]):
         yield from self._prepare()
         deadline, polls = time.monotonic() + self._wait, 0
         # Threads queue apart from tasks, whose loop they may be blocking.
-        with _queues.get().place((self._store, self._name.id, self.is_async)) as turn:
-            while not turn.done() and (left := deadline - time.monotonic()) > 0:
+        queues, queue = _queues.get(), (self._store, self._name.id, self.is_async)
+        turn = queues.join(queue)
+        try:
+            while turn and not turn.done() and (left := deadline - time.monotonic()) > 0:
                 yield jobs.finished(turn, min(left, jobs.TICK))
             while True:
                 held = self._held_type(self._renewals, self._name, self._lease, self._max_hold)
@@ -94,6 +99,8 @@ class BaseLock(Client, Generic[H]):
                     )
                 polls += 1
                 yield pause(min(_POLLING.pause_after(polls), left))
+        finally:
+            queues.leave(queue, turn)
 
     def _enter(self, frame: object) -> Flow[H]:
         """A block is known by its frame: a framework may leave it on another thread."""

@@ -11,7 +11,8 @@ from onceward.flow import Flow, Step
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import STARTING, TRANSITIONS, State
 from onceward.keys.records import Command, Record, Records, Search
-from onceward.storage.redis import RedisStore, Script
+from onceward.storage.redis import RedisStore
+from onceward.storage.redis_scripts import Script
 
 PREFIX = b"onceward:key:"
 _FORMAT = 1

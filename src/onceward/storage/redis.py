@@ -3,15 +3,13 @@
 import asyncio
 import contextlib
 import functools
-import hashlib
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import redis
 import redis.asyncio
-from redis.crc import key_slot
-from redis.exceptions import NoPermissionError, NoScriptError, RedisClusterException
+from redis.exceptions import NoPermissionError, RedisClusterException
 from redis.utils import HIREDIS_AVAILABLE
 
 from onceward.errors import ConfigurationError, StoreUnavailable, UnsafeStore
@@ -20,6 +18,7 @@ from onceward.storage import jobs
 from onceward.storage.base import TIMEOUT, Store
 from onceward.storage.batching import Batch, Batcher
 from onceward.storage.redis_links import ClientLink
+from onceward.storage.redis_scripts import Item, Script
 from onceward.storage.redis_urls import RedisUrl
 from onceward.storage.scoped import PerLoop, PerProcess
 
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Evaluator = Callable[[bytes, bytes], Any]
-Item = tuple[bytes, bytes]
 
 _FAILURES = (redis.RedisError, RedisClusterException, OSError)
 # A connection that fails this quickly had died while idle, so a new one is worth a try.
@@ -40,24 +38,6 @@ _MOST_THREADS = 64
 _LET_THROUGH = "To accept the risk, pass allow_eviction=True or add ?allow_eviction=true to the URL"
 
 _by_url: dict[RedisUrl, "RedisStore"] = {}
-
-
-class Script:
-    """Lua that takes one argument for each key, and returns one reply for each.
-
-    It must be safe to run twice. With `companion`, each key has a second one with that suffix:
-    those follow the first ones in KEYS, and need a hash tag to share their slot.
-    """
-
-    def __init__(self, source: str, companion: bytes = b"") -> None:
-        self._companion = companion
-        self.source = source.encode()
-        self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
-
-    def operands(self, keys: Sequence[bytes], arguments: Sequence[bytes]) -> tuple[Any, ...]:
-        if self._companion:
-            keys = [*keys, *(key + self._companion for key in keys)]
-        return len(keys), *keys, *arguments
 
 
 class RedisStore(Store):
@@ -110,7 +90,7 @@ class RedisStore(Store):
         self, script: Script, items: Sequence[Item], *, aside: bool = False
     ) -> Flow[list[Any]]:
         """Run `script` for many keys; `aside`, on a connection that no caller waits for."""
-        return self._call(lambda link: self._evaluate(link, script, items), aside=aside)
+        return self._call(lambda link: script.run(link, items, cluster=self.cluster), aside=aside)
 
     def scan(self, pattern: bytes, visit: Callable[[list[bytes]], Flow[None]]) -> Flow[None]:
         """Pass every matching key to `visit`, a page at a time. A key may come twice."""
@@ -213,31 +193,6 @@ class RedisStore(Store):
         except _FAILURES as error:
             raise self.unavailable(error) from None
 
-    def _evaluate(self, link: "Link", script: Script, items: Sequence[Item]) -> Flow[list[Any]]:
-        # On a cluster, the keys of one script must share a slot.
-        by_slot: dict[int, list[int]] = {}
-        if self.cluster:
-            for index, (key, _) in enumerate(items):
-                by_slot.setdefault(key_slot(key), []).append(index)
-        groups = [[items[index] for index in indexes] for indexes in by_slot.values()] or [[*items]]
-        operands = [script.operands(*zip(*group, strict=True)) for group in groups]
-        replies = yield from link.send([("EVALSHA", script.sha, *each) for each in operands])
-        if unloaded := [n for n, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
-            # EVAL loads and runs in one step, so no flush can come between the two.
-            again = yield from link.send([("EVAL", script.source, *operands[n]) for n in unloaded])
-            for n, reply in zip(unloaded, again, strict=True):
-                replies[n] = reply
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise reply
-        if not self.cluster:
-            return replies[0]  # type: ignore[no-any-return]
-        results: list[Any] = [None] * len(items)
-        for indexes, reply in zip(by_slot.values(), replies, strict=True):
-            for index, result in zip(indexes, reply, strict=True):
-                results[index] = result
-        return results
-
     def _evaluate_now(self, script: Script, key: bytes, argument: bytes) -> Any:
         items = [(key, argument)]
         if not (sockets := self._sockets.get()):
@@ -251,7 +206,7 @@ class RedisStore(Store):
         except _FAILURES as error:
             if not _is_stale(error, began):
                 raise self.unavailable(error) from None
-        return run(self._resending(lambda: self._evaluate(sockets, script, items)))[0]
+        return run(self._resending(lambda: script.run(sockets, items, cluster=False)))[0]
 
     def _send_batch(self, script: Script, link: "Link", batcher: Batcher, batch: Batch) -> None:
         wire = getattr(link, "wire", None)
@@ -273,7 +228,7 @@ class RedisStore(Store):
         """Send from a task, which can connect, load the script and try again."""
         items = list(zip(batch.keys, batch.arguments, strict=True))
         if self._url or self.needs_loop:
-            flow = self._resending(lambda: self._evaluate(link, script, items))
+            flow = self._resending(lambda: script.run(link, items, cluster=self.cluster))
         else:
             flow = self.evaluate_all(script, items)
 

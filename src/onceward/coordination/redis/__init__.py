@@ -8,7 +8,8 @@ from typing import Any
 from onceward.coordination.backends import LOCK_KEPT, OVER, Backend, LockCommand, Name, Window
 from onceward.coordination.entries import MOVES, Entry, State, StockCommand
 from onceward.flow import Flow, Twins
-from onceward.storage.redis import RedisStore, Script
+from onceward.storage.redis import RedisStore
+from onceward.storage.redis_scripts import Script
 
 _CLOCK = "local time = redis.call('TIME') local now = time[1] * 1000000 + time[2]"
 _WORKERS = b"onceward:snowflake"

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import inspect
 import os
 
@@ -48,6 +49,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "thorough(*words): only in make test-all, if named so")
     settings.load_profile("seeded")
     os.environ.pop("ONCEWARD_STORE", None)
+
+
+def pytest_runtest_setup(item):
+    # Hypothesis parses source, and Python 3.11 fails at that if a finalizer of an earlier test's
+    # connection formats a traceback meanwhile.
+    if item.get_closest_marker("hypothesis") or item.name.startswith("test_life_cycle"):
+        gc.collect()
 
 
 @pytest.hookimpl(tryfirst=True)

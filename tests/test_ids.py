@@ -15,6 +15,7 @@ from onceward.coordination.backends import backend_of
 from onceward.flow import run
 from onceward.storage.urls import open_store
 from tests.support import processes, stores
+from tests.support.stores import only_store
 from tests.support.waiting import until
 
 KINDS = {
@@ -22,10 +23,6 @@ KINDS = {
     "snowflake": lambda s: Snowflake(s, lease=0.05),
 }
 BOTH = pytest.mark.parametrize("kind", KINDS)
-
-
-def only(*kinds):
-    return pytest.mark.parametrize("store", kinds, indirect=True)
 
 
 def is_rising(numbers):
@@ -82,7 +79,7 @@ def test_sequences_are_apart_and_on_sql_count_from_one(sql_store):
 
 
 @BOTH
-@only("redis")
+@only_store("redis")
 def test_they_rise_after_flushall_and_a_clock_set_back(store, server, kind, monkeypatch):
     source = KINDS[kind](store)
     numbers = [source.next()]
@@ -101,7 +98,7 @@ def test_a_workers_windows_never_overlap(store):
     assert lease(7, first.end)[1:] == (first.end, first.end + 60_000)
 
 
-@only("redis")
+@only_store("redis")
 def test_nor_after_redis_has_forgotten_them(store, server):
     backend = backend_of(open_store(store))
     until(
@@ -112,7 +109,7 @@ def test_nor_after_redis_has_forgotten_them(store, server):
     assert run(backend.lease_worker(7, 0, 200)).start >= before.end
 
 
-@only("sqlite")
+@only_store("sqlite")
 def test_ids_rise_when_the_stores_clock_is_set_back(store, monkeypatch):
     source, backend = Snowflake(store, lease=0.02), backend_of(open_store(store))
     numbers, lease_worker = [source.next()], backend.lease_worker
@@ -125,7 +122,7 @@ def test_ids_rise_when_the_stores_clock_is_set_back(store, monkeypatch):
     assert is_rising(numbers + [source.next() for _ in range(200_000)])
 
 
-@only("redis", "postgresql")
+@only_store("redis", "postgresql")
 def test_without_its_store_it_stops_at_its_windows_end(store, relayed):
     relay, url = relayed(store)
     source = Snowflake(url, lease=0.2)
@@ -155,7 +152,7 @@ def stop_between_ids(store, report):
     report.send((last >> 22) + snowflakes.EPOCH)
 
 
-@only("redis", "postgresql")
+@only_store("redis", "postgresql")
 def test_a_stopped_process_whose_worker_has_passed_on_makes_no_id(store):
     backend, (ours, theirs) = backend_of(open_store(store)), processes.CONTEXT.Pipe()
     with processes.child(stop_between_ids, store, theirs) as stopped:
@@ -165,7 +162,7 @@ def test_a_stopped_process_whose_worker_has_passed_on_makes_no_id(store):
         assert ours.recv() < window.start
 
 
-@only("postgresql")
+@only_store("postgresql")
 async def test_a_blocking_call_on_the_loop_does_not_wait_for_a_task(store):
     task = asyncio.create_task(aio.Snowflake(store).next())
     await asyncio.sleep(0)

@@ -28,12 +28,9 @@ from onceward.storage import dialects
 from onceward.storage.urls import open_store
 from onceward.versions import upsert
 from tests.support import processes, stores
+from tests.support.stores import only_store
 from tests.support.tables import PRICES, column
 from tests.support.waiting import PATIENCE, until
-
-
-def only(*kinds):
-    return pytest.mark.parametrize("store", kinds, indirect=True)
 
 
 def is_free(store, name="a"):
@@ -144,7 +141,7 @@ def test_a_stopped_holder_is_fenced_off_and_finds_out(store, new_store):
     assert column(sa.create_engine(ledger), PRICES.c.cents) == [2]
 
 
-@only("redis", "cluster")
+@only_store("redis", "cluster")
 def test_after_flushall_the_holder_is_told_and_tokens_still_rise(store, server):
     def flush():
         for node in getattr(server("cluster" if "cluster" in store else "redis"), "nodes", ()) or [
@@ -163,7 +160,7 @@ def test_after_flushall_the_holder_is_told_and_tokens_still_rise(store, server):
     until(lambda: second.lost)
 
 
-@only("redis", "postgresql")
+@only_store("redis", "postgresql")
 def test_tokens_rise_when_the_stores_clock_is_behind_them(store, server):
     with Lock(store, "a") as held:
         ahead = held.token + 10**9
@@ -177,7 +174,7 @@ def test_tokens_rise_when_the_stores_clock_is_behind_them(store, server):
         assert held.token == ahead + 1
 
 
-@only("redis", "postgresql")
+@only_store("redis", "postgresql")
 def test_a_holder_that_is_cut_off_knows_before_another_holds(store, relayed):
     relay, url = relayed(store)
     held = Lock(url, "a", lease=1).acquire()
@@ -188,7 +185,7 @@ def test_a_holder_that_is_cut_off_knows_before_another_holds(store, relayed):
         held.release()
 
 
-@only("redis")
+@only_store("redis")
 def test_a_lost_reply_or_an_outage_leaves_no_lock_behind(store, relayed):
     relay, url = relayed(store)
     lock = Lock(url, "a", lease=600)
@@ -204,7 +201,7 @@ def test_a_lost_reply_or_an_outage_leaves_no_lock_behind(store, relayed):
     until(lambda: is_free(store))
 
 
-@only("sqlite")
+@only_store("sqlite")
 def test_a_loss_does_not_hide_the_blocks_own_error(store, caplog):
     def work():
         with Lock(store, "a", max_hold=0.5) as held:
@@ -226,12 +223,12 @@ def fork_inside(store):
         assert not is_free(store)
 
 
-@only("redis", "postgresql")
+@only_store("redis", "postgresql")
 def test_a_forked_child_neither_holds_nor_frees_it(store):
     assert processes.exit_code(fork_inside, store) == 0
 
 
-@only("redis")
+@only_store("redis")
 @pytest.mark.parametrize("first_to_leave", [0, 1], ids=["the old", "the new"])
 def test_blocks_that_share_a_lock_each_leave_their_own_hold(store, first_to_leave):
     lock = Lock(store, "a", max_hold=1.5)
@@ -252,7 +249,7 @@ def test_blocks_that_share_a_lock_each_leave_their_own_hold(store, first_to_leav
     ]
 
 
-@only("postgresql")
+@only_store("postgresql")
 def test_an_engine_with_its_own_isolation_holds_no_row_between_statements(store):
     engine = sa.create_engine(stores.with_driver(store))
     opened = open_store(engine.execution_options(isolation_level="REPEATABLE READ"))
@@ -288,7 +285,7 @@ async def test_tasks_take_turns_and_a_cancelled_one_frees_it(new_store, kind):
         await visit()
 
 
-@only("redis", "cluster", "sqlite")
+@only_store("redis", "cluster", "sqlite")
 async def test_tasks_that_are_cancelled_while_they_acquire(store):
     locks = [aio.Lock(store, number, lease=600, wait=20) for number in range(100)]
     await (await locks[0].acquire()).release()
@@ -302,7 +299,7 @@ async def test_tasks_that_are_cancelled_while_they_acquire(store):
         await (await lock.acquire()).release()
 
 
-@only("redis")
+@only_store("redis")
 async def test_a_users_own_async_client_is_renewed(store):
     async with redis.asyncio.from_url(store) as client:
         with pytest.raises(ConfigurationError, match=r"onceward\.aio\.Lock"):
@@ -312,7 +309,7 @@ async def test_a_users_own_async_client_is_renewed(store):
                 await aio.Lock(client, "a", wait=2).acquire()
 
 
-@only("sqlite")
+@only_store("sqlite")
 def test_what_cannot_work_is_refused(store, own_redis):
     with pytest.raises(InvalidKey, match="lock's name"):
         Lock(store, "")

@@ -27,11 +27,8 @@ from onceward import (
 from onceward.coordination import Reservation, Stock
 from onceward.coordination.sql import stocks
 from tests.support import processes, stores
+from tests.support.stores import only_store
 from tests.support.waiting import until
-
-
-def only(*kinds):
-    return pytest.mark.parametrize("store", kinds, indirect=True)
 
 
 @pytest.fixture
@@ -119,7 +116,7 @@ def test_a_reservation_lapses(stock, noticed_by):
     assert Reservation("slow", 5, "lapsed") in stock.reservations()
 
 
-@only("redis", "sqlite")
+@only_store("redis", "sqlite")
 async def test_a_crowd_that_lapses_together(store, monkeypatch):
     monkeypatch.setattr(stocks, "_AT_ONCE", 7)
     stock, count = aio.Stock(store, "sku-1", lapse=0.001), 30 if "sqlite" in store else 1200
@@ -186,7 +183,7 @@ async def test_the_async_twin(new_store, kind):
     assert await stock.reservations() == []
 
 
-@only("postgresql", "mysql")
+@only_store("postgresql", "mysql")
 @pytest.mark.parametrize("level", ["AUTOCOMMIT", "SERIALIZABLE"])
 async def test_a_users_engine_at_any_isolation(store, level):
     engine = sa.create_engine(stores.with_driver(store)).execution_options(isolation_level=level)

@@ -40,6 +40,10 @@ def only(*kinds):
     return pytest.mark.parametrize("sql_store", kinds, indirect=True)
 
 
+def only_store(*kinds):
+    return pytest.mark.parametrize("store", kinds, indirect=True)
+
+
 @contextlib.contextmanager
 def empty(kind, server, folder):
     family, _, driver = kind.partition("+")

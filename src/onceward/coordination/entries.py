@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from onceward.errors import IllegalTransition, KeyReused, NotFound, ReservationLapsed
+from onceward.keys.identity import readable
 
 
 class State(enum.StrEnum):
@@ -57,15 +58,19 @@ class Reservation(NamedTuple):
     """One of reserved, confirmed, cancelled and lapsed."""
 
 
-def judge(command: StockCommand, entry: Entry, what: str) -> bool:
+def judge(command: StockCommand, entry: Entry, stock: str) -> bool:
     """Whether the entry holds stock. Raises if the command could not have its way."""
     event, (state, quantity) = command.event, entry
+
+    def what() -> str:
+        return f"the key {readable(command.key[1:])!r} of the stock {stock!r}"
+
     if command.quantity and quantity and command.quantity != quantity:
-        raise KeyReused(f"{what} was first used for {quantity}, not {command.quantity}")
+        raise KeyReused(f"{what()} was first used for {quantity}, not {command.quantity}")
     if event is Event.CONFIRM and state is State.ABSENT:
-        raise NotFound(f"{what} has reserved nothing")
+        raise NotFound(f"{what()} has reserved nothing")
     if event is Event.CONFIRM and state is State.LAPSED:
-        raise ReservationLapsed(f"{what} has lapsed, and its stock was put back on sale")
+        raise ReservationLapsed(f"{what()} has lapsed, and its stock was put back on sale")
     if (event, state) in ((Event.CONFIRM, State.CANCELLED), (Event.CANCEL, State.CONFIRMED)):
-        raise IllegalTransition(f"{what} is {state} already")
+        raise IllegalTransition(f"{what()} is {state} already")
     return state in (State.RESERVED, State.CONFIRMED)

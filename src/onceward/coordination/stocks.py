@@ -5,7 +5,7 @@ from onceward.coordination.entries import Event, Reservation, StockCommand, judg
 from onceward.durations import Duration, seconds
 from onceward.errors import InvalidValue
 from onceward.flow import Flow
-from onceward.keys.identity import key_bytes, readable
+from onceward.keys.identity import key_bytes
 from onceward.storage.urls import StoreLike
 
 # Lua counts exactly up to 9e15, which leaves room for many deliveries.
@@ -40,8 +40,7 @@ class BaseStock(Client):
     def _apply(self, command: StockCommand) -> Flow[bool]:
         yield from self._prepare()
         entry = yield from self._backend.stock(self._name, command)
-        key = readable(command.key[1:])
-        return judge(command, entry, f"the key {key!r} of the stock {self._name.text!r}")
+        return judge(command, entry, self._name.text)
 
     def _available(self) -> Flow[int]:
         yield from self._prepare()

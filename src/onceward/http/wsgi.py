@@ -4,6 +4,7 @@ import http.client
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import TYPE_CHECKING, Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -104,7 +105,7 @@ class IdempotencyMiddleware:
     ) -> Chunks:
         call = Call(start_response)
         try:
-            with call:  # closed after the outcome, since that runs background work
+            with closing(call):  # after the outcome, since that runs background work
                 try:
                     chunks = call.begin(self.app, environ)
                     outflow = Outflow(exchange, call.is_framed)
@@ -134,7 +135,7 @@ class IdempotencyMiddleware:
     ) -> Chunks:
         call = Call(start)
         try:
-            with call:
+            with closing(call):
                 chunks = call.begin(self.app, environ)
                 # Commit before the client can see an end, but not under a stream's open cursor.
                 if session and call.is_framed:

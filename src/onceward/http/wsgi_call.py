@@ -43,10 +43,7 @@ class Call:
             yield b""  # which `Started` takes
         yield from chunks
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if hasattr(self._result, "close"):
             self._result.close()
 

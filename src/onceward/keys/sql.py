@@ -10,10 +10,9 @@ from onceward.keys import rows, statements
 from onceward.keys.lifecycle import STARTING, Event
 from onceward.keys.records import Command, Record, Records, Search
 from onceward.storage import dialects
-from onceward.storage.base import TIMEOUT
+from onceward.storage.base import SQLITE_PATIENCE
 from onceward.storage.sql import SqlStore, Use
 
-SQLITE_PATIENCE = TIMEOUT - 0.5
 _PAGE = 2000
 # A filter has no index, so one page may have to read the whole table.
 _SEARCH_TIMEOUT = 60.0

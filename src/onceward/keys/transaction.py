@@ -13,9 +13,8 @@ from onceward.keys.committing import CommittingClaim, keys_in_line
 from onceward.keys.identity import Identity
 from onceward.keys.policy import Policy
 from onceward.keys.records import Command, Record, records_of
-from onceward.keys.sql import SQLITE_PATIENCE
 from onceward.storage import dialects, jobs
-from onceward.storage.base import TIMEOUT
+from onceward.storage.base import SQLITE_PATIENCE, TIMEOUT
 from onceward.storage.lines import Line
 from onceward.storage.sql import SqlStore, Use
 

@@ -10,6 +10,7 @@ T = TypeVar("T")
 
 # Leaves a second of the promised five for everything around the wait.
 TIMEOUT = 4.0
+SQLITE_PATIENCE = TIMEOUT - 0.5
 
 
 class Store:

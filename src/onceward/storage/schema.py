@@ -12,7 +12,7 @@ from sqlalchemy import Column, Connection, Dialect, MetaData, String, Table, exc
 
 from onceward.errors import SchemaMissing
 from onceward.storage import dialects, engines
-from onceward.storage.base import TIMEOUT
+from onceward.storage.base import SQLITE_PATIENCE
 
 # Each capability asks only for its own revision, so that an upgrade needs no migration of those
 # who use nothing new.
@@ -56,7 +56,7 @@ def ensure(connection: Connection, revision: str = KEYS) -> None:
         try:
             if dialects.family(connection.dialect) == "sqlite":
                 # A second connection would wait for this one, or see another in-memory database.
-                dialects.begin_sqlite_write(connection, TIMEOUT - 0.5)
+                dialects.begin_sqlite_write(connection, SQLITE_PATIENCE)
                 _upgrade(connection)
             else:
                 with engines.spare_connection(connection.engine, schema) as spare:

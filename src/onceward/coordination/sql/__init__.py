@@ -9,8 +9,8 @@ from onceward.coordination.backends import Action, Backend, LockCommand, Name, W
 from onceward.coordination.entries import Entry, State, StockCommand
 from onceward.coordination.sql import counters, locks, stocks
 from onceward.flow import Flow
-from onceward.keys.sql import SQLITE_PATIENCE
 from onceward.storage import dialects, schema
+from onceward.storage.base import SQLITE_PATIENCE
 from onceward.storage.sql import SqlStore, Use
 
 T = TypeVar("T")

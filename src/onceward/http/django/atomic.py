@@ -39,7 +39,6 @@ class DjangoExchange(Exchange):
     claim: DjangoClaim
     holds_whole_response = True
     stray: TransactionMisuse | None = None
-    is_committed = False
 
     def __enter__(self) -> None:
         self._context = contextlib.ExitStack()
@@ -57,15 +56,11 @@ class DjangoExchange(Exchange):
             yield from self.raised(self.stray)
             raise self.stray
         self.claim.may_drop_writes = status >= 400
-        self.claim.after_commit = self._note_commit
+        self.claim.after_commit = self._lock.clear
         try:
             return (yield from super().settle(status, headers, body))
         except StoreUnavailable as error:
             return unavailable(error, IN_DOUBT)
-
-    def _note_commit(self) -> None:
-        self.is_committed = True
-        self._lock.clear()
 
 
 def _watch(connection: Any, **_: object) -> None:
@@ -75,7 +70,7 @@ def _watch(connection: Any, **_: object) -> None:
 
 def _refuse_stray(execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
     """Each thread has a connection of its own, and only one holds the key."""
-    if (exchange := _current.get()) and not exchange.is_committed:
+    if (exchange := _current.get()) and not exchange.claim.is_committed:
         ours, theirs = exchange.claim.wrapper, context["connection"]
         if theirs is not ours and theirs.alias == ours.alias and is_write(str(sql)):
             exchange.stray = TransactionMisuse(

@@ -37,7 +37,7 @@ class DjangoClaim(CommittingClaim):
         self._held = contextlib.ExitStack()  # the place in line, then the transaction
         self._view = contextlib.ExitStack()
         self._driver: object = None
-        self._is_committed = False
+        self.is_committed = False
         self.may_drop_writes = False
         self.after_commit: Callable[[], None] = lambda: None  # before the view's on_commit
 
@@ -118,7 +118,7 @@ class DjangoClaim(CommittingClaim):
                 self._end_view()
                 in_transaction.end(self._connection, command)
         except Exception as error:
-            if self._is_committed:
+            if self.is_committed:
                 # The retry would get the stored response, so the first caller gets it too.
                 logger.exception("An on_commit function raised after the request had committed")
             elif isinstance(error, TransactionLost):
@@ -148,7 +148,7 @@ class DjangoClaim(CommittingClaim):
             )
 
     def _note_commit(self) -> None:
-        self._is_committed = True
+        self.is_committed = True
         self._line.close()
         self.after_commit()
 
@@ -169,6 +169,6 @@ class DjangoClaim(CommittingClaim):
         try:
             yield
         except db.Error as error:
-            if self._is_committed:
+            if self.is_committed:
                 raise
             raise exc.DBAPIError(None, None, error.__cause__ or error) from error

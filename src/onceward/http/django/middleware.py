@@ -58,6 +58,7 @@ class IdempotencyMiddleware:
         self._is_async = iscoroutinefunction(get_response)
         self._get = get_response
         self._next = _either_way(get_response)
+        self._shielded = _either_way(self._despite_a_hang_up)
         self._caller = caller and _either_way(caller)
         if self._is_async:
             markcoroutinefunction(self)
@@ -86,7 +87,7 @@ class IdempotencyMiddleware:
             streaming.keep_current(attempt, response)
             return response  # type: ignore[no-any-return]
         if self._is_async or hasattr(request, "scope"):
-            return (yield _either_way(self._despite_a_hang_up).step(request, head))  # type: ignore[no-any-return]
+            return (yield self._shielded.step(request, head))  # type: ignore[no-any-return]
         return (yield from self._keyed(request, head))
 
     async def _despite_a_hang_up(self, request: HttpRequest, head: KeyedHead) -> HttpResponseBase:

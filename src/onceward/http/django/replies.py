@@ -33,7 +33,7 @@ def settling(exchange: Exchange, response: Any) -> Flow[HttpResponseBase]:
         return _at_once(response, settle(response.content))
     outflow = Outflow(exchange, responses.is_framed(status, headers))
     if not exchange.holds_whole_response:
-        return _as_it_streams(response, Stream(exchange, outflow, settle, response))
+        return Stream(exchange, outflow, settle, response).attach()
     source = response.streaming_content
     if response.is_async:
         async_to_sync(_hold)(outflow, source)
@@ -53,11 +53,6 @@ async def _hold(outflow: Outflow, source: AsyncIterator[bytes]) -> None:
 async def _awaited(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
     for chunk in chunks:
         yield chunk
-
-
-def _as_it_streams(response: Any, stream: Stream) -> Flow[HttpResponseBase]:
-    yield from stream.attach()
-    return response  # type: ignore[no-any-return]
 
 
 def _at_once(response: Any, settlement: Flow[Response | None]) -> Flow[HttpResponseBase]:

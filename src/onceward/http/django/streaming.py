@@ -69,12 +69,14 @@ class Stream:
         # At a hang-up Django would close the view's generator, which then looks finished.
         self._closers, response._resource_closers = response._resource_closers, []
 
-    def attach(self) -> Flow[None]:
+    def attach(self) -> Flow[Any]:
+        """Return the response, with this as its body."""
         response = self._response
         if response.is_async:
             response.streaming_content = yield Step(self._for_a_later_loop, self._for_this_loop)
         else:
             response.streaming_content = Started(self._chunks(), run_out=True)
+        return response
 
     def _chunks(self) -> Chunks:
         with self._closing():

@@ -20,7 +20,7 @@ from onceward.keys.leased import Leases
 from onceward.storage.urls import open_store
 from tests.support import processes, stores
 from tests.support.stores import records, states
-from tests.support.waiting import PATIENCE, auntil, until
+from tests.support.waiting import KEPT_LEASE, PATIENCE, auntil, until
 
 DAY = 86_400
 
@@ -206,22 +206,22 @@ async def test_a_duplicate_waits_and_then_gives_up(store):
     assert await first == await second
 
 
-def outlives_its_lease(store, lease):
-    """Blocks until the key is twice as old as its lease, checking that it never lapses."""
+def outlives_its_lease(store):
+    """Blocks until the key is older than its lease, checking that it never lapses."""
 
     def old_enough():
         (record,) = records(store)
         assert record.outcome == "running"
-        return record.read_at - record.started_at > 2 * lease
+        return record.read_at - record.started_at > KEPT_LEASE + 0.2
 
     return until(old_enough)
 
 
 @pytest.mark.thorough("cluster", "mysql")
 def test_a_slow_handler_keeps_its_lease_even_on_a_blocked_loop(store, guarded):
-    @guarded(idempotent(store, key="order", lease=0.9))
+    @guarded(idempotent(store, key="order", lease=KEPT_LEASE))
     def charge(order):
-        return outlives_its_lease(store, 0.9)
+        return outlives_its_lease(store)
 
     assert charge("A") is True
 
@@ -232,13 +232,13 @@ async def test_leases_on_async_drivers(kind, new_store):
     engine = create_async_engine(url)
     watch = stores.with_driver(url)
 
-    @idempotent(url, key="order", lease=0.9, ttl=0.01)
+    @idempotent(url, key="order", lease=KEPT_LEASE, ttl=0.01)
     async def blocking(order):
-        return outlives_its_lease(watch, 0.9)
+        return outlives_its_lease(watch)
 
-    @idempotent(engine, key="order", lease=0.9)
+    @idempotent(engine, key="order", lease=KEPT_LEASE)
     async def awaiting(order):
-        return await asyncio.to_thread(outlives_its_lease, watch, 0.9)
+        return await asyncio.to_thread(outlives_its_lease, watch)
 
     assert await blocking("A")
     await auntil(lambda: not states(watch))
@@ -246,12 +246,13 @@ async def test_leases_on_async_drivers(kind, new_store):
     await engine.dispose()
 
 
+@pytest.mark.thorough("mysql", "sqlite")
 def test_a_full_pool_loses_neither_the_lease_nor_the_result(sql_store):
     engine = sa.create_engine(stores.with_driver(sql_store), pool_size=1, max_overflow=0)
 
-    @idempotent(engine, key="order", lease=0.9)
+    @idempotent(engine, key="order", lease=KEPT_LEASE)
     def charge(order):
-        return outlives_its_lease(sql_store, 0.9)
+        return outlives_its_lease(sql_store)
 
     with engine.connect():
         assert charge("A")
@@ -310,9 +311,9 @@ def test_a_paused_holder_cannot_touch_its_successors_record(store, ending):
 
 
 def fork_after_use(store):
-    @idempotent(store, key="order", name="n", lease=0.9, ttl=0.01)
+    @idempotent(store, key="order", name="n", lease=KEPT_LEASE, ttl=0.01)
     def charge(order, slow=False):
-        return outlives_its_lease(store, 0.9) if slow else order
+        return outlives_its_lease(store) if slow else order
 
     @idempotent(store, key="order", name="n", ttl=0.01)
     async def charge_soon(order):

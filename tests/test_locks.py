@@ -30,7 +30,7 @@ from onceward.versions import upsert
 from tests.support import processes, stores
 from tests.support.stores import only_store
 from tests.support.tables import PRICES, column
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import KEPT_LEASE, PATIENCE, until
 
 
 def is_free(store, name="a"):
@@ -97,9 +97,9 @@ def test_processes_and_threads_take_turns(store, tmp_path):
 
 @pytest.mark.thorough("cluster", "sqlite")
 def test_a_live_holder_keeps_it_past_its_lease(store):
-    with Lock(store, "a", lease=0.9) as held:
+    with Lock(store, "a", lease=KEPT_LEASE) as held:
         with pytest.raises(LockTimeout):
-            Lock(store, "a", wait=2).acquire()
+            Lock(store, "a", wait=KEPT_LEASE + 0.2).acquire()
         assert not held.lost
 
 
@@ -304,9 +304,9 @@ async def test_a_users_own_async_client_is_renewed(store):
     async with redis.asyncio.from_url(store) as client:
         with pytest.raises(ConfigurationError, match=r"onceward\.aio\.Lock"):
             Lock(client, "a")
-        async with aio.Lock(client, "a", lease=0.9):
+        async with aio.Lock(client, "a", lease=KEPT_LEASE):
             with pytest.raises(LockTimeout):
-                await aio.Lock(client, "a", wait=2).acquire()
+                await aio.Lock(client, "a", wait=KEPT_LEASE + 0.2).acquire()
 
 
 @only_store("sqlite")

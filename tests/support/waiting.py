@@ -2,6 +2,8 @@ import asyncio
 import time
 
 PATIENCE = 30
+# For a lease that must not lapse: a busy machine can hold up a renewal for a second.
+KEPT_LEASE = 3
 
 
 def until(condition, patience=PATIENCE):

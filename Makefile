@@ -36,6 +36,7 @@ test: .venv/ready servers
 
 test-all: .venv/ready servers
 	@sh scripts/install-opensearch || true
+	@PYTHON=$(PYTHON) sh scripts/install-flink || true
 	.venv/bin/pytest -n 3 --dist worksteal -q --thorough
 
 lint: .venv/ready

@@ -13,6 +13,9 @@ BENCHMARKS = (
     "sql_helpers",
     "lock_redis",
     "contention",
+    "consume_redis",
+    "message_latency",
+    "backlog",
 )
 
 if strangers := set(sys.argv[1:]) - set(BENCHMARKS):

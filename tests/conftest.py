@@ -9,8 +9,11 @@ import pytest
 import sqlalchemy as sa
 from hypothesis import HealthCheck, settings
 from sqlalchemy.ext.asyncio import create_async_engine
+from typer.testing import CliRunner
 
-from tests.support import servers, stores
+from onceward.cli import app
+from tests.support import brokers, servers, stores
+from tests.support.bus import BROKERS, Bus
 from tests.support.relay import Relay
 
 _SERVERS = {
@@ -19,6 +22,8 @@ _SERVERS = {
     "redis": servers.Redis,
     "cluster": servers.RedisCluster,
     "opensearch": servers.OpenSearch,
+    "rabbitmq": brokers.RabbitMq,
+    "kafka": brokers.RealKafka if brokers.REAL_KAFKA else brokers.MockKafka,
 }
 _MISSING = "Skipped: missing server: "
 
@@ -125,6 +130,11 @@ def engine(sql_store):
     engine.dispose()
 
 
+@pytest.fixture(params=BROKERS)
+def bus(request, server, new_store, stack):
+    return Bus(request.param, server, new_store, stack)
+
+
 @pytest.fixture
 def async_ledger(new_store, stack):
     """Gives an async engine on a database with a ledger, and a blocking one to watch it with."""
@@ -170,3 +180,15 @@ def guarded(request):
         return decorate
 
     return apply
+
+
+@pytest.fixture
+def command():
+    """Runs `onceward` in this process, and gives what it printed."""
+
+    def invoke(*words, code=0, input=None):
+        result = CliRunner().invoke(app, list(words), input=input)
+        assert result.exit_code == code, (result.output, result.exception)
+        return result.output or str(result.exception)
+
+    return invoke

@@ -8,11 +8,16 @@ from onceward.flow import arun
 from onceward.storage.urls import StoreLike, open_store
 
 if TYPE_CHECKING:
+    from onceward.messaging.aio import Consumer, Processor, Producer, Relay, send
     from onceward.versions.aio import StateMachine, insert_once, update_versioned, upsert
     from onceward.versions.search_aio import create_once, update_document
 
 __all__ = [
+    "Consumer",
     "Lock",
+    "Processor",
+    "Producer",
+    "Relay",
     "Sequence",
     "Snowflake",
     "StateMachine",
@@ -20,10 +25,15 @@ __all__ = [
     "create_once",
     "insert_once",
     "migrate",
+    "send",
     "update_document",
     "update_versioned",
     "upsert",
 ]
+_HOMES = {
+    **dict.fromkeys(["create_once", "update_document"], "versions.search_aio"),
+    **dict.fromkeys(["Consumer", "Processor", "Producer", "Relay", "send"], "messaging.aio"),
+}
 
 
 async def migrate(store: "StoreLike | None" = None) -> None:
@@ -37,7 +47,5 @@ if not TYPE_CHECKING:
         """Loaded at first use, so that a Redis user loads no SQLAlchemy."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        home = "search_aio" if name in ("create_once", "update_document") else "aio"
-        return globals().setdefault(
-            name, getattr(importlib.import_module(f"onceward.versions.{home}"), name)
-        )
+        home = importlib.import_module(f"onceward.{_HOMES.get(name, 'versions.aio')}")
+        return globals().setdefault(name, getattr(home, name))

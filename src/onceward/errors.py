@@ -107,3 +107,22 @@ class LockTimeout(OncewardError, TimeoutError):
 
 class LockLost(OncewardError):
     """The lock's lease ran out while it was held, so another holder may have had it."""
+
+
+class InvalidMessage(OncewardError, ValueError):
+    """The message cannot be sent as given. Nothing was sent."""
+
+
+class UnreadableMessage(OncewardError, ValueError):
+    """No later attempt could do better with this message, so it is a dead letter at once."""
+
+
+class MessageRefused(OncewardError):
+    """The broker will never take this message."""
+
+
+class BrokerUnavailable(OncewardError):
+    """The broker is down or hung, or cannot take the message now."""
+
+    message_id: str | None = None
+    """From a producer: the id to send it again with, as it may have arrived."""

@@ -24,7 +24,8 @@ def refuse_coroutine(function: Callable[..., Any], result: object) -> None:
     """Its work has not begun, and would run outside the decorator."""
     if inspect.iscoroutine(result):
         result.close()
+        name = getattr(function, "__qualname__", "the handler")
         raise ConfigurationError(
-            f"{function.__qualname__} returned a coroutine that nothing awaits: add "
+            f"{name} returned a coroutine that nothing awaits: add "
             "the missing await, or put the decorator directly on the async def"
         )

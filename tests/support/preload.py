@@ -16,5 +16,8 @@ for name in (
     "onceward.keys.savepoint",
     "onceward.coordination.redis",
     "onceward.coordination.sql",
+    "onceward.messaging.brokers.kafka",
+    "onceward.messaging.brokers.rabbitmq",
+    "onceward.messaging.brokers.redis",
 ):
     importlib.import_module(name)

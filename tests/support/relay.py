@@ -37,6 +37,9 @@ class Relay:
         self.mode = "down"
         self.cut()
 
+    def come_up(self):
+        self.mode = "open"
+
     def lose_reply_to(self, marker, *, then="open"):
         """The next request that holds `marker` reaches the server, but its reply is lost."""
         self._trap = marker, then

@@ -18,7 +18,12 @@ import sqlalchemy as sa
 from tests.support.waiting import until
 
 _PATH = os.pathsep.join(
-    [*sorted(glob.glob("/usr/lib/postgresql/*/bin"))[-1:], os.environ["PATH"], "/usr/sbin"]
+    [
+        *sorted(glob.glob("/usr/lib/postgresql/*/bin"))[-1:],
+        "/usr/lib/rabbitmq/bin",  # not Debian's wrapper, which starts the system's node
+        os.environ["PATH"],
+        "/usr/sbin",
+    ]
 )
 _PACKAGES = {"redis-server": "redis-server", "postgres": "postgresql", "mariadbd": "mariadb-server"}
 
@@ -87,7 +92,9 @@ class Server:
     def start(self):
         def ready():
             assert self.process.poll() is None, (self.folder / "log").read_text()
-            with contextlib.suppress(redis.RedisError, sa.exc.DBAPIError, httpx.TransportError):
+            with contextlib.suppress(
+                OSError, redis.RedisError, sa.exc.DBAPIError, httpx.TransportError
+            ):
                 return self.ping()
 
         self.process = self.spawn(*self.command())

@@ -1,10 +1,8 @@
 """The `onceward` command. Each subcommand imports what it needs only when it runs."""
 
-from typing import Annotated
-
 import typer
 
-from onceward.cli import keys, proxy
+from onceward.cli import demo, keys, messages, proxy
 from onceward.cli.options import Store, fail
 from onceward.errors import OncewardError
 
@@ -17,6 +15,11 @@ app = typer.Typer(
 )
 app.add_typer(keys.app, name="keys")
 app.command()(proxy.proxy)
+app.command()(messages.consume)
+app.command()(messages.relay)
+app.add_typer(messages.app, name="messages")
+app.add_typer(messages.letters_app, name="dead-letters")
+app.add_typer(demo.app, name="demo")
 
 
 @app.command()
@@ -26,19 +29,6 @@ def migrate(store: Store = None) -> None:
 
     storage.migrate(store)
     typer.echo("The store is ready.")
-
-
-@app.command()
-def demo(
-    store: Annotated[
-        str | None,
-        typer.Option(metavar="URL", help="Where to keep the keys. [default: a temporary SQLite]"),
-    ] = None,
-) -> None:
-    """Buy from a checkout API through lost replies, duplicates and kill -9, and count charges."""
-    from onceward.demo.show import show
-
-    raise typer.Exit(0 if show(store) else 1)
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ import typer
 
 from onceward.cli import key_views
 from onceward.cli.options import fail
+from onceward.cli.printing import counted, print_fields, print_json
 from onceward.durations import seconds
 from onceward.flow import run
 from onceward.http import responses
@@ -36,7 +37,7 @@ class KeyDesk:
     def list(self, **filters: Any) -> None:
         found = run(admin.find(self._records, **filters))
         if self._as_json:
-            key_views.print_json([key_views.summary(record) for record in found.records])
+            print_json([key_views.summary(record) for record in found.records])
         elif found.records:
             key_views.print_table(found.records)
         else:
@@ -63,7 +64,7 @@ class KeyDesk:
 
     def show(self, record: Record) -> None:
         details = key_views.details(record)
-        (key_views.print_json if self._as_json else key_views.print_fields)(details)
+        (print_json if self._as_json else print_fields)(details)
 
     def release_one(self, record: Record, *, force: bool) -> None:
         _require_unknown(record, force, "lets its effect happen a second time")
@@ -74,7 +75,7 @@ class KeyDesk:
     def release_many(self, *, ask: bool, **filters: Any) -> None:
         matches = run(admin.find(self._records, state="unknown", **filters)).records
         if matches:
-            typer.echo(f"Found {_count(len(matches), 'unknown key')}:", err=True)
+            typer.echo(f"Found {counted(len(matches), 'unknown key')}:", err=True)
             typer.echo(key_views.tally(matches), err=True)
             if ask:
                 question = "Release them? Any whose effect did happen can then happen twice"
@@ -82,7 +83,7 @@ class KeyDesk:
         released = run(admin.release(self._records, matches))
         self._report("released", released)
         if left := len(matches) - len(released):
-            typer.echo(f"Left alone {_count(left, 'key')} that changed meanwhile.", err=True)
+            typer.echo(f"Left alone {counted(left, 'key')} that changed meanwhile.", err=True)
 
     def resolve(
         self,
@@ -105,9 +106,9 @@ class KeyDesk:
 
     def _report(self, verb: str, records: Sequence[Record]) -> None:
         if self._as_json:
-            key_views.print_json({verb: len(records), "keys": [*map(key_views.summary, records)]})
+            print_json({verb: len(records), "keys": [*map(key_views.summary, records)]})
         else:
-            typer.echo(f"{verb.capitalize()} {_count(len(records), 'key')}.")
+            typer.echo(f"{verb.capitalize()} {counted(len(records), 'key')}.")
 
 
 def _require_unknown(record: Record, force: bool, consequence: str) -> None:
@@ -131,7 +132,3 @@ def _content(result: str | None, status: int | None) -> bytes:
     else:
         response = responses.Response.json(status, msgspec.Raw(text))
     return responses.dump(response.status, response.headers, response.body)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

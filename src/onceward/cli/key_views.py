@@ -1,23 +1,19 @@
 """Keys as the command prints them."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
-import typer
 
+from onceward.cli.printing import iso, print_rows, short_span
 from onceward.http import responses
 from onceward.keys import stored
-from onceward.keys.identity import readable
 from onceward.keys.lifecycle import State
 from onceward.keys.records import Record
 
 # A key runs for long past two of its leases, or past this many seconds.
 _LONG_RUNNING = 60
-_WIDEST_COLUMN = 60
 
 
 def summary(record: Record) -> dict[str, Any]:
@@ -29,10 +25,10 @@ def summary(record: Record) -> dict[str, Any]:
         "error": record.cause,
         "age_seconds": round(_age(record), 3),
         "long_running": _runs_long(record),
-        "started_at": _iso(record.started_at),
-        "updated_at": _iso(record.updated_at),
-        "lease_until": _iso(record.lease_until),
-        "expires_at": _iso(record.expires_at),
+        "started_at": iso(record.started_at),
+        "updated_at": iso(record.updated_at),
+        "lease_until": iso(record.lease_until),
+        "expires_at": iso(record.expires_at),
     }
 
 
@@ -56,31 +52,17 @@ def tally(records: Sequence[Record]) -> str:
     return "\n".join(f"{n:>7}  {name}  {cause}" for (name, cause), n in counts.most_common())
 
 
-def print_json(value: object) -> None:
-    typer.echo(json.dumps(value, indent=2))
-
-
-def print_fields(fields: dict[str, Any]) -> None:
-    width = max(map(len, fields))
-    for name, value in fields.items():
-        text = json.dumps(value, ensure_ascii=False) if name == "result" else value
-        if text is not None:
-            typer.echo(f"{name:<{width}}  {readable(str(text).encode())}")
-
-
 def print_table(records: Sequence[Record]) -> None:
-    """One line for each key, uncut, so that it can be copied and searched."""
     head = ("STATE", "AGE", "NAME", "KEY", "NOTE")
     rows = [
-        (str(r.outcome), _span(_age(r)), r.identity.name, r.identity.key, _note(r)) for r in records
+        (str(r.outcome), short_span(_age(r)), r.identity.name, r.identity.key, _note(r))
+        for r in records
     ]
-    widths = [
-        min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(head, *rows, strict=True)
-    ]
-    for row in (head, *rows):
-        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        colour = "red" if row[0] == "running" and row[4] else {"unknown": "yellow"}.get(row[0])
-        typer.secho(line.rstrip(), fg=colour, bold=row is head)
+    print_rows(head, rows, _colour)
+
+
+def _colour(row: Sequence[str]) -> str | None:
+    return "red" if row[0] == "running" and row[4] else {"unknown": "yellow"}.get(row[0])
 
 
 def _note(record: Record) -> str:
@@ -96,16 +78,3 @@ def _runs_long(record: Record) -> bool:
         return False
     lease = record.lease_until - record.updated_at
     return _age(record) > min(2 * lease, _LONG_RUNNING)
-
-
-def _span(seconds: float) -> str:
-    for unit, size in (("d", 86_400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size:.0f}{unit}"
-    return f"{seconds // 1:.0f}s"
-
-
-def _iso(moment: float | None) -> str | None:
-    if moment is None:
-        return None
-    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")

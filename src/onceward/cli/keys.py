@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from onceward.cli.options import Json, Store, moment, span
+from onceward.cli.options import Json, Store, Yes, moment, span
 
 if TYPE_CHECKING:
     from onceward.cli.key_desk import KeyDesk
@@ -79,7 +79,7 @@ def release(
     error: Error = None,
     since: Since = None,
     force: Force = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Say that an unknown key's effect did NOT happen, so that a repeat runs again.

@@ -10,6 +10,7 @@ Store = Annotated[
     str | None,
     typer.Option(metavar="URL", help="The store. [default: $ONCEWARD_STORE]"),
 ]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}

@@ -15,7 +15,7 @@ from onceward.keys.attempt import Attempt
 from onceward.storage.urls import StoreLike
 
 if TYPE_CHECKING:
-    from onceward.http.sessions import Maker
+    from onceward.storage.makers import Maker
 
 __all__ = ["IdempotencyMiddleware"]
 

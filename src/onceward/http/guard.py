@@ -14,7 +14,8 @@ from onceward.storage.base import Store
 from onceward.storage.urls import StoreLike, open_store
 
 if TYPE_CHECKING:
-    from onceward.http.sessions import Maker, Sessions
+    from onceward.http.sessions import Sessions
+    from onceward.storage.makers import Maker
 
 # Set on a request, to its store and its key's id, while its handler runs.
 CLAIMED = "onceward.claimed"

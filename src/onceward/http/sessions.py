@@ -6,17 +6,16 @@ import threading
 from typing import Any, NoReturn, cast
 
 from sqlalchemy import Connection, Engine
-from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker
-from sqlalchemy.orm import Session, sessionmaker
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
 
 from onceward.errors import ConfigurationError, OutsideAttempt, TransactionMisuse
 from onceward.flow import Flow
 from onceward.storage.db import Db
-from onceward.storage.engines import OUTSIDE, database_of
+from onceward.storage.engines import OUTSIDE
+from onceward.storage.makers import Maker, maker_for, store_with
 from onceward.storage.sql import SqlStore
-from onceward.storage.urls import StoreLike, open_store
-
-Maker = sessionmaker[Any] | async_sessionmaker[Any]
+from onceward.storage.urls import StoreLike
 
 _current: contextvars.ContextVar["RequestSession"] = contextvars.ContextVar("onceward_session")
 
@@ -36,37 +35,16 @@ class Sessions:
     """Where a middleware's sessions come from."""
 
     def __init__(self, store: "StoreLike | None", maker: Maker | None) -> None:
-        if not isinstance(maker, sessionmaker | async_sessionmaker | None):
-            raise ConfigurationError(
-                f"session takes a sessionmaker or an async_sessionmaker, not {type(maker).__name__}"
-            )
-        bind = maker.kw.get("bind") if maker else None
-        opened = open_store(bind if store is None else store)
+        opened = store_with(maker, store)
         if not isinstance(opened, SqlStore):
             raise ConfigurationError(
                 "atomic=True keeps the key in the transaction of the handler's writes, which "
                 "Redis cannot join: give the handler's SQL database as the store, or drop atomic"
             )
-        self.store = opened if bind is None else _agreeing(opened, open_store(bind))
-        if maker and isinstance(maker, async_sessionmaker) != self.store.is_async:
-            raise ConfigurationError("session and store must both be async, or both be sync")
-        # An expired attribute cannot be loaded without an await.
-        self.make = maker or (
-            async_sessionmaker(expire_on_commit=False) if self.store.is_async else sessionmaker()
-        )
+        self.store, self.make = opened, maker_for(opened, maker)
 
     def for_request(self) -> "RequestSession":
         return RequestSession(self)
-
-
-def _agreeing(store: SqlStore, sessions: Any) -> SqlStore:
-    """The store of the sessionmaker's own engine, which must be the one that was named."""
-    if database_of(store.url) != database_of(sessions.url):
-        raise ConfigurationError(
-            f"session is bound to {sessions.label}, but the store is {store.label}: "
-            "atomic=True needs them to be one database"
-        )
-    return sessions  # type: ignore[no-any-return]
 
 
 class RequestSession:

@@ -24,7 +24,8 @@ from onceward.keys.attempt import Attempt
 from onceward.storage.urls import StoreLike
 
 if TYPE_CHECKING:
-    from onceward.http.sessions import Maker, RequestSession
+    from onceward.http.sessions import RequestSession
+    from onceward.storage.makers import Maker
 
 __all__ = ["IdempotencyMiddleware"]
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from sqlalchemy import Connection, event, exc, func, select
+from sqlalchemy import Connection, event, exc
 
 from onceward.errors import StoreUnavailable, TransactionLost, TransactionMisuse
 from onceward.flow import Flow
@@ -13,14 +13,13 @@ from onceward.keys.committing import CommittingClaim, keys_in_line
 from onceward.keys.identity import Identity
 from onceward.keys.policy import Policy
 from onceward.keys.records import Command, Record, records_of
-from onceward.storage import dialects, jobs
+from onceward.storage import dialects, jobs, schema
 from onceward.storage.base import SQLITE_PATIENCE, TIMEOUT
 from onceward.storage.lines import Line
 from onceward.storage.sql import SqlStore, Use
 
 # The handler's last writes may have to wait for row locks.
 _FLUSH_TIMEOUT = 60.0
-_SEARCH_PATH = select(func.current_setting("search_path"))
 
 
 class TransactionClaim(CommittingClaim):
@@ -67,7 +66,7 @@ class TransactionClaim(CommittingClaim):
         if record := in_transaction.take(connection, command):
             return record
         self.connection = connection
-        self._restore = _schema_restorer(connection)
+        self._restore = schema.restorer(connection)
         self._reclaim = _reclaimer(connection, command) if self._store.family == "sqlite" else None
         vars(connection)["commit"] = _refuse_commit
         return None
@@ -122,20 +121,6 @@ def _refuse_commit() -> NoReturn:
         "commit() on the request's connection would part its writes from its response: "
         "commit the session instead"
     )
-
-
-def _schema_restorer(connection: Connection) -> Callable[[], None]:
-    """A handler may turn to its tenant's schema, but the key stays where it was claimed."""
-    translation = connection.get_execution_options().get("schema_translate_map")
-    path = connection.scalar(_SEARCH_PATH) if connection.dialect.name == "postgresql" else None
-
-    def restore() -> None:
-        connection.execution_options(schema_translate_map=translation)
-        if path is not None:
-            back = select(func.set_config("search_path", path, False))
-            connection.execute(back.where(func.current_setting("search_path") != path))
-
-    return restore
 
 
 def _reclaimer(connection: Connection, command: Command) -> Callable[..., None]:

@@ -13,6 +13,16 @@ TIMEOUT = 4.0
 SQLITE_PATIENCE = TIMEOUT - 0.5
 
 
+def describe(cause: BaseException | str, *secrets: str | None) -> str:
+    """One line that is fit for a log."""
+    if isinstance(cause, BaseException):
+        cause = getattr(cause, "orig", None) or cause
+        cause = f"{type(cause).__name__}: {cause}"
+    for secret in filter(None, secrets):
+        cause = cause.replace(secret, "***")
+    return cause.partition("\n")[0][:300]
+
+
 class Store:
     """One database or Redis, and the connections that we hold to it."""
 
@@ -43,11 +53,7 @@ class Store:
         return StoreUnavailable(f"the store {self.label} is unavailable: {self.describe(cause)}")
 
     def describe(self, cause: BaseException | str) -> str:
-        if isinstance(cause, BaseException):
-            cause = getattr(cause, "orig", None) or cause
-            cause = f"{type(cause).__name__}: {cause}"
-        first_line = cause.partition("\n")[0][:300]
-        return first_line.replace(self._password, "***") if self._password else first_line
+        return describe(cause, self._password)
 
     def silent(self, timeout: float = TIMEOUT) -> StoreUnavailable:
         return self.unavailable(f"no answer within {timeout:.0f} s")

@@ -21,6 +21,12 @@ _DEFAULT_DRIVERS = {
     "mariadb": "mysql+pymysql",
     "sqlite": "sqlite+pysqlite",
 }
+_ASYNC_DRIVERS = {
+    "postgresql": "postgresql+psycopg_async",
+    "mysql": "mysql+asyncmy",
+    "mariadb": "mysql+asyncmy",
+    "sqlite": "sqlite+aiosqlite",
+}
 _CONNECT_TIMEOUT = 3
 _PLACES_WITHOUT_A_POOL = 15
 
@@ -42,6 +48,11 @@ def parse(text: str) -> URL:
     elif "uri" not in url.query and (path := sqlite_file(url)):
         url = url.set(database=path)
     return url
+
+
+def with_usual_driver(url: URL, *, is_async: bool) -> URL:
+    drivers = _ASYNC_DRIVERS if is_async else _DEFAULT_DRIVERS
+    return url.set(drivername=drivers[url.get_backend_name()])
 
 
 def label(url: URL) -> str:

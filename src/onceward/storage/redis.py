@@ -68,6 +68,11 @@ class RedisStore(Store):
         self._threads = PerProcess(lambda: jobs.Turnstile(_MOST_THREADS))
         self._loop_link = PerLoop(self._make_loop_link, lambda link: link.aclose())
 
+    @property
+    def client(self) -> Any:
+        """The redis-py client, for commands that block or are no scripts."""
+        return self._link.get().client
+
     def evaluators(self, script: Script) -> tuple[Evaluator, Callable[..., Awaitable[Any]]]:
         """The two halves of a step that runs `script` for one key and its argument.
 

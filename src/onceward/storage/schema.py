@@ -6,9 +6,21 @@ because MySQL commits each DDL statement on its own.
 """
 
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
-from sqlalchemy import Column, Connection, Dialect, MetaData, String, Table, exc, inspect, select
+from sqlalchemy import (
+    Column,
+    Connection,
+    Dialect,
+    MetaData,
+    String,
+    Table,
+    exc,
+    func,
+    inspect,
+    select,
+)
 
 from onceward.errors import SchemaMissing
 from onceward.storage import dialects, engines
@@ -16,15 +28,25 @@ from onceward.storage.base import SQLITE_PATIENCE
 
 # Each capability asks only for its own revision, so that an upgrade needs no migration of those
 # who use nothing new.
-KEYS, COORDINATION = "0001", "0002"
-HEAD = COORDINATION
+KEYS, COORDINATION, MESSAGES = "0001", "0002", "0003"
+HEAD = MESSAGES
 _TABLES = {
     KEYS: ("onceward_version", "onceward_keys"),
     COORDINATION: ("onceward_locks", "onceward_counters", "onceward_stock_entries"),
+    MESSAGES: (
+        "onceward_outbox",
+        "onceward_topics",
+        "onceward_readers",
+        "onceward_pending",
+        "onceward_groups",
+        "onceward_inbox",
+        "onceward_dead_letters",
+    ),
 }
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
 _VERSION = Table("onceward_version", MetaData(), Column("version_num", String(32)))
+_SEARCH_PATH = select(func.current_setting("search_path"))
 _POSTGRESQL_LOCK = int.from_bytes(b"onceward")
 _MYSQL_LOCK = "CONCAT('onceward:', CRC32(COALESCE(DATABASE(), '')))"
 
@@ -71,6 +93,20 @@ def ensure(connection: Connection, revision: str = KEYS) -> None:
 def forget(dialect: Dialect) -> None:
     """Look again next time: the tables were dropped, or rolled back with their transaction."""
     _checked.pop(dialect, None)
+
+
+def restorer(connection: Connection) -> Callable[[], None]:
+    """A handler may turn to its tenant's schema, but our rows stay where they were claimed."""
+    translation = connection.get_execution_options().get("schema_translate_map")
+    path = connection.scalar(_SEARCH_PATH) if connection.dialect.name == "postgresql" else None
+
+    def restore() -> None:
+        connection.execution_options(schema_translate_map=translation)
+        if path is not None:
+            back = select(func.set_config("search_path", path, False))
+            connection.execute(back.where(func.current_setting("search_path") != path))
+
+    return restore
 
 
 def _revision(connection: Connection) -> str:

@@ -27,6 +27,15 @@ _SCHEME = re.compile(r"([a-z][a-z0-9_+]{0,30})://")
 _SQL = ("sqlite", "postgresql", "postgres", "mysql", "mariadb")
 _REDIS = ("redis", "rediss", "redis+cluster", "rediss+cluster")
 _FORMS = "sqlite:///file.db, postgresql://, mysql://, redis://, rediss:// or redis+cluster://"
+_EXTRAS = {
+    "redis": "redis",
+    "psycopg": "postgres",
+    "psycopg_async": "postgres",
+    "pymysql": "mysql",
+    "asyncmy": "mysql",
+    "confluent-kafka": "kafka",
+    "pika": "rabbitmq",
+}
 
 _by_url: dict[str, Store] = {}
 
@@ -76,7 +85,7 @@ def _from_url(url: str) -> Store:
     return redis_store_of_url(url)
 
 
-def missing_driver(driver: str) -> MissingDriver:
-    extra = {"redis": "redis", "psycopg": "postgres", "pymysql": "mysql"}.get(driver)
+def missing_driver(driver: str, user: str = "store") -> MissingDriver:
+    extra = _EXTRAS.get(driver)
     fix = f"install onceward with its extra, onceward[{extra}]" if extra else f"install {driver}"
-    return MissingDriver(f"this store needs the driver {driver}, which cannot be imported: {fix}")
+    return MissingDriver(f"this {user} needs the driver {driver}, which cannot be imported: {fix}")

@@ -1,0 +1,150 @@
+"""What `onceward messages` and `onceward dead-letters` do."""
+
+import base64
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import typer
+from sqlalchemy import Connection
+
+from onceward.cli.printing import counted, iso, print_fields, print_json, print_rows, short_span
+from onceward.errors import NotFound
+from onceward.flow import run
+from onceward.messaging import admin, letters
+from onceward.messaging.database import Database
+from onceward.messaging.message import header_text
+from onceward.messaging.tables import AnyRow
+from onceward.storage.urls import open_store
+
+T = TypeVar("T")
+# A topic, a group, and a part of the error.
+Filters = tuple[str | None, str | None, str | None]
+
+_LONGEST_SCAN = 120.0
+_AT_ONCE = 200
+
+
+class MessageDesk:
+    def __init__(self, store: str | None, *, as_json: bool) -> None:
+        self._database, self._as_json = Database(open_store(store), is_async=None), as_json
+
+    def status(self) -> None:
+        outbox, dead = self._read(admin.backlogs), self._read(admin.letter_counts)
+        if self._as_json:
+            return print_json({"outbox": outbox, "dead_letters": dead})
+        rows = [
+            (
+                row["topic"],
+                f"{row['kind']} {row['reader']}" if row["reader"] else "(none yet)",
+                str(row["backlog"]),
+                short_span(row["age_seconds"]) if row["backlog"] else "",
+            )
+            for row in outbox
+        ]
+        _print(("TOPIC", "READER", "BACKLOG", "OLDEST"), rows, "The outbox is empty.")
+        typer.echo()
+        counts = [[str(cell) for cell in row.values()] for row in dead]
+        return _print(("TOPIC", "GROUP", "DEAD LETTERS", "RETRYING"), counts, "No dead letters.")
+
+    def forget(self, name: str, topic: str | None, *, ask: bool) -> None:
+        if not (members := self._read(admin.find_members, name, topic)):
+            raise NotFound(f"no group or relay is named {name!r}")
+        if ask:
+            question = "Forget it? If it ever runs again, it repeats the effects of what is kept"
+            typer.confirm(question, abort=True, err=True)
+        for member in members:
+            while self._read(admin.forget, member.id):
+                pass
+        typer.echo(f"Forgot {name}.")
+
+    def list(self, filters: Filters, limit: int | None) -> None:
+        found = self._read(admin.find_letters, (), *filters, limit and limit + 1)
+        if self._as_json:
+            return print_json([_summary(row) for row in found[:limit]])
+        rows = [
+            (
+                row.topic,
+                row.group_name,
+                row.message_id or row.id.hex(),
+                short_span(max(time.time() - row.failed_at, 0)),
+                ("(retrying) " if row.due_at else "") + row.error,
+            )
+            for row in found[:limit]
+        ]
+        _print(("TOPIC", "GROUP", "ID", "AGE", "ERROR"), rows, "No dead letters.")
+        if len(found) > len(rows):
+            typer.echo("There are more: raise --limit, or filter.", err=True)
+        return None
+
+    def show(self, id_: str, filters: Filters) -> None:
+        found = [_details(row) for row in self._find([id_], filters, whole=True)]
+        if self._as_json:
+            return print_json(found)
+        for fields in found:
+            trace = fields.pop("traceback")
+            print_fields(fields | {"body_base64": None}, as_json=["headers"])
+            typer.echo(trace)
+        return None
+
+    def retry(self, ids: Sequence[str], filters: Filters) -> None:
+        count = self._change(letters.make_due, self._find(ids, filters))
+        self._report("retried", count, "will be retried by a running consumer or relay")
+
+    def drop(self, ids: Sequence[str], filters: Filters, *, ask: bool) -> None:
+        found = self._find(ids, filters)
+        if ask and len(found) > len(ids):
+            question = f"Delete {counted(len(found), 'dead letter')} for good?"
+            typer.confirm(question, abort=True, err=True)
+        self._report("dropped", self._change(letters.discard, found), "dropped")
+
+    def _find(self, ids: Sequence[str], filters: Filters, whole: bool = False) -> Sequence[AnyRow]:
+        found = self._read(admin.find_letters, ids, *filters, None, whole)
+        known = {name for row in found for name in (row.message_id, row.id.hex())}
+        if missing := [id_ for id_ in ids if id_ not in known]:
+            raise NotFound(f"there is no dead letter with the id {missing[0]!r}")
+        return found
+
+    def _change(self, change: Callable[[Connection, bytes], bool], rows: Sequence[AnyRow]) -> int:
+        def change_all(db: Connection, some: Sequence[AnyRow]) -> int:
+            return sum(change(db, row.id) for row in some)
+
+        parts = (rows[start : start + _AT_ONCE] for start in range(0, len(rows), _AT_ONCE))
+        return sum(run(self._database.transact(change_all, some)) for some in parts)
+
+    def _report(self, verb: str, count: int, fate: str) -> None:
+        if self._as_json:
+            print_json({verb: count})
+        else:
+            typer.echo(f"{counted(count, 'dead letter')} {fate}.")
+
+    def _read(self, work: Callable[..., T], *args: object) -> T:
+        return run(self._database.call(work, *args, timeout=_LONGEST_SCAN))
+
+
+def _print(head: Sequence[str], rows: Sequence[Sequence[str]], otherwise: str) -> None:
+    print_rows(head, rows) if rows else typer.echo(otherwise)
+
+
+def _summary(row: AnyRow) -> dict[str, Any]:
+    return {
+        "topic": row.topic,
+        "group": row.group_name,
+        "id": row.message_id or row.id.hex(),
+        "error": row.error,
+        "attempts": row.attempts,
+        "failed_at": iso(row.failed_at),
+        "retrying": row.due_at is not None,
+    }
+
+
+def _details(row: AnyRow) -> dict[str, Any]:
+    message = letters.message_of(row)
+    key = message.partition_key
+    return _summary(row) | {
+        "partition_key": None if key is None else header_text(key),
+        "headers": message.headers,
+        "body": header_text(message.body),
+        "body_base64": base64.b64encode(message.body).decode(),
+        "traceback": row.traceback,
+    }

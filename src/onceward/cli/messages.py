@@ -1,0 +1,150 @@
+"""Messaging's commands: the options. The work is in message_desk.py and runner.py."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from onceward.cli.options import Json, Store, Yes, span
+
+if TYPE_CHECKING:
+    from onceward.cli.message_desk import MessageDesk
+
+app = typer.Typer(
+    help="See how far messages have come.", no_args_is_help=True, rich_markup_mode=None
+)
+letters_app = typer.Typer(
+    help="Inspect, retry or drop the messages that were given up on.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+Drain = Annotated[bool, typer.Option("--drain", help="Exit once nothing is left.")]
+Ids = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[ID]...", help="Messages' ids, as `list` prints them."),
+]
+Topic = Annotated[str | None, typer.Option(help="Only this topic.")]
+Group = Annotated[str | None, typer.Option(help="Only this group.")]
+Error = Annotated[str | None, typer.Option(help="Only those whose error contains this.")]
+Every = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
+
+
+def _desk(store: str | None, as_json: bool) -> "MessageDesk":
+    from onceward.cli.message_desk import MessageDesk
+
+    return MessageDesk(store, as_json=as_json)
+
+
+def consume(
+    consumer: Annotated[str, typer.Argument(metavar="MODULE:CONSUMER", help="As in shop:billing.")],
+    drain: Drain = False,
+) -> None:
+    """Run a Consumer until SIGTERM or SIGINT, which let it finish what is in hand."""
+    from onceward.cli import runner
+
+    runner.serve(runner.load(consumer), drain=drain)
+
+
+def relay(
+    to: Annotated[
+        str, typer.Option(metavar="BROKER_URL", envvar="ONCEWARD_BROKER", help="The broker.")
+    ],
+    store: Store = None,
+    topic: Annotated[
+        list[str] | None, typer.Option(help="Carry this topic; repeat it for more. [default: all]")
+    ] = None,
+    name: Annotated[
+        str | None,
+        typer.Option(help="Relays of one name share their work. [default: the broker's address]"),
+    ] = None,
+    retention: Annotated[
+        str, typer.Option(metavar="SPAN", help="How long to keep a row that has been sent.")
+    ] = "7d",
+    drain: Drain = False,
+) -> None:
+    """Publish the outbox to a broker, until SIGTERM or SIGINT."""
+    from onceward.cli import runner
+    from onceward.messaging import Relay
+
+    kept = span(retention, "--retention")
+    runner.serve(Relay(store, to, topics=topic or None, name=name, retention=kept), drain=drain)
+
+
+@app.command()
+def status(store: Store = None, as_json: Json = False) -> None:
+    """Show the outbox's backlog and its age, and dead letters by group."""
+    _desk(store, as_json).status()
+
+
+@app.command()
+def forget(
+    name: Annotated[str, typer.Argument(help="A group, or a relay's name as `status` prints it.")],
+    store: Store = None,
+    topic: Topic = None,
+    yes: Yes = False,
+) -> None:
+    """Forget a retired group or relay, so that no rows are kept for it."""
+    _desk(store, False).forget(name, topic, ask=not yes)
+
+
+@letters_app.command("list")
+def list_letters(
+    store: Store = None,
+    topic: Topic = None,
+    group: Group = None,
+    error: Error = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="The most to print. [default: 100; all with --json]")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List dead letters, oldest first."""
+    _desk(store, as_json).list((topic, group, error), limit or (None if as_json else 100))
+
+
+@letters_app.command()
+def show(
+    id_: Annotated[str, typer.Argument(metavar="ID", help="A message's id, as `list` prints it.")],
+    store: Store = None,
+    topic: Topic = None,
+    group: Group = None,
+    as_json: Json = False,
+) -> None:
+    """Show a dead letter with its body, headers and traceback."""
+    _desk(store, as_json).show(id_, (topic, group, None))
+
+
+@letters_app.command()
+def retry(
+    ids: Ids = None,
+    store: Store = None,
+    topic: Topic = None,
+    group: Group = None,
+    error: Error = None,
+    every: Every = False,
+    as_json: Json = False,
+) -> None:
+    """Have their own group try dead letters again, with all their attempts."""
+    _require_choice(ids or every or topic or group or error)
+    _desk(store, as_json).retry(ids or [], (topic, group, error))
+
+
+@letters_app.command()
+def drop(
+    ids: Ids = None,
+    store: Store = None,
+    topic: Topic = None,
+    group: Group = None,
+    error: Error = None,
+    every: Every = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Delete dead letters for good. It asks first, unless each is named by its id."""
+    _require_choice(ids or every or topic or group or error)
+    _desk(store, as_json).drop(ids or [], (topic, group, error), ask=not yes)
+
+
+def _require_choice(choice: object) -> None:
+    if not choice:
+        raise typer.BadParameter("give ids, or select with --topic, --group, --error or --all")

@@ -1,0 +1,68 @@
+"""Messaging's async twins."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from onceward.flow import arun
+from onceward.messaging.consumer import BaseConsumer
+from onceward.messaging.message import compose
+from onceward.messaging.outbox.sending import write
+from onceward.messaging.processor import BaseProcessor
+from onceward.messaging.producer import BaseProducer
+from onceward.messaging.relay import BaseRelay
+from onceward.messaging.service import Awaited
+from onceward.storage.db import Db
+
+
+async def send(
+    db: Any,
+    topic: str,
+    body: object,
+    *,
+    partition_key: object = None,
+    id: object = None,
+    headers: Mapping[str, str] | None = None,
+    notify: bool = True,
+) -> str:
+    """Send a message if and only if `db` commits, and return its id."""
+    given = Db(db)
+    step = given.step(write, given, compose(topic, body, partition_key, id, headers), notify)
+    return await step.aio(*step.args)  # type: ignore[no-any-return]
+
+
+class Consumer(BaseConsumer, Awaited):
+    """Runs a handler on each message of a topic: on this loop, or a `def` one in a thread."""
+
+
+class Processor(BaseProcessor, Awaited):
+    """Reads a Kafka topic and writes to others, in Kafka transactions."""
+
+
+class Relay(BaseRelay, Awaited):
+    """Publishes what `send` has committed, from a thread."""
+
+
+class Producer(BaseProducer):
+    """Publishes straight to a broker. Tasks may share one."""
+
+    async def send(
+        self,
+        topic: str,
+        body: object,
+        *,
+        partition_key: object = None,
+        id: object = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> str:
+        """Return the message's id."""
+        return await arun(self._send(compose(topic, body, partition_key, id, headers)))
+
+    async def close(self) -> None:
+        """Publish what is waiting, and disconnect."""
+        await arun(self._courier.get().close())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,50 @@
+"""Messaging's classes for blocking code."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from onceward.flow import run
+from onceward.messaging.consumer import BaseConsumer
+from onceward.messaging.message import compose
+from onceward.messaging.processor import BaseProcessor
+from onceward.messaging.producer import BaseProducer
+from onceward.messaging.relay import BaseRelay
+from onceward.messaging.service import Blocking
+
+
+class Consumer(BaseConsumer, Blocking):
+    """Runs a handler on each message of a topic, as one member of a group."""
+
+
+class Processor(BaseProcessor, Blocking):
+    """Reads a Kafka topic and writes to others, in Kafka transactions."""
+
+
+class Relay(BaseRelay, Blocking):
+    """Publishes what `send` has committed."""
+
+
+class Producer(BaseProducer):
+    """Publishes straight to a broker. Threads may share one."""
+
+    def send(
+        self,
+        topic: str,
+        body: object,
+        *,
+        partition_key: object = None,
+        id: object = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> str:
+        """Return the message's id."""
+        return run(self._send(compose(topic, body, partition_key, id, headers)))
+
+    def close(self) -> None:
+        """Publish what is waiting, and disconnect."""
+        run(self._courier.get().close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,50 @@
+"""From what a user gives as a broker to the object that serves it. Clients load when needed."""
+
+import importlib.util
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from onceward.errors import ConfigurationError
+from onceward.messaging.brokers.base import Broker
+from onceward.storage.sql import SqlStore
+from onceward.storage.urls import StoreLike, missing_driver, open_store
+
+_STORES = re.compile(r"(rediss?|sqlite|postgres(ql)?|mysql|mariadb)(\+\w+)?://")
+
+
+def open_broker(given: "StoreLike", options: Mapping[str, Any] | None = None) -> Broker:
+    """Return the broker, checked but not connected."""
+    url = given.strip() if isinstance(given, str) else None
+    if url and url.startswith("kafka://"):
+        _require("confluent-kafka")
+        from onceward.messaging.brokers.kafka import Kafka
+
+        return Kafka(url, options or {})
+    if url and url.startswith(("amqp://", "amqps://")):
+        _require("pika")
+        from onceward.messaging.brokers.rabbitmq import RabbitMq
+
+        return RabbitMq(url, options or {})
+    if given is None or (url is not None and not _STORES.match(url)):
+        raise ConfigurationError(
+            "a broker is a URL that starts with kafka://, amqp://, amqps://, redis:// or "
+            "rediss://, or the URL of a SQL store"
+        )
+    if options:
+        raise ConfigurationError(
+            "options are for Kafka and RabbitMQ: give Redis and SQL settings in the URL, "
+            "or pass your own client or engine as the broker"
+        )
+    if isinstance(store := open_store(given), SqlStore):
+        from onceward.messaging.brokers.sql import Sql
+
+        return Sql(given)
+    from onceward.messaging.brokers.redis import Streams
+
+    return Streams(store)
+
+
+def _require(driver: str) -> None:
+    if not importlib.util.find_spec(driver.replace("-", "_")):
+        raise missing_driver(driver, "broker")

@@ -1,0 +1,25 @@
+"""Kafka as a broker."""
+
+import re
+
+from onceward.errors import ConfigurationError, OncewardError
+from onceward.messaging.brokers.base import Publisher, Source, Terms
+from onceward.messaging.brokers.kafka.clients import Clients
+from onceward.messaging.brokers.kafka.publisher import KafkaPublisher
+from onceward.messaging.brokers.kafka.source import KafkaSource
+
+
+class Kafka(Clients):
+    def source(self, terms: Terms) -> Source:
+        return KafkaSource(self, terms)
+
+    def publisher(self) -> Publisher:
+        return KafkaPublisher(self)
+
+    def check(self, terms: Terms) -> None:
+        check_topic(terms.topic, ConfigurationError)
+
+
+def check_topic(topic: str, error: type[OncewardError]) -> None:
+    if not re.fullmatch(r"[a-zA-Z0-9._-]+", topic):  # a ^ would even start a pattern
+        raise error("a Kafka topic has only letters, digits, '.', '_' and '-'")

@@ -1,0 +1,87 @@
+"""Reading a kafka:// URL and a user's options into librdkafka's settings."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+from onceward.errors import ConfigurationError
+
+_HOST = r"(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?"
+_URL = re.compile(rf"kafka://(?:([^:@/?#]+):([^@/?#]*)@)?({_HOST}(?:,{_HOST})*)/?(?:\?([^#]*))?")
+# The guarantees rest on these.
+_OURS = (
+    "acks",
+    "request.required.acks",
+    "enable.idempotence",
+    "enable.auto.commit",
+    "enable.auto.offset.store",
+    "enable.partition.eof",
+    "isolation.level",
+    "group.id",
+    "transactional.id",
+    "delivery.report.only.error",
+)
+# librdkafka warns of each setting that is for the other kind of client.
+_CONSUMERS = re.compile(
+    r"group\.|session\.|heartbeat\.|max\.poll\.|auto\.offset\.|fetch\.|max\.partition\.|queued\."
+    r"|partition\.assignment\.|check\.crcs"
+)
+_PRODUCERS = re.compile(
+    r"linger\.|batch\.|compression\.|queue\.buffering\.|partitioner|sticky\.|transaction\."
+    r"|message\.timeout\.|delivery\.timeout\.|request\.timeout\.|retries|message\.send\."
+)
+
+_logger = logging.getLogger("onceward.kafka")
+_logger.addHandler(logging.NullHandler())
+
+
+class Settings:
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        if not (match := _URL.fullmatch(url)):
+            raise ConfigurationError(
+                "the broker URL is malformed: expected kafka://user:password@host:port,host:port"
+                "?setting=value, with characters such as @ / # ? in the password percent-encoded"
+            )
+        user, password, hosts, query = match.groups()
+        self.hosts = sorted(h if re.search(r":\d+$", h) else f"{h}:9092" for h in hosts.split(","))
+        self._given: dict[str, Any] = {"bootstrap.servers": ",".join(self.hosts), "logger": _logger}
+        if user:
+            self._given["security.protocol"] = "SASL_SSL"
+            self._given |= {"sasl.username": unquote(user), "sasl.password": unquote(password)}
+        self._given |= dict(parse_qsl(query or "")) | dict(options)
+        if user and "sasl.mechanisms" not in self._given:
+            self._given.setdefault("sasl.mechanism", "PLAIN")
+        if taken := [name for name in _OURS if name in self._given]:
+            raise ConfigurationError(f"onceward sets {taken[0]} itself: leave it out")
+        is_secret = re.compile(r"password|secret|passphrase|key\.pem").search
+        self.secrets = [str(value) for name, value in self._given.items() if is_secret(name)]
+
+    def for_consumer(self, group: str, lease: float) -> dict[str, Any]:
+        session = max(int(lease * 1000), 1)
+        usual = {
+            "auto.offset.reset": "earliest",
+            "session.timeout.ms": session,
+            "heartbeat.interval.ms": max(min(session // 3, 3000), 1),
+            "max.poll.interval.ms": max(session, 300_000),
+            "fetch.wait.max.ms": 100,
+            "fetch.queue.backoff.ms": 50,
+        }
+        if self._given.get("group.protocol") == "consumer":  # where the broker sets these
+            del usual["session.timeout.ms"], usual["heartbeat.interval.ms"]
+        ours = {
+            "group.id": group,
+            "enable.auto.commit": False,
+            "enable.auto.offset.store": False,
+            "enable.partition.eof": True,
+            "isolation.level": "read_committed",
+        }
+        return usual | self._without(_PRODUCERS) | ours
+
+    def for_producer(self) -> dict[str, Any]:
+        usual = {"partitioner": "murmur2_random", "message.max.bytes": 1_048_588}  # as Java's
+        return usual | self._without(_CONSUMERS) | {"enable.idempotence": True, "acks": "all"}
+
+    def _without(self, others: re.Pattern[str]) -> dict[str, Any]:
+        return {name: value for name, value in self._given.items() if not others.match(name)}

@@ -1,0 +1,175 @@
+"""Reading Kafka in a group, and committing only what is finished."""
+
+import contextlib
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
+
+from onceward.errors import ConfigurationError
+from onceward.messaging.brokers.base import Delivery, Source, Tenure, Terms
+from onceward.messaging.brokers.kafka.clients import Clients, message_of
+from onceward.messaging.message import Message
+from onceward.messaging.outages import Outage
+
+# Pausing drops what librdkafka has fetched, so it waits until a poll is nearly due.
+_PAUSE_AFTER = 0.5
+_COMMIT_AGAIN = 0.5
+
+
+class Partition:
+    def __init__(self, number: int, tenure: Tenure) -> None:
+        self.number, self.tenure = number, tenure
+        self.unfinished: OrderedDict[int, None] = OrderedDict()
+        self.outputs: dict[int, Sequence[Message]] = {}
+        self.committed = self.following = -1
+        self.is_at_end = False
+
+    @property
+    def mark(self) -> int:
+        """All before this offset are finished. Offsets have gaps, so it cannot be counted."""
+        return next(iter(self.unfinished), self.following)
+
+    def fetched(self, offset: int) -> None:
+        self.committed = offset if self.committed < 0 else min(self.committed, offset)
+        self.unfinished[offset] = None
+        self.following, self.is_at_end = offset + 1, False
+
+
+class KafkaSource(Source):
+    def __init__(self, broker: Clients, terms: Terms) -> None:
+        self.broker, self.terms = broker, terms
+        self.outage = Outage(f"The group {terms.group} on {terms.topic}")
+        self.partitions: dict[int, Partition] = {}
+        self._is_member = self._is_paused = False
+        self._polled_at = self._commit_at = time.monotonic()
+        self._fatal: Any = None
+        settings = broker.settings.for_consumer(terms.group, terms.lease)
+        self._longest_rebalance = int(settings["max.poll.interval.ms"]) / 1000
+        self.consumer = broker.make(Consumer, settings, self.note_trouble)
+        self.consumer.subscribe(
+            [terms.topic], on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._lost
+        )
+
+    @property
+    def is_connected(self) -> bool:
+        return bool(self.partitions)
+
+    def fetch(self, room: int, wait: float) -> list[Delivery]:
+        if time.monotonic() >= self._commit_at:
+            self.commit_finished()
+        if not (room or self._is_paused) and time.monotonic() < self._polled_at + _PAUSE_AFTER:
+            time.sleep(wait)
+            return []
+        self._pause(not room)
+        found: list[Delivery] = []
+        # One at a time: consume() can return records from before a rebalance after it.
+        while len(found) < max(room, 1) and (record := self.consumer.poll(wait)) is not None:
+            wait, partition = 0, self.partitions.get(record.partition())
+            if error := record.error():
+                self._meet(error, partition)
+            elif partition:
+                partition.fetched(offset := record.offset())
+                receipt, place = (partition, offset), f"{partition.number}:{offset}"
+                found.append(Delivery(*message_of(record), partition.tenure, receipt, place))
+        if self._fatal:
+            raise KafkaException(self._fatal)
+        self._polled_at = time.monotonic()
+        return found
+
+    def ack(self, deliveries: Sequence[Delivery], *, surely: bool) -> bool:
+        if surely:
+            return all(map(self._commit_ahead, deliveries))
+        for delivery in deliveries:
+            partition, offset = delivery.receipt
+            partition.unfinished.pop(offset, None)
+            if delivery.outputs:
+                partition.outputs[offset] = delivery.outputs
+        return self.commit_finished()
+
+    def is_drained(self) -> bool:
+        ours = self.partitions.values()
+        return self._is_member and all(p.is_at_end and p.mark <= p.committed for p in ours)
+
+    def close(self) -> None:
+        self.partitions.clear()
+        with contextlib.suppress(KafkaException):
+            self.consumer.close()
+
+    def commit_finished(self) -> bool:
+        marks = {p: p.mark for p in self.partitions.values() if p.mark > p.committed}
+        if marks and not self.commit(marks):
+            self._commit_at = time.monotonic() + _COMMIT_AGAIN
+            return False
+        for partition, mark in marks.items():
+            partition.committed = mark
+            self.outage.end()
+        return True
+
+    def commit(self, marks: dict[Partition, int]) -> bool:
+        try:
+            answers = self.consumer.commit(offsets=self.offsets(marks), asynchronous=False)
+        except KafkaException as error:  # as in any rebalance
+            if error.args[0].code() != KafkaError.REBALANCE_IN_PROGRESS:
+                self.note_trouble(error.args[0])
+            return False
+        return not any(answer.error for answer in answers)
+
+    def _commit_ahead(self, delivery: Delivery) -> bool:
+        partition, offset = delivery.receipt
+        if delivery.tenure.is_over or offset != partition.mark:
+            return False
+        if is_committed := self.commit({partition: offset + 1}):
+            del partition.unfinished[offset]
+            partition.committed = offset + 1
+        return is_committed
+
+    def offsets(self, marks: dict[Partition, int]) -> list[TopicPartition]:
+        return [TopicPartition(self.terms.topic, p.number, mark) for p, mark in marks.items()]
+
+    def note_trouble(self, error: Any) -> None:
+        if error.fatal():
+            self._fatal = error
+        self.outage.note(self.broker.unavailable(error))
+
+    def _meet(self, error: Any, partition: Partition | None) -> None:
+        if error.code() == KafkaError._PARTITION_EOF:
+            if partition:
+                partition.is_at_end = True
+        elif error.code() == KafkaError.INVALID_SESSION_TIMEOUT:
+            raise ConfigurationError(
+                f"Kafka refuses a lease of {self.terms.lease:g} s as the session timeout: brokers "
+                "allow 6 s to 30 min, unless group.min.session.timeout.ms says otherwise"
+            )
+        elif error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
+            raise KafkaException(error)  # librdkafka would look again only after five minutes
+        else:
+            self.note_trouble(error)
+
+    def _pause(self, wanted: bool) -> None:
+        if wanted or self._is_paused:
+            (self.consumer.pause if wanted else self.consumer.resume)(self.consumer.assignment())
+        self._is_paused = wanted
+
+    def _assigned(self, _: object, given: list[TopicPartition]) -> None:
+        self._is_member = True
+        for each in given:
+            self.partitions[each.partition] = Partition(each.partition, Tenure(self))
+
+    def _revoked(self, consumer: object, taken: list[TopicPartition]) -> None:
+        for each in taken:
+            if partition := self.partitions.get(each.partition):
+                partition.tenure.end()
+        if self.partitions:
+            self.terms.hand_over(self._longest_rebalance / 2)
+            self.commit_finished()
+        self._lost(consumer, taken)
+
+    def _lost(self, _: object, taken: list[TopicPartition]) -> None:
+        self._pause(False)  # a partition would come back paused
+        for each in taken:
+            if partition := self.partitions.pop(each.partition, None):
+                partition.tenure.end()
+        self._is_member = bool(self.partitions)

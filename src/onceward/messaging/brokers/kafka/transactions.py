@@ -1,0 +1,119 @@
+"""Committing a group's offsets in one Kafka transaction with what its handler sent."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from confluent_kafka import KafkaException, Producer, TopicPartition
+
+from onceward.keys.records import new_token
+from onceward.messaging.brokers.base import PATIENCE, Delivery, Source, Tenure, Terms
+from onceward.messaging.brokers.kafka import Kafka
+from onceward.messaging.brokers.kafka.clients import produce
+from onceward.messaging.brokers.kafka.source import KafkaSource, Partition
+from onceward.messaging.message import Message
+
+# Outputs wait in memory for each earlier offset of their partition.
+_MOST_WAITING = 5000
+_TRIES = 6
+
+
+class TransactionalKafka(Kafka):
+    def source(self, terms: Terms) -> Source:
+        return _Source(self, terms)
+
+
+class _Source(KafkaSource):
+    def __init__(self, broker: Kafka, terms: Terms) -> None:
+        super().__init__(broker, terms)
+        # The group's generation fences a zombie (KIP-447), so the id need not outlive us.
+        ours = {"transactional.id": f"{terms.group}-{new_token()}"}
+        usual = {"transaction.timeout.ms": int(min(max(terms.lease, PATIENCE), 900) * 1000)}
+        try:
+            settings = usual | broker.settings.for_producer() | ours
+            self._producer = broker.make(Producer, settings, self.note_trouble)
+            _resumed(self._producer.init_transactions)
+        except BaseException:
+            super().close()
+            raise
+
+    def fetch(self, room: int, wait: float) -> list[Delivery]:
+        self._producer.poll(0)
+        waiting = sum(len(partition.outputs) for partition in self.partitions.values())
+        return super().fetch(room if waiting < _MOST_WAITING else 0, wait)
+
+    def ack(self, deliveries: Sequence[Delivery], *, surely: bool) -> bool:
+        if deliveries[0].receipt is None:  # a dead letter, which has no offset to commit
+            return self._transact(deliveries[0].outputs, [])
+        return super().ack(deliveries, surely=surely)
+
+    def commit(self, marks: dict[Partition, int]) -> bool:
+        outputs = [
+            output
+            for partition, mark in marks.items()
+            for offset in sorted(o for o in partition.outputs if o < mark)
+            for output in partition.outputs.pop(offset)
+        ]
+        try:
+            if self._transact(outputs, self.offsets(marks)):
+                return True
+        except BaseException:
+            self.partitions.clear()  # their outputs are gone, so their offsets must never commit
+            raise
+        self._rewind()
+        return False
+
+    def close(self) -> None:
+        super().close()
+        with contextlib.suppress(KafkaException):
+            self._producer.purge(blocking=False)
+
+    def _transact(self, outputs: Sequence[Message], offsets: list[TopicPartition]) -> bool:
+        """False if it was aborted. After an exception, the producer is of no more use."""
+        producer, is_producing = self._producer, True
+        producer.begin_transaction()
+        try:
+            for output in outputs:
+                self._produce(output)
+            is_producing = False
+            if offsets:
+                group = self.consumer.consumer_group_metadata()
+                _resumed(producer.send_offsets_to_transaction, offsets, group)
+            _resumed(producer.commit_transaction)
+        except KafkaException as failure:
+            error = failure.args[0]
+            # produce() has no flags for its errors; an abort finds out if they were fatal.
+            if error.fatal() or not (is_producing or error.txn_requires_abort()):
+                raise
+            _resumed(producer.abort_transaction)
+            time.sleep(self.outage.note(f"a transaction failed: {self.broker.describe(error)}"))
+            return False
+        return True
+
+    def _produce(self, output: Message) -> None:
+        try:
+            produce(self._producer, output)
+        except BufferError:
+            self._producer.flush(PATIENCE)
+            produce(self._producer, output)
+
+    def _rewind(self) -> None:
+        for old in list(self.partitions.values()):
+            is_revoked = old.tenure.is_over
+            old.tenure.end()
+            self.partitions[old.number] = Partition(old.number, Tenure(self))
+            if old.committed >= 0 and not is_revoked:
+                self.consumer.seek(TopicPartition(self.terms.topic, old.number, old.committed))
+            self.partitions[old.number].is_at_end = old.committed < 0 and old.is_at_end
+
+
+def _resumed(call: Callable[..., None], *args: Any) -> None:
+    """A retriable error leaves the call under way, and only that same call may follow."""
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            return call(*args, PATIENCE)
+        except KafkaException as error:
+            if not (tries_left and error.args[0].retriable()):
+                raise
+    return None

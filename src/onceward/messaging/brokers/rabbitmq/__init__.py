@@ -1,0 +1,65 @@
+"""RabbitMQ as a broker: a topic is a fanout exchange, and a group a durable queue."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import pika
+
+from onceward.errors import ConfigurationError
+from onceward.messaging.brokers.base import Broker, Publisher, Source, Terms
+from onceward.messaging.brokers.rabbitmq.link import Link
+from onceward.messaging.brokers.rabbitmq.publisher import RabbitPublisher
+from onceward.messaging.brokers.rabbitmq.source import RabbitSource, queue_of
+
+_LONGEST_NAME = 255
+
+
+class RabbitMq(Broker):
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        settings = dict(options)
+        self._queue_arguments = dict(settings.pop("queue_arguments", {}))
+        try:
+            parts = urlsplit(url)
+            if (
+                parts.fragment
+                or not parts.hostname
+                or "@" in parts.path + parts.query.split("=")[0]
+            ):
+                raise ValueError
+            self._parameters = parameters = pika.URLParameters(url)
+        except (ValueError, TypeError, SyntaxError, OSError):
+            raise ConfigurationError(
+                "the broker URL is malformed, or has an option that pika does not accept: expected "
+                "amqp://user:password@host:port/vhost, with characters such as @ / # ? in the "
+                "password percent-encoded"
+            ) from None
+        for name, value in settings.items():
+            try:
+                setattr(parameters, name, value)
+            except (AttributeError, TypeError, ValueError):
+                raise ConfigurationError(f"pika does not accept the option {name} so") from None
+        place = f"{parameters.host}:{parameters.port}/{quote(parameters.virtual_host, safe='')}"
+        super().__init__(f"amqp://{place}", getattr(parameters.credentials, "password", None))
+
+    def source(self, terms: Terms) -> Source:
+        parameters = copy.copy(self._parameters)
+        if parameters.heartbeat is None:  # the broker gives up on us after three
+            parameters.heartbeat = min(max(round(terms.lease / 3), 1), 600)
+        link = Link(parameters)
+        try:
+            return RabbitSource(link, terms, self._queue_arguments)
+        except BaseException:
+            link.close()
+            raise
+
+    def publisher(self) -> Publisher:
+        return RabbitPublisher(Link(self._parameters))
+
+    def check(self, terms: Terms) -> None:
+        if len(queue_of(terms).encode()) > _LONGEST_NAME or terms.topic.startswith("amq."):
+            raise ConfigurationError(
+                f"on RabbitMQ, topic and group together can be at most {_LONGEST_NAME - 1} bytes "
+                "long, and a topic cannot start with amq."
+            )

@@ -1,0 +1,92 @@
+"""A pika connection whose loop runs only while its one thread waits for something."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import pika
+from pika.adapters.select_connection import IOLoop
+from pika.exceptions import ChannelClosedByBroker
+
+from onceward.messaging.brokers.base import PATIENCE
+
+# pika logs each failed connection as a dozen errors. We report it once.
+logging.getLogger("pika").addHandler(logging.NullHandler())
+
+
+class Link:
+    def __init__(self, parameters: pika.URLParameters) -> None:
+        self._failure: BaseException | None = None
+        self._closed: dict[object, BaseException] = {}
+        self._loop: Any = IOLoop()
+        self._loop.activate_poller()
+        self.connection: Any = pika.SelectConnection(
+            parameters,
+            on_open_error_callback=self._fail,
+            on_close_callback=self._fail,
+            custom_ioloop=self._loop,
+        )
+        try:
+            self.await_(lambda: self.connection.is_open)
+        except BaseException:
+            self.close()
+            raise
+
+    def channel(self) -> Any:
+        channel = self.connection.channel()
+        channel.add_on_close_callback(self._closed.__setitem__)
+        self.await_(lambda: channel.is_open, channel)
+        return channel
+
+    def call(self, method: Any, *args: Any, **options: Any) -> Any:
+        """Call a channel's method, and return the broker's answer."""
+        answers: list[Any] = []
+        method(*args, **options, callback=answers.append)
+        self.await_(lambda: bool(answers), method.__self__)
+        return answers[0].method
+
+    def await_(self, is_done: Callable[[], bool], channel: object = None) -> None:
+        if not self.run(is_done, PATIENCE, channel):
+            raise TimeoutError(f"no answer within {PATIENCE:.0f} s")
+
+    def run(self, is_done: Callable[[], bool], seconds: float, channel: object = None) -> bool:
+        """Do I/O at least once, and until done. The end of `channel` is an error."""
+        deadline = time.monotonic() + seconds
+        while True:
+            if self._failure:
+                raise self._failure
+            if channel in self._closed:
+                raise self._closed.pop(channel)
+            left = 0 if is_done() else max(deadline - time.monotonic(), 0)
+            timer = self._loop.call_later(left, lambda: None)
+            self._loop.poll()
+            self._loop.process_timeouts()
+            self._loop.remove_timeout(timer)
+            if is_done():
+                return True
+            if not left and not self._failure and channel not in self._closed:
+                return False
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # it is closed already
+            self.connection.close()
+            self.run(lambda: False, 1)
+        with contextlib.suppress(Exception):
+            if not self.connection.is_closed:  # a hung broker; pika has no public way to hang up
+                self.connection._terminate_stream(TimeoutError())
+                self.run(lambda: False, 1)
+        self._loop.close()
+
+    def _fail(self, _: object, error: BaseException) -> None:
+        # Most of pika's errors tell their cause only in their repr.
+        self._failure = ConnectionError(repr(error))
+
+
+def declare_topic(link: Link, channel: Any, topic: str) -> None:
+    link.call(channel.exchange_declare, topic, "fanout", durable=True)
+
+
+def is_precondition(error: BaseException) -> bool:
+    return isinstance(error, ChannelClosedByBroker) and error.reply_code == 406

@@ -1,0 +1,87 @@
+"""Publishing to RabbitMQ: a message counts once it is both routed and confirmed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pika
+from pika.exceptions import ChannelClosedByBroker
+
+from onceward.errors import BrokerUnavailable, MessageRefused
+from onceward.messaging.brokers.base import Postponed, Publisher, Verdict
+from onceward.messaging.brokers.rabbitmq.link import Link, declare_topic, is_precondition
+from onceward.messaging.message import OUR_HEADERS, Message
+
+KEY_HEADER = f"{OUR_HEADERS}partition-key"
+_PERSISTENT = 2
+
+
+class RabbitPublisher(Publisher):
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._channel: Any = None
+        self._declared: set[str] = set()
+        self._tag = 0
+        self._unconfirmed: set[int] = set()
+        self._nacked: set[int] = set()
+        self._returned: set[str] = set()
+
+    def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[Verdict]:
+        try:
+            self._prepare(topic)
+        except ChannelClosedByBroker as error:
+            return [Postponed(f"RabbitMQ refuses the exchange: {error.reply_text}")] * len(messages)
+        tags = range(self._tag + 1, self._tag + 1 + len(messages))
+        self._tag, self._unconfirmed, self._nacked, self._returned = (
+            tags[-1],
+            set(tags),
+            set(),
+            set(),
+        )
+        for message in messages:
+            key = {} if message.partition_key is None else {KEY_HEADER: message.partition_key}
+            headers: Any = (message.headers | key) or None
+            properties = pika.BasicProperties(
+                message_id=message.id, headers=headers, delivery_mode=_PERSISTENT
+            )
+            self._channel.basic_publish(topic, "", message.body, properties, mandatory=True)
+        closure: Verdict = None
+        try:
+            self._link.await_(lambda: not self._unconfirmed, self._channel)
+        except ChannelClosedByBroker as error:
+            kind = MessageRefused if is_precondition(error) else BrokerUnavailable
+            closure = kind(f"RabbitMQ refuses it: {error.reply_text}")
+        return [self._verdict(*each, closure) for each in zip(tags, messages, strict=True)]
+
+    def idle(self) -> None:
+        self._link.run(lambda: True, 0)
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _verdict(self, tag: int, message: Message, closure: Verdict) -> Verdict:
+        if message.id in self._returned:
+            return Postponed("no queue is bound to the topic yet: start a consumer of it")
+        if tag in self._nacked:
+            return BrokerUnavailable("RabbitMQ did not take it: a queue is full or down")
+        return closure if tag in self._unconfirmed else None
+
+    def _prepare(self, topic: str) -> None:
+        if not (self._channel and self._channel.is_open):
+            self._channel, self._declared, self._tag = self._link.channel(), set(), 0
+            self._channel.add_on_return_callback(self._on_return)
+            self._link.call(self._channel.confirm_delivery, self._on_confirm)
+        if topic not in self._declared:
+            declare_topic(self._link, self._channel, topic)
+            self._declared.add(topic)
+
+    def _on_return(self, _: object, __: object, properties: Any, ___: object) -> None:
+        self._returned.add(properties.message_id)  # this comes before its confirmation
+
+    def _on_confirm(self, frame: Any) -> None:
+        last = frame.method.delivery_tag
+        tags = (
+            {tag for tag in self._unconfirmed if tag <= last} if frame.method.multiple else {last}
+        )
+        self._unconfirmed -= tags
+        if isinstance(frame.method, pika.spec.Basic.Nack):
+            self._nacked |= tags

@@ -1,0 +1,113 @@
+"""Reading a group's queue."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pika.exceptions import ChannelClosedByBroker
+
+from onceward.errors import ConfigurationError
+from onceward.messaging.brokers.base import Delivery, Source, Tenure, Terms
+from onceward.messaging.brokers.rabbitmq.link import Link, declare_topic, is_precondition
+from onceward.messaging.brokers.rabbitmq.publisher import KEY_HEADER
+from onceward.messaging.message import decode, header_text
+
+# Fixed, because a consumer that subscribed anew would lose its turn to a standby.
+_PREFETCH_IN_ORDER = 500
+
+
+def queue_of(terms: Terms) -> str:
+    """Escaped, so that no two groups can share a queue."""
+    return f"{terms.topic}:{terms.group.replace('%', '%25').replace(':', '%3A')}"
+
+
+class RabbitSource(Source):
+    def __init__(self, link: Link, terms: Terms, arguments: Mapping[str, Any]) -> None:
+        self._link, self._terms, self._queue = link, terms, queue_of(terms)
+        self._tenure = Tenure(self)
+        self._arrived: list[Delivery] = []
+        self._unacknowledged = self._prefetch = 0
+        self._subscription: str | None = None
+        self._is_cancelled = False
+        self._channel = channel = link.channel()
+        channel.add_on_cancel_callback(self._on_cancel)
+        try:
+            declare_topic(link, channel, terms.topic)
+            link.call(
+                channel.queue_declare, self._queue, durable=True, arguments=self._with(arguments)
+            )
+        except ChannelClosedByBroker as error:
+            if not is_precondition(error):
+                raise
+            raise ConfigurationError(
+                f"RabbitMQ has this exchange or queue with other settings ({error.reply_text}). "
+                "To change ordered or queue_arguments, drain the queue and delete it"
+            ) from None
+        link.call(channel.queue_bind, self._queue, terms.topic)
+
+    def fetch(self, room: int, wait: float) -> list[Delivery]:
+        if self._terms.ordered:
+            self._subscribe(_PREFETCH_IN_ORDER)
+        elif room and not self._prefetch // 4 < self._unacknowledged + room <= self._prefetch:
+            # No more than the handler can soon get through, so that others get the rest.
+            self._subscribe(1 << (self._unacknowledged + room - 1).bit_length())
+        self._link.run(lambda: bool(self._arrived), wait, self._channel)
+        if self._is_cancelled:
+            raise ConnectionError("the queue was deleted, or its node is down")
+        arrived, self._arrived = self._arrived, []
+        return arrived
+
+    def ack(self, deliveries: Sequence[Delivery], *, surely: bool) -> bool:
+        for delivery in deliveries:
+            self._channel.basic_ack(delivery.receipt)
+        self._unacknowledged -= len(deliveries)
+        if surely:
+            self._count()  # an ACK has no answer, but the queue takes our requests in order
+        return True
+
+    def is_drained(self) -> bool:
+        return not (self._count() or self._unacknowledged)
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # the connection is dead already
+            self._count()
+        # Else pika cancels first, and a standby gets later messages while we hold earlier ones.
+        self._channel._consumers.clear()
+        self._link.close()
+
+    def _with(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        # Named, because a virtual host's default may be another type.
+        arguments = {"x-queue-type": "classic", **given}
+        if self._terms.ordered:
+            arguments["x-single-active-consumer"] = True
+        major = header_text(self._link.connection.server_properties.get("version")).partition(".")[
+            0
+        ]
+        if arguments["x-queue-type"] == "quorum" and major != "3":
+            arguments.setdefault("x-delivery-limit", -1)  # or it drops a message after 20
+        return arguments
+
+    def _count(self) -> int:
+        return int(
+            self._link.call(self._channel.queue_declare, self._queue, passive=True).message_count
+        )
+
+    def _subscribe(self, prefetch: int) -> None:
+        if prefetch == self._prefetch:
+            return
+        if self._subscription:  # a prefetch applies to subscriptions made after it
+            self._link.call(self._channel.basic_cancel, self._subscription)
+        self._link.call(self._channel.basic_qos, prefetch_count=prefetch)
+        subscribed = self._link.call(self._channel.basic_consume, self._queue, self._on_message)
+        self._subscription, self._prefetch = subscribed.consumer_tag, prefetch
+
+    def _on_message(self, _: object, method: Any, properties: Any, body: bytes) -> None:
+        headers = dict(properties.headers or {})
+        key = headers.pop(KEY_HEADER, None)
+        key = key if key is None or isinstance(key, bytes) else header_text(key).encode()
+        content = decode(self._terms.topic, properties.message_id, body, key, headers)
+        self._arrived.append(Delivery(*content, self._tenure, method.delivery_tag))
+        self._unacknowledged += 1
+
+    def _on_cancel(self, _: object) -> None:
+        self._is_cancelled = True

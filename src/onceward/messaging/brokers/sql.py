@@ -1,0 +1,159 @@
+"""The outbox itself as a broker."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, String, bindparam, exists, or_, select
+
+from onceward.flow import run
+from onceward.messaging.brokers.base import Broker, Publisher, Source, Terms, Verdict
+from onceward.messaging.brokers.leased import Entry, LeasedSource
+from onceward.messaging.database import Among, Database
+from onceward.messaging.message import Message
+from onceward.messaging.outbox import log, readers, sending
+from onceward.messaging.outbox.readers import HAS_NEWS, IS_FREE, LEASE_END, THE_READER, Kind
+from onceward.messaging.outbox.wakeups import Wakeups
+from onceward.messaging.tables import OUTBOX, PENDING, READERS, AnyRow
+from onceward.storage.dialects import BLOB, clock
+from onceward.storage.urls import StoreLike
+
+_p, _OWNER = PENDING.c, bindparam("p_owner", type_=String)
+_OF_READER = _p.reader == bindparam("p_reader")
+_LEASED = {"owner": _OWNER, "lease_until": LEASE_END}
+_LEAD = READERS.update().where(THE_READER, IS_FREE).values(_LEASED)
+_RESIGN = READERS.update().where(THE_READER, READERS.c.owner == _OWNER).values(owner=None)
+_MOVE = READERS.update().where(THE_READER).values(position=bindparam("p_position"))
+_LOCK = select(READERS.c.position, READERS.c.owner).where(THE_READER).with_for_update()
+_JUST_READ = select(bindparam("p_reader", type_=BLOB), OUTBOX.c.position, _OWNER, LEASE_END).where(
+    OUTBOX.c.topic == bindparam("p_topic"),
+    OUTBOX.c.position.between(bindparam("p_first"), bindparam("p_position")),
+)
+_HOLD = PENDING.insert().from_select(["reader", "position", "owner", "lease_until"], _JUST_READ)
+_ADOPT = Among(_p.position, lambda rows: PENDING.update().where(_OF_READER, rows).values(_LEASED))
+_OURS = PENDING.update().where(_OF_READER, _p.owner == _OWNER)
+_KEEP = Among(_p.position, lambda rows: _OURS.where(rows).values(lease_until=LEASE_END))
+_GIVE_BACK = _OURS.values(lease_until=clock())
+_REMOVE = Among(_p.position, lambda rows: PENDING.delete().where(_OF_READER, rows))
+# By whether the group is ordered: what is pending, and this consumer's to take.
+_LEFT = {True: _p.position > bindparam("p_after"), False: _p.lease_until <= clock()}
+_FIND_LEFT = {
+    ordered: select(_p.position)
+    .where(_OF_READER, left)
+    .order_by(_p.position)
+    .limit(bindparam("p_most"))
+    for ordered, left in _LEFT.items()
+}
+_HAS_WORK = {
+    ordered: select(or_(HAS_NEWS, exists().where(_OF_READER, left))).where(THE_READER)
+    for ordered, left in _LEFT.items()
+}
+
+
+class Sql(Broker):
+    def __init__(self, given: "StoreLike") -> None:
+        self.database = Database.for_a_thread(given)
+        self.url = self.database.store.url
+        super().__init__(self.database.store.label, self.url.password)
+
+    def source(self, terms: Terms) -> Source:
+        return _Source(self.database, terms)
+
+    def publisher(self) -> Publisher:
+        return _Publisher(self.database)
+
+
+class _Publisher(Publisher):
+    is_atomic = True
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[Verdict]:
+        def insert_all(db: Connection) -> None:
+            for message in messages:
+                sending.insert(db, message)
+
+        run(self._database.transact(insert_all))
+        return [None] * len(messages)
+
+
+class _Source(LeasedSource):
+    def __init__(self, database: Database, terms: Terms) -> None:
+        super().__init__(terms)
+        self._database = database
+        who = (Kind.GROUP, terms.group, terms.topic, terms.retention)
+        reader = run(database.write(readers.register, *who))
+        self._given = {"p_reader": reader, "p_owner": terms.owner, "p_lease": terms.lease}
+        self._wakeups = Wakeups(database.store)
+        self._expects_more = True
+
+    def is_drained(self) -> bool:
+        return not self._has_work(True, 0)
+
+    def close(self) -> None:
+        self._wakeups.close()
+        super().close()
+
+    def _rest(self, seconds: float) -> None:
+        self._expects_more |= self.terms.topic in (self._wakeups.wait(seconds) or ())
+
+    def _take(self, most: int, after: int | None, wait: float) -> list[Entry] | None:
+        terms, news = self.terms, self._wakeups.wait(0 if self._expects_more else wait)
+        # An idle consumer only reads, and so leaves SQLite's write lock to others.
+        if not (self._expects_more or terms.topic in (news or ())) and (
+            news is not None or not self._has_work(terms.ordered, after or 0)
+        ):
+            return []
+        rows = run(self._database.transact(self._claim, most, after or 0))
+        self._expects_more = len(rows or ()) == most
+        return (
+            None if rows is None else [(r.position, log.message_of(terms.topic, r)) for r in rows]
+        )
+
+    def _claim(self, db: Connection, most: int, after: int) -> Sequence[AnyRow] | None:
+        terms, given = self.terms, self._given | {"p_most": most, "p_after": after}
+        position, owner = db.execute(_LOCK, given).one()
+        if terms.ordered and owner != terms.owner:
+            return None
+        may_be_left = position > after or not terms.ordered
+        if may_be_left and (left := db.scalars(_FIND_LEFT[terms.ordered], given).all()):
+            db.execute(_ADOPT(db), self._given | {"p_among": left})
+            rows = log.read_at(db, terms.topic, left)
+            if deleted := list(set(left) - {row.position for row in rows}):  # by hand
+                db.execute(_REMOVE(db), given | {"p_among": deleted})
+            return rows
+        if rows := log.read(db, terms.topic, position, most):
+            span = {"p_topic": terms.topic, "p_first": rows[0][0], "p_position": rows[-1][0]}
+            db.execute(_HOLD, self._given | span)
+            db.execute(_MOVE, self._given | span)
+        return rows
+
+    def _has_work(self, ordered: bool, after: int) -> bool:
+        given = self._given | {"p_after": after}
+        return bool(
+            run(self._database.call(lambda db: db.execute(_HAS_WORK[ordered], given).one()))[0]
+        )
+
+    def _lead(self) -> bool:
+        if self._write(lambda _: _LEAD):
+            return True
+        self._has_work(True, 0)  # raises if the group was forgotten, so that it registers anew
+        return False
+
+    def _keep(self, places: Sequence[int]) -> bool:
+        return not places or self._write(_KEEP, p_among=places) == len(places)
+
+    def _remove(self, places: Sequence[int]) -> int:
+        return self._write(_REMOVE, p_among=places)
+
+    def _release(self) -> None:
+        self._write(lambda _: _RESIGN if self.terms.ordered else _GIVE_BACK)
+
+    def _sweep(self) -> bool:
+        return run(self._database.call(readers.sweep, self.terms.topic))
+
+    def _write(self, statement: Any, **more: Any) -> int:
+        def execute(db: Connection) -> int:
+            return db.execute(statement(db), self._given | more).rowcount
+
+        return run(self._database.write(execute))

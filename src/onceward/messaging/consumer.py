@@ -1,0 +1,202 @@
+"""Checking a consumer's options, and putting its parts together."""
+
+import asyncio
+import functools
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypedDict, Unpack
+
+from onceward.durations import DAY, Duration, seconds
+from onceward.errors import ConfigurationError
+from onceward.flow import Flow
+from onceward.messaging.brokers import open_broker
+from onceward.messaging.brokers.base import PATIENCE, Terms
+from onceward.messaging.brokers.sql import Sql
+from onceward.messaging.consuming.feeder import Feeder
+from onceward.messaging.consuming.group import Group, Promise
+from onceward.messaging.consuming.handoff import Handoff
+from onceward.messaging.consuming.inbox import Inbox
+from onceward.messaging.consuming.stages import Bare, InTransaction
+from onceward.messaging.consuming.worker import AckingFirst, AckingLast, Worker
+from onceward.messaging.database import Database
+from onceward.messaging.message import Message, check_name
+from onceward.messaging.service import Service
+from onceward.retry.schedule import Schedule
+from onceward.storage import jobs
+from onceward.storage.makers import Maker, maker_for, store_with
+from onceward.storage.sql import SqlStore
+from onceward.storage.urls import VARIABLE, StoreLike
+
+RETENTION = 7 * DAY
+# PostgreSQL slows down for everyone once a transaction has more than 64 savepoints that wrote.
+_BATCH, _LARGEST_BATCH = 60, 500
+
+
+class ConsumerOptions(TypedDict, total=False):
+    """Durations are seconds or timedeltas."""
+
+    ordered: bool
+    """Whether each partition key keeps its order: True."""
+    attempts: int
+    """How many runs of the handler a message gets, those that kill the process too: 5."""
+    backoff: Literal["fixed", "exponential", "jittered"]
+    """How the pauses between them grow: "exponential"."""
+    delay: Duration
+    """The first pause: 0.5 s."""
+    max_delay: Duration
+    """The longest: 60 s."""
+    lease: Duration
+    """How soon a dead consumer's messages go to another: 30 s."""
+    message_id: Callable[[Message], object] | None
+    """For producers that keep the id elsewhere, as in the body."""
+    retention: Duration
+    """How long a stream or the outbox keeps a message, and half as long as the inbox: 7 days."""
+    batch: int
+    """The most messages in one transaction: 60."""
+    options: Mapping[str, Any] | None
+    """Settings for librdkafka or pika."""
+
+
+class BaseConsumer(Service):
+    def __init__(
+        self,
+        broker: "StoreLike",
+        topic: str,
+        handler: Callable[..., object],
+        *,
+        group: str,
+        store: "StoreLike | None" = None,
+        delivery: Literal["effectively-once", "at-least-once", "at-most-once"] = "effectively-once",
+        session: Maker | None = None,
+        **options: Unpack[ConsumerOptions],
+    ) -> None:
+        """Nothing connects until it runs.
+
+        The handler takes `(db, message)` in effectively-once, and else only the message.
+        """
+        super().__init__()
+        self._group = _group(group, topic, handler, delivery, options)
+        self._is_async = is_async(handler)
+        self._broker = open_broker(broker, options.get("options"))
+        self._broker.check(self._terms())
+        is_atomic = self._group.promise is Promise.EFFECTIVELY_ONCE
+        if session and not is_atomic:
+            raise ConfigurationError(f"session is for effectively-once: {delivery} has no db")
+        has_store = store is not None or session or os.environ.get(VARIABLE)
+        if not has_store and isinstance(self._broker, Sql):
+            store, has_store = broker, True
+        self._database = self._maker = None
+        if has_store or self._group.promise is not Promise.AT_MOST_ONCE:
+            # A blocking driver can keep the books of an async handler that has no db.
+            wanted = self._is_async if is_atomic or not self._is_async else None
+            self._database = Database(store_with(session, store), is_async=wanted)
+            self._maker = maker_for(self._database.store, session) if is_atomic else None
+        if self._is_async:
+            self._group.handler = _failing_if_cancelled(handler)
+
+    def __repr__(self) -> str:
+        return f"<the group {self._group.name} on {self._group.topic} at {self._broker.label}>"
+
+    def _terms(self) -> Terms:
+        group = self._group
+        return Terms(group.topic, group.name, group.ordered, group.lease, group.retention)
+
+    def _serve(self, *, drains: bool) -> Flow[None]:
+        # Out of order, it starts small, until it knows how fast its handler is.
+        handoff = Handoff(self._group.batch if self._group.ordered else 1)
+        feeder = Feeder(self._broker, self._terms(), handoff, drains=drains)
+        feeding = jobs.in_thread(feeder.serve)
+        try:
+            yield from self._worker(handoff).work()
+        finally:
+            feeder.end()
+            yield jobs.finished(feeding, PATIENCE)
+
+    def _worker(self, handoff: Handoff) -> Worker:
+        def is_stopping() -> bool:
+            return self._is_stopping
+
+        if self._group.promise is Promise.AT_MOST_ONCE:
+            return AckingFirst(self._group, self._database, handoff, is_stopping)
+        assert self._database
+        stage = functools.partial(self._stage, self._database.store)
+        return AckingLast(self._group, self._database, handoff, is_stopping, stage)
+
+    def _stage(self, store: SqlStore, inbox: Inbox) -> Bare:
+        group = self._group
+        return InTransaction(group, store, self._maker, inbox) if self._maker else Bare(group)
+
+
+def _group(
+    name: str, topic: str, handler: Callable[..., object], delivery: str, options: ConsumerOptions
+) -> Group:
+    if unknown := sorted(options.keys() - ConsumerOptions.__optional_keys__):
+        raise ConfigurationError(f"a consumer has no option {unknown[0]!r}")
+    check_name("topic", topic, ConfigurationError)
+    check_name("group", name, ConfigurationError)
+    if delivery not in list(Promise):
+        raise ConfigurationError(f"delivery is one of {', '.join(Promise)}, not {delivery!r}")
+    promise = Promise(delivery)
+    check_handler(handler, "db, message" if promise is Promise.EFFECTIVELY_ONCE else "message")
+    attempts, batch = options.get("attempts", 5), options.get("batch", _BATCH)
+    if type(attempts) is not int or attempts < 1:
+        raise ConfigurationError(f"attempts must be a whole number from 1, not {attempts!r}")
+    if type(batch) is not int or not 1 <= batch <= _LARGEST_BATCH:
+        raise ConfigurationError(f"batch must be from 1 to {_LARGEST_BATCH}, not {batch!r}")
+    message_id = options.get("message_id")
+    if message_id is not None and (not callable(message_id) or is_async(message_id)):
+        raise ConfigurationError("message_id must be a plain function of the message")
+    delay = seconds("delay", options.get("delay", 0.5), zero=True)
+    pauses = Schedule(
+        backoff=options.get("backoff", "exponential"),
+        delay=delay,
+        max_delay=options.get("max_delay", max(delay, 60)),
+    )
+    lease = seconds("lease", options.get("lease", 30))
+    retention = seconds("retention", options.get("retention", RETENTION))
+    ordered = bool(options.get("ordered", True))
+    return Group(
+        name,
+        topic,
+        promise,
+        handler,
+        ordered,
+        attempts,
+        pauses,
+        batch,
+        lease,
+        retention,
+        message_id,
+    )
+
+
+def check_handler(handler: Callable[..., object], parameters: str) -> None:
+    inner = inspect.unwrap(handler)
+    if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+        raise ConfigurationError("the handler is a generator, whose body would never run")
+    try:
+        inspect.signature(handler, follow_wrapped=False).bind(*parameters.split())
+    except TypeError:
+        raise ConfigurationError(f"the handler must be a function of ({parameters})") from None
+    except ValueError:  # some built-in functions have no signature
+        pass
+
+
+def is_async(handler: Callable[..., object]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (handler, type(handler).__call__)))
+
+
+def _failing_if_cancelled(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Awaiting a task that was cancelled is the handler's failure, and no call to shut down."""
+
+    @functools.wraps(handler)
+    async def awaited(*args: object) -> object:
+        try:
+            return await handler(*args)
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("something that the handler awaited was cancelled") from error
+
+    return awaited

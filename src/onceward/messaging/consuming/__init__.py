@@ -1,0 +1,1 @@
+"""A consumer's parts. A feeder thread talks to the broker; a worker runs the handler."""

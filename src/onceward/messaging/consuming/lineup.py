@@ -1,0 +1,77 @@
+"""Which of the waiting jobs may run next, and how many."""
+
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from onceward.messaging.consuming.group import Group, Job
+from onceward.messaging.consuming.handoff import Handoff
+
+# A batch holds its row locks to its end, so it takes no new message after this long.
+LONGEST_BATCH = 0.1
+_WORK_AHEAD, _MOST_AHEAD = 0.25, 500
+
+
+class Lineup:
+    def __init__(self, group: Group, handoff: Handoff) -> None:
+        self._group, self._handoff = group, handoff
+        self._waiting: OrderedDict[Job, None] = OrderedDict()
+        self._pace = 0.0
+        self.letters: set[bytes] = set()
+        self.next_due = math.inf
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add_letter(self, job: Job) -> None:
+        assert job.letter
+        self.letters.add(job.letter)
+        self._waiting[job] = None
+        self._waiting.move_to_end(job, last=False)
+
+    def pick(self) -> list[Job]:
+        """In order of arrival, leaving out each key that has a job in wait."""
+        for delivery in self._handoff.take_arrivals():
+            self._waiting[self._group.job(delivery)] = None
+        most = min(self._group.batch, self._within(LONGEST_BATCH))
+        now, held_back, self.next_due = time.monotonic(), 0, math.inf
+        chosen: dict[bytes, Job] = {}
+        ids: set[bytes] = set()
+        keys: set[object] = set()
+        lost = []
+        for job in self._waiting:
+            if job.delivery.tenure.is_over:
+                lost.append(job)
+            elif job.not_before > now or job.id in ids or (job.key is not None and job.key in keys):
+                held_back += not job.letter
+                keys.add(job.key)
+                if job.not_before > now:
+                    ids.add(job.id)
+                    self.next_due = min(self.next_due, job.not_before)
+            elif (twin := chosen.setdefault(job.id, job)).key != job.key:
+                keys.add(job.key)
+            elif twin is job and len(chosen) == most:
+                break
+        self._handoff.held_back = held_back
+        self.remove(lost, ack=False)
+        return list(chosen.values())
+
+    def remove(self, jobs: Iterable[Job], *, ack: bool) -> None:
+        deliveries = []
+        for job in jobs:
+            del self._waiting[job]
+            if job.letter:
+                self.letters.discard(job.letter)
+            else:
+                deliveries.append(job.delivery)
+        if deliveries:
+            self._handoff.release(deliveries, ack=ack)
+
+    def note_pace(self, count: int, seconds: float) -> None:
+        """A consumer with a slow handler takes little, and leaves the rest to others."""
+        self._pace = (seconds / count + (self._pace or seconds / count)) / 2
+        self._handoff.wanted = min(self._within(_WORK_AHEAD), 4 * self._handoff.wanted)
+
+    def _within(self, seconds: float) -> int:
+        return max(int(seconds / max(self._pace, seconds / _MOST_AHEAD)), 1)

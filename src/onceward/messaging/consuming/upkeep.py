@@ -1,0 +1,34 @@
+"""Sweeping a group's inbox by the group's own uptime.
+
+By the calendar, a group that came back from a long outage would sweep the rows of the very
+messages that the broker is about to deliver again.
+"""
+
+from sqlalchemy import Connection, select
+
+from onceward.messaging.consuming.group import Group
+from onceward.messaging.consuming.inbox import EXPIRED, Inbox
+from onceward.messaging.database import SWEPT_AT_ONCE, delete_each
+from onceward.messaging.tables import GROUPS, INBOX
+from onceward.storage.dialects import clock
+from onceward.versions import insert_once
+
+_c = GROUPS.c
+
+
+def tend(db: Connection, group: Group, inbox: Inbox, gap: float, is_connected: bool) -> bool:
+    """In a transaction, about every `gap` seconds. Returns whether there is more to sweep."""
+    reading = select(_c.uptime, _c.seen_at, clock()).where(_c.id == group.id).with_for_update()
+    if not (row := db.execute(reading).first()):
+        names = {"id": group.id, "name": group.name, "topic": group.topic}
+        insert_once(db, GROUPS, {**names, "uptime": 0, "seen_at": clock()})
+        row = db.execute(reading).one()
+    uptime, seen_at, now = row
+    if is_connected:
+        uptime += int(min(max(now - seen_at, 0), 2 * gap) * 1000)
+        db.execute(GROUPS.update().where(_c.id == group.id).values(uptime=uptime, seen_at=clock()))
+    # A relay resends a message for up to `retention` after its first try.
+    inbox.expires = uptime + int(2 * (group.retention + gap) * 1000)
+    ids = db.scalars(EXPIRED, {"p_group": group.id, "p_now": uptime, "p_most": SWEPT_AT_ONCE}).all()
+    delete_each(db, INBOX.c.id, ids)
+    return len(ids) == SWEPT_AT_ONCE

@@ -1,0 +1,119 @@
+"""Messaging's short pieces of work on a SQL store."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+from sqlalchemy import ARRAY, Column, ColumnElement, Connection, any_, bindparam
+
+from onceward.errors import ConfigurationError
+from onceward.flow import Flow
+from onceward.storage import dialects, engines, schema
+from onceward.storage.base import SQLITE_PATIENCE, TIMEOUT, Store
+from onceward.storage.sql import SqlStore, Use
+from onceward.storage.urls import StoreLike, open_store
+
+T = TypeVar("T")
+
+SWEPT_AT_ONCE = 500
+
+
+class Database:
+    def __init__(self, store: Store, *, is_async: bool | None = False) -> None:
+        """A URL gets a driver that is async or not, as asked. With None, any will do."""
+        if not isinstance(store, SqlStore):
+            raise ConfigurationError(
+                f"the outbox, the inbox and dead letters are tables, and {store.label} has none: "
+                "give the store as a SQLite, PostgreSQL or MySQL database"
+            )
+        if is_async is not None and store.is_async != is_async:
+            if store.is_users_engine or store.in_memory:
+                raise ConfigurationError(
+                    f"{'async' if is_async else 'blocking'} code cannot use this engine: give "
+                    f"the store as {'an AsyncEngine' if is_async else 'an Engine'} or as a URL"
+                )
+            store = open_store(engines.with_usual_driver(store.url, is_async=is_async))
+            assert isinstance(store, SqlStore)
+        self.store = store
+        # In memory, the other uses get a database of their own, which has no outbox.
+        self._use = Use.TRANSACTIONS if store.in_memory else Use.COMMANDS
+
+    @classmethod
+    def for_a_thread(cls, given: "StoreLike | None") -> "Database":
+        store = open_store(given)
+        if isinstance(store, SqlStore) and store.in_memory:
+            raise ConfigurationError(
+                "the outbox is read by a thread of its own, which cannot share an in-memory "
+                "database's one connection: use a SQLite file"
+            )
+        is_loops = isinstance(store, SqlStore) and store.needs_loop
+        return cls(open_store(store.url) if is_loops else store)  # type: ignore[attr-defined]
+
+    def call(self, work: Callable[..., T], *args: Any, timeout: float = TIMEOUT) -> Flow[T]:
+        """Each statement commits by itself. The work must be safe to repeat."""
+        return self.store.call(
+            lambda connection: work(connection, *args),
+            self._use,
+            timeout=timeout,
+            revision=schema.MESSAGES,
+        )
+
+    def write(self, work: Callable[..., T], *args: Any) -> Flow[T]:
+        def in_turn(connection: Connection) -> T:
+            take_turn(connection)
+            return work(connection, *args)
+
+        return self.call(in_turn)
+
+    def transact(self, work: Callable[..., T], *args: Any) -> Flow[T]:
+        def whole(connection: Connection) -> T:
+            with transaction(connection):
+                return work(connection, *args)
+
+        return self.call(whole)
+
+
+def take_turn(connection: Connection) -> None:
+    if connection.dialect.name == "sqlite":
+        dialects.begin_sqlite_write(connection, SQLITE_PATIENCE)
+
+
+@contextlib.contextmanager
+def transaction(connection: Connection) -> Iterator[None]:
+    take_turn(connection)
+    family = dialects.family(connection.dialect)
+    if family == "mysql":  # whose gap locks would wait for senders' open transactions
+        connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+    with dialects.short_transaction(connection):
+        if family == "postgresql":  # a host that vanishes here must not keep a topic locked
+            connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '10s'")
+        yield
+
+
+class Among(Generic[T]):
+    """A statement on the rows whose `column` is in the list `p_among`."""
+
+    def __init__(self, column: Column[Any], make: Callable[[ColumnElement[bool]], T]) -> None:
+        self._listed = make(column.in_(bindparam("p_among", expanding=True)))
+        # One text for any length, which the driver can prepare.
+        self._array = make(column == any_(bindparam("p_among", type_=ARRAY(column.type))))
+
+    def __call__(self, connection: Connection) -> T:
+        return self._array if connection.dialect.name == "postgresql" else self._listed
+
+
+def by_key(statement: Any) -> Any:
+    """MySQL would rather scan a small table, and then wait for rows that others have locked."""
+    where = [] if statement.is_dml else statement.columns_clause_froms
+    for name in ("mysql", "mariadb"):
+        statement = statement.with_hint(*where, text="FORCE INDEX (PRIMARY)", dialect_name=name)
+    return statement
+
+
+def delete_each(connection: Connection, column: Column[Any], keys: Sequence[object]) -> None:
+    # MySQL's DELETE takes no index hint.
+    if keys and dialects.family(connection.dialect) == "mysql":
+        one = column.table.delete().where(column == bindparam("p_key"))
+        connection.execute(one, [{"p_key": key} for key in keys])
+    elif keys:
+        connection.execute(column.table.delete().where(column.in_(keys)))

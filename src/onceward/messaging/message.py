@@ -1,0 +1,149 @@
+"""A message, and the limits within which every broker carries it unchanged."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from onceward.errors import InvalidKey, InvalidMessage, OncewardError, UnreadableMessage
+from onceward.keys.identity import key_bytes
+
+# With its framing, this fits a Kafka broker's default of 1,048,588.
+LARGEST = 1_000_000
+# AMQP puts the id in a short string, and the key and all headers in one frame of 128 KiB.
+_LONGEST_ID = _LONGEST_HEADER_NAME = 255
+_MOST_HEADERS, _MOST_HEADER_BYTES = 500, 64_000
+_LONGEST_NAME = 249  # as Kafka's topics
+OUR_HEADERS = "onceward-"
+_ROUTING_HEADERS = ("CC", "BCC")  # RabbitMQ's
+
+
+class Message(msgspec.Struct, frozen=True):
+    topic: str
+    id: str
+    body: bytes
+    partition_key: str | bytes | None = None
+    """Text, or bytes if it is not UTF-8."""
+    headers: dict[str, str] = {}
+
+    def json(self) -> Any:
+        try:
+            return json.loads(self.body)
+        except (ValueError, RecursionError) as error:
+            raise UnreadableMessage(f"the body is not JSON: {error}") from None
+
+    def __repr__(self) -> str:
+        return f"Message(topic={self.topic!r}, id={self.id!r}, {len(self.body)} bytes)"
+
+
+def compose(
+    topic: str, body: object, partition_key: object, id_: object, headers: Mapping[str, str] | None
+) -> Message:
+    check_name("topic", topic, InvalidMessage)
+    try:
+        is_empty = partition_key is None or partition_key in ("", b"")
+        key = raw(partition_key) if is_empty else key_bytes(partition_key, "partition_key")  # type: ignore[arg-type]
+        name = str(uuid.uuid4()) if id_ is None else key_bytes(id_, "id").decode()
+        header_bytes = _checked_size(headers)
+        if isinstance(partition_key, str):
+            partition_key.encode()
+    except InvalidKey as error:
+        raise InvalidMessage(str(error)) from None
+    except UnicodeError:
+        raise InvalidMessage("id, partition_key and headers must be valid Unicode") from None
+    if len(name.encode()) > _LONGEST_ID or "\0" in name:
+        raise InvalidMessage(f"id must be at most {_LONGEST_ID} bytes long, and have no NUL")
+    data = bytes(body) if isinstance(body, bytes | bytearray | memoryview) else _as_json(body)
+    if (size := len(data) + len(key or b"") + header_bytes) > LARGEST:
+        raise InvalidMessage(
+            f"the body, key and headers are {size:,} bytes, over the limit of {LARGEST:,}: "
+            "store the content elsewhere, and send its address"
+        )
+    return Message(topic, name, data, key_from(key), dict(headers or {}))
+
+
+def check_name(what: str, name: object, error: type[OncewardError]) -> None:
+    if not (isinstance(name, str) and name and name.isprintable() and name == name.strip()):
+        raise error(f"a {what} is printable text with no space at either end, not {name!r:.80}")
+    if len(name.encode()) > _LONGEST_NAME:
+        raise error(f"a {what}'s name can be at most {_LONGEST_NAME} bytes long")
+
+
+def _checked_size(headers: Mapping[str, str] | None) -> int:
+    if headers is None:
+        return 0
+    if not isinstance(headers, Mapping) or len(headers) > _MOST_HEADERS:
+        raise InvalidMessage(f"headers must be a mapping, of at most {_MOST_HEADERS}")
+    size = 0
+    for name, value in headers.items():
+        if not (isinstance(name, str) and isinstance(value, str)):
+            raise InvalidMessage(f"the header {name!r:.80} must have text as its name and value")
+        if not (0 < len(name.encode()) <= _LONGEST_HEADER_NAME and name.isprintable()):
+            raise InvalidMessage(f"a header's name is 1 to {_LONGEST_HEADER_NAME} printable bytes")
+        if name.startswith(OUR_HEADERS) or name in _ROUTING_HEADERS:
+            raise InvalidMessage(f"the header {name} is reserved: give it another name")
+        size += len(name.encode()) + len(value.encode())
+    if size > _MOST_HEADER_BYTES:
+        raise InvalidMessage(f"the headers are over the limit of {_MOST_HEADER_BYTES:,} bytes")
+    return size
+
+
+def _as_json(value: object) -> bytes:
+    # Not msgspec's encoder, which would send NaN as null.
+    try:
+        text = json.dumps(
+            value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain
+        )
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidMessage(f"the body is not bytes, and cannot be JSON: {error}") from None
+    return text.encode(errors="backslashreplace")  # which is JSON's escape for a lone surrogate
+
+
+def _plain(value: Any) -> object:
+    is_model = hasattr(value, "model_dump")
+    return value.model_dump(mode="json") if is_model else msgspec.to_builtins(value)
+
+
+def raw(key: str | bytes | None) -> bytes | None:
+    return key.encode() if isinstance(key, str) else key
+
+
+def key_from(key: bytes | None) -> str | bytes | None:
+    try:
+        return None if key is None else key.decode()
+    except UnicodeDecodeError:
+        return key
+
+
+def headers_as_json(message: Message) -> str | None:
+    return json.dumps(message.headers, separators=(",", ":")) if message.headers else None
+
+
+def header_text(value: object) -> str:
+    """Other producers, and brokers themselves, add headers that are not text."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value if isinstance(value, str) else json.dumps(value, default=str, skipkeys=True)
+
+
+def decode(
+    topic: str,
+    id_: str | bytes | None,
+    body: bytes,
+    key: bytes | None,
+    headers: Mapping[Any, object] | str | bytes | None,
+) -> tuple[Message, str | None]:
+    """A message from a broker's fields, and why it is unreadable if so. Nothing is dropped."""
+    fault, fields = None, headers or {}
+    if isinstance(fields, str | bytes):
+        try:
+            fields = msgspec.json.decode(fields, type=dict[str, Any] | None) or {}
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            fault, fields = "its headers are not a JSON object", {f"{OUR_HEADERS}headers": headers}
+    assert isinstance(fields, Mapping)
+    texts = {header_text(name): header_text(value) for name, value in fields.items()}
+    if isinstance(id_, bytes) and isinstance(id_ := key_from(id_), bytes):
+        fault, id_ = "its id is not UTF-8", header_text(id_)
+    return Message(topic, id_ or "", body, key_from(key), texts), fault

@@ -1,0 +1,68 @@
+"""Writing a message in its sender's transaction."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, exc, func
+
+from onceward.errors import ConfigurationError, TransactionMisuse
+from onceward.messaging.message import Message, compose, headers_as_json, raw
+from onceward.messaging.outbox.wakeups import CHANNEL
+from onceward.messaging.tables import OUTBOX
+from onceward.storage import dialects, schema
+from onceward.storage.db import Db
+from onceward.storage.dialects import Fault
+
+_COLUMNS = ("topic", "id", "partition_key", "headers", "body")
+_INSERT = OUTBOX.insert().values({name: bindparam(name) for name in _COLUMNS}).inline()
+_NOTIFYING = _INSERT.returning(func.pg_notify(CHANNEL, OUTBOX.c.topic))
+
+
+def send(
+    db: Any,
+    topic: str,
+    body: object,
+    *,
+    partition_key: object = None,
+    id: object = None,
+    headers: Mapping[str, str] | None = None,
+    notify: bool = True,
+) -> str:
+    """Send a message if and only if `db` commits, and return its id.
+
+    `body` is bytes, or a value that is sent as JSON. `notify=False` leaves PostgreSQL's readers
+    to find the message by polling.
+    """
+    if (given := Db(db)).is_async:
+        raise ConfigurationError("db is async: await onceward.aio.send")
+    return write(given, compose(topic, body, partition_key, id, headers), notify)
+
+
+def write(db: Db, message: Message, notify: bool) -> str:
+    connection = db.connection()
+    if dialects.is_autocommit(connection):
+        raise TransactionMisuse(
+            "send needs a transaction to hold the message and your writes together, but db is in "
+            "AUTOCOMMIT mode: pass a connection that is not, or use a Producer"
+        )
+    # On PostgreSQL, an error ends the caller's transaction.
+    for is_last_try in (connection.dialect.name == "postgresql", True):
+        schema.ensure(connection, schema.MESSAGES)
+        try:
+            insert(connection, message, notify)
+            break
+        except exc.DBAPIError as error:
+            error.hide_parameters = True
+            if dialects.fault_of(error) not in (Fault.NO_TABLE, Fault.TABLE_TOO_NEW):
+                raise
+            schema.forget(connection.dialect)
+            if is_last_try:
+                raise schema.missing("this transaction cannot see them, so try it again") from None
+    return message.id
+
+
+def insert(connection: Connection, message: Message, notify: bool = True) -> None:
+    key, headers = raw(message.partition_key), headers_as_json(message)
+    row = dict(zip(_COLUMNS, (message.topic, message.id, key, headers, message.body), strict=True))
+    notifies = notify and connection.dialect.name == "postgresql"
+    connection.execute(_NOTIFYING if notifies else _INSERT, row).close()

@@ -1,0 +1,71 @@
+"""Hearing of new outbox rows through PostgreSQL's LISTEN. Polling finds whatever this misses."""
+
+import contextlib
+import logging
+import selectors
+import time
+from typing import Any
+
+from onceward.storage import engines
+from onceward.storage.sql import SqlStore
+
+logger = logging.getLogger("onceward")
+
+CHANNEL = "onceward_outbox"
+_POLL, _POLL_WHILE_LISTENING = 0.05, 0.5
+_RECONNECT = 5.0
+
+
+class Wakeups:
+    def __init__(self, store: SqlStore) -> None:
+        self._store = store
+        self._listening = contextlib.ExitStack()
+        self._wire: Any = None
+        self._connect_at = 0.0 if store.engine.dialect.driver == "psycopg" else float("inf")
+        self._poll_at = 0.0
+
+    def wait(self, seconds: float) -> set[str] | None:
+        """Return the topics that have news, or None if it is time to look at all of them.
+
+        Call this often: the server keeps notifications until every listener has read them.
+        """
+        seconds = max(min(seconds, self._poll_at - time.monotonic()), 0)
+        try:
+            topics = self._hear(seconds)
+        except Exception as error:
+            logger.info("Polling, as LISTEN failed: %s", self._store.describe(error))
+            self.close()
+            topics = set()
+        if (now := time.monotonic()) < self._poll_at:
+            return topics
+        self._poll_at = now + (_POLL_WHILE_LISTENING if self._wire else _POLL)
+        return None
+
+    def close(self) -> None:
+        self._wire = None
+        with contextlib.suppress(Exception):  # it is dead already
+            self._listening.close()
+
+    def _hear(self, seconds: float) -> set[str]:
+        if not self._wire and time.monotonic() >= self._connect_at:
+            self._connect_at = time.monotonic() + _RECONNECT
+            self._listen()
+        topics: set[str] = set()
+        if not self._wire:
+            time.sleep(seconds)
+        while self._wire and self._selector.select(seconds):
+            self._wire.consume_input()
+            while notice := self._wire.notifies():
+                topics.add(notice.extra.decode(errors="replace"))
+            seconds = 0
+        return topics
+
+    def _listen(self) -> None:
+        connection = self._listening.enter_context(engines.spare_connection(self._store.engine))
+        self._listening.callback(connection.invalidate)  # with no last word to a hung server
+        connection.exec_driver_sql(f"LISTEN {CHANNEL}")
+        connection.commit()
+        self._selector = self._listening.enter_context(selectors.DefaultSelector())
+        self._wire = connection.connection.driver_connection.pgconn  # type: ignore[union-attr]
+        self._selector.register(self._wire.socket, selectors.EVENT_READ)
+        self._poll_at = 0.0

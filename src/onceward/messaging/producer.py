@@ -1,0 +1,149 @@
+"""Publishing straight to a broker, for a sender that has no database."""
+
+import atexit
+import logging
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any, Literal, Unpack
+
+from onceward.errors import BrokerUnavailable, ConfigurationError
+from onceward.flow import Flow, run
+from onceward.messaging.brokers import open_broker
+from onceward.messaging.brokers.base import PATIENCE, Broker, Verdict
+from onceward.messaging.dispatch import Dispatcher
+from onceward.messaging.message import Message
+from onceward.retry.schedule import RetryOptions, Schedule
+from onceward.storage import jobs
+from onceward.storage.scoped import PerProcess
+from onceward.storage.urls import StoreLike
+
+logger = logging.getLogger("onceward")
+
+_AT_ONCE = 250
+_MOST_WAITING, _MOST_BYTES = 100_000, 256 << 20
+_HEARTBEAT = 0.25
+
+_Request = tuple[Message, Future[Verdict]]
+_couriers: PerProcess["weakref.WeakSet[_Courier]"] = PerProcess(weakref.WeakSet)
+
+
+class _Courier:
+    """A thread that owns the connection, so that concurrent senders share its round trips."""
+
+    def __init__(self, broker: Broker) -> None:
+        self._dispatcher = Dispatcher(broker)
+        self._waiting: deque[_Request] = deque()
+        self._bytes = 0
+        self._changed = threading.Condition()
+        self._serving: Future[None] | None = None
+        self._is_closing = False
+
+    def submit(self, message: Message) -> Future[Verdict]:
+        answer: Future[Verdict] = Future()
+        with self._changed:
+            if len(self._waiting) >= _MOST_WAITING or self._bytes >= _MOST_BYTES:
+                answer.set_result(BrokerUnavailable("too many messages wait for the broker"))
+                return answer
+            self._waiting.append((message, answer))
+            self._bytes += len(message.body)
+            if not self._serving:
+                self._serving, self._is_closing = jobs.in_thread(self._serve), False
+                _couriers.get().add(self)
+            self._changed.notify()
+        return answer
+
+    def close(self) -> Flow[None]:
+        with self._changed:
+            serving, self._is_closing = self._serving, True
+            self._changed.notify()
+        left = None
+        while serving and left != (left := len(self._waiting)):  # for as long as it gets on
+            if (yield jobs.finished(serving, PATIENCE)):
+                return
+
+    def _serve(self) -> None:
+        used_at = time.monotonic()
+        while True:
+            with self._changed:
+                if not (self._waiting or self._is_closing):
+                    self._changed.wait(_HEARTBEAT)
+                batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), _AT_ONCE))]
+                self._bytes -= sum(len(message.body) for message, _ in batch)
+                if not batch and (
+                    self._is_closing or time.monotonic() > used_at + jobs.IDLE_THREAD_LIFE
+                ):
+                    self._dispatcher.close()
+                    self._serving = None
+                    return
+            self._dispatcher.idle()
+            used_at = time.monotonic() if batch else used_at
+            for topic in dict.fromkeys(message.topic for message, _ in batch):
+                self._publish([request for request in batch if request[0].topic == topic])
+
+    def _publish(self, requests: list[_Request]) -> None:
+        try:
+            while requests:
+                verdicts = self._dispatcher.send([message for message, _ in requests])
+                for (_, answer), verdict in zip(requests, verdicts, strict=False):
+                    answer.set_result(verdict)
+                del requests[: len(verdicts)]
+        except Exception as error:
+            for _, answer in requests:
+                answer.set_exception(error)
+
+
+@atexit.register
+def _flush_at_exit() -> None:
+    for courier in list(_couriers.get()):
+        run(courier.close())
+
+
+class BaseProducer:
+    def __init__(
+        self,
+        broker: "StoreLike",
+        *,
+        delivery: Literal["at-least-once", "at-most-once"] = "at-least-once",
+        options: Mapping[str, Any] | None = None,
+        **retries: Unpack[RetryOptions],
+    ) -> None:
+        """At least once, `send` waits for the broker's ACK, and retries under the same id.
+
+        At most once, it does neither.
+        """
+        if delivery not in ("at-least-once", "at-most-once"):
+            raise ConfigurationError(
+                f'a producer\'s delivery is "at-least-once" or "at-most-once", not {delivery!r}'
+            )
+        opened = open_broker(broker, options)
+        self._schedule = Schedule(**retries) if delivery == "at-least-once" else None
+        self._courier = PerProcess(lambda: _Courier(opened))
+
+    def _send(self, message: Message) -> Flow[str]:
+        def attempt() -> Flow[None]:
+            answer = self._courier.get().submit(message)
+            while not (yield jobs.finished(answer, PATIENCE)):
+                pass  # the courier has time-outs of its own
+            if verdict := answer.result():
+                failure = BrokerUnavailable(*verdict.args) if _is_passing(verdict) else verdict
+                failure.message_id = message.id  # type: ignore[union-attr]
+                raise failure
+
+        if self._schedule:
+            yield from self._schedule.repeat(attempt, _is_passing)
+        else:
+            self._courier.get().submit(message).add_done_callback(_log_loss)
+        return message.id
+
+
+def _is_passing(error: Exception) -> bool:
+    return isinstance(error, BrokerUnavailable)
+
+
+def _log_loss(answer: Future[Verdict]) -> None:
+    if failure := answer.exception() or answer.result():
+        logger.warning("A message that was sent at most once may be lost: %s", failure)

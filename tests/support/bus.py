@@ -1,0 +1,157 @@
+"""One topic on one broker, with a store that has the outbox, the inbox and a ledger."""
+
+import contextlib
+import threading
+import uuid
+from concurrent.futures import Future
+
+import pytest
+import sqlalchemy as sa
+
+import onceward
+from onceward.messaging import Consumer, Relay, admin, send
+from tests.support import brokers, stores
+from tests.support.relay import Relay as Wire
+from tests.support.waiting import PATIENCE, until
+
+BROKERS = ["redis", "cluster", "rabbitmq", "kafka", "postgresql", "mysql", "sqlite"]
+
+
+def on(*kinds):
+    return pytest.mark.parametrize("bus", kinds, indirect=True)
+
+
+def record(db, message):
+    stores.write(db, message.id)
+
+
+class Bus:
+    def __init__(self, kind, server, new_store, stack):
+        self.kind, self.stack = kind, stack
+        self.is_sql = kind in stores.SQL
+        self.topic = f"t{uuid.uuid4().hex[:8]}"
+        # Kafka's groups span topics, and outlive a test.
+        self.group = f"billing-{self.topic}" if kind == "kafka" else "billing"
+        self.store = new_store(kind if self.is_sql else "postgresql")
+        self.server = None if kind == "sqlite" else server(kind)
+        is_store = kind in stores.ALL
+        self.url = self.store if self.is_sql else new_store(kind) if is_store else self.server.url
+        self.short_lease = self.server.SHORTEST_LEASE if kind == "kafka" else 1
+        self.lease = self.short_lease if kind == "kafka" else 30
+        self.engine = sa.create_engine(stores.with_driver(self.store), **self._patience())
+        stack.callback(self.engine.dispose)
+        stores.LEDGER.create(self.engine)
+        onceward.migrate(self.engine)
+        if kind == "kafka":
+            self.server.create(self.topic)
+        self.join(self.group)
+
+    def _patience(self):
+        return {"connect_args": {"timeout": PATIENCE}} if self.kind == "sqlite" else {}
+
+    def join(self, group, **options):
+        """RabbitMQ keeps messages only for the groups that it knows."""
+        if self.kind == "rabbitmq":
+            self.consumer(group=group, **options).drain()
+
+    def unordered(self):
+        self.group += "-shared"
+        self.join(self.group, ordered=False)
+
+    def send(self, *ids, key=None, body=None, publish=True):
+        """With no `key`, what comes before a dot in an id is its key."""
+        with self.engine.begin() as db:
+            for id_ in map(str, ids):
+                own = id_.partition(".")[0] if "." in id_ else None
+                send(db, self.topic, body, id=id_, partition_key=key or own)
+        if publish:
+            self.publish()
+
+    def publish(self):
+        if not self.is_sql:
+            self.relay().drain()
+
+    def relay(self, **options):
+        return Relay(self.store, self.url, name="main", **options)
+
+    def terms(self, **options):
+        usual = {"group": self.group, "store": self.store, "lease": self.lease, "delay": 0.02}
+        return usual | options
+
+    def consumer(self, handler=record, **options):
+        return Consumer(self.url, self.topic, handler, **self.terms(**options))
+
+    def start(self, service):
+        """Returns the function that stops it."""
+        ended = Future()
+
+        def run():
+            try:
+                ended.set_result(service.run())
+            except BaseException as error:
+                ended.set_exception(error)
+
+        def stop():
+            if not ended.done():
+                service.stop()
+            ended.result(PATIENCE)
+
+        threading.Thread(target=run, daemon=True).start()
+        self.stack.callback(stop)
+        return stop
+
+    @property
+    def effects(self):
+        return stores.entries(self.engine)
+
+    def until_effects(self, count):
+        until(lambda: len(self.effects) >= count)
+        return self.effects
+
+    def ask(self, work, *args):
+        with self.engine.connect() as db:
+            return work(db, *args)
+
+    @property
+    def letters(self):
+        return self.ask(admin.find_letters, (), None, None, None, None, True)
+
+    def count(self, table):
+        return self.ask(lambda db: db.scalar(sa.text(f"SELECT count(*) FROM onceward_{table}")))
+
+    def wire_to_store(self):
+        wire, self.store = self._wire(self.store)
+        return wire
+
+    def breakable(self):
+        """Gives what takes the broker down and up. Its clients must be made after this."""
+        if self.kind in ("sqlite", "cluster") or (self.kind == "kafka" and brokers.REAL_KAFKA):
+            return None
+        if self.kind == "kafka":
+            self.stack.callback(self.server.come_up)
+            return self.server
+        wire, self.url = self._wire(self.url)
+        return wire
+
+    def _wire(self, url):
+        port = sa.make_url(url).port
+        wire = self.stack.enter_context(Wire(port))
+        return wire, url.replace(f":{port}", f":{wire.port}")
+
+
+@contextlib.contextmanager
+def down(*parts):
+    for part in parts:
+        part.go_down()
+    try:
+        yield
+    finally:
+        for part in parts:
+            part.come_up()
+
+
+def by_key(ids):
+    found = {}
+    for id_ in ids:
+        found.setdefault(id_.partition(".")[0], []).append(id_)
+    return found

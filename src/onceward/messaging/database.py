@@ -16,6 +16,16 @@ from onceward.storage.urls import StoreLike, open_store
 T = TypeVar("T")
 
 SWEPT_AT_ONCE = 500
+_SETTINGS = {
+    # A host that vanishes must not keep a topic locked.
+    "idle_in_transaction_session_timeout": "10s",
+    # These tables grow a thousandfold between two ANALYZEs, and a plan made for a small one scans.
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "jit": "off",
+}
+_OUR_SETTINGS = "SELECT " + ", ".join(f"set_config('{k}', '{v}', true)" for k, v in _SETTINGS.items())
+_NO_FLUSH = ", set_config('synchronous_commit', 'off', true)"
 
 
 class Database:
@@ -79,15 +89,25 @@ def take_turn(connection: Connection) -> None:
 
 
 @contextlib.contextmanager
-def transaction(connection: Connection) -> Iterator[None]:
+def transaction(connection: Connection, *, is_durable: bool = True) -> Iterator[None]:
     take_turn(connection)
     family = dialects.family(connection.dialect)
     if family == "mysql":  # whose gap locks would wait for senders' open transactions
         connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
     with dialects.short_transaction(connection):
-        if family == "postgresql":  # a host that vanishes here must not keep a topic locked
-            connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '10s'")
+        if family == "postgresql":
+            connection.exec_driver_sql(_OUR_SETTINGS + ("" if is_durable else _NO_FLUSH))
         yield
+
+
+@contextlib.contextmanager
+def by_index(connection: Connection) -> Iterator[None]:
+    """For our statements in a handler's transaction."""
+    if is_postgresql := connection.dialect.name == "postgresql":
+        connection.exec_driver_sql("SET LOCAL enable_seqscan = off")
+    yield
+    if is_postgresql:
+        connection.exec_driver_sql("SET LOCAL enable_seqscan TO DEFAULT")
 
 
 class Among(Generic[T]):

@@ -106,14 +106,10 @@ class Inbox:
 
     def announce(self, db: Connection, jobs: Sequence[Job]) -> Plan:
         while True:
-            rows = _rows(db, _READ, [job.id for job in jobs])
-            unsettled = [id_ for id_, row in rows.items() if row.state not in _SETTLED]
             try:
-                if len(rows) - len(unsettled) == len(jobs) or (
-                    not unsettled and db.dialect.name == "postgresql"  # one statement at most
-                ):
-                    return self._mark(db, self._plan(jobs, rows, ()), rows)
-                with transaction(db):
+                with transaction(db, is_durable=False):  # it need only outlive this process
+                    rows = _rows(db, _READ, [job.id for job in jobs])
+                    unsettled = [id_ for id_, row in rows.items() if row.state not in _SETTLED]
                     rows |= (locked := _rows(db, _LOCK, unsettled))
                     return self._mark(db, self._plan(jobs, rows, {*unsettled} - {*locked}), rows)
             except exc.IntegrityError as error:  # another consumer has a duplicate

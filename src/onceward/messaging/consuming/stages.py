@@ -13,7 +13,8 @@ from onceward.functions import refuse_coroutine
 from onceward.keys.fence import Fence
 from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.inbox import Attempt, Inbox
-from onceward.messaging.database import take_turn
+from onceward.messaging.consuming.savepoints import Savepoint
+from onceward.messaging.database import by_index, take_turn
 from onceward.storage import dialects, engines, jobs, schema
 from onceward.storage.base import TIMEOUT
 from onceward.storage.db import step_on
@@ -23,7 +24,6 @@ from onceward.storage.write_locks import holding_write_lock
 
 # Deferred constraints and triggers run at the commit.
 _COMMIT_TIMEOUT = 60.0
-_MISUSE = "the handler ended its transaction or left a savepoint open: raise to undo its writes"
 
 
 class Spoilt(Exception):
@@ -66,7 +66,8 @@ class InTransaction(Bare):
     def __init__(self, group: Group, store: SqlStore, make: Maker, inbox: Inbox) -> None:
         super().__init__(group)
         self._store, self._make, self._inbox = store, make, inbox
-        self._savepoint: NestedTransaction | None = None
+        self._savepoint: Savepoint | None = None
+        self._db: Any = None
         self._while_open = contextlib.ExitStack()
 
     def open(self, attempts: Sequence[Attempt]) -> Flow[bool]:
@@ -79,7 +80,8 @@ class InTransaction(Bare):
                 )
             take_turn(connection)
             self._connection, self._restore = connection, schema.restorer(connection)
-            return self._inbox.claim(connection, attempts)
+            with by_index(connection):
+                return self._inbox.claim(connection, attempts)
 
         self._line = yield from self._store.line(Use.TRANSACTIONS, schema.MESSAGES)
         self._while_open.enter_context(holding_write_lock(self._store.file))
@@ -87,8 +89,8 @@ class InTransaction(Bare):
 
     def handle(self, job: Job) -> Flow[Exception | None]:
         handler, connection = self._group.handler, self._connection
-        db = self._make(join_transaction_mode="rollback_only", close_resets_only=False)
-        session = self._adopt(db)
+        db = self._db = self._db or self._new_db()
+        session = getattr(db, "sync_session", db)
         fence = Fence("the handler", session, connection)
         result: object = None
         try:
@@ -114,6 +116,8 @@ class InTransaction(Bare):
 
     def commit(self, unfinished: Sequence[Attempt]) -> Flow[None]:
         def finish(connection: Connection) -> None:
+            if self._db:
+                getattr(self._db, "sync_session", self._db).close()
             self._restore()
             self._inbox.record(connection, unfinished)
             self._line.finish()
@@ -135,12 +139,13 @@ class InTransaction(Bare):
     def _step(self, work: Callable[..., None], *args: object) -> Step:
         return step_on(self._connection.engine, work, *args)
 
-    def _adopt(self, db: Any) -> Session:
+    def _new_db(self) -> Any:
+        db = self._make(join_transaction_mode="rollback_only", close_resets_only=False)
         session: Session = getattr(db, "sync_session", db)
         connection, usual = self._connection, session.get_bind
         session.bind = connection
         if "binds" not in self._make.kw and usual.__func__ is Session.get_bind:  # type: ignore[attr-defined]
-            return session
+            return db
 
         def get_bind(*args: Any, **options: Any) -> Any:
             bind = usual(*args, **options)
@@ -149,31 +154,36 @@ class InTransaction(Bare):
             return connection if is_ours and not is_outside else bind
 
         session.get_bind = get_bind  # type: ignore[method-assign]
-        return session
+        return db
 
     def _save(self) -> None:
-        # A session that joins it rolls back only this far, as after a failed flush.
-        self._savepoint = self._connection.begin_nested()
-        self._name = self._savepoint._savepoint
+        self._savepoint = Savepoint(self._connection)
 
     def _keep(self, session: Session) -> None:
-        connection = self._connection
-        session.commit()  # which flushes and runs its hooks, and leaves our transaction open
-        session.close()
-        if connection.get_nested_transaction() is not self._savepoint:
-            raise TransactionMisuse(_MISUSE)
-        # Moved behind SQLAlchemy's back, whose own way costs as much as a small handler.
-        release, save = f"RELEASE SAVEPOINT {self._name}", f"SAVEPOINT {self._name}"
-        if connection.dialect.driver == "psycopg":
-            connection.exec_driver_sql(f"{release}; {save}")
-        else:
-            connection.exec_driver_sql(release)
-            connection.exec_driver_sql(save)
+        assert self._savepoint
+        if not _is_like_new(session):
+            session.commit()  # which flushes and runs its hooks, and leaves our transaction open
+            session.close()
+            self._db = None
+        self._savepoint.move()
 
     def _undo(self, session: Session) -> None:
-        connection, self._savepoint = self._connection, None
+        savepoint, self._savepoint, self._db = self._savepoint, None, None
+        assert savepoint
         session.close()
-        while savepoint := connection.get_nested_transaction():
-            savepoint.rollback()
-        # Once more, for what was written after a rollback, and to see that it is still there.
-        connection.exec_driver_sql(f"ROLLBACK TO SAVEPOINT {self._name}")
+        savepoint.undo()
+
+
+def _is_like_new(session: Session) -> bool:
+    """Then it serves the next message too: making one costs as much as a small handler."""
+    hooks = session.dispatch
+    return session.is_active and not (
+        session.identity_map
+        or session.new
+        or session.info
+        or session.in_nested_transaction()
+        or hooks.after_begin
+        or hooks.before_commit
+        or hooks.after_commit
+        or hooks.after_transaction_end
+    )

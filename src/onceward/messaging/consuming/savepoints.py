@@ -1,0 +1,68 @@
+"""One savepoint that moves along a batch, to stand before each message in turn."""
+
+import asyncio
+from typing import Any
+
+from sqlalchemy import Connection
+from sqlalchemy.util import await_only
+
+from onceward.errors import TransactionMisuse
+
+_MISUSE = "the handler ended its transaction or left a savepoint open: raise to undo its writes"
+_COMMAND_OK, _IN_TRANSACTION = 1, 2  # libpq's
+
+
+class Savepoint:
+    """A session that joins the connection rolls back only this far, as after a failed flush."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._nested = connection.begin_nested()
+        self._name = name = self._nested._savepoint
+        self._moves = [f"RELEASE SAVEPOINT {name}", f"SAVEPOINT {name}"]
+        self._both = "; ".join(self._moves).encode()
+        self._wire: Any = getattr(connection.connection.driver_connection, "pgconn", None)
+
+    def move(self) -> None:
+        """Keep what was written. Not through SQLAlchemy, whose way costs more than a handler."""
+        connection, wire = self._connection, self._wire
+        if connection.get_nested_transaction() is not self._nested:
+            raise TransactionMisuse(_MISUSE)
+        if wire and not connection.invalidated and wire.transaction_status == _IN_TRANSACTION:
+            ask = _ask_on_loop if connection.dialect.is_async else _ask
+            if ask(wire, self._both):
+                return
+        for statement in self._moves:  # which also raises the usual error for a failure above
+            connection.exec_driver_sql(statement)
+
+    def undo(self) -> None:
+        """Raises if the savepoint is gone. Afterwards, it is of no more use."""
+        while nested := self._connection.get_nested_transaction():
+            nested.rollback()
+        # Once more, for what was written after a rollback, and to see that it is still there.
+        self._connection.exec_driver_sql(f"ROLLBACK TO SAVEPOINT {self._name}")
+
+
+def _ask(wire: Any, statements: bytes) -> bool:
+    return bool(wire.exec_(statements).status == _COMMAND_OK)
+
+
+def _ask_on_loop(wire: Any, statements: bytes) -> bool:
+    wire.send_query(statements)
+    return await_only(_answers(wire))
+
+
+async def _answers(wire: Any) -> bool:
+    loop, readable, socket, is_ok = asyncio.get_running_loop(), asyncio.Event(), wire.socket, True
+    loop.add_reader(socket, readable.set)
+    try:
+        while True:
+            while wire.is_busy():
+                await readable.wait()
+                readable.clear()
+                wire.consume_input()
+            if not (result := wire.get_result()):
+                return is_ok
+            is_ok &= result.status == _COMMAND_OK
+    finally:
+        loop.remove_reader(socket)

@@ -27,7 +27,9 @@ def pay(db, message):
 INSERT = stores.LEDGER.insert()
 WORKERS = {
     "Relay, outbox to Redis": lambda store, broker: Relay(store, broker),
-    "Consumer of Redis": lambda store, broker: Consumer(broker, "orders", pay, group="a", store=store),
+    "Consumer of Redis": lambda store, broker: Consumer(
+        broker, "orders", pay, group="a", store=store
+    ),
     "Consumer of the outbox": lambda store, _: Consumer(store, "orders", pay, group="b"),
 }
 
@@ -64,6 +66,15 @@ def main():
     rows = []
     for name in WORKERS:
         (rate, peak), (later_rate, later_peak) = small[name], large[name]
-        rows.append([name, rate, later_rate, beside_target(later_rate / rate, 0.8), peak, later_peak])
-    head = ["", "a second, 100,000", "a second, a million", "ratio", "MiB, 100,000", "MiB, a million"]
+        rows.append(
+            [name, rate, later_rate, beside_target(later_rate / rate, 0.8), peak, later_peak]
+        )
+    head = [
+        "",
+        "a second, 100,000",
+        "a second, a million",
+        "ratio",
+        "MiB, 100,000",
+        "MiB, a million",
+    ]
     print_table(head, rows)

@@ -137,7 +137,13 @@ def main():
                     assert db.execute(stores.LEDGER.delete()).rowcount == MESSAGES
         watch.dispose()
     rows = [
-        [a, samples.median(a), b, samples.median(b), beside_target(samples.median(a) / samples.median(b), goal)]
+        [
+            a,
+            samples.median(a),
+            b,
+            samples.median(b),
+            beside_target(samples.median(a) / samples.median(b), goal),
+        ]
         for a, b, goal in RATIOS
     ]
     print_table(["Effectively once", "a second", "Peer", "a second", "ratio"], rows)

@@ -9,7 +9,7 @@ from onceward.messaging.database import SWEPT_AT_ONCE, delete_each, transaction
 from onceward.messaging.outbox import log
 from onceward.messaging.outbox.readers import EVERY_TOPIC
 from onceward.messaging.tables import GROUPS, INBOX, LETTERS, OUTBOX, PENDING, READERS, AnyRow
-from onceward.storage.dialects import clock
+from onceward.storage.dialects import blob_in, clock
 
 _row, _reader, _letter = OUTBOX.c, READERS.c, LETTERS.c
 
@@ -69,7 +69,7 @@ def find_letters(
             for id_ in ids
             if len(id_) == 32 and not id_.strip("0123456789abcdef")
         ]
-        query = query.where(or_(_letter.message_id.in_(ids), _letter.id.in_(own)))
+        query = query.where(or_(_letter.message_id.in_(ids), blob_in(_letter.id, own)))
     for column, wanted in ((_letter.topic, topic), (_letter.group_name, group)):
         query = query if wanted is None else query.where(column == wanted)
     query = query if error is None else query.where(_letter.error.contains(error, autoescape=True))

@@ -24,7 +24,9 @@ _SETTINGS = {
     "enable_bitmapscan": "off",
     "jit": "off",
 }
-_OUR_SETTINGS = "SELECT " + ", ".join(f"set_config('{k}', '{v}', true)" for k, v in _SETTINGS.items())
+_OUR_SETTINGS = "SELECT " + ", ".join(
+    f"set_config('{k}', '{v}', true)" for k, v in _SETTINGS.items()
+)
 _NO_FLUSH = ", set_config('synchronous_commit', 'off', true)"
 
 
@@ -111,7 +113,7 @@ def by_index(connection: Connection) -> Iterator[None]:
 
 
 class Among(Generic[T]):
-    """A statement on the rows whose `column` is in the list `p_among`."""
+    """A statement on the rows whose `column` is in the list `p_among`, which is not empty."""
 
     def __init__(self, column: Column[Any], make: Callable[[ColumnElement[bool]], T]) -> None:
         self._listed = make(column.in_(bindparam("p_among", expanding=True)))

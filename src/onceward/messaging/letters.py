@@ -10,7 +10,7 @@ from onceward.errors import ConfigurationError
 from onceward.keys.identity import readable
 from onceward.messaging.message import Message, decode, headers_as_json, raw
 from onceward.messaging.tables import INBOX, LETTERS, AnyRow
-from onceward.storage.dialects import blob_fits, clock
+from onceward.storage.dialects import blob_fits, blob_in, clock
 
 DUE_AT_ONCE = 20
 _LONGEST_ERROR, _LONGEST_TRACEBACK = 2000, 20_000
@@ -84,7 +84,7 @@ def make_due(connection: Connection, id_: bytes) -> bool:
 
 
 def find_due(connection: Connection, groups: Collection[bytes]) -> Sequence[bytes]:
-    due = select(_c.id).where(_c.group_id.in_(groups), _c.due_at <= clock())
+    due = select(_c.id).where(blob_in(_c.group_id, groups), _c.due_at <= clock())
     return connection.scalars(due.order_by(_c.failed_at).limit(DUE_AT_ONCE)).all()
 
 
@@ -92,7 +92,9 @@ def take(connection: Connection, ids: Sequence[bytes], lease: float) -> list[Any
     """Those that are still due. They come due again after `lease`, should their taker die."""
     later = LETTERS.update().where(_c.due_at <= clock()).values(due_at=clock(lease))
     taken = [id_ for id_ in ids if connection.execute(later.where(_c.id == id_)).rowcount]
-    return list(connection.execute(select(LETTERS).where(_c.id.in_(taken)).order_by(_c.failed_at)))
+    return list(
+        connection.execute(select(LETTERS).where(blob_in(_c.id, taken)).order_by(_c.failed_at))
+    )
 
 
 def message_of(row: AnyRow) -> Message:

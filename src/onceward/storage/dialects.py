@@ -5,11 +5,22 @@ import contextlib
 import enum
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Connection, DateTime, Dialect, LargeBinary, Text, TypeDecorator, exc, func
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    DateTime,
+    Dialect,
+    LargeBinary,
+    Text,
+    TypeDecorator,
+    exc,
+    false,
+    func,
+)
 from sqlalchemy.dialects import mysql
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
@@ -62,6 +73,11 @@ class _Base64Blob(TypeDecorator[bytes]):
 
 
 BLOB = LargeBinary().with_variant(_Base64Blob(), "mysql", "mariadb")
+
+
+def blob_in(column: ColumnElement[bytes], values: Collection[bytes]) -> ColumnElement[bool]:
+    """On MySQL, SQLAlchemy writes an empty list of these as IN (0), which matches most rows."""
+    return column.in_(values) if values else false()
 
 
 def blob_fits(connection: Connection, size: int) -> bool:

@@ -38,7 +38,7 @@ class LeasedSource(Source):
             return []
         entries = self._take(room, self._last, wait)
         if entries is None:
-            self._tenure.end()
+            self._start_over()
             return []
         fresh = [entry for entry in entries if entry[0] not in self._held]
         self._held.update(place for place, _ in fresh)
@@ -51,12 +51,16 @@ class LeasedSource(Source):
         if self._remove(places) == len(places):
             return True
         if surely:  # another consumer has been here, and may have the rest too
-            self._tenure.end()
+            self._start_over()
         return False
 
     def close(self) -> None:
         with contextlib.suppress(Exception):  # then the leases run out
             self._release()
+
+    def _start_over(self) -> None:
+        self._tenure.end()
+        self._renew_at = 0.0
 
     def _renew(self) -> None:
         terms, now = self.terms, time.monotonic()

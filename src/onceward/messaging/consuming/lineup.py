@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from onceward.messaging.consuming.group import Group, Job
+from onceward.messaging.consuming.group import Group, Job, Promise
 from onceward.messaging.consuming.handoff import Handoff
 
 # A batch holds its row locks to its end, so it takes no new message after this long.
@@ -49,9 +49,11 @@ class Lineup:
                 if job.not_before > now:
                     ids.add(job.id)
                     self.next_due = min(self.next_due, job.not_before)
-            elif (twin := chosen.setdefault(job.id, job)).key != job.key:
-                keys.add(job.key)
-            elif twin is job and len(chosen) == most:
+            elif (twin := chosen.setdefault(job.id, job)) is not job:
+                # A duplicate waits for the next batch. One that will run keeps its place too.
+                if twin.key != job.key or self._group.promise is not Promise.EFFECTIVELY_ONCE:
+                    keys.add(job.key)
+            elif len(chosen) == most:
                 break
         self._handoff.held_back = held_back
         self.remove(lost, ack=False)

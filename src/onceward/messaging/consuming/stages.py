@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, NestedTransaction, exc
+from sqlalchemy import Connection, exc
 from sqlalchemy.orm import Session
 
 from onceward.errors import TransactionMisuse
@@ -90,7 +90,7 @@ class InTransaction(Bare):
     def handle(self, job: Job) -> Flow[Exception | None]:
         handler, connection = self._group.handler, self._connection
         db = self._db = self._db or self._new_db()
-        session = getattr(db, "sync_session", db)
+        session: Any = getattr(db, "sync_session", db)
         fence = Fence("the handler", session, connection)
         result: object = None
         try:
@@ -140,7 +140,7 @@ class InTransaction(Bare):
         return step_on(self._connection.engine, work, *args)
 
     def _new_db(self) -> Any:
-        db = self._make(join_transaction_mode="rollback_only", close_resets_only=False)
+        db: Any = self._make(join_transaction_mode="rollback_only", close_resets_only=False)
         session: Session = getattr(db, "sync_session", db)
         connection, usual = self._connection, session.get_bind
         session.bind = connection

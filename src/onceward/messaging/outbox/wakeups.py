@@ -35,7 +35,7 @@ class Wakeups:
         except Exception as error:
             logger.info("Polling, as LISTEN failed: %s", self._store.describe(error))
             self.close()
-            topics = set()
+            topics, self._poll_at = set(), 0.0
         if (now := time.monotonic()) < self._poll_at:
             return topics
         self._poll_at = now + (_POLL_WHILE_LISTENING if self._wire else _POLL)

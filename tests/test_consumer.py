@@ -1,0 +1,419 @@
+"""A consumer's transactions, failures and options, on each SQL store."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import Counter
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.orm import sessionmaker
+
+import onceward
+from onceward import ConfigurationError, aio
+from onceward.messaging import Consumer, Processor, Producer, Relay, send
+from onceward.messaging.consuming import batch
+from tests.support import stores
+from tests.support.bus import on, record
+from tests.support.waiting import PATIENCE, auntil, until
+
+ON_SQL = on(*stores.SQL)
+
+
+@pytest.fixture(autouse=True)
+def whole_batches(monkeypatch):
+    """So that a busy machine cuts none short."""
+    monkeypatch.setattr(batch, "LONGEST_BATCH", PATIENCE)
+
+
+def raising(db):
+    raise ValueError
+
+
+def failing_statement(db):
+    stores.write(db, None)
+
+
+def failing_flush(db):
+    db.add(stores.Entry(entry=None))
+
+
+def swallowed_flush(db):
+    connection = db.connection()
+    with contextlib.suppress(sa.exc.IntegrityError):
+        failing_flush(db)
+        db.flush()
+    stores.write(connection, "after the rollback")
+
+
+def committing(db):
+    with contextlib.suppress(onceward.TransactionMisuse):
+        db.commit()
+
+
+def rolling_back(db):
+    db.connection().rollback()
+
+
+def leaving_a_savepoint(db):
+    db.connection().begin_nested()
+
+
+FAILURES = [
+    raising,
+    failing_statement,
+    failing_flush,
+    swallowed_flush,
+    committing,
+    rolling_back,
+    leaving_a_savepoint,
+]
+
+
+@ON_SQL
+def test_one_that_fails_touches_none_of_its_neighbours(bus):
+    runs, ways = Counter(), {way.__name__: way for way in FAILURES}
+
+    def handler(db, message):
+        runs[message.id] += 1
+        record(db, message)
+        send(db, "next", None, id=message.id)
+        ways.get(message.id, id)(db)
+
+    good = [str(n) for n in range(len(ways) + 1)]
+    bus.send(good[0], *(id_ for pair in zip(ways, good[1:], strict=True) for id_ in pair))
+    bus.consumer(handler, attempts=2).drain()
+    assert (bus.effects, bus.count("outbox WHERE topic = 'next'")) == (good, len(good))
+    assert runs == dict.fromkeys(good, 1) | dict.fromkeys(ways, 2)
+    assert sorted(letter.message_id for letter in bus.letters) == sorted(ways)
+
+
+@on("postgresql")
+def test_waiting_messages_share_a_transaction_whose_inbox_rows_come_first(bus):
+    seen = []
+
+    def handler(db, message):
+        done = "SELECT count(*) FROM onceward_inbox WHERE state = 'done'"
+        seen.append(
+            (
+                *db.execute(sa.text(f"SELECT txid_current(), ({done})")).one(),
+                bus.count("inbox WHERE state = 'done'"),
+            )
+        )
+
+    bus.send(*range(30))
+    bus.consumer(handler, batch=20).drain()
+    assert [(n, *row[1:]) for row, n in Counter(seen).items()] == [(20, 20, 0), (10, 30, 20)]
+
+
+@on("postgresql")
+def test_a_swallowed_error_and_a_refused_commit_are_their_own_messages(bus):
+    with bus.engine.begin() as db:
+        db.execute(sa.text("ALTER TABLE ledger ADD UNIQUE (entry) DEFERRABLE INITIALLY DEFERRED"))
+
+    def handler(db, message):
+        record(db, message)
+        if message.id == "twice":
+            record(db, message)
+        with contextlib.suppress(sa.exc.DBAPIError):
+            db.execute(sa.text("SELECT 1/0" if message.id == "swallowed" else "SELECT 1"))
+
+    bus.send("0", "twice", "1", "swallowed", "2")
+    bus.consumer(handler, attempts=2).drain()
+    assert (bus.effects, sorted(x.message_id for x in bus.letters)) == (
+        ["0", "1", "2"],
+        ["swallowed", "twice"],
+    )
+
+
+@ON_SQL
+@pytest.mark.parametrize("statement", ["COMMIT", "ROLLBACK"])
+def test_a_handler_that_ends_the_transaction_by_force_costs_its_neighbours_nothing(bus, statement):
+    def handler(db, message):
+        record(db, message)
+        if message.id == "rogue":
+            db.execute(sa.text(statement))
+
+    bus.send("0", "rogue", "1")
+    bus.consumer(handler, attempts=2).drain()
+    assert sorted(bus.effects) == ["0", "1", *["rogue"] * (statement == "COMMIT")]
+    assert [("committed" in x.error, x.message_id) for x in bus.letters] == [
+        (statement == "COMMIT", "rogue")
+    ]
+
+
+@on("postgresql")
+def test_a_message_that_always_loses_the_connection_ends_as_a_dead_letter(bus, monkeypatch):
+    monkeypatch.setattr(batch, "_MOST_CUTS", 2)
+    runs = Counter()
+
+    def handler(db, message):
+        runs[message.id] += 1
+        record(db, message)
+        if message.id == "cutter":
+            db.execute(sa.text("SELECT pg_terminate_backend(pg_backend_pid())"))
+
+    bus.send("0", "cutter", "1")
+    bus.consumer(handler, attempts=2).drain()
+    assert (sorted(bus.effects), runs["cutter"], len(bus.letters)) == (["0", "1"], 4, 1)
+
+
+@on("redis")
+@pytest.mark.parametrize("marker", [b"COMMIT\0", b"INSERT INTO ledger"])
+def test_a_lost_reply_in_the_transaction_doubles_nothing(bus, marker):
+    wire = bus.wire_to_store()
+
+    def handler(db, message):
+        if not hasattr(wire, "sprung") and message.id == "1":
+            wire.lose_reply_to(marker)
+        record(db, message)
+
+    bus.send(0, 1, 2, key="k")
+    bus.consumer(handler, attempts=2).drain()
+    assert (wire.sprung.is_set(), bus.effects, bus.letters) == (True, ["0", "1", "2"], [])
+
+
+@on("redis")
+def test_an_outage_under_a_handler_with_its_own_connection_uses_up_no_attempt(bus, caplog):
+    wire, runs = bus.wire_to_store(), []
+
+    def handler(message):
+        runs.append(message.id)
+        if len(runs) == 1:
+            wire.go_down()
+            raise ConnectionError
+
+    bus.send("0")
+    bus.start(bus.consumer(handler, delivery="at-least-once", attempts=1))
+    until(lambda: "is waiting" in caplog.text)
+    wire.come_up()
+    until(lambda: len(runs) == 2 or bus.letters)
+    assert not bus.letters
+
+
+@on("postgresql")
+def test_pauses_grow_and_attempts_outlive_the_consumer(bus):
+    times = []
+
+    def handler(db, message):
+        times.append(time.monotonic())
+        if len(times) == 3:
+            consumer.stop()
+        raise ValueError("4111 1111")
+
+    bus.send("0")
+    (consumer := bus.consumer(handler, attempts=4, delay=0.1)).run()
+    assert times[1] - times[0] >= 0.1
+    assert times[2] - times[1] >= 0.2
+    consumer.drain()
+    assert (len(times), bus.letters[0].attempts) == (4, 4)
+
+
+@on("postgresql")
+def test_the_log_has_no_content(bus, caplog):
+    def handler(db, message):
+        raise ValueError(message.body)
+
+    bus.send("forged\nline", body=b"4111")
+    bus.consumer(handler, attempts=1).drain()
+    assert [word in caplog.text for word in ("test_consumer.py:", "4111", "forged\n")] == [
+        True,
+        False,
+        False,
+    ]
+
+
+@ON_SQL
+def test_a_body_that_is_no_json_and_a_failing_message_id_are_dead_at_once(bus, command):
+    runs = []
+
+    def handler(db, message):
+        runs.append(message.id)
+        message.json()["cents"]
+
+    for body in ({"order": 7, "cents": 1}, {"cents": 2}, {"order": 7}, b"\xff{"):
+        bus.send(len(str(body)), body=body)
+    by_order = {"message_id": lambda message: message.json()["order"]}
+    bus.consumer(handler, **by_order).drain()
+    assert (runs, [x.error[:10] for x in bus.letters]) == (["7"], ["KeyError: ", "Unreadable"])
+    command("dead-letters", "retry", "--all", "--store", bus.store)
+    bus.consumer(handler).drain()
+    assert (len(runs), [(x.error[:10], x.attempts) for x in bus.letters]) == (
+        3,
+        [("Unreadable", 1)],
+    )
+
+
+@on("postgresql")
+def test_no_session_state_passes_to_the_next_message(bus):
+    found, commits = [], []
+
+    def handler(db, message):
+        found.append((len(db.identity_map), dict(db.info), db.in_nested_transaction()))
+        match message.id:
+            case "object":
+                db.add(entry := stores.Entry(entry="kept"))
+                db.flush()
+                commits.append(entry)
+            case "info":
+                db.info["tenant"] = "a"
+            case "nested":
+                db.begin_nested()
+            case "hook":
+                sa.event.listen(db, "before_commit", lambda db: stores.write(db, "hooked"))
+
+    bus.send("object", "info", "nested", "hook", "last")
+    bus.consumer(handler).drain()
+    assert (found, bus.effects) == ([(0, {}, False)] * 5, ["kept", "hooked"])
+
+
+@on("postgresql")
+def test_a_handler_may_turn_to_its_tenants_schema(bus):
+    def handler(db, message):
+        db.execute(sa.text("SET search_path = elsewhere"))
+        assert message.id != "1"
+
+    bus.send(0, 1, 2)
+    bus.consumer(handler, attempts=2, batch=2).drain()
+    assert (bus.count("inbox WHERE state = 'done'"), len(bus.letters)) == (2, 1)
+
+
+@on("postgresql")
+def test_a_users_sessionmaker_and_atomic_join_the_transaction(bus):
+    debit = onceward.atomic(key="order", name="debit")(
+        lambda db, order: stores.write(db, order) and None
+    )
+
+    def handler(db, message):
+        debit(db, db.info["shop"])
+        db.add(stores.Entry(entry=message.id))
+        db.flush()
+        assert message.id != "0"
+
+    sessions = sessionmaker(bus.engine, info={"shop": "a"}, binds={stores.Entry: bus.engine})
+    bus.send(0, 1, 2)
+    bus.consumer(handler, store=None, session=sessions, attempts=1).drain()
+    assert bus.effects == ["a", "1", "2"]
+
+
+@pytest.mark.parametrize("kind", stores.ASYNC_DRIVERS)
+@pytest.mark.thorough("mysql+aiomysql", "psycopg_async")
+async def test_on_a_users_loop_and_engine_a_cancellation_finishes_what_is_in_hand(
+    kind, async_ledger
+):
+    (engine, watch), inside = async_ledger(kind), asyncio.Event()
+    await aio.migrate(engine)
+
+    async def handler(db, message):
+        if message.id == "1":
+            await asyncio.wait([doomed := asyncio.create_task(asyncio.sleep(60))], timeout=0)
+            doomed.cancel()
+            await doomed
+        if message.id == "2":
+            inside.set()
+            await auntil(task.cancelling)
+        await stores.write(db, message.id)
+
+    async with engine.begin() as db:
+        for n in range(4):
+            await aio.send(db, "t", n, id=n, partition_key="k")
+    task = asyncio.create_task(aio.Consumer(engine, "t", handler, group="g", attempts=1).run())
+    await inside.wait()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert stores.entries(watch) == ["0", "2"]
+    await engine.dispose()
+
+
+@on("redis")
+async def test_the_async_twins(bus):
+    threads = set()
+    async with aio.Producer(bus.url) as producer:
+        await asyncio.gather(*(producer.send(bus.topic, n, id=n) for n in range(20)))
+    bus.send("20", publish=False)
+    await aio.Relay(bus.store, bus.url).drain()
+
+    def handler(db, message):
+        threads.add(threading.current_thread())
+        record(db, message)
+
+    await aio.Consumer(bus.url, bus.topic, handler, **bus.terms()).drain()
+    assert (len(bus.effects), threading.current_thread() in threads) == (21, False)
+
+
+@on("redis")
+def test_an_in_memory_store_and_none_at_all(bus):
+    engine, seen = sa.create_engine("sqlite://"), []
+    stores.LEDGER.create(engine)
+    bus.send(0, 0, 1)
+    bus.consumer(store=engine).drain()
+    bus.consumer(seen.append, store=None, group="quick", delivery="at-most-once").drain()
+    assert (stores.entries(engine), len(seen)) == (["0", "1"], 3)
+
+
+@ON_SQL
+def test_the_inbox_is_swept_by_the_groups_uptime_and_not_the_calendar(bus):
+    bus.send(0, 1)
+    bus.consumer(retention=3600).drain()
+    with bus.engine.begin() as db:
+        db.execute(sa.text("UPDATE onceward_groups SET seen_at = '2001-01-01 00:00:00'"))
+    bus.send(0, 2)
+    stop = bus.start(bus.consumer(retention=0.2))
+    assert bus.until_effects(3) == ["0", "1", "2"]
+    until(lambda: bus.count("inbox") == 2 and not bus.count("groups WHERE seen_at < '2002-01-01'"))
+    stop()
+    assert bus.count("inbox") == 2
+
+
+@on("sqlite")
+def test_what_cannot_work_is_refused(bus):
+    async def awaited(db, message):
+        pass
+
+    def generator(db, message):
+        yield
+
+    for cause, make in [
+        ("delivery is one of", lambda: bus.consumer(delivery="exactly-once")),
+        (r"function of \(message\)", lambda: bus.consumer(delivery="at-least-once")),
+        (r"function of \(db, message\)", lambda: bus.consumer(lambda message: None)),
+        ("generator", lambda: bus.consumer(generator)),
+        ("no option 'retries'", lambda: bus.consumer(retries=3)),
+        ("attempts", lambda: bus.consumer(attempts=None)),
+        ("batch", lambda: bus.consumer(batch=0)),
+        ("lease", lambda: bus.consumer(lease=0)),
+        ("group is printable", lambda: bus.consumer(group="a\n")),
+        ("are tables", lambda: bus.consumer(store="redis://127.0.0.1:1")),
+        ("AsyncEngine", lambda: bus.consumer(awaited, store=bus.engine)),
+        ("an Engine", lambda: bus.consumer(store=create_async_engine("sqlite+aiosqlite://"))),
+        ("no store", lambda: Consumer("kafka://127.0.0.1:1", "t", record, group="g")),
+        ("Kafka topic", lambda: Consumer("kafka://127.0.0.1:1", "^t", record, group="g")),
+        ("SQLite file", lambda: Consumer("sqlite://", "t", record, group="g")),
+        ("needs Kafka", lambda: Processor(bus.url, "t", record, group="g")),
+        ("no relay", lambda: Relay(bus.store, bus.url)),
+        ("kafka://, amqp://", lambda: Producer("nats://127.0.0.1:1")),
+        ("sets acks itself", lambda: Producer("kafka://127.0.0.1:1?acks=0")),
+        ("malformed", lambda: Producer("kafka://me:sec@ret@127.0.0.1:1")),
+        ("malformed", lambda: Producer("amqp://me:sec/ret@127.0.0.1:1")),
+        ("does not accept", lambda: Producer("amqp://127.0.0.1:1", options={"colour": 1})),
+        ("refuses the settings", lambda: Producer("kafka://127.0.0.1:1?colour=1").send("t", 1)),
+    ]:
+        with pytest.raises(ConfigurationError, match=cause) as refusal:
+            make()
+        assert "ret@" not in str(refusal.value)
+    bus.send(0)
+    with pytest.raises(ConfigurationError, match="coroutine that nothing awaits"):
+        bus.consumer(lambda db, message: awaited(db, message)).drain()
+    bus.consumer(attempts=1).drain()
+    assert bus.effects == ["0"]
+
+
+@on("postgresql")
+def test_an_engine_that_commits_each_statement_is_refused(bus):
+    bus.send(0)
+    with pytest.raises(onceward.TransactionMisuse, match="AUTOCOMMIT"):
+        bus.consumer(store=bus.engine.execution_options(isolation_level="AUTOCOMMIT")).drain()
+    assert bus.effects == []

@@ -1,0 +1,116 @@
+"""`onceward consume`, `relay`, `messages`, `dead-letters` and `demo messages`."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from onceward.messaging import send
+from tests.support import stores
+from tests.support.bus import on, record
+
+WORKER = """
+import sqlalchemy as sa
+from onceward.messaging import Consumer
+
+def pay(db, message):
+    db.execute(sa.text("INSERT INTO ledger (entry) VALUES (:id)"), {{"id": message.id}})
+
+billing = Consumer({url!r}, {topic!r}, pay, group="billing")
+"""
+
+
+@on("redis")
+def test_a_relay_and_a_consumer_as_processes(bus, tmp_path, monkeypatch):
+    (tmp_path / "worker.py").write_text(WORKER.format(url=bus.url, topic=bus.topic))
+    monkeypatch.setenv("ONCEWARD_STORE", bus.store)
+    started = []
+    for words in (["relay", "--to", bus.url], ["consume", "worker:billing"]):
+        command = [sys.executable, "-P", "-m", "onceward", *words]
+        started.append(
+            bus.stack.enter_context(subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE))
+        )
+        bus.stack.callback(started[-1].kill)
+    bus.send(0, 1, publish=False)
+    assert bus.until_effects(2) == ["0", "1"]
+    for process, number in zip(started, (signal.SIGTERM, signal.SIGINT), strict=True):
+        process.send_signal(number)
+        assert (process.wait(30), b"Traceback" in process.stderr.read()) == (0, False)
+
+
+def test_consume_says_what_it_cannot_find(command, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    assert "MODULE:CONSUMER" in command("consume", "worker.py", code=1)
+    assert "no module absent" in command("consume", "absent.workers:billing", code=1)
+    assert "no Consumer named dumps" in command("consume", "json:dumps", code=1)
+
+
+@on(*stores.SQL)
+def test_status_and_dead_letters(bus, command, monkeypatch):
+    def handler(db, message):
+        if message.id.startswith("bad"):
+            raise KeyError(f"100% \x1b[2J{message.id}")
+        record(db, message)
+
+    def as_json(*words):
+        return json.loads(command(*words, "--json"))
+
+    monkeypatch.setenv("ONCEWARD_STORE", bus.store)
+    assert "empty" in command("messages", "status")
+    bus.send("good", "bad1", "bad2", "bad3", body=b"\xff")
+    bus.consumer(handler, attempts=1).drain()
+    bus.send("waiting")
+    with bus.engine.begin() as db:
+        send(db, "unread", 1)
+    status = as_json("messages", "status")
+    assert [(r["reader"], r["backlog"], 0 <= r["age_seconds"] < 60) for r in status["outbox"]] == [
+        ("billing", 1, True),
+        (None, 1, True),
+    ]
+    assert status["dead_letters"] == [
+        {"topic": bus.topic, "group": "billing", "count": 3, "retrying": 0}
+    ]
+    assert "(none yet)" in command("messages", "status")
+
+    listed = command("dead-letters", "list", "--error", "%", "--limit", "2")
+    assert listed.splitlines()[1].split()[:3] == [bus.topic, "billing", "bad1"]
+    assert ("KeyError" in listed, "\x1b" in listed, "There are more" in listed) == (
+        True,
+        False,
+        True,
+    )
+    assert as_json("dead-letters", "list", "--error", "_") == []
+    assert as_json("dead-letters", "show", "bad1")[0]["body_base64"] == "/w=="
+    assert "in handler" in command("dead-letters", "show", "bad1")
+
+    command("dead-letters", "retry", code=2)
+    assert "'absent'" in command("dead-letters", "drop", "bad1", "absent", code=1)
+    command("dead-letters", "drop", "--all", input="n\n", code=1)
+    assert as_json("dead-letters", "drop", "bad1") == {"dropped": 1}
+    assert as_json("dead-letters", "retry", "bad2") == {"retried": 1}
+    bus.send("bad1")
+    bus.consumer().drain()
+    assert (sorted(bus.effects), [x.message_id for x in bus.letters]) == (
+        ["bad2", "good", "waiting"],
+        ["bad3"],
+    )
+
+    command("messages", "forget", "absent", code=1)
+    command("messages", "forget", "billing", input="n\n", code=1)
+    command("messages", "forget", "billing", "--yes")
+    assert [bus.count(table) for table in ("readers", "groups", "inbox", "dead_letters")] == [
+        0,
+        0,
+        0,
+        1,
+    ]
+
+
+@pytest.mark.timeout(200)
+def test_the_demo(command):
+    rows = [line.replace("│", " ").split() for line in command("demo", "messages").splitlines()]
+    assert ["at-most-once", "4", "98", "2", "0"] in rows
+    assert ["at-least-once", "4", "102", "0", "2"] in rows
+    assert ["effectively-once", "4", "100", "0", "0"] in rows

@@ -18,6 +18,7 @@ from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.records import Command, records_of
 from onceward.keys.statements import KEYS
+from onceward.messaging import Consumer, Producer
 from onceward.storage import schema, sweep
 from onceward.storage.sql import Use
 from onceward.storage.urls import open_store
@@ -98,7 +99,8 @@ def test_an_upgrade_keeps_the_keys_and_needs_no_migration_until_new_tables_are_u
 
     pay(sql_store)
     with engine.begin() as db:  # as the first release left it
-        db.execute(sa.text("DROP TABLE onceward_locks, onceward_counters, onceward_stock_entries"))
+        later = {*sa.inspect(db).get_table_names()} - {"onceward_keys", "onceward_version"}
+        db.execute(sa.text(f"DROP TABLE {', '.join(later)}"))
         db.execute(sa.text("UPDATE onceward_version SET version_num = '0001'"))
         db.execute(sa.text(f"CREATE ROLE {role} LOGIN; REVOKE CREATE ON SCHEMA public FROM PUBLIC"))
         db.execute(sa.text(f"GRANT ALL ON onceward_keys, onceward_version TO {role}"))
@@ -205,3 +207,15 @@ def test_blocking_calls_through_an_async_driver_sweep_too(new_store):
             return "old" not in db.scalars(sa.select(KEYS.c.key)).all()
 
     assert until(swept)
+
+
+def test_the_second_releases_tables_gain_those_of_messages(sql_store, engine):
+    first = Sequence(engine, "n").next()
+    with engine.begin() as db:
+        for table in schema._TABLES[schema.MESSAGES]:
+            db.execute(sa.text(f"DROP TABLE {table}"))
+        db.execute(sa.text("UPDATE onceward_version SET version_num = '0002'"))
+    with Producer(sql_store) as producer:
+        producer.send("t", 1, id="A")
+    Consumer(sql_store, "t", lambda db, message: write(db, message.id), group="g").drain()
+    assert (entries(engine), Sequence(engine, "n").next()) == (["A"], first + 1)

@@ -7,6 +7,9 @@ from decimal import Decimal
 from onceward import idempotent
 from onceward.coordination import Lock, Sequence, Stock
 from onceward.http.asgi import IdempotencyMiddleware
+from onceward.messaging import Consumer, Message, Outputs, Relay
+from onceward.messaging.brokers.base import Delivery, Tenure
+from onceward.messaging.outbox import readers
 from tests.support.web import client_of, keyed, replayed
 
 FORMAT_1 = {
@@ -66,3 +69,21 @@ async def test_records_of_format_1_are_replayed(new_store, server):
     assert function(store, None) == Receipt(uuid.UUID(int=7), Decimal("9.90"))
     response = await request(store, None)
     assert (response.status_code, response.text, replayed(response)) == (201, "paid", True)
+
+
+def test_messages_keep_their_digests():
+    consumer = Consumer("sqlite:///unused.db", "payments", lambda db, message: 0, group="billing")
+    delivery = Delivery(Message("payments", "7c1d", b""), None, Tenure(None), None)
+    assert [
+        consumer._group.job(delivery).id.hex(),
+        readers.id_of(readers.Kind.GROUP, "billing", "payments").hex(),
+        readers.id_of(
+            readers.Kind.RELAY, Relay("sqlite:///unused.db", "kafka://127.0.0.1").name, "t"
+        ).hex(),
+        Outputs("billing", delivery.message).send("t", 1),
+    ] == [
+        "9f3124cb650967029b30ce18b2df875a",
+        "2228999ad29e63e011d57626703f3f30",
+        "b4d25377981e8dbf3a21d9c576f0ee49",
+        "a7949070-beb5-b505-526f-00451a8cd9f9",
+    ]

@@ -16,7 +16,7 @@ from onceward.messaging import Consumer
 from tests.support import stores
 from tests.support.servers import Postgres, Redis
 
-ROUNDS = 2
+ROUNDS = 5
 MESSAGES = 5000
 INSERT = stores.LEDGER.insert()
 

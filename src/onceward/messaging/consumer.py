@@ -30,7 +30,7 @@ from onceward.storage.urls import VARIABLE, StoreLike
 
 RETENTION = 7 * DAY
 # PostgreSQL slows down for everyone once a transaction has more than 64 savepoints that wrote.
-_BATCH, _LARGEST_BATCH = 60, 500
+_BATCH, _LARGEST_BATCH = 64, 500
 
 
 class ConsumerOptions(TypedDict, total=False):
@@ -53,7 +53,7 @@ class ConsumerOptions(TypedDict, total=False):
     retention: Duration
     """How long a stream or the outbox keeps a message, and half as long as the inbox: 7 days."""
     batch: int
-    """The most messages in one transaction: 60."""
+    """The most messages in one transaction: 64."""
     options: Mapping[str, Any] | None
     """Settings for librdkafka or pika."""
 

@@ -2,9 +2,20 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-from sqlalchemy import ARRAY, Column, ColumnElement, Connection, any_, bindparam
+from sqlalchemy import (
+    ARRAY,
+    Column,
+    ColumnElement,
+    Connection,
+    CursorResult,
+    String,
+    any_,
+    bindparam,
+    cast,
+    false,
+)
 
 from onceward.errors import ConfigurationError
 from onceward.flow import Flow
@@ -27,7 +38,6 @@ _SETTINGS = {
 _OUR_SETTINGS = "SELECT " + ", ".join(
     f"set_config('{k}', '{v}', true)" for k, v in _SETTINGS.items()
 )
-_NO_FLUSH = ", set_config('synchronous_commit', 'off', true)"
 
 
 class Database:
@@ -91,37 +101,39 @@ def take_turn(connection: Connection) -> None:
 
 
 @contextlib.contextmanager
-def transaction(connection: Connection, *, is_durable: bool = True) -> Iterator[None]:
+def transaction(connection: Connection) -> Iterator[None]:
     take_turn(connection)
     family = dialects.family(connection.dialect)
     if family == "mysql":  # whose gap locks would wait for senders' open transactions
         connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
     with dialects.short_transaction(connection):
         if family == "postgresql":
-            connection.exec_driver_sql(_OUR_SETTINGS + ("" if is_durable else _NO_FLUSH))
+            connection.exec_driver_sql(_OUR_SETTINGS)
         yield
 
 
-@contextlib.contextmanager
-def by_index(connection: Connection) -> Iterator[None]:
-    """For our statements in a handler's transaction."""
-    if is_postgresql := connection.dialect.name == "postgresql":
-        connection.exec_driver_sql("SET LOCAL enable_seqscan = off")
-    yield
-    if is_postgresql:
-        connection.exec_driver_sql("SET LOCAL enable_seqscan TO DEFAULT")
+class Among:
+    """A statement on the rows whose `column` is one of some numbers or digests."""
 
-
-class Among(Generic[T]):
-    """A statement on the rows whose `column` is in the list `p_among`, which is not empty."""
-
-    def __init__(self, column: Column[Any], make: Callable[[ColumnElement[bool]], T]) -> None:
+    def __init__(self, column: Column[Any], make: Callable[[ColumnElement[bool]], Any]) -> None:
         self._listed = make(column.in_(bindparam("p_among", expanding=True)))
-        # One text for any length, which the driver can prepare.
-        self._array = make(column == any_(bindparam("p_among", type_=ARRAY(column.type))))
+        self._array = make(column == any_(array_of(column)))
+        self._none = make(false())  # see blob_in
 
-    def __call__(self, connection: Connection) -> T:
-        return self._array if connection.dialect.name == "postgresql" else self._listed
+    def __call__(self, db: Connection, keys: Sequence[Any], **given: Any) -> CursorResult[Any]:
+        if db.dialect.name == "postgresql":
+            return db.execute(self._array, given | as_array(keys))
+        return db.execute(self._listed if keys else self._none, given | {"p_among": keys})
+
+
+def array_of(column: Column[Any]) -> ColumnElement[Any]:
+    """For PostgreSQL. As a literal, it is quick to send, and gets a plan for today's table."""
+    return cast(bindparam("p_among", type_=String, literal_execute=True), ARRAY(column.type))
+
+
+def as_array(keys: Sequence[bytes] | Sequence[int]) -> dict[str, str]:
+    items = (rf"\\x{key.hex()}" if isinstance(key, bytes) else f"{key:d}" for key in keys)
+    return {"p_among": f"{{{','.join(items)}}}"}
 
 
 def by_key(statement: Any) -> Any:

@@ -137,12 +137,11 @@ def decode(
 ) -> tuple[Message, str | None]:
     """A message from a broker's fields, and why it is unreadable if so. Nothing is dropped."""
     fault, fields = None, headers or {}
-    if isinstance(fields, str | bytes):
+    if isinstance(fields, (str, bytes)):
         try:
             fields = msgspec.json.decode(fields, type=dict[str, Any] | None) or {}
         except (ValueError, msgspec.DecodeError, RecursionError):
             fault, fields = "its headers are not a JSON object", {f"{OUR_HEADERS}headers": headers}
-    assert isinstance(fields, Mapping)
     texts = {header_text(name): header_text(value) for name, value in fields.items()}
     if isinstance(id_, bytes) and isinstance(id_ := key_from(id_), bytes):
         fault, id_ = "its id is not UTF-8", header_text(id_)

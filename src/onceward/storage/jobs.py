@@ -102,7 +102,9 @@ def finished(job: Job[Any], timeout: float) -> Step:
 
 
 def _wait(job: Future[Any], timeout: float) -> bool:
-    return bool(concurrent.futures.wait([job], max(timeout, 0)).done)
+    with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
+        job.exception(max(timeout, 0))
+    return job.done()
 
 
 async def _await(job: Job[Any], timeout: float) -> bool:

@@ -46,7 +46,6 @@ _TABLES = {
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
 _VERSION = Table("onceward_version", MetaData(), Column("version_num", String(32)))
-_SEARCH_PATH = select(func.current_setting("search_path"))
 _POSTGRESQL_LOCK = int.from_bytes(b"onceward")
 _MYSQL_LOCK = "CONCAT('onceward:', CRC32(COALESCE(DATABASE(), '')))"
 
@@ -98,15 +97,19 @@ def forget(dialect: Dialect) -> None:
 def restorer(connection: Connection) -> Callable[[], None]:
     """A handler may turn to its tenant's schema, but our rows stay where they were claimed."""
     translation = connection.get_execution_options().get("schema_translate_map")
-    path = connection.scalar(_SEARCH_PATH) if connection.dialect.name == "postgresql" else None
+    path = _search_path(connection)
 
     def restore() -> None:
         connection.execution_options(schema_translate_map=translation)
-        if path is not None:
-            back = select(func.set_config("search_path", path, False))
-            connection.execute(back.where(func.current_setting("search_path") != path))
+        if _search_path(connection) != path:
+            connection.execute(select(func.set_config("search_path", path, False)))
 
     return restore
+
+
+def _search_path(connection: Connection) -> str | None:
+    is_postgresql = connection.dialect.name == "postgresql"
+    return connection.exec_driver_sql("SHOW search_path").scalar() if is_postgresql else None
 
 
 def _revision(connection: Connection) -> str:

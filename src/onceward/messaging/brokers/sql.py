@@ -1,9 +1,8 @@
 """The outbox itself as a broker."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from sqlalchemy import Connection, String, bindparam, exists, or_, select
+from sqlalchemy import Connection, String, Update, bindparam, exists, or_, select
 
 from onceward.flow import run
 from onceward.messaging.brokers.base import Broker, Publisher, Source, Terms, Verdict
@@ -117,10 +116,10 @@ class _Source(LeasedSource):
             return None
         may_be_left = position > after or not terms.ordered
         if may_be_left and (left := db.scalars(_FIND_LEFT[terms.ordered], given).all()):
-            db.execute(_ADOPT(db), self._given | {"p_among": left})
+            _ADOPT(db, left, **self._given)
             rows = log.read_at(db, terms.topic, left)
             if deleted := list(set(left) - {row.position for row in rows}):  # by hand
-                db.execute(_REMOVE(db), given | {"p_among": deleted})
+                _REMOVE(db, deleted, **self._given)
             return rows
         if rows := log.read(db, terms.topic, position, most):
             span = {"p_topic": terms.topic, "p_first": rows[0][0], "p_position": rows[-1][0]}
@@ -135,25 +134,27 @@ class _Source(LeasedSource):
         )
 
     def _lead(self) -> bool:
-        if self._write(lambda _: _LEAD):
+        if self._write(_LEAD):
             return True
         self._has_work(True, 0)  # raises if the group was forgotten, so that it registers anew
         return False
 
     def _keep(self, places: Sequence[int]) -> bool:
-        return not places or self._write(_KEEP, p_among=places) == len(places)
+        return not places or self._write(_KEEP, places) == len(places)
 
     def _remove(self, places: Sequence[int]) -> int:
-        return self._write(_REMOVE, p_among=places)
+        return self._write(_REMOVE, places)
 
     def _release(self) -> None:
-        self._write(lambda _: _RESIGN if self.terms.ordered else _GIVE_BACK)
+        self._write(_RESIGN if self.terms.ordered else _GIVE_BACK)
 
     def _sweep(self) -> bool:
         return run(self._database.call(readers.sweep, self.terms.topic))
 
-    def _write(self, statement: Any, **more: Any) -> int:
+    def _write(self, statement: Update | Among, places: Sequence[int] = ()) -> int:
         def execute(db: Connection) -> int:
-            return db.execute(statement(db), self._given | more).rowcount
+            if isinstance(statement, Among):
+                return statement(db, places, **self._given).rowcount
+            return db.execute(statement, self._given).rowcount
 
         return run(self._database.write(execute))

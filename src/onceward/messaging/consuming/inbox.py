@@ -9,16 +9,28 @@ import enum
 import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from sqlalchemy import ARRAY, BigInteger, Connection, bindparam, exc, func, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    and_,
+    any_,
+    bindparam,
+    exc,
+    exists,
+    func,
+    literal_column,
+    select,
+    true,
+)
 
 from onceward.messaging import letters
 from onceward.messaging.consuming.group import Group, Job
-from onceward.messaging.database import Among, by_key, transaction
+from onceward.messaging.database import Among, array_of, as_array, by_key, transaction
 from onceward.messaging.tables import INBOX, AnyRow
 from onceward.storage import dialects
-from onceward.storage.dialects import BLOB, clock
+from onceward.storage.dialects import clock
 
 # Another consumer's mark that is younger than this is about to be followed by its lock.
 _GRACE = 0.5
@@ -73,23 +85,35 @@ _SET = Among(_c.id, lambda rows: by_key(INBOX.update().where(rows)))
 _MARK = Among(_c.id, lambda rows: by_key(INBOX.update().where(rows)).values(marked_at=clock()))
 _INSERT = INBOX.insert().values(marked_at=clock())
 _GIVEN = ("group_id", "state", "token", "runs", "suspect", "expires")
-_INSERT_ARRAY = INBOX.insert().from_select(
-    ["id", "marked_at", *_GIVEN],
-    select(
-        func.unnest(bindparam("p_among", type_=ARRAY(BLOB))),
-        clock(),
-        *(bindparam(f"p_{name}", type_=_c[name].type) for name in _GIVEN),
-    ),
+# PostgreSQL's two usual statements look each id up by itself, as a list would have it scan a
+# table of up to ten thousand rows.
+_EACH = func.unnest(array_of(_c.id)).table_valued("id").render_derived()
+_PLACE: ColumnElement[object] = literal_column("ctid")
+_ITS_PLACE = select(_PLACE).select_from(INBOX).where(_c.id == _EACH.c.id).correlate(_EACH)
+_INSERT_IF_ALL_NEW = (
+    INBOX.insert()
+    .from_select(
+        ["id", "marked_at", *_GIVEN],
+        select(
+            func.unnest(array_of(_c.id)),
+            clock(),
+            *(bindparam(f"p_{name}", type_=_c[name].type) for name in _GIVEN),
+        ).where(
+            ~exists().select_from(_EACH).where(_ITS_PLACE.scalar_subquery().is_not(None)),
+            # A mark need only outlive this process.
+            func.set_config("synchronous_commit", "off", true()) == "off",
+        ),
+    )
+    .execution_options(preserve_rowcount=True)
 )
-_UNSETTLED = select(_c.id).where(_c.state != State.DONE.value, _c.state != State.DEAD.value)
-_FREE = Among(_c.id, lambda rows: by_key(_UNSETTLED.where(rows)).with_for_update(skip_locked=True))
-_CLAIM = Among(
+_UNSEEN = (None, State.OPEN, "", 0, False, False)
+_IS_UNSETTLED = and_(_c.state != State.DONE.value, _c.state != State.DEAD.value)
+_ITS_LOCK = _ITS_PLACE.where(_IS_UNSETTLED).with_for_update(skip_locked=True).scalar_subquery()
+_LOCKED_PLACES = func.array(select(_ITS_LOCK).select_from(_EACH).scalar_subquery())
+_CLAIM_AT_ONCE = INBOX.update().where(any_(_LOCKED_PLACES) == _PLACE)
+_FREE = Among(
     _c.id,
-    lambda rows: (
-        INBOX.update()
-        .where(_c.id.in_(_UNSETTLED.where(rows).with_for_update(skip_locked=True).correlate(None)))
-        .values(state=State.DONE.value, token=bindparam("p_token"))
-    ),
+    lambda rows: by_key(select(_c.id).where(rows, _IS_UNSETTLED)).with_for_update(skip_locked=True),
 )
 _EXPIRED = select(_c.id).where(
     _c.group_id == bindparam("p_group"), _c.expires < bindparam("p_now", type_=BigInteger)
@@ -105,16 +129,35 @@ class Inbox:
         self.expires = 0
 
     def announce(self, db: Connection, jobs: Sequence[Job]) -> Plan:
+        """Decide which of these run now, and mark them."""
         while True:
             try:
-                with transaction(db, is_durable=False):  # it need only outlive this process
-                    rows = _rows(db, _READ, [job.id for job in jobs])
-                    unsettled = [id_ for id_, row in rows.items() if row.state not in _SETTLED]
-                    rows |= (locked := _rows(db, _LOCK, unsettled))
-                    return self._mark(db, self._plan(jobs, rows, {*unsettled} - {*locked}), rows)
+                return self._announce_new(db, jobs) or self._announce_any(db, jobs)
             except exc.IntegrityError as error:  # another consumer has a duplicate
                 if dialects.fault_of(error) is not dialects.Fault.DUPLICATE:
                     raise
+
+    def _announce_new(self, db: Connection, jobs: Sequence[Job]) -> Plan | None:
+        """The usual case, as one statement on PostgreSQL."""
+        if db.dialect.name != "postgresql":
+            return None
+        plan = self._plan(jobs, {}, ())
+        mark = {f"p_{name}": value for name, value in self._mark_for(plan).items()}
+        ids = as_array([attempt.job.id for attempt in plan.attempts])
+        return plan if db.execute(_INSERT_IF_ALL_NEW, mark | ids).rowcount else None
+
+    def _announce_any(self, db: Connection, jobs: Sequence[Job]) -> Plan:
+        with transaction(db):
+            rows = _rows(db, _READ, [job.id for job in jobs])
+            unsettled = [id_ for id_, row in rows.items() if row.state not in _SETTLED]
+            rows |= (locked := _rows(db, _LOCK, unsettled))
+            plan = self._plan(jobs, rows, {*unsettled} - {*locked})
+            ids = [attempt.job.id for attempt in plan.attempts]
+            if new := [{"id": id_} | self._mark_for(plan) for id_ in ids if id_ not in rows]:
+                db.execute(_INSERT, new)
+            if known := [id_ for id_ in ids if id_ in rows]:
+                _MARK(db, known, **self._mark_for(plan))
+            return plan
 
     def _plan(
         self, jobs: Sequence[Job], rows: dict[bytes, AnyRow], taken: Collection[bytes]
@@ -122,14 +165,7 @@ class Inbox:
         plan, is_full = Plan(), False
         keys: set[object] = set()
         for job in jobs:
-            _, state, token, runs, is_suspect, is_fresh = rows.get(job.id) or (
-                None,
-                "",
-                "",
-                0,
-                0,
-                0,
-            )
+            _, state, token, runs, is_suspect, is_fresh = rows.get(job.id, _UNSEEN)
             is_left = state in _MARKS and token != self._token
             if state in _SETTLED:
                 (plan.done if state == State.DONE else plan.dead).append(job)
@@ -149,38 +185,23 @@ class Inbox:
                     plan.attempts.append(attempt)
         return plan
 
-    def _mark(self, db: Connection, plan: Plan, rows: Collection[bytes]) -> Plan:
-        if not plan.attempts:
-            return plan
-        first, ids = plan.attempts[0], [attempt.job.id for attempt in plan.attempts]
-        mark = {
+    def _mark_for(self, plan: Plan) -> dict[str, object]:
+        return {
             "group_id": self._group.id,
-            "state": (State.ALONE if len(ids) == 1 else State.BATCHED).value,
+            "state": (State.ALONE if len(plan.attempts) == 1 else State.BATCHED).value,
             "token": self._token,
-            "runs": first.runs,
-            "suspect": first.is_suspect,
+            "runs": plan.attempts[0].runs,
+            "suspect": plan.attempts[0].is_suspect,
             "expires": self.expires,
         }
-        new, known = [id_ for id_ in ids if id_ not in rows], [id_ for id_ in ids if id_ in rows]
-        if new and db.dialect.name == "postgresql":
-            db.execute(_INSERT_ARRAY, {"p_among": new} | {f"p_{k}": v for k, v in mark.items()})
-        elif new:
-            db.execute(_INSERT, [{"id": id_, **mark} for id_ in new])
-        if known:
-            db.execute(_MARK(db), {"p_among": known, **mark})
-        return plan
 
     def claim(self, db: Connection, attempts: Sequence[Attempt]) -> bool:
         """In the handlers' transaction, which must be rolled back if this is False."""
-        given = {"p_among": [attempt.job.id for attempt in attempts]}
-        if dialects.family(db.dialect) != "mysql":
-            return db.execute(_CLAIM(db), given | {"p_token": self._token}).rowcount == len(
-                attempts
-            )
-        if len(db.execute(_FREE(db), given).all()) < len(attempts):
-            return False
-        db.execute(_SET(db), given | {"state": State.DONE.value, "token": self._token})
-        return True
+        ids = [attempt.job.id for attempt in attempts]
+        done = {"state": State.DONE.value, "token": self._token}
+        if db.dialect.name == "postgresql":
+            return db.execute(_CLAIM_AT_ONCE, done | as_array(ids)).rowcount == len(ids)
+        return len(_FREE(db, ids).all()) == len(ids) and bool(_SET(db, ids, **done).rowcount)
 
     def record_later(self, db: Connection, attempts: Sequence[Attempt]) -> set[bytes]:
         """In a transaction of its own. Returns the rows that are locked, to be tried again."""
@@ -202,7 +223,7 @@ class Inbox:
     def record(self, db: Connection, attempts: Iterable[Attempt]) -> None:
         """On rows that this transaction has locked."""
         for values, alike in itertools.groupby(attempts, _row_after):
-            db.execute(_SET(db), values | {"p_among": [self._bury(db, each) for each in alike]})
+            _SET(db, [self._bury(db, each) for each in alike], **values)
 
     def _bury(self, db: Connection, attempt: Attempt) -> bytes:
         if attempt.ending is Ending.DEAD:
@@ -220,5 +241,5 @@ def _row_after(attempt: Attempt) -> dict[str, object]:
     return {"state": State.OPEN.value}
 
 
-def _rows(db: Connection, statement: Among[Any], ids: Sequence[bytes]) -> dict[bytes, AnyRow]:
-    return {row.id: row for row in db.execute(statement(db), {"p_among": ids})} if ids else {}
+def _rows(db: Connection, statement: Among, ids: Sequence[bytes]) -> dict[bytes, AnyRow]:
+    return {row.id: row for row in statement(db, ids)} if ids else {}

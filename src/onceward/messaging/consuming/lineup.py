@@ -10,6 +10,8 @@ from onceward.messaging.consuming.handoff import Handoff
 
 # A batch holds its row locks to its end, so it takes no new message after this long.
 LONGEST_BATCH = 0.1
+# They share one commit of their marks.
+_BATCHES_AT_ONCE = 4
 _WORK_AHEAD, _MOST_AHEAD = 0.25, 500
 
 
@@ -34,7 +36,8 @@ class Lineup:
         """In order of arrival, leaving out each key that has a job in wait."""
         for delivery in self._handoff.take_arrivals():
             self._waiting[self._group.job(delivery)] = None
-        most = min(self._group.batch, self._within(LONGEST_BATCH))
+        size = self._group.batch
+        most = min(size * _BATCHES_AT_ONCE if size > 1 else 1, self._within(LONGEST_BATCH))
         now, held_back, self.next_due = time.monotonic(), 0, math.inf
         chosen: dict[bytes, Job] = {}
         ids: set[bytes] = set()

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from sqlalchemy import Connection, exc
 from sqlalchemy.orm import Session
@@ -10,12 +9,12 @@ from sqlalchemy.orm import Session
 from onceward.errors import TransactionMisuse
 from onceward.flow import Flow, Step
 from onceward.functions import refuse_coroutine
-from onceward.keys.fence import Fence
 from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.inbox import Attempt, Inbox
+from onceward.messaging.consuming.loans import Loan
 from onceward.messaging.consuming.savepoints import Savepoint
-from onceward.messaging.database import by_index, take_turn
-from onceward.storage import dialects, engines, jobs, schema
+from onceward.messaging.database import take_turn
+from onceward.storage import dialects, jobs, schema
 from onceward.storage.base import TIMEOUT
 from onceward.storage.db import step_on
 from onceward.storage.makers import Maker
@@ -67,7 +66,7 @@ class InTransaction(Bare):
         super().__init__(group)
         self._store, self._make, self._inbox = store, make, inbox
         self._savepoint: Savepoint | None = None
-        self._db: Any = None
+        self._loan: Loan | None = None
         self._while_open = contextlib.ExitStack()
 
     def open(self, attempts: Sequence[Attempt]) -> Flow[bool]:
@@ -80,8 +79,8 @@ class InTransaction(Bare):
                 )
             take_turn(connection)
             self._connection, self._restore = connection, schema.restorer(connection)
-            with by_index(connection):
-                return self._inbox.claim(connection, attempts)
+            self._moving = self._step(self._move)
+            return self._inbox.claim(connection, attempts)
 
         self._line = yield from self._store.line(Use.TRANSACTIONS, schema.MESSAGES)
         self._while_open.enter_context(holding_write_lock(self._store.file))
@@ -89,35 +88,33 @@ class InTransaction(Bare):
 
     def handle(self, job: Job) -> Flow[Exception | None]:
         handler, connection = self._group.handler, self._connection
-        db = self._db = self._db or self._new_db()
-        session: Any = getattr(db, "sync_session", db)
-        fence = Fence("the handler", session, connection)
-        result: object = None
+        loan = self._loan = self._loan or Loan(self._make, connection)
         try:
             if not self._savepoint:
                 yield self._step(self._save)
-            fence.put_up()
-            try:
-                result = yield Step(handler, handler, (db, job.message))
-            finally:
-                fence.take_down()
-            fence.check()
-            yield self._step(self._keep, session)
+            result = yield Step(handler, handler, (loan.db, job.message))
+            loan.fence.check()
+            if not loan.is_like_new:
+                self._loan = None
+                yield self._step(_flush_and_close, loan.end())
+            yield self._moving
         except Exception as error:
+            self._loan = None
             try:
-                yield self._step(self._undo, session)
+                yield self._step(self._undo, loan.end())
             except Exception as failure:
-                raise Spoilt(error, is_cut=connection.invalidated and not fence.breach) from failure
+                is_cut = connection.invalidated and not loan.fence.breach
+                raise Spoilt(error, is_cut=is_cut) from failure
             return error
-        finally:
-            fence.remove()
         refuse_coroutine(handler, result)
         return None
 
     def commit(self, unfinished: Sequence[Attempt]) -> Flow[None]:
+        session = self._loan and self._loan.end()
+
         def finish(connection: Connection) -> None:
-            if self._db:
-                getattr(self._db, "sync_session", self._db).close()
+            if session:
+                session.close()
             self._restore()
             self._inbox.record(connection, unfinished)
             self._line.finish()
@@ -132,6 +129,8 @@ class InTransaction(Bare):
             raise Spoilt(error, is_cut=False) from None
 
     def close(self) -> Flow[None]:
+        if self._loan:
+            self._loan.end()
         self._while_open.close()
         if not (yield jobs.finished(self._line.close(), TIMEOUT)):
             self._line.give_up()
@@ -139,51 +138,20 @@ class InTransaction(Bare):
     def _step(self, work: Callable[..., None], *args: object) -> Step:
         return step_on(self._connection.engine, work, *args)
 
-    def _new_db(self) -> Any:
-        db: Any = self._make(join_transaction_mode="rollback_only", close_resets_only=False)
-        session: Session = getattr(db, "sync_session", db)
-        connection, usual = self._connection, session.get_bind
-        session.bind = connection
-        if "binds" not in self._make.kw and usual.__func__ is Session.get_bind:  # type: ignore[attr-defined]
-            return db
-
-        def get_bind(*args: Any, **options: Any) -> Any:
-            bind = usual(*args, **options)
-            is_ours = bind.engine.pool is connection.engine.pool
-            is_outside = bind.get_execution_options().get(engines.OUTSIDE)
-            return connection if is_ours and not is_outside else bind
-
-        session.get_bind = get_bind  # type: ignore[method-assign]
-        return db
-
     def _save(self) -> None:
         self._savepoint = Savepoint(self._connection)
 
-    def _keep(self, session: Session) -> None:
+    def _move(self) -> None:
         assert self._savepoint
-        if not _is_like_new(session):
-            session.commit()  # which flushes and runs its hooks, and leaves our transaction open
-            session.close()
-            self._db = None
         self._savepoint.move()
 
     def _undo(self, session: Session) -> None:
-        savepoint, self._savepoint, self._db = self._savepoint, None, None
+        savepoint, self._savepoint = self._savepoint, None
         assert savepoint
         session.close()
         savepoint.undo()
 
 
-def _is_like_new(session: Session) -> bool:
-    """Then it serves the next message too: making one costs as much as a small handler."""
-    hooks = session.dispatch
-    return session.is_active and not (
-        session.identity_map
-        or session.new
-        or session.info
-        or session.in_nested_transaction()
-        or hooks.after_begin
-        or hooks.before_commit
-        or hooks.after_commit
-        or hooks.after_transaction_end
-    )
+def _flush_and_close(session: Session) -> None:
+    session.commit()  # which also runs its hooks, and leaves our transaction open
+    session.close()

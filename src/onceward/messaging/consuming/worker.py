@@ -12,7 +12,7 @@ from onceward.messaging import letters
 from onceward.messaging.brokers.base import Delivery, Tenure
 from onceward.messaging.consuming import upkeep
 from onceward.messaging.consuming.batch import Batch, log_failure
-from onceward.messaging.consuming.group import Group, Job
+from onceward.messaging.consuming.group import Group, Job, Promise
 from onceward.messaging.consuming.handoff import Handoff
 from onceward.messaging.consuming.inbox import Attempt, Ending, Inbox
 from onceward.messaging.consuming.lineup import Lineup
@@ -162,27 +162,38 @@ class AckingLast(Worker):
         if first.job.fault or first.runs >= self.group.attempts:
             first.ending, first.error = Ending.DEAD, first.job.fault or _KILLED
             return log_failure(self.group, first.job, first.error, "it is a dead letter")
-        return (yield from self._run(plan.attempts))
+        finished: list[Job] = []
+        try:
+            for start in range(0, len(plan.attempts), size := self.group.batch):
+                if len(finished) == start and not self.is_stopping():
+                    yield from self._run(plan.attempts[start : start + size], finished)
+        finally:
+            self._note_overdue(finished)
+            yield from self._finish(finished)
+        return (yield from self._record_or_excuse(plan.attempts))
 
-    def _run(self, attempts: Sequence[Attempt]) -> Flow[None]:
-        stage = self._stage(self._inbox)
-        batch = Batch(self.group, attempts, stage)
+    def _run(self, attempts: Sequence[Attempt], finished: list[Job]) -> Flow[None]:
+        batch = Batch(self.group, attempts, self._stage(self._inbox))
         try:
             yield from batch.run(self.is_stopping)
         finally:
+            finished += batch.finished
             if batch.is_recorded:
                 self._forget([attempt.job.id for attempt in attempts])
             if batch.runs:
                 self.lineup.note_pace(batch.runs, batch.seconds)
-            if not (stage.is_atomic or self.group.has_outputs):
-                self._overdue |= {j.id: None for j in batch.finished if j.delivery.tenure.is_over}
-            while len(self._overdue) > _MOST_REMEMBERED:
-                del self._overdue[next(iter(self._overdue))]
-            yield from self._finish(batch.finished)
+
+    def _note_overdue(self, finished: Sequence[Job]) -> None:
+        if self.group.promise is Promise.AT_LEAST_ONCE and not self.group.has_outputs:
+            self._overdue |= {job.id: None for job in finished if job.delivery.tenure.is_over}
+        while len(self._overdue) > _MOST_REMEMBERED:
+            del self._overdue[next(iter(self._overdue))]
+
+    def _record_or_excuse(self, attempts: Sequence[Attempt]) -> Flow[None]:
         try:
             yield from self._record()
         except StoreUnavailable:
-            for attempt in () if stage.is_atomic else attempts:
+            for attempt in () if self.group.promise is Promise.EFFECTIVELY_ONCE else attempts:
                 if attempt.ending in (Ending.FAILED, Ending.DEAD):  # of this outage, most likely
                     attempt.ending = Ending.NOT_RUN
             raise

@@ -40,13 +40,13 @@ def read(connection: Connection, topic: str, after: int, most: int) -> Sequence[
     head = connection.execute(_HEAD, given).scalar_one()
     if head - after < most and (numbers := connection.scalars(_UNPLACED, given).all()):
         shift = head + 1 - numbers[0]
-        connection.execute(_PLACE(connection), {"p_among": numbers, "p_shift": shift})
+        _PLACE(connection, numbers, p_shift=shift)
         connection.execute(_MOVE_HEAD, {"p_topic": topic, "p_head": numbers[-1] + shift})
     return connection.execute(_AFTER, given).all()
 
 
 def read_at(connection: Connection, topic: str, positions: Sequence[int]) -> Sequence[AnyRow]:
-    return connection.execute(_AT(connection), {"p_topic": topic, "p_among": positions}).all()
+    return _AT(connection, positions, p_topic=topic).all()
 
 
 def message_of(topic: str, row: AnyRow) -> tuple[Message, str | None]:

@@ -42,7 +42,7 @@ class Offer:
 def waiting(db: Connection, readers: Sequence[bytes], owner: str | None) -> Sequence[str]:
     """The topics that have a backlog; with an `owner`, only those that no other relay is at."""
     query = _OURS if owner else _WAITING
-    return db.scalars(query(db), {"p_among": readers, "p_owner": owner}).all() if readers else []
+    return query(db, readers, p_owner=owner).scalars().all()
 
 
 def take(db: Connection, reader: bytes, topic: str, owner: str, retention: float) -> Offer | None:

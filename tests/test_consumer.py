@@ -15,6 +15,7 @@ import onceward
 from onceward import ConfigurationError, aio
 from onceward.messaging import Consumer, Processor, Producer, Relay, send
 from onceward.messaging.consuming import batch
+from onceward.messaging.consuming.inbox import Inbox
 from tests.support import stores
 from tests.support.bus import on, record
 from tests.support.waiting import PATIENCE, auntil, until
@@ -417,3 +418,28 @@ def test_an_engine_that_commits_each_statement_is_refused(bus):
     with pytest.raises(onceward.TransactionMisuse, match="AUTOCOMMIT"):
         bus.consumer(store=bus.engine.execution_options(isolation_level="AUTOCOMMIT")).drain()
     assert bus.effects == []
+
+
+@ON_SQL
+@pytest.mark.parametrize("grace", [True, False])
+def test_a_rival_between_mark_and_claim_neither_doubles_nor_buries(bus, grace, monkeypatch):
+    announce, verdicts = Inbox.announce, []
+
+    def announce_and_stall(inbox, db, jobs):
+        plan = announce(inbox, db, jobs)
+        monkeypatch.undo()
+        if not grace:
+            db.execute(sa.text("UPDATE onceward_inbox SET marked_at = '2001-01-01 00:00:00'"))
+        rival = Inbox(inbox._group, "rival")
+        verdicts.append(theirs := rival.announce(db, jobs))
+        with bus.engine.begin() as other:
+            if theirs.attempts and rival.claim(other, theirs.attempts):
+                stores.write(other, "the rival's")
+        return plan
+
+    monkeypatch.setattr(Inbox, "announce", announce_and_stall)
+    bus.send("ours")
+    bus.consumer().drain()
+    assert (len(verdicts[0].busy), bus.effects) == (
+        (1, ["ours"]) if grace else (0, ["the rival's"])
+    )

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 import onceward
 from onceward.messaging import Producer, send
+from onceward.messaging.consuming.group import Group
 from onceward.messaging.message import LARGEST
 from tests.support import stores
 from tests.support.bus import by_key, down, on, record
@@ -115,7 +116,9 @@ def test_a_dead_letter_frees_its_key_and_can_be_retried(bus, command):
 
 @pytest.mark.parametrize("delivery", ["effectively-once", "at-least-once"])
 @pytest.mark.thorough("at-least-once-sqlite", "at-least-once-postgresql", "effectively-once-r")
-def test_a_handler_slower_than_the_lease_runs_once(delivery, bus):
+def test_a_handler_slower_than_the_lease_runs_once(delivery, bus, monkeypatch):
+    arrivals, job = [], Group.job
+    monkeypatch.setattr(Group, "job", lambda *given: arrivals.append(1) or job(*given))
     lease, runs = max(bus.short_lease, KEPT_LEASE), []
 
     def slow(*args):
@@ -132,6 +135,8 @@ def test_a_handler_slower_than_the_lease_runs_once(delivery, bus):
     for stop in stops:
         stop()
     assert runs == ["slow", "next"]
+    # Kafka may rebalance, and on SQLite the handler's write lock keeps out a renewal.
+    assert len(arrivals) == 2 or bus.kind in ("kafka", "sqlite")
 
 
 def test_two_consumers_keep_each_keys_order_through_retries_and_handovers(bus):
@@ -203,7 +208,7 @@ def test_outages_are_waited_out_and_use_up_no_attempts(bus, caplog):
     with down(broker):
         bus.send("k.1", "k.2", publish=False)
         until(lambda: "is waiting: " in caplog.text)
-    until(lambda: "it waits, and uses up no attempt" in caplog.text)
+    until(lambda: "uses up no attempt" in caplog.text)
     waited.set()
     store.come_up()
     assert (bus.until_effects(3), bus.letters) == (["k.0", "k.1", "k.2"], [])

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import signal
+import threading
 import time
 from collections import Counter
 
@@ -175,11 +176,13 @@ def test_a_full_queue_keeps_the_rest_in_the_outbox(bus, caplog):
     small = {"options": {"queue_arguments": {"x-max-length": 2, "x-overflow": "reject-publish"}}}
     bus.topic += "-small"
     bus.consumer(**small).drain()
-    bus.send(*(ids := [f"{n % 3}.{n}" for n in range(6)]), publish=False)
+    bus.send(*(ids := ["a.0", "a.1", "b.0", "c.0", "c.1", "a.2"]), publish=False)
     bus.start(bus.relay())
     until(lambda: "a queue is full" in caplog.text)
-    bus.start(bus.consumer(**small))
-    assert sorted(bus.until_effects(6)) == sorted(ids)
+    seen = []
+    bus.start(bus.consumer(seen.append, delivery="at-least-once", **small))
+    until(lambda: {message.id for message in seen} == {*ids})
+    assert len(seen) == 6
 
 
 @on("rabbitmq")
@@ -414,3 +417,61 @@ def process_and_die(url, topic, terms, when):
 
     aborted, transactions.Producer = [], Dying
     Processor(url, topic, handler, **terms).drain()
+
+
+@ON_THE_MOCK
+@on("kafka")
+def test_an_output_that_kafka_refuses_for_good_makes_its_input_a_dead_letter(bus, command):
+    def handler(out, message):
+        out.send(f"{bus.topic}-out", bytes(5000 if message.id == "k.1" else 1))
+
+    bus.send("k.0", "k.1", "k.2")
+    processor = Processor(bus.url + "?message.max.bytes=2000", bus.topic, handler, **bus.terms())
+    processor.drain()
+    assert (faults(bus), bus.letters[0].message_id) == (["Kafka refuses an output of it"], "k.1")
+    command("dead-letters", "retry", "k.1", "--store", bus.store)
+    bus.start(processor)
+    until(lambda: [letter.due_at for letter in bus.letters] == [None])
+
+
+@on("kafka")
+def test_a_consumer_with_no_room_keeps_polling(bus, caplog):
+    def handler(message):
+        runs.append(message.id)
+        time.sleep(bus.lease + 1 if len(runs) == 1 else 0)
+
+    runs, polling = [], {"max.poll.interval.ms": bus.lease * 1000}
+    bus.send(*(ids := [str(n) for n in range(20)]), key="k")
+    bus.consumer(handler, delivery="at-least-once", batch=2, options=polling).drain()
+    assert (runs, "MAX_POLL" in caplog.text) == (ids, False)
+
+
+def test_closing_in_an_outage_tries_once(monkeypatch, caplog):
+    tries, may_fail = [], threading.Event()
+
+    def connect():
+        tries.append(may_fail.wait(PATIENCE))
+        raise ConnectionError
+
+    producer = Producer("redis://127.0.0.1:1", delivery="at-most-once")
+    monkeypatch.setattr(producer._broker, "publisher", connect)
+    for n in range(2000):
+        producer.send("t", n)
+    producer._courier.get()._is_closing = True
+    may_fail.set()
+    producer.close()
+    assert (len(tries), len(caplog.records)) == (1, 2000)
+
+
+def test_a_kafka_urls_password():
+    assert open_broker("kafka://a?sasl.password=a+b%26").settings.secrets == ["a+b&"]
+    with pytest.raises(onceward.ConfigurationError, match="malformed"):
+        open_broker("kafka://me:12?secret@a")
+
+
+@on("rabbitmq")
+def test_a_quorum_queue_from_before_version_4(bus, monkeypatch, caplog):
+    bus.join("old", **(quorum := {"options": {"queue_arguments": {"x-queue-type": "quorum"}}}))
+    monkeypatch.setattr("onceward.messaging.brokers.rabbitmq.source.header_text", lambda _: "4.1")
+    bus.consumer(group="old", **quorum).drain()
+    assert "delivery-limit" in caplog.text

@@ -15,7 +15,7 @@ import onceward
 from onceward import ConfigurationError, aio
 from onceward.messaging import Consumer, Processor, Producer, Relay, send
 from onceward.messaging.consuming import batch
-from onceward.messaging.consuming.inbox import Inbox
+from onceward.messaging.consuming.inbox import Ending, Inbox
 from tests.support import stores
 from tests.support.bus import on, record
 from tests.support.waiting import PATIENCE, auntil, until
@@ -96,7 +96,7 @@ def test_waiting_messages_share_a_transaction_whose_inbox_rows_come_first(bus):
     seen = []
 
     def handler(db, message):
-        done = "SELECT count(*) FROM onceward_inbox WHERE state = 'done'"
+        done = "SELECT count(*) FROM onceward_inbox WHERE state IN ('claimed', 'done')"
         seen.append(
             (
                 *db.execute(sa.text(f"SELECT txid_current(), ({done})")).one(),
@@ -291,6 +291,10 @@ def test_a_users_sessionmaker_and_atomic_join_the_transaction(bus):
         debit(db, db.info["shop"])
         db.add(stores.Entry(entry=message.id))
         db.flush()
+        assert db.connection().scalar(sa.select(stores.LEDGER.c.id).filter_by(entry=message.id))
+        assert not bus.ask(
+            lambda other: other.scalar(stores.LEDGER.select().filter_by(entry=message.id))
+        )
         assert message.id != "0"
 
     sessions = sessionmaker(bus.engine, info={"shop": "a"}, binds={stores.Entry: bus.engine})
@@ -427,14 +431,22 @@ def test_a_rival_between_mark_and_claim_neither_doubles_nor_buries(bus, grace, m
 
     def announce_and_stall(inbox, db, jobs):
         plan = announce(inbox, db, jobs)
-        monkeypatch.undo()
+        monkeypatch.setattr(Inbox, "announce", announce)
+        db.commit()  # SQLite has one writer
         if not grace:
-            db.execute(sa.text("UPDATE onceward_inbox SET marked_at = '2001-01-01 00:00:00'"))
+            with bus.engine.begin() as other:
+                other.execute(
+                    sa.text("UPDATE onceward_inbox SET marked_at = '2001-01-01 00:00:00'")
+                )
         rival = Inbox(inbox._group, "rival")
+        rival.expires = inbox.expires
         verdicts.append(theirs := rival.announce(db, jobs))
+        db.commit()
         with bus.engine.begin() as other:
             if theirs.attempts and rival.claim(other, theirs.attempts):
                 stores.write(other, "the rival's")
+                theirs.attempts[0].ending = Ending.PASSED
+                rival.seal(other, theirs.attempts)
         return plan
 
     monkeypatch.setattr(Inbox, "announce", announce_and_stall)
@@ -443,3 +455,199 @@ def test_a_rival_between_mark_and_claim_neither_doubles_nor_buries(bus, grace, m
     assert (len(verdicts[0].busy), bus.effects) == (
         (1, ["ours"]) if grace else (0, ["the rival's"])
     )
+
+
+@on("postgresql")
+@pytest.mark.parametrize("through", ["connection", "session"])
+@pytest.mark.parametrize("fails", [True, False])
+def test_a_task_that_outlives_its_handler_cannot_write(bus, through, fails):
+    tasks, next_has_begun = [], asyncio.Event()
+
+    async def write_late(target):
+        await next_has_begun.wait()
+        await stores.write(target, "late")
+
+    async def handler(db, message):
+        if not tasks:
+            target = db if through == "session" else await db.connection()
+            tasks.append(asyncio.create_task(write_late(target)))
+            assert not fails
+        elif message.id == "1":
+            next_has_begun.set()
+            await asyncio.wait(tasks)
+        await stores.write(db, message.id)
+
+    bus.send(0, 1)
+    bus.consumer(handler).drain()
+    assert (sorted(bus.effects), bool(tasks[0].exception())) == (["0", "1"], True)
+
+
+@on("postgresql")
+def test_listeners_and_settings_stay_with_their_message_and_begin_is_a_savepoint(bus):
+    found = []
+
+    def handler(db, message):
+        found.append((len(db.dispatch.do_orm_execute), db.autoflush))
+        with db.begin():
+            record(db, message)
+        if message.id == "listens":
+            sa.event.listen(db, "do_orm_execute", id)
+        db.autoflush = message.id != "sets"
+
+    bus.send(*(ids := ["plain", "listens", "sets", "last"]))
+    bus.consumer(handler, attempts=1).drain()
+    assert (found, bus.effects) == ([(0, True)] * 4, ids)
+
+
+@on("postgresql")
+def test_a_tenants_role_and_schema_reach_neither_inbox_nor_outbox(bus):
+    with bus.engine.begin() as db:
+        db.execute(sa.text(f"CREATE SCHEMA tenant; CREATE ROLE {bus.topic}"))
+
+    def handler(db, message):
+        db.connection().execution_options(schema_translate_map={None: "tenant"})
+        send(db, "next", 1)
+        db.execute(sa.text(f"SET LOCAL ROLE {bus.topic}"))
+
+    bus.send(0)
+    bus.consumer(handler, attempts=1).drain()
+    assert (bus.count("outbox WHERE topic = 'next'"), bus.letters) == (1, [])
+
+
+class Falsy(Exception):
+    def __len__(self):
+        return 0
+
+
+@on("postgresql")
+@pytest.mark.parametrize("delivery", ["effectively-once", "at-most-once"])
+def test_a_handler_cannot_change_its_message_for_a_retry_or_a_letter(bus, delivery, caplog):
+    async def handler(*given):
+        given[-1].headers["tenant"] = given[-1].headers.pop("tenant").encode()
+        raise Falsy
+
+    with bus.engine.begin() as db:
+        send(db, bus.topic, 1, headers={"tenant": "a"})
+    bus.consumer(handler, attempts=2, delivery=delivery).drain()
+    assert [(x.error, x.headers) for x in bus.letters] == [("Falsy: ", '{"tenant":"a"}')]
+    assert f"Falsy at {__file__}" in caplog.text
+
+
+@on("postgresql")
+def test_a_handlers_own_time_out_is_its_failure(bus):
+    runs = []
+
+    async def handler(db, message):
+        runs.append(message.id)
+        async with asyncio.timeout(0.05):
+            await db.execute(sa.text("SELECT pg_sleep(20)"))
+
+    bus.send(0)
+    bus.consumer(handler, attempts=2).drain()
+    assert (len(runs), len(bus.letters)) == (2, 1)
+
+
+@on("postgresql")
+@pytest.mark.parametrize("error", [onceward.InProgress, onceward.StoreUnavailable])
+def test_what_a_handler_must_wait_for_uses_up_no_attempt_and_floods_no_log(bus, error, caplog):
+    runs = []
+
+    def handler(message):
+        runs.append(message.id)
+        if len(runs) <= 3:
+            raise error
+
+    bus.send(*range(100))
+    bus.consumer(handler, delivery="at-least-once", attempts=1).drain()
+    assert (len(runs), bus.letters, len(caplog.records)) == (103, [], 1)
+
+
+@on("postgresql")
+def test_a_slow_handler_with_no_transaction_is_not_taken_for_dead(bus, command):
+    runs = []
+
+    def handler(message):
+        runs.append(message.id)
+        assert len(runs) > 1
+        bus.send("0")  # for the other consumer, which meets our mark
+        began = bus.ask(lambda db: db.scalar(sa.text("SELECT marked_at FROM onceward_inbox")))
+        until(lambda: bus.count(f"inbox WHERE marked_at > '{began}'::timestamptz + '2.5 s'"))
+        found.append((len(runs), [letter.due_at is not None for letter in bus.letters]))
+        for consumer in consumers:
+            consumer.stop()
+
+    terms, found = {"delivery": "at-least-once", "attempts": 1, "ordered": False, "lease": 2}, []
+    bus.send("0")
+    bus.consumer(handler, **terms).drain()
+    command("dead-letters", "retry", "0", "--store", bus.store)
+    consumers = [bus.consumer(handler, **terms) for _ in range(2)]
+    for consumer in consumers:
+        bus.start(consumer)
+    assert until(lambda: found)[0] == (2, [True])
+
+
+@on("sqlite")
+def test_on_sqlite_a_backlog_lets_others_write_and_a_producer_cannot_wait_for_itself(bus):
+    def handler(db, message):
+        if message.id == "0":
+            Producer(bus.url).send("next", 1)
+        time.sleep(0.02)
+
+    bus.send(*range(2000))
+    bus.start(bus.consumer(handler, attempts=2, batch=5))
+    assert "write lock" in until(lambda: bus.letters)[0].error
+    usual = sa.create_engine(bus.store)
+    for _ in range(2):
+        until(lambda before=bus.count("inbox"): bus.count("inbox") > before + 40)  # noqa: B008
+        with usual.begin() as db:
+            stores.write(db, "the application's")
+    usual.dispose()
+    assert bus.count("inbox") < 2000
+
+
+@on("postgresql")
+def test_short_runs_sweep_the_inbox(bus):
+    bus.send(0)
+    for _ in range(2):
+        bus.consumer(lambda message: None, delivery="at-least-once").drain()
+    assert bus.count("inbox") == 0
+
+
+@on("postgresql")
+def test_a_drop_calls_off_a_retry(bus, command):
+    bus.send(0)
+    bus.consumer(lambda db, message: 1 / 0, attempts=1).drain()
+    for verb in ("retry", "drop"):
+        command("dead-letters", verb, "0", "--store", bus.store)
+    bus.send(0)
+    bus.consumer().drain()
+    assert (bus.effects, bus.letters) == ([], [])
+
+
+@on("postgresql")
+def test_a_failure_holds_back_its_key_in_later_batches_too(bus, monkeypatch):
+    failures = ["k.7"]
+
+    def handler(db, message):
+        assert not (message.id in failures and failures.pop())
+        record(db, message)
+
+    monkeypatch.setenv("ONCEWARD_STORE", "redis://127.0.0.1:1")  # for keys, and of no use here
+    bus.send(*(ids := [f"k.{n}" for n in range(20)]))
+    bus.consumer(handler, batch=2, store=None).drain()
+    assert bus.effects == ids
+
+
+@on("redis")
+def test_a_slow_consumer_takes_little_ahead(bus):
+    held = []
+
+    def handler(db, message):
+        held.append(bus.server.client.xpending(bus.topic, bus.group)["pending"])
+        time.sleep(0.1)
+        if len(held) == 8:
+            consumer.stop()
+
+    bus.send(*range(100))
+    (consumer := bus.consumer(handler, ordered=False)).run()
+    assert max(held) < 10

@@ -233,3 +233,21 @@ def test_a_kill_at_each_step_of_a_batch(bus):
         if code == 0:
             break
     assert step > 30
+
+
+def commit_by_force_and_die(db, message):
+    record(db, message)
+    if message.id == "1":
+        db.connection().connection.commit()
+        die()
+
+
+@on("redis", "mysql")
+def test_a_forced_commit_and_a_death_leave_the_batch_as_dead_letters(bus):
+    bus.send(0, 1, 2)
+    with consuming(bus, commit_by_force_and_die) as doomed:
+        doomed.join(PATIENCE)
+    bus.consumer().drain()
+    letters = {letter.message_id for letter in bus.letters if "may stand" in letter.error}
+    assert (bus.effects[:2], len({*bus.effects})) == (["0", "1"], len(bus.effects))
+    assert ("1" in letters, letters | {*bus.effects}) == (True, {"0", "1", "2"})

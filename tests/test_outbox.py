@@ -16,6 +16,7 @@ import onceward
 from onceward.errors import BrokerUnavailable, MessageRefused
 from onceward.messaging import Consumer, Message, Relay, admin, letters, send
 from onceward.messaging.brokers.base import Publisher
+from onceward.messaging.consuming import handoff
 from onceward.messaging.dispatch import Dispatcher
 from onceward.messaging.message import LARGEST, compose
 from onceward.messaging.outbox import offers, wakeups
@@ -293,3 +294,55 @@ def test_an_empty_list_of_ids_selects_nothing(bus):
         )
     )
     assert len(bus.ask(admin.find_letters, ["1"], None, None, None)) == 1
+
+
+@on("postgresql")
+def test_a_new_group_reads_a_topic_that_was_swept_empty(bus):
+    bus.send(*range(100))
+    bus.consumer().drain()
+    change(bus, "DELETE FROM onceward_outbox")
+    bus.send("new")
+    assert arrivals(bus, group="newcomer") == ["new"]
+
+
+@on("redis")
+def test_a_new_relay_does_not_guess_between_two_that_are_far_apart(bus, own_redis):
+    (behind := Relay(bus.store, (far := own_redis()).url, name="behind")).drain()
+    bus.send("old")
+    change(bus, f"UPDATE onceward_outbox SET created_at = {LONG_AGO}")
+    with pytest.raises(onceward.ConfigurationError, match="the relay behind has not sent"):
+        Relay(bus.store, far.url).drain()
+    with pytest.raises(onceward.ConfigurationError, match="give a name"):
+        Relay(bus.store, far.client)
+    behind.drain()
+    assert far.client.xlen(bus.topic) == 1
+
+
+@on("redis", "sqlite")
+def test_large_bodies_are_read_a_few_at_a_time(bus, monkeypatch):
+    counts, deliver = [], handoff.Handoff.deliver
+    monkeypatch.setattr(
+        handoff.Handoff, "deliver", lambda h, some: counts.append(len(some)) or deliver(h, some)
+    )
+    bus.send(*range(24), body=bytes(900_000))
+    assert (len(arrivals(bus)), max(counts) <= 16) == (24, True)
+
+
+@on("rabbitmq")
+def test_a_foreign_row_that_no_broker_can_frame_is_a_dead_letter(bus):
+    bus.send("k.0", "k.1", "k.2", publish=False)
+    change(bus, "UPDATE onceward_outbox SET id = :id WHERE id = 'k.1'", id="é" * 200)
+    bus.publish()
+    assert (arrivals(bus), ["255 bytes" in x.error for x in bus.letters]) == (
+        ["k.0", "k.2"],
+        [True],
+    )
+
+
+@on("sqlite")
+def test_sqlite_rows_with_numbers_for_bytes(bus):
+    seen = []
+    bus.send(0)
+    change(bus, "UPDATE onceward_outbox SET partition_key = 42, body = 7")
+    bus.consumer(lambda db, message: seen.append((message.partition_key, message.body))).drain()
+    assert seen == [("42", b"7")]

@@ -96,7 +96,7 @@ class MessageDesk:
         if ask and len(found) > len(ids):
             question = f"Delete {counted(len(found), 'dead letter')} for good?"
             typer.confirm(question, abort=True, err=True)
-        self._report("dropped", self._change(letters.discard, found), "dropped")
+        self._report("dropped", self._change(letters.drop, found), "dropped")
 
     def _find(self, ids: Sequence[str], filters: Filters, whole: bool = False) -> Sequence[AnyRow]:
         found = self._read(admin.find_letters, ids, *filters, None, whole)

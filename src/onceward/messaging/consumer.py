@@ -11,14 +11,16 @@ from onceward.durations import DAY, Duration, seconds
 from onceward.errors import ConfigurationError
 from onceward.flow import Flow
 from onceward.messaging.brokers import open_broker
-from onceward.messaging.brokers.base import PATIENCE, Terms
+from onceward.messaging.brokers.base import PATIENCE, Broker, Terms
 from onceward.messaging.brokers.sql import Sql
+from onceward.messaging.consuming.acking_first import AckingFirst
+from onceward.messaging.consuming.acking_last import AckingLast
 from onceward.messaging.consuming.feeder import Feeder
 from onceward.messaging.consuming.group import Group, Promise
 from onceward.messaging.consuming.handoff import Handoff
 from onceward.messaging.consuming.inbox import Inbox
 from onceward.messaging.consuming.stages import Bare, InTransaction
-from onceward.messaging.consuming.worker import AckingFirst, AckingLast, Worker
+from onceward.messaging.consuming.worker import Worker
 from onceward.messaging.database import Database
 from onceward.messaging.message import Message, check_name
 from onceward.messaging.service import Service
@@ -26,7 +28,7 @@ from onceward.retry.schedule import Schedule
 from onceward.storage import jobs
 from onceward.storage.makers import Maker, maker_for, store_with
 from onceward.storage.sql import SqlStore
-from onceward.storage.urls import VARIABLE, StoreLike
+from onceward.storage.urls import VARIABLE, StoreLike, open_store
 
 RETENTION = 7 * DAY
 # PostgreSQL slows down for everyone once a transaction has more than 64 savepoints that wrote.
@@ -78,12 +80,13 @@ class BaseConsumer(Service):
         super().__init__()
         self._group = _group(group, topic, handler, delivery, options)
         self._is_async = is_async(handler)
-        self._broker = open_broker(broker, options.get("options"))
+        self._broker = self._open(broker, options.get("options"))
         self._broker.check(self._terms())
         is_atomic = self._group.promise is Promise.EFFECTIVELY_ONCE
         if session and not is_atomic:
             raise ConfigurationError(f"session is for effectively-once: {delivery} has no db")
-        has_store = store is not None or session or os.environ.get(VARIABLE)
+        usual = os.environ.get(VARIABLE)  # which may be a Redis, for keys
+        has_store = store is not None or session or (usual and open_store(usual).kind == "sql")
         if not has_store and isinstance(self._broker, Sql):
             store, has_store = broker, True
         self._database = self._maker = None
@@ -94,6 +97,9 @@ class BaseConsumer(Service):
             self._maker = maker_for(self._database.store, session) if is_atomic else None
         if self._is_async:
             self._group.handler = _failing_if_cancelled(handler)
+
+    def _open(self, broker: "StoreLike", options: Mapping[str, Any] | None) -> Broker:
+        return open_broker(broker, options)
 
     def __repr__(self) -> str:
         return f"<the group {self._group.name} on {self._group.topic} at {self._broker.label}>"
@@ -153,21 +159,18 @@ def _group(
         delay=delay,
         max_delay=options.get("max_delay", max(delay, 60)),
     )
-    lease = seconds("lease", options.get("lease", 30))
-    retention = seconds("retention", options.get("retention", RETENTION))
-    ordered = bool(options.get("ordered", True))
     return Group(
-        name,
-        topic,
-        promise,
-        handler,
-        ordered,
-        attempts,
-        pauses,
-        batch,
-        lease,
-        retention,
-        message_id,
+        name=name,
+        topic=topic,
+        promise=promise,
+        handler=handler,
+        ordered=bool(options.get("ordered", True)),
+        attempts=attempts,
+        pauses=pauses,
+        batch=batch,
+        lease=seconds("lease", options.get("lease", 30)),
+        retention=seconds("retention", options.get("retention", RETENTION)),
+        message_id=message_id,
     )
 
 

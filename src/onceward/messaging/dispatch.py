@@ -1,16 +1,16 @@
 """Publishing a topic's messages so that no failure can reorder a partition key."""
 
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from onceward.errors import BrokerUnavailable, MessageRefused
 from onceward.messaging.brokers.base import Broker, Postponed, Publisher, Verdict
-from onceward.messaging.message import Message
+from onceward.messaging.message import BATCH_BYTES, Message
 from onceward.messaging.outages import FATAL
 
-# These bound how long a batch can take.
-_MOST_BYTES, _MOST_WAVES = 4 << 20, 50
+_MOST_WAVES = 50  # each is a round trip, and other topics wait
 
 
 class Dispatcher:
@@ -29,16 +29,18 @@ class Dispatcher:
         except Exception as error:
             return [Postponed(str(self._broker.unavailable(error)))] * len(messages)
         waves = _waves(messages, publisher.is_atomic)
-        verdicts: list[Verdict] = [Postponed("an earlier message failed")] * sum(map(len, waves))
+        verdicts: list[Verdict] = [None] * sum(map(len, waves))
         while waves:
             wave = waves.pop(0)
             answers = self._publish(publisher, [messages[index] for index in wave])
             for index, answer in reversed(list(zip(wave, answers, strict=True))):
                 if isinstance(answer, MessageRefused) and len(wave) > 1:
                     waves.insert(0, [index])  # a broker may refuse a whole batch for one message
-                    answer = BrokerUnavailable(str(answer))
                 verdicts[index] = answer
-            if any(isinstance(answer, BrokerUnavailable) for answer in answers):
+            if failure := next((a for a in answers if isinstance(a, BrokerUnavailable)), None):
+                for index in itertools.chain(*waves):
+                    was_tried = verdicts[index] is not None
+                    verdicts[index] = failure if was_tried else Postponed(str(failure))
                 break
         return verdicts
 
@@ -79,7 +81,7 @@ def _depths(messages: Sequence[Message], is_atomic: bool) -> Iterator[int]:
     size = 0
     for message in messages:
         depth = seen[message.partition_key]
-        if size > _MOST_BYTES or depth == _MOST_WAVES:
+        if size >= BATCH_BYTES or depth == _MOST_WAVES:
             return
         yield depth
         size += len(message.body)

@@ -79,8 +79,16 @@ def make_due(connection: Connection, id_: bytes) -> bool:
     idle = LETTERS.update().where(_c.id == id_, _c.due_at.is_(None))
     if not connection.execute(idle.values(due_at=clock())).rowcount:
         return False
-    connection.execute(INBOX.delete().where(INBOX.c.id == id_, INBOX.c.state == "dead"))
+    closed = INBOX.update().where(INBOX.c.id == id_, INBOX.c.state == "dead")
+    connection.execute(closed.values(state="open", runs=0, token=""))
     return True
+
+
+def drop(connection: Connection, id_: bytes) -> bool:
+    """In a transaction. This also calls off a retry, unless that is in its handler or done."""
+    reopened = INBOX.update().where(INBOX.c.id == id_, INBOX.c.state != "done")
+    connection.execute(reopened.values(state="dead"))
+    return discard(connection, id_)
 
 
 def find_due(connection: Connection, groups: Collection[bytes]) -> Sequence[bytes]:
@@ -95,6 +103,11 @@ def take(connection: Connection, ids: Sequence[bytes], lease: float) -> list[Any
     return list(
         connection.execute(select(LETTERS).where(blob_in(_c.id, taken)).order_by(_c.failed_at))
     )
+
+
+def keep(connection: Connection, ids: Sequence[bytes], lease: float) -> None:
+    taken = LETTERS.update().where(blob_in(_c.id, ids), _c.due_at > clock())
+    connection.execute(taken.values(due_at=clock(lease)))
 
 
 def message_of(row: AnyRow) -> Message:

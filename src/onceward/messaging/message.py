@@ -12,6 +12,8 @@ from onceward.keys.identity import key_bytes
 
 # With its framing, this fits a Kafka broker's default of 1,048,588.
 LARGEST = 1_000_000
+# A batch that is read or published takes no further message at this size.
+BATCH_BYTES = 4 << 20
 # AMQP puts the id in a short string, and the key and all headers in one frame of 128 KiB.
 _LONGEST_ID = _LONGEST_HEADER_NAME = 255
 _MOST_HEADERS, _MOST_HEADER_BYTES = 500, 64_000

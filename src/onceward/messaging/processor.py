@@ -7,6 +7,8 @@ from typing import Any, Unpack
 from onceward.errors import ConfigurationError, InvalidMessage
 from onceward.functions import refuse_coroutine
 from onceward.keys.identity import digest
+from onceward.messaging.brokers import require
+from onceward.messaging.brokers.base import Broker
 from onceward.messaging.consumer import BaseConsumer, ConsumerOptions, check_handler, is_async
 from onceward.messaging.message import Message, compose
 from onceward.storage.urls import StoreLike
@@ -53,8 +55,6 @@ class BaseProcessor(BaseConsumer):
 
         The store counts attempts and keeps dead letters.
         """
-        if not (isinstance(broker, str) and broker.strip().startswith("kafka://")):
-            raise ConfigurationError("a Processor needs Kafka: elsewhere, send in a Consumer's db")
         check_handler(handler, "out, message")
 
         def collect(message: Message) -> list[Message]:
@@ -70,7 +70,12 @@ class BaseProcessor(BaseConsumer):
         super().__init__(
             broker, topic, collector, group=group, store=store, delivery="at-least-once", **options
         )
+        self._group.has_outputs = True
+
+    def _open(self, broker: "StoreLike", options: Mapping[str, Any] | None) -> Broker:
+        if not (isinstance(broker, str) and broker.strip().startswith("kafka://")):
+            raise ConfigurationError("a Processor needs Kafka: elsewhere, send in a Consumer's db")
+        require("confluent-kafka")
         from onceward.messaging.brokers.kafka.transactions import TransactionalKafka
 
-        self._broker = TransactionalKafka(broker.strip(), options.get("options") or {})
-        self._group.has_outputs = True
+        return TransactionalKafka(broker.strip(), options or {})

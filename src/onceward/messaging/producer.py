@@ -82,15 +82,26 @@ class _Courier:
             self._dispatcher.idle()
             used_at = time.monotonic() if batch else used_at
             for topic in dict.fromkeys(message.topic for message, _ in batch):
-                self._publish([request for request in batch if request[0].topic == topic])
+                self._publish(topic, [request for request in batch if request[0].topic == topic])
 
-    def _publish(self, requests: list[_Request]) -> None:
+    def _give_up(self, topic: str, verdict: Verdict) -> None:
+        """Trying each batch in turn would keep a process from exiting for as long as an outage."""
+        with self._changed:
+            doomed = [request for request in self._waiting if request[0].topic == topic]
+            self._waiting = deque(each for each in self._waiting if each[0].topic != topic)
+            self._bytes -= sum(len(message.body) for message, _ in doomed)
+        for _, answer in doomed:
+            answer.set_result(verdict)
+
+    def _publish(self, topic: str, requests: list[_Request]) -> None:
         try:
             while requests:
                 verdicts = self._dispatcher.send([message for message, _ in requests])
                 for (_, answer), verdict in zip(requests, verdicts, strict=False):
                     answer.set_result(verdict)
                 del requests[: len(verdicts)]
+                if self._is_closing and all(map(_is_passing, verdicts)):
+                    self._give_up(topic, verdicts[0])
         except Exception as error:
             for _, answer in requests:
                 answer.set_exception(error)
@@ -119,7 +130,7 @@ class BaseProducer:
             raise ConfigurationError(
                 f'a producer\'s delivery is "at-least-once" or "at-most-once", not {delivery!r}'
             )
-        opened = open_broker(broker, options)
+        self._broker = opened = open_broker(broker, options)
         self._schedule = Schedule(**retries) if delivery == "at-least-once" else None
         self._courier = PerProcess(lambda: _Courier(opened))
 
@@ -134,13 +145,14 @@ class BaseProducer:
                 raise failure
 
         if self._schedule:
+            self._broker.check_caller()
             yield from self._schedule.repeat(attempt, _is_passing)
         else:
             self._courier.get().submit(message).add_done_callback(_log_loss)
         return message.id
 
 
-def _is_passing(error: Exception) -> bool:
+def _is_passing(error: Exception | None) -> bool:
     return isinstance(error, BrokerUnavailable)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onceward.durations import Duration, seconds
-from onceward.errors import BrokerUnavailable, ConfigurationError, StoreUnavailable
+from onceward.errors import BrokerUnavailable, ConfigurationError, InvalidMessage, StoreUnavailable
 from onceward.flow import Flow, pause, run
 from onceward.keys.identity import digest
 from onceward.keys.records import new_token
@@ -20,7 +20,7 @@ from onceward.messaging.brokers.sql import Sql
 from onceward.messaging.consumer import RETENTION
 from onceward.messaging.database import Database
 from onceward.messaging.dispatch import Dispatcher
-from onceward.messaging.message import Message, check_name
+from onceward.messaging.message import Message, check_name, compose
 from onceward.messaging.outages import Outage
 from onceward.messaging.outbox import log, offers, readers
 from onceward.messaging.outbox.readers import EVERY_TOPIC, Kind, SweepTimer
@@ -76,6 +76,8 @@ class BaseRelay(Service):
             check_name("topic", topic, ConfigurationError)
         if name is not None:
             check_name("relay", name, ConfigurationError)
+        elif not isinstance(to, str):
+            raise ConfigurationError("a client's address does not tell its server: give a name")
         self.name = name or re.sub(
             r"(?<=[/@,])(127\.0\.0\.1|\[?::1]?)(?=[:/])", "localhost", broker.label
         )
@@ -131,13 +133,11 @@ class BaseRelay(Service):
         """Look for new topics, and for dead letters to retry."""
         known = yield from self._database.call(readers.topics_of, Kind.RELAY, self.name)
         self._topics = {name: topic for name, topic in self._topics.items() if name in known}
-        if self._wanted is None and EVERY_TOPIC not in known:
+        yield from self._follow(self._wanted or (yield from self._database.call(log.topics)))
+        if (
+            self._wanted is None and EVERY_TOPIC not in known
+        ):  # last, as it shows a name to be known
             yield from self._register(EVERY_TOPIC)
-        found = self._wanted or [
-            *known - {EVERY_TOPIC},
-            *(yield from self._database.call(log.topics)),
-        ]
-        yield from self._follow(found)
         more = yield from self._retry_letters()
         self._survey_at = time.monotonic() + (0 if more else _SURVEY)
 
@@ -161,7 +161,7 @@ class BaseRelay(Service):
             message, fault = log.message_of(topic.name, row)
             if row.position in topic.confirmed:
                 continue
-            if fault := fault or (_STALE if offer.is_stale else None):
+            if fault := _STALE if offer.is_stale else fault or _breach_by(message):
                 dead[row.position] = self._letter(
                     topic, digest(topic.reader, row.position), message, fault
                 )
@@ -206,7 +206,8 @@ class BaseRelay(Service):
         if not (due := (yield from database.call(letters.find_due, self._readers))):
             return False
         for row in (yield from database.write(letters.take, due, _LETTER_LEASE)):
-            (verdict,) = self._dispatcher.send([message := letters.message_of(row)])
+            message = letters.message_of(row)
+            verdict = _breach_by(message) or self._dispatcher.send([message])[0]
             if verdict is None:
                 yield from database.write(letters.discard, row.id)
             elif isinstance(verdict, BrokerUnavailable):
@@ -221,3 +222,12 @@ class BaseRelay(Service):
         return self._survey_at > time.monotonic() and not (
             yield from self._database.call(offers.waiting, self._readers, None)
         )
+
+
+def _breach_by(message: Message) -> str | None:
+    """Other programs write rows too, and what no broker can frame would look like an outage."""
+    try:
+        compose(message.topic, b"", message.partition_key, message.id, message.headers)
+    except InvalidMessage as error:
+        return str(error)
+    return None

@@ -46,6 +46,8 @@ _TABLES = {
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
 _VERSION = Table("onceward_version", MetaData(), Column("version_num", String(32)))
+_SETTINGS = ("search_path", "role")
+_SHOW = "SELECT " + ", ".join(f"current_setting('{name}')" for name in _SETTINGS)
 _POSTGRESQL_LOCK = int.from_bytes(b"onceward")
 _MYSQL_LOCK = "CONCAT('onceward:', CRC32(COALESCE(DATABASE(), '')))"
 
@@ -95,21 +97,22 @@ def forget(dialect: Dialect) -> None:
 
 
 def restorer(connection: Connection) -> Callable[[], None]:
-    """A handler may turn to its tenant's schema, but our rows stay where they were claimed."""
+    """A handler may turn to its tenant's schema or role, but our rows stay where they were."""
     translation = connection.get_execution_options().get("schema_translate_map")
-    path = _search_path(connection)
+    usual = _settings(connection)
 
     def restore() -> None:
         connection.execution_options(schema_translate_map=translation)
-        if _search_path(connection) != path:
-            connection.execute(select(func.set_config("search_path", path, False)))
+        for name, value in usual.items() - _settings(connection).items():
+            connection.execute(select(func.set_config(name, value, False)))
 
     return restore
 
 
-def _search_path(connection: Connection) -> str | None:
-    is_postgresql = connection.dialect.name == "postgresql"
-    return connection.exec_driver_sql("SHOW search_path").scalar() if is_postgresql else None
+def _settings(connection: Connection) -> dict[str, str]:
+    if connection.dialect.name != "postgresql":
+        return {}
+    return dict(zip(_SETTINGS, connection.exec_driver_sql(_SHOW).one(), strict=True))
 
 
 def _revision(connection: Connection) -> str:

@@ -17,12 +17,12 @@ def open_broker(given: "StoreLike", options: Mapping[str, Any] | None = None) ->
     """Return the broker, checked but not connected."""
     url = given.strip() if isinstance(given, str) else None
     if url and url.startswith("kafka://"):
-        _require("confluent-kafka")
+        require("confluent-kafka")
         from onceward.messaging.brokers.kafka import Kafka
 
         return Kafka(url, options or {})
     if url and url.startswith(("amqp://", "amqps://")):
-        _require("pika")
+        require("pika")
         from onceward.messaging.brokers.rabbitmq import RabbitMq
 
         return RabbitMq(url, options or {})
@@ -45,6 +45,6 @@ def open_broker(given: "StoreLike", options: Mapping[str, Any] | None = None) ->
     return Streams(store)
 
 
-def _require(driver: str) -> None:
+def require(driver: str) -> None:
     if not importlib.util.find_spec(driver.replace("-", "_")):
         raise missing_driver(driver, "broker")

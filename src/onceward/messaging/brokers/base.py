@@ -125,6 +125,9 @@ class Broker(ABC):
     def check(self, terms: Terms) -> None:  # noqa: B027
         """Raise if these terms can never work here."""
 
+    def check_caller(self) -> None:  # noqa: B027
+        """Raise if the code that is running would wait for ever for a publisher."""
+
     def describe(self, cause: BaseException | str) -> str:
         return describe(cause, *self._secrets)
 

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, String, Update, bindparam, exists, or_, select
 
+from onceward.errors import TransactionMisuse
 from onceward.flow import run
 from onceward.messaging.brokers.base import Broker, Publisher, Source, Terms, Verdict
 from onceward.messaging.brokers.leased import Entry, LeasedSource
 from onceward.messaging.database import Among, Database
-from onceward.messaging.message import Message
+from onceward.messaging.message import BATCH_BYTES, Message
 from onceward.messaging.outbox import log, readers, sending
 from onceward.messaging.outbox.readers import HAS_NEWS, IS_FREE, LEASE_END, THE_READER, Kind
 from onceward.messaging.outbox.wakeups import Wakeups
 from onceward.messaging.tables import OUTBOX, PENDING, READERS, AnyRow
+from onceward.storage import write_locks
 from onceward.storage.dialects import BLOB, clock
 from onceward.storage.urls import StoreLike
 
@@ -53,6 +55,13 @@ class Sql(Broker):
         self.database = Database.for_a_thread(given)
         self.url = self.database.store.url
         super().__init__(self.database.store.label, self.url.password)
+
+    def check_caller(self) -> None:
+        if (file := self.database.store.file) and write_locks.is_held(file):
+            raise TransactionMisuse(
+                f"a Producer cannot use {self.label} from code that holds SQLite's only write "
+                "lock: use send with that code's db"
+            )
 
     def source(self, terms: Terms) -> Source:
         return _Source(self.database, terms)
@@ -104,10 +113,10 @@ class _Source(LeasedSource):
         ):
             return []
         rows = run(self._database.transact(self._claim, most, after or 0))
-        self._expects_more = len(rows or ()) == most
-        return (
-            None if rows is None else [(r.position, log.message_of(terms.topic, r)) for r in rows]
-        )
+        entries = [(row.position, log.message_of(terms.topic, row)) for row in rows or ()]
+        size = sum(len(message.body) for _, (message, _) in entries)
+        self._expects_more = len(entries) == most or size >= BATCH_BYTES
+        return None if rows is None else entries
 
     def _claim(self, db: Connection, most: int, after: int) -> Sequence[AnyRow] | None:
         terms, given = self.terms, self._given | {"p_most": most, "p_after": after}
@@ -116,10 +125,10 @@ class _Source(LeasedSource):
             return None
         may_be_left = position > after or not terms.ordered
         if may_be_left and (left := db.scalars(_FIND_LEFT[terms.ordered], given).all()):
-            _ADOPT(db, left, **self._given)
-            rows = log.read_at(db, terms.topic, left)
-            if deleted := list(set(left) - {row.position for row in rows}):  # by hand
-                _REMOVE(db, deleted, **self._given)
+            if rows := log.read_at(db, terms.topic, left):
+                _ADOPT(db, [row.position for row in rows], **self._given)
+            else:  # someone has deleted them
+                _REMOVE(db, left, **self._given)
             return rows
         if rows := log.read(db, terms.topic, position, most):
             span = {"p_topic": terms.topic, "p_first": rows[0][0], "p_position": rows[-1][0]}

@@ -45,7 +45,9 @@ class Feeder:
                 self._acknowledge()
                 # Blocking in the broker would keep a busy worker's ACKs waiting.
                 wait = 0 if handoff.is_busy else _WHILE_IDLE
-                if deliveries := source.fetch(handoff.room(), wait):
+                deliveries = source.fetch(handoff.room(), wait)
+                handoff.is_connected = source.is_connected
+                if deliveries:
                     handoff.is_drained = False
                     handoff.deliver(deliveries)
                 elif not wait:
@@ -53,7 +55,6 @@ class Feeder:
                 elif self._drains and handoff.is_empty and source.is_drained():
                     handoff.is_drained = True
                     handoff.ring()
-                handoff.is_connected = source.is_connected
                 self._outage.end()
             self._acknowledge()
         finally:

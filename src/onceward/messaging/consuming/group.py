@@ -40,11 +40,14 @@ class Job:
     waits: int = 0
     cuts: int = 0
 
+    def lend(self) -> Message:
+        return _copy(self.message)
+
     def __str__(self) -> str:
         return f"the message {readable(self.message.id.encode()[:255])!r} on {self.message.topic}"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Group:
     name: str
     topic: str
@@ -69,14 +72,14 @@ class Group:
         fault: BaseException | str | None = delivery.fault
         if self.message_id and not fault:
             try:
-                message = replace(message, id=_text(self.message_id(message)))
+                message = replace(message, id=_text(self.message_id(_copy(message))))
             except Exception as error:
                 fault = error
         elif self.has_outputs and not message.id:
             message = replace(message, id=f"{self.topic}:{delivery.place or (letter or b'').hex()}")
-        if not (fault or message.id):
+        if fault is None and not message.id:
             fault = "it has no id: have its producer set one, or give the consumer message_id="
-        if fault:
+        if fault is not None:
             id_ = letter or digest(self.id, delivery.place or new_token(), message.body)
         else:
             id_ = digest(self.id, message.id)
@@ -86,6 +89,11 @@ class Group:
     def letter(self, job: Job, error: BaseException | str, attempts: int) -> Letter:
         message = job.delivery.message
         return Letter(job.id, self.id, self.name, message, job.message.id, error, attempts)
+
+
+def _copy(message: Message) -> Message:
+    """What users' code does to the headers must reach neither a retry nor a dead letter."""
+    return replace(message, headers=message.headers.copy())
 
 
 def _text(id_: object) -> str:

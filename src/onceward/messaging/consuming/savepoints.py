@@ -1,6 +1,5 @@
 """One savepoint that moves along a batch, to stand before each message in turn."""
 
-import asyncio
 from typing import Any
 
 from sqlalchemy import Connection
@@ -21,16 +20,17 @@ class Savepoint:
         self._name = name = self._nested._savepoint
         self._moves = [f"RELEASE SAVEPOINT {name}", f"SAVEPOINT {name}"]
         self._both = "; ".join(self._moves).encode()
-        self._wire: Any = getattr(connection.connection.driver_connection, "pgconn", None)
+        self._driver: Any = connection.connection.driver_connection
 
     def move(self) -> None:
         """Keep what was written. Not through SQLAlchemy, whose way costs more than a handler."""
-        connection, wire = self._connection, self._wire
+        connection, driver = self._connection, self._driver
         if connection.get_nested_transaction() is not self._nested:
             raise TransactionMisuse(_MISUSE)
-        if wire and not connection.invalidated and wire.transaction_status == _IN_TRANSACTION:
+        is_psycopg = hasattr(driver, "pgconn") and not connection.invalidated
+        if is_psycopg and driver.pgconn.transaction_status == _IN_TRANSACTION:
             ask = _ask_on_loop if connection.dialect.is_async else _ask
-            if ask(wire, self._both):
+            if ask(driver, self._both):
                 return
         for statement in self._moves:  # which also raises the usual error for a failure above
             connection.exec_driver_sql(statement)
@@ -43,26 +43,21 @@ class Savepoint:
         self._connection.exec_driver_sql(f"ROLLBACK TO SAVEPOINT {self._name}")
 
 
-def _ask(wire: Any, statements: bytes) -> bool:
-    return bool(wire.exec_(statements).status == _COMMAND_OK)
+def _ask(driver: Any, statements: bytes) -> bool:
+    with driver.lock:
+        return bool(driver.pgconn.exec_(statements).status == _COMMAND_OK)
 
 
-def _ask_on_loop(wire: Any, statements: bytes) -> bool:
-    wire.send_query(statements)
-    return await_only(_answers(wire))
+def _ask_on_loop(driver: Any, statements: bytes) -> bool:
+    from psycopg.generators import execute
 
+    async def ask() -> bool:
+        async with driver.lock:
+            driver.pgconn.send_query(statements)
+            results = await driver.wait(execute(driver.pgconn))
+        return all(result.status == _COMMAND_OK for result in results)
 
-async def _answers(wire: Any) -> bool:
-    loop, readable, socket, is_ok = asyncio.get_running_loop(), asyncio.Event(), wire.socket, True
-    loop.add_reader(socket, readable.set)
     try:
-        while True:
-            while wire.is_busy():
-                await readable.wait()
-                readable.clear()
-                wire.consume_input()
-            if not (result := wire.get_result()):
-                return is_ok
-            is_ok &= result.status == _COMMAND_OK
-    finally:
-        loop.remove_reader(socket)
+        return await_only(ask())
+    except driver.OperationalError:
+        return False

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from sqlalchemy import Connection, exc
 from sqlalchemy.orm import Session
 
-from onceward.errors import TransactionMisuse
+from onceward.errors import TransactionLost, TransactionMisuse
 from onceward.flow import Flow, Step
 from onceward.functions import refuse_coroutine
 from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.inbox import Attempt, Inbox
-from onceward.messaging.consuming.loans import Loan
+from onceward.messaging.consuming.loans import Loan, refuse_stragglers
 from onceward.messaging.consuming.savepoints import Savepoint
 from onceward.messaging.database import take_turn
 from onceward.storage import dialects, jobs, schema
@@ -45,14 +45,14 @@ class Bare:
     def handle(self, job: Job) -> Flow[Exception | None]:
         handler = self._group.handler
         try:
-            result = yield Step(handler, handler, (job.message,))
+            result = yield Step(handler, handler, (job.lend(),))
         except Exception as error:
             return error
         refuse_coroutine(handler, result)
         job.delivery.outputs = result if self._group.has_outputs else ()
         return None
 
-    def commit(self, unfinished: Sequence[Attempt]) -> Flow[None]:
+    def commit(self, attempts: Sequence[Attempt]) -> Flow[None]:
         yield from ()
 
     def close(self) -> Flow[None]:
@@ -79,6 +79,8 @@ class InTransaction(Bare):
                 )
             take_turn(connection)
             self._connection, self._restore = connection, schema.restorer(connection)
+            if self._store.is_async:
+                refuse_stragglers(connection)
             self._moving = self._step(self._move)
             return self._inbox.claim(connection, attempts)
 
@@ -92,9 +94,9 @@ class InTransaction(Bare):
         try:
             if not self._savepoint:
                 yield self._step(self._save)
-            result = yield Step(handler, handler, (loan.db, job.message))
+            result = yield Step(handler, handler, (loan.db, job.lend()))
             loan.fence.check()
-            if not loan.is_like_new:
+            if self._store.is_async or not loan.is_like_new:
                 self._loan = None
                 yield self._step(_flush_and_close, loan.end())
             yield self._moving
@@ -103,25 +105,29 @@ class InTransaction(Bare):
             try:
                 yield self._step(self._undo, loan.end())
             except Exception as failure:
-                is_cut = connection.invalidated and not loan.fence.breach
+                # The handler's own time-out, too, costs an async driver its connection.
+                is_own = loan.fence.breach or isinstance(error, TimeoutError)
+                is_cut = connection.invalidated and not is_own
                 raise Spoilt(error, is_cut=is_cut) from failure
             return error
         refuse_coroutine(handler, result)
         return None
 
-    def commit(self, unfinished: Sequence[Attempt]) -> Flow[None]:
+    def commit(self, attempts: Sequence[Attempt]) -> Flow[None]:
         session = self._loan and self._loan.end()
 
         def finish(connection: Connection) -> None:
             if session:
                 session.close()
             self._restore()
-            self._inbox.record(connection, unfinished)
+            self._inbox.seal(connection, attempts)
             self._line.finish()
 
         try:
             yield from self._line.call(finish, _COMMIT_TIMEOUT)
-        except exc.SQLAlchemyError as error:
+        except TransactionLost as error:
+            raise Spoilt(error, is_cut=False) from None
+        except (exc.SQLAlchemyError, OSError) as error:
             # Only an error that the server sent shows that it has not committed.
             is_refusal = isinstance(error, exc.DBAPIError) and not error.connection_invalidated
             if not is_refusal or dialects.fault_of(error) is dialects.Fault.LOCKED:

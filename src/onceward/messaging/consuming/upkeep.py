@@ -7,7 +7,8 @@ messages that the broker is about to deliver again.
 from sqlalchemy import Connection, select
 
 from onceward.messaging.consuming.group import Group
-from onceward.messaging.consuming.inbox import EXPIRED, Inbox
+from onceward.messaging.consuming.inbox import Inbox
+from onceward.messaging.consuming.inbox_rows import EXPIRED
 from onceward.messaging.database import SWEPT_AT_ONCE, delete_each
 from onceward.messaging.tables import GROUPS, INBOX
 from onceward.storage.dialects import clock

@@ -5,12 +5,13 @@ Readers follow positions instead, which they hand out themselves: under the topi
 to rows that have committed.
 """
 
+import itertools
 from collections.abc import Sequence
 
 from sqlalchemy import BigInteger, Connection, bindparam, func, select
 
 from onceward.messaging.database import Among, by_key
-from onceward.messaging.message import Message, decode
+from onceward.messaging.message import BATCH_BYTES, Message, decode
 from onceward.messaging.tables import OUTBOX, TOPICS, AnyRow
 
 _PLACED_AT_ONCE = 500
@@ -28,9 +29,13 @@ _PLACE = Among(
     _c.number, lambda rows: by_key(OUTBOX.update().where(rows).values(position=_SHIFTED))
 )
 _READ = select(_c.position, _c.id, _c.body, _c.partition_key, _c.headers).where(_OF_TOPIC)
-_AFTER = _READ.where(_c.position > bindparam("p_after")).order_by(_c.position)
-_AFTER = _AFTER.limit(bindparam("p_most"))
-_AT = Among(_c.position, lambda rows: _READ.where(rows).order_by(_c.position))
+_READ = _READ.order_by(_c.position)
+_SIZES = select(_c.position, func.length(_c.body)).where(_OF_TOPIC).order_by(_c.position)
+_IS_AFTER = _c.position > bindparam("p_after")
+_SIZES_AFTER = _SIZES.where(_IS_AFTER).limit(bindparam("p_most"))
+_BETWEEN = _READ.where(_IS_AFTER, _c.position <= bindparam("p_last"))
+_SIZES_AT = Among(_c.position, _SIZES.where)
+_AT = Among(_c.position, _READ.where)
 _NEXT_TOPIC = select(func.min(_c.topic)).where(_c.topic > bindparam("p_topic"))
 
 
@@ -38,22 +43,35 @@ def read(connection: Connection, topic: str, after: int, most: int) -> Sequence[
     """In a transaction."""
     given = {"p_topic": topic, "p_after": after, "p_most": most}
     head = connection.execute(_HEAD, given).scalar_one()
-    if head - after < most and (numbers := connection.scalars(_UNPLACED, given).all()):
+    sizes = connection.execute(_SIZES_AFTER, given).all() if head > after else []
+    if len(sizes) < most and (numbers := connection.scalars(_UNPLACED, given).all()):
         shift = head + 1 - numbers[0]
         _PLACE(connection, numbers, p_shift=shift)
         connection.execute(_MOVE_HEAD, {"p_topic": topic, "p_head": numbers[-1] + shift})
-    return connection.execute(_AFTER, given).all()
+        sizes = connection.execute(_SIZES_AFTER, given).all()
+    if not sizes:
+        return []
+    return connection.execute(_BETWEEN, given | {"p_last": _fitting(sizes)[-1]}).all()
 
 
 def read_at(connection: Connection, topic: str, positions: Sequence[int]) -> Sequence[AnyRow]:
-    return _AT(connection, positions, p_topic=topic).all()
+    sizes = _SIZES_AT(connection, positions, p_topic=topic).all()
+    return _AT(connection, _fitting(sizes), p_topic=topic).all()
+
+
+def _fitting(sizes: Sequence[AnyRow]) -> list[int]:
+    totals = itertools.accumulate((size for _, size in sizes), initial=0)
+    return [row[0] for row, before in zip(sizes, totals, strict=False) if before < BATCH_BYTES]
 
 
 def message_of(topic: str, row: AnyRow) -> tuple[Message, str | None]:
-    # SQLite keeps text as text, even in a column of bytes.
     _, id_, body, key, headers = row
-    body, key = (part.encode() if isinstance(part, str) else part for part in (body, key))
-    return decode(topic, id_, body, key, headers)
+    return decode(topic, id_, _as_bytes(body), None if key is None else _as_bytes(key), headers)
+
+
+def _as_bytes(value: object) -> bytes:
+    # SQLite keeps text and numbers as they are, even in a column of bytes.
+    return value if isinstance(value, bytes) else str(value).encode()
 
 
 def topics(connection: Connection) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Double, bindparam, func, or_, select
 
+from onceward.errors import ConfigurationError
 from onceward.keys.identity import digest
 from onceward.messaging.database import SWEPT_AT_ONCE, delete_each, transaction
 from onceward.messaging.tables import OUTBOX, PENDING, READERS, TOPICS
@@ -40,11 +41,10 @@ def id_of(kind: Kind, name: str, topic: str) -> bytes:
 
 
 def register(connection: Connection, kind: Kind, name: str, topic: str, retention: float) -> bytes:
-    id_ = id_of(kind, name, topic)
-    if not connection.execute(
-        READERS.update().where(_c.id == id_), {"retention": retention}
-    ).rowcount:
-        start = _start_of_relay(connection, topic, retention) if kind is Kind.RELAY else 0
+    id_, known = id_of(kind, name, topic), READERS.update().values(retention=retention)
+    if not connection.execute(known.where(_c.id == id_)).rowcount:
+        is_stranger = kind is Kind.RELAY and EVERY_TOPIC not in topics_of(connection, kind, name)
+        start = _start_of_relay(connection, topic, retention) if is_stranger else 0
         insert_once(connection, TOPICS, {"topic": topic, "head": 0})
         row = {"kind": str(kind), "name": name, "topic": topic, "retention": retention}
         insert_once(connection, READERS, {"id": id_, "position": start, "offered": 0, **row})
@@ -57,12 +57,23 @@ def topics_of(connection: Connection, kind: Kind, name: str) -> set[str]:
 
 def _start_of_relay(connection: Connection, topic: str, retention: float) -> int:
     """It may be an old relay under a new name, and inboxes forget what is past `retention`."""
-    relays = select(func.max(_c.position)).where(_c.kind == Kind.RELAY.value, _c.topic == topic)
-    sent: int = connection.scalar(relays) or 0
-    young = select(func.min(_row.position)).where(
-        _row.topic == topic, _row.position.between(1, sent), _row.created_at > clock(-retention)
+    others = select(_c.name, _c.position).where(
+        _c.kind == Kind.RELAY.value, _c.topic.in_([EVERY_TOPIC, topic])
     )
-    return (connection.scalar(young) or sent + 1) - 1
+    relays = {row.name: row.position for row in connection.execute(others.order_by(_c.position))}
+    old = select(func.max(_row.position)).where(
+        _row.topic == topic,
+        _row.position.between(1, max(relays.values(), default=0)),
+        _row.created_at <= clock(-retention),
+    )
+    start: int = connection.scalar(old) or 0
+    if behind := [name for name, position in relays.items() if position < start]:
+        raise ConfigurationError(
+            f"a new relay cannot tell where to start in {topic}: the relay {behind[0]} has not "
+            "sent rows that another sent long ago. To go on with its work, give this relay its "
+            "name; if it is retired, run `onceward messages forget` on it"
+        )
+    return start
 
 
 def sweep(connection: Connection, topic: str) -> bool:

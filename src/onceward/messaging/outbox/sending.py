@@ -13,6 +13,7 @@ from onceward.storage import dialects, schema
 from onceward.storage.db import Db
 from onceward.storage.dialects import Fault
 
+_MAP = "schema_translate_map"
 _COLUMNS = ("topic", "id", "partition_key", "headers", "body")
 _INSERT = OUTBOX.insert().values({name: bindparam(name) for name in _COLUMNS}).inline()
 _NOTIFYING = _INSERT.returning(func.pg_notify(CHANNEL, OUTBOX.c.topic))
@@ -45,12 +46,25 @@ def write(db: Db, message: Message, notify: bool) -> str:
             "send needs a transaction to hold the message and your writes together, but db is in "
             "AUTOCOMMIT mode: pass a connection that is not, or use a Producer"
         )
+    # A connection may have turned to a tenant's schema, whose outbox no relay would read.
+    theirs, usual = (
+        each.get_execution_options().get(_MAP) for each in (connection, connection.engine)
+    )
+    connection.execution_options(schema_translate_map=usual)
+    try:
+        _insert_with_tables(connection, message, notify)
+    finally:
+        connection.execution_options(schema_translate_map=theirs)
+    return message.id
+
+
+def _insert_with_tables(connection: Connection, message: Message, notify: bool) -> None:
     # On PostgreSQL, an error ends the caller's transaction.
     for is_last_try in (connection.dialect.name == "postgresql", True):
         schema.ensure(connection, schema.MESSAGES)
         try:
             insert(connection, message, notify)
-            break
+            return
         except exc.DBAPIError as error:
             error.hide_parameters = True
             if dialects.fault_of(error) not in (Fault.NO_TABLE, Fault.TABLE_TOO_NEW):
@@ -58,7 +72,6 @@ def write(db: Db, message: Message, notify: bool) -> str:
             schema.forget(connection.dialect)
             if is_last_try:
                 raise schema.missing("this transaction cannot see them, so try it again") from None
-    return message.id
 
 
 def insert(connection: Connection, message: Message, notify: bool = True) -> None:

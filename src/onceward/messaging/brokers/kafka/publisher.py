@@ -11,7 +11,7 @@ from onceward.messaging.brokers.base import PATIENCE, Postponed, Publisher, Verd
 from onceward.messaging.brokers.kafka.clients import Clients, produce
 from onceward.messaging.message import Message
 
-_FOR_GOOD = (
+FOR_GOOD = (
     KafkaError.MSG_SIZE_TOO_LARGE,
     KafkaError.RECORD_LIST_TOO_LARGE,
     KafkaError.INVALID_RECORD,
@@ -32,24 +32,25 @@ class KafkaPublisher(Publisher):
     def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[Verdict]:
         if topic not in self._known and (obstacle := self._look_up(topic)):
             return [obstacle] * len(messages)
-        verdicts: dict[int, Verdict] = {}
+        errors: dict[int, Any] = {}
 
+        # It only stores: during a fatal error, calls on the error itself would fail.
         def report(index: int, error: Any, _: object = None) -> None:
-            verdicts[index] = None if error is None else self._verdict(error)
+            errors[index] = error
 
         for index, message in enumerate(messages):
             try:
                 produce(self._producer, message, on_delivery=functools.partial(report, index))
             except KafkaException as error:
+                if error.args[0].code() == KafkaError._FATAL:
+                    raise
                 report(index, error.args[0])
         if self._producer.flush(PATIENCE):
             raise self._broker.unavailable(self._cause(f"no answer within {PATIENCE:.0f} s"))
-        if fatal := [error for error in self._troubles if error.fatal()]:
-            raise self._broker.unavailable(fatal[0])
         self._troubles.clear()
-        if any(verdicts.values()):
+        if any(errors.values()):
             self._known.discard(topic)
-        return [verdicts[index] for index in range(len(messages))]
+        return [errors[index] and self._verdict(errors[index]) for index in range(len(messages))]
 
     def idle(self) -> None:
         self._producer.poll(0)
@@ -78,6 +79,6 @@ class KafkaPublisher(Publisher):
         return telling[-1] if telling else otherwise
 
     def _verdict(self, error: Any) -> Verdict:
-        if error.code() in _FOR_GOOD:
+        if error.code() in FOR_GOOD:
             return MessageRefused(f"Kafka refuses it: {self._broker.describe(error)}")
         return self._broker.unavailable(error)

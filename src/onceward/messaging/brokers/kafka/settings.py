@@ -4,12 +4,13 @@ import logging
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import unquote
 
 from onceward.errors import ConfigurationError
 
 _HOST = r"(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?"
-_URL = re.compile(rf"kafka://(?:([^:@/?#]+):([^@/?#]*)@)?({_HOST}(?:,{_HOST})*)/?(?:\?([^#]*))?")
+_QUERY = r"(?:[\w.]+=[^&#]*(?:&|$))*"
+_URL = re.compile(rf"kafka://(?:([^:@/?#]+):([^@/?#]*)@)?({_HOST}(?:,{_HOST})*)/?(?:\?({_QUERY}))?")
 # The guarantees rest on these.
 _OURS = (
     "acks",
@@ -50,7 +51,9 @@ class Settings:
         if user:
             self._given["security.protocol"] = "SASL_SSL"
             self._given |= {"sasl.username": unquote(user), "sasl.password": unquote(password)}
-        self._given |= dict(parse_qsl(query or "")) | dict(options)
+        pairs = (pair.partition("=") for pair in (query or "").split("&") if pair)
+        # Not parse_qsl, which would take a password's + for a space.
+        self._given |= {name: unquote(value) for name, _, value in pairs} | dict(options)
         if user and "sasl.mechanisms" not in self._given:
             self._given.setdefault("sasl.mechanism", "PLAIN")
         if taken := [name for name in _OURS if name in self._given]:

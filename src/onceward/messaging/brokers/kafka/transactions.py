@@ -7,15 +7,16 @@ from typing import Any
 
 from confluent_kafka import KafkaException, Producer, TopicPartition
 
-from onceward.keys.records import new_token
 from onceward.messaging.brokers.base import PATIENCE, Delivery, Source, Tenure, Terms
 from onceward.messaging.brokers.kafka import Kafka
 from onceward.messaging.brokers.kafka.clients import produce
+from onceward.messaging.brokers.kafka.publisher import FOR_GOOD
 from onceward.messaging.brokers.kafka.source import KafkaSource, Partition
 from onceward.messaging.message import Message
 
 # Outputs wait in memory for each earlier offset of their partition.
 _MOST_WAITING = 5000
+_MOST_QUEUED = 1000  # of a million bytes each, which librdkafka's queue can hold
 _TRIES = 6
 
 
@@ -27,8 +28,11 @@ class TransactionalKafka(Kafka):
 class _Source(KafkaSource):
     def __init__(self, broker: Kafka, terms: Terms) -> None:
         super().__init__(broker, terms)
+        self._refusals: list[tuple[str | None, Any]] = []
+        self._is_careful = False
+        self._refused: dict[str | None, str] = {}
         # The group's generation fences a zombie (KIP-447), so the id need not outlive us.
-        ours = {"transactional.id": f"{terms.group}-{new_token()}"}
+        ours = {"transactional.id": f"{terms.group}-{terms.owner}"}
         usual = {"transaction.timeout.ms": int(min(max(terms.lease, PATIENCE), 900) * 1000)}
         try:
             settings = usual | broker.settings.for_producer() | ours
@@ -41,16 +45,21 @@ class _Source(KafkaSource):
     def fetch(self, room: int, wait: float) -> list[Delivery]:
         self._producer.poll(0)
         waiting = sum(len(partition.outputs) for partition in self.partitions.values())
-        return super().fetch(room if waiting < _MOST_WAITING else 0, wait)
+        deliveries = super().fetch(room if waiting < _MOST_WAITING else 0, wait)
+        for delivery in deliveries:
+            delivery.fault = delivery.fault or self._refused.pop(delivery.place, None)
+        return deliveries
 
     def ack(self, deliveries: Sequence[Delivery], *, surely: bool) -> bool:
         if deliveries[0].receipt is None:  # a dead letter, which has no offset to commit
-            return self._transact(deliveries[0].outputs, [])
+            is_sent = self._transact([(None, output) for output in deliveries[0].outputs], [])
+            deliveries[0].fault = self._refused.pop(None, None)
+            return is_sent
         return super().ack(deliveries, surely=surely)
 
     def commit(self, marks: dict[Partition, int]) -> bool:
         outputs = [
-            output
+            (f"{partition.number}:{offset}", output)
             for partition, mark in marks.items()
             for offset in sorted(o for o in partition.outputs if o < mark)
             for output in partition.outputs.pop(offset)
@@ -69,13 +78,15 @@ class _Source(KafkaSource):
         with contextlib.suppress(KafkaException):
             self._producer.purge(blocking=False)
 
-    def _transact(self, outputs: Sequence[Message], offsets: list[TopicPartition]) -> bool:
+    def _transact(
+        self, outputs: Sequence[tuple[str | None, Message]], offsets: list[TopicPartition]
+    ) -> bool:
         """False if it was aborted. After an exception, the producer is of no more use."""
         producer, is_producing = self._producer, True
         producer.begin_transaction()
         try:
-            for output in outputs:
-                self._produce(output)
+            for cause, output in outputs:
+                self._produce(cause, output)
             is_producing = False
             if offsets:
                 group = self.consumer.consumer_group_metadata()
@@ -87,16 +98,36 @@ class _Source(KafkaSource):
             if error.fatal() or not (is_producing or error.txn_requires_abort()):
                 raise
             _resumed(producer.abort_transaction)
+            self._find_culprit()
             time.sleep(self.outage.note(f"a transaction failed: {self.broker.describe(error)}"))
             return False
+        self._is_careful = False
         return True
 
-    def _produce(self, output: Message) -> None:
-        try:
-            produce(self._producer, output)
-        except BufferError:
+    def _produce(self, cause: str | None, output: Message) -> None:
+        def report(error: Any, _: object = None) -> None:
+            if error is not None:
+                self._refusals.append((cause, error))
+
+        if len(self._producer) >= _MOST_QUEUED:
             self._producer.flush(PATIENCE)
-            produce(self._producer, output)
+        try:
+            produce(self._producer, output, on_delivery=report)
+        except KafkaException as failure:
+            report(failure.args[0])
+            raise
+        if self._is_careful:
+            self._producer.flush(PATIENCE)
+
+    def _find_culprit(self) -> None:
+        """A broker refuses a whole batch for one record, so the next try sends them one by one."""
+        self._producer.poll(0)
+        refusals = [each for each in self._refusals if each[1].code() in FOR_GOOD]
+        self._refusals.clear()
+        if refusals and self._is_careful:
+            cause, error = refusals[0]
+            self._refused[cause] = f"Kafka refuses an output of it: {self.broker.describe(error)}"
+        self._is_careful |= bool(refusals)
 
     def _rewind(self) -> None:
         for old in list(self.partitions.values()):

@@ -19,6 +19,7 @@ logging.getLogger("pika").addHandler(logging.NullHandler())
 class Link:
     def __init__(self, parameters: pika.URLParameters) -> None:
         self._failure: BaseException | None = None
+        self.blocked_by: str | None = None
         self._closed: dict[object, BaseException] = {}
         self._loop: Any = IOLoop()
         self._loop.activate_poller()
@@ -28,6 +29,8 @@ class Link:
             on_close_callback=self._fail,
             custom_ioloop=self._loop,
         )
+        self.connection.add_on_connection_blocked_callback(self._note_block)
+        self.connection.add_on_connection_unblocked_callback(self._note_block)
         try:
             self.await_(lambda: self.connection.is_open)
         except BaseException:
@@ -78,6 +81,9 @@ class Link:
                 self.connection._terminate_stream(TimeoutError())
                 self.run(lambda: False, 1)
         self._loop.close()
+
+    def _note_block(self, _: object, frame: Any) -> None:
+        self.blocked_by = getattr(frame.method, "reason", None)
 
     def _fail(self, _: object, error: BaseException) -> None:
         # Most of pika's errors tell their cause only in their repr.

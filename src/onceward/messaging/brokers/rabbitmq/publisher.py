@@ -26,6 +26,9 @@ class RabbitPublisher(Publisher):
         self._returned: set[str] = set()
 
     def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[Verdict]:
+        self.idle()
+        if self._link.blocked_by:  # a new connection would only be blocked in turn
+            return [Postponed(self._block())] * len(messages)
         try:
             self._prepare(topic)
         except ChannelClosedByBroker as error:
@@ -44,9 +47,12 @@ class RabbitPublisher(Publisher):
                 message_id=message.id, headers=headers, delivery_mode=_PERSISTENT
             )
             self._channel.basic_publish(topic, "", message.body, properties, mandatory=True)
-        closure: Verdict = None
+        closure: Verdict
         try:
-            self._link.await_(lambda: not self._unconfirmed, self._channel)
+            self._link.await_(
+                lambda: bool(self._link.blocked_by) or not self._unconfirmed, self._channel
+            )
+            closure = BrokerUnavailable(self._block())
         except ChannelClosedByBroker as error:
             kind = MessageRefused if is_precondition(error) else BrokerUnavailable
             closure = kind(f"RabbitMQ refuses it: {error.reply_text}")
@@ -57,6 +63,9 @@ class RabbitPublisher(Publisher):
 
     def close(self) -> None:
         self._link.close()
+
+    def _block(self) -> str:
+        return f"RabbitMQ blocks publishers: {self._link.blocked_by}"
 
     def _verdict(self, tag: int, message: Message, closure: Verdict) -> Verdict:
         if message.id in self._returned:

@@ -1,6 +1,7 @@
 """Reading a group's queue."""
 
 import contextlib
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from onceward.messaging.brokers.base import Delivery, Source, Tenure, Terms
 from onceward.messaging.brokers.rabbitmq.link import Link, declare_topic, is_precondition
 from onceward.messaging.brokers.rabbitmq.publisher import KEY_HEADER
 from onceward.messaging.message import decode, header_text
+
+logger = logging.getLogger("onceward")
 
 # Fixed, because a consumer that subscribed anew would lose its turn to a standby.
 _PREFETCH_IN_ORDER = 500
@@ -29,21 +32,21 @@ class RabbitSource(Source):
         self._unacknowledged = self._prefetch = 0
         self._subscription: str | None = None
         self._is_cancelled = False
-        self._channel = channel = link.channel()
-        channel.add_on_cancel_callback(self._on_cancel)
-        try:
-            declare_topic(link, channel, terms.topic)
-            link.call(
-                channel.queue_declare, self._queue, durable=True, arguments=self._with(arguments)
-            )
-        except ChannelClosedByBroker as error:
-            if not is_precondition(error):
-                raise
-            raise ConfigurationError(
-                f"RabbitMQ has this exchange or queue with other settings ({error.reply_text}). "
-                "To change ordered or queue_arguments, drain the queue and delete it"
-            ) from None
-        link.call(channel.queue_bind, self._queue, terms.topic)
+        # Named, because a virtual host's default may be another type.
+        usual = {"x-queue-type": "classic", **arguments}
+        usual |= {"x-single-active-consumer": True} if terms.ordered else {}
+        version = header_text(link.connection.server_properties.get("version"))
+        drops = usual["x-queue-type"] == "quorum" and not version.startswith("3.")
+        if not (drops and self._declare({"x-delivery-limit": -1} | usual) is None):
+            if refusal := self._declare(usual):
+                raise ConfigurationError(
+                    f"RabbitMQ has this exchange or queue with other settings ({refusal}). "
+                    "To change ordered or queue_arguments, drain the queue and delete it"
+                )
+            if drops:  # it was declared under version 3
+                logger.warning("Give the queue %s a policy of delivery-limit -1", self._queue)
+        self._channel.add_on_cancel_callback(self._on_cancel)
+        link.call(self._channel.queue_bind, self._queue, terms.topic)
 
     def fetch(self, room: int, wait: float) -> list[Delivery]:
         if self._terms.ordered:
@@ -75,17 +78,17 @@ class RabbitSource(Source):
         self._channel._consumers.clear()
         self._link.close()
 
-    def _with(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        # Named, because a virtual host's default may be another type.
-        arguments = {"x-queue-type": "classic", **given}
-        if self._terms.ordered:
-            arguments["x-single-active-consumer"] = True
-        major = header_text(self._link.connection.server_properties.get("version")).partition(".")[
-            0
-        ]
-        if arguments["x-queue-type"] == "quorum" and major != "3":
-            arguments.setdefault("x-delivery-limit", -1)  # or it drops a message after 20
-        return arguments
+    def _declare(self, arguments: Mapping[str, Any]) -> str | None:
+        """Return why it was refused."""
+        self._channel = channel = self._link.channel()
+        try:
+            declare_topic(self._link, channel, self._terms.topic)
+            self._link.call(channel.queue_declare, self._queue, durable=True, arguments=arguments)
+        except ChannelClosedByBroker as error:
+            if not is_precondition(error):
+                raise
+            return str(error.reply_text)
+        return None
 
     def _count(self) -> int:
         return int(

@@ -13,7 +13,14 @@ from onceward.errors import ConfigurationError
 from onceward.flow import run
 from onceward.messaging.brokers.base import Broker, Postponed, Publisher, Source, Terms, Verdict
 from onceward.messaging.brokers.leased import Entry, LeasedSource
-from onceward.messaging.message import Message, decode, header_text, headers_as_json, raw
+from onceward.messaging.message import (
+    BATCH_BYTES,
+    Message,
+    decode,
+    header_text,
+    headers_as_json,
+    raw,
+)
 from onceward.storage.base import Store
 from onceward.storage.redis import RedisStore
 from onceward.storage.redis_links import ClientLink
@@ -45,33 +52,35 @@ class Streams(Broker):
     def describe(self, cause: BaseException | str) -> str:
         return self._store.describe(cause)
 
-    def _connect(self) -> ClientLink:
+    def _connect(self) -> "_Link":
         run(self._store.prepare(allow_eviction=False))
-        link = ClientLink(lambda: self._store.client)
-        if not self._store.cluster:  # after a failover, these may lead to a replica
-            link.client.connection_pool.disconnect(inuse_connections=False)
-        link.client.ping()
-        return link
+        self._store.client.ping()
+        return _Link(self._store)
 
 
-def _ask(link: ClientLink, *command: Any) -> Any:
-    (reply,) = run(link.send([command]))
-    if isinstance(reply, Exception):
+class _Link:
+    def __init__(self, store: RedisStore) -> None:
+        self._store, self._raw = store, ClientLink(lambda: store.client)
+
+    def ask(self, *command: Any) -> Any:
+        (reply,) = run(self._raw.send([command]))
+        if not isinstance(reply, Exception):
+            return reply
+        if isinstance(reply, redis.ReadOnlyError) or "READONLY" in str(reply):
+            raise self._store.rejected(f"READONLY {reply}")
         raise reply
-    return reply
 
-
-def _evaluate(link: ClientLink, script: Script, keys: Sequence[str], *arguments: Any) -> Any:
-    try:
-        return _ask(link, "EVALSHA", script.sha, len(keys), *keys, *arguments)
-    except NoScriptError:
-        return _ask(link, "EVAL", script.source, len(keys), *keys, *arguments)
+    def evaluate(self, script: Script, keys: Sequence[str], *arguments: Any) -> Any:
+        try:
+            return self.ask("EVALSHA", script.sha, len(keys), *keys, *arguments)
+        except NoScriptError:
+            return self.ask("EVAL", script.source, len(keys), *keys, *arguments)
 
 
 class _Publisher(Publisher):
     is_atomic = True
 
-    def __init__(self, broker: Broker, link: ClientLink) -> None:
+    def __init__(self, broker: Broker, link: _Link) -> None:
         self._broker, self._link = broker, link
 
     def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[Verdict]:
@@ -83,16 +92,14 @@ class _Publisher(Publisher):
             fields += ["empty_key", "1"] if key == b"" else []
             arguments += [len(fields), *fields]
         try:
-            _evaluate(self._link, _PUBLISH, [topic], *arguments)
+            self._link.evaluate(_PUBLISH, [topic], *arguments)
         except redis.ResponseError as error:
-            if "READONLY" in str(error) or isinstance(error, redis.ReadOnlyError):
-                raise
             return [Postponed(str(self._broker.unavailable(error)))] * len(messages)
         return [None] * len(messages)
 
 
 class _Source(LeasedSource):
-    def __init__(self, link: ClientLink, terms: Terms) -> None:
+    def __init__(self, link: _Link, terms: Terms) -> None:
         super().__init__(terms)
         self._link = link
         # A cluster keeps the lease in its stream's slot.
@@ -109,8 +116,8 @@ class _Source(LeasedSource):
         if wait and self._newest:
             # Only a look: taking must be one step with the check of the lease.
             block = ("COUNT", 1, "BLOCK", max(int(wait * 1000), 1))
-            _ask(self._link, "XREAD", *block, "STREAMS", self.terms.topic, self._newest)
-        reply = self._call("take", most, f"({after}" if after else "-")
+            self._link.ask("XREAD", *block, "STREAMS", self.terms.topic, self._newest)
+        reply = self._call("take", most, f"({after}" if after else "-", BATCH_BYTES)
         if not reply:
             return None
         self._newest, entries = reply
@@ -135,7 +142,7 @@ class _Source(LeasedSource):
         return not places or bool(self._call("keep", *places) == len(places))
 
     def _remove(self, places: Sequence[str]) -> int:
-        return int(_ask(self._link, "XACK", self.terms.topic, self.terms.group, *places))
+        return int(self._link.ask("XACK", self.terms.topic, self.terms.group, *places))
 
     def _release(self) -> None:
         self._call("release")
@@ -146,4 +153,4 @@ class _Source(LeasedSource):
     def _call(self, action: str, *arguments: object) -> Any:
         terms = self.terms
         who = (terms.group, terms.owner, max(int(terms.lease * 1000), 1), int(terms.ordered))
-        return _evaluate(self._link, _GROUP, self._keys, action, *who, *arguments)
+        return self._link.evaluate(_GROUP, self._keys, action, *who, *arguments)

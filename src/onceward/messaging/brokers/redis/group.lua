@@ -53,25 +53,34 @@ end
 
 -- Returns the id to wait after if there is nothing more, and the entries.
 function actions.take()
-  local most, from, entries = tonumber(ARGV[6]), ARGV[7], {}
+  local most, from, room, entries = tonumber(ARGV[6]), ARGV[7], tonumber(ARGV[8]), {}
+  local function add(entry)
+    entries[#entries + 1] = entry
+    for _, part in ipairs(entry[2]) do room = room - #part end
+  end
   if ordered and redis.call('GET', leader) ~= me then return false end
   local left = ordered and redis.call('XPENDING', stream, group, from, '+', most)
     or redis.call('XPENDING', stream, group, 'IDLE', lease, '-', '+', most)
   for _, pending in ipairs(left) do
+    if room <= 0 then break end
     local id = pending[1]
     local entry = redis.call('XRANGE', stream, id, id)[1]
     if entry then
       redis.call('XCLAIM', stream, group, me, 0, id, 'JUSTID')
-      entries[#entries + 1] = entry
+      add(entry)
     else -- someone has deleted it
       redis.call('XACK', stream, group, id)
     end
   end
-  if left[1] then return {'', entries} end
-  local read = redis.call('XREADGROUP', 'GROUP', group, me, 'COUNT', most, 'STREAMS', stream, '>')
-  entries = read and read[1][2] or {}
-  if #entries == most then return {'', entries} end
-  return {entries[1] and entries[#entries][1] or our_group()['last-delivered-id'], entries}
+  while not left[1] and #entries < most and room > 0 do
+    local few = math.min(most - #entries, 16)
+    local read = redis.call('XREADGROUP', 'GROUP', group, me, 'COUNT', few, 'STREAMS', stream, '>')
+    if not read then
+      return {entries[1] and entries[#entries][1] or our_group()['last-delivered-id'], entries}
+    end
+    for _, entry in ipairs(read[1][2]) do add(entry) end
+  end
+  return {'', entries}
 end
 
 function actions.release()

@@ -1,0 +1,39 @@
+"""At most once."""
+
+import time
+from collections.abc import Sequence
+
+from onceward.flow import Flow, pause
+from onceward.messaging import letters
+from onceward.messaging.consuming.batch import log_failure
+from onceward.messaging.consuming.group import Job
+from onceward.messaging.consuming.stages import Bare
+from onceward.messaging.consuming.worker import TICK, Worker
+
+
+class AckingFirst(Worker):
+    """One message at a time, so that a death loses no more than that."""
+
+    _unburied: letters.Letter | None = None
+
+    def record(self) -> Flow[None]:
+        if self._unburied and self.database:
+            yield from self.database.transact(letters.bury, self._unburied)
+        self._unburied = None
+
+    def handle(self, picked: Sequence[Job]) -> Flow[None]:
+        job, began = picked[0], time.monotonic()
+        if job.letter and self.database:
+            is_ours = yield from self.database.write(letters.discard, job.letter)
+        elif not (is_ours := (yield from self.ack_surely(job))):
+            yield pause(TICK)
+            return
+        self.lineup.remove([job], ack=False)
+        if not is_ours:
+            return
+        runs = int(job.fault is None)
+        if (error := (yield from Bare(self.group).handle(job)) if runs else job.fault) is not None:
+            fate = "it is a dead letter" if self.database else "it is lost"
+            log_failure(self.group, job, error, fate)
+            self._unburied = self.group.letter(job, error, runs)
+        self.lineup.note_pace(1, time.monotonic() - began)

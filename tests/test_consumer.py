@@ -96,7 +96,7 @@ def test_waiting_messages_share_a_transaction_whose_inbox_rows_come_first(bus):
     seen = []
 
     def handler(db, message):
-        done = "SELECT count(*) FROM onceward_inbox WHERE state IN ('claimed', 'done')"
+        done = "SELECT count(*) FROM onceward_inbox WHERE state = 'done'"
         seen.append(
             (
                 *db.execute(sa.text(f"SELECT txid_current(), ({done})")).one(),
@@ -139,10 +139,9 @@ def test_a_handler_that_ends_the_transaction_by_force_costs_its_neighbours_nothi
 
     bus.send("0", "rogue", "1")
     bus.consumer(handler, attempts=2).drain()
-    assert sorted(bus.effects) == ["0", "1", *["rogue"] * (statement == "COMMIT")]
-    assert [("committed" in x.error, x.message_id) for x in bus.letters] == [
-        (statement == "COMMIT", "rogue")
-    ]
+    stands = statement == "COMMIT" and bus.kind != "postgresql"
+    assert sorted(bus.effects) == ["0", "1", *["rogue"] * stands]
+    assert [("committed" in x.error, x.message_id) for x in bus.letters] == [(stands, "rogue")]
 
 
 @on("postgresql")
@@ -238,7 +237,10 @@ def test_a_body_that_is_no_json_and_a_failing_message_id_are_dead_at_once(bus, c
         bus.send(len(str(body)), body=body)
     by_order = {"message_id": lambda message: message.json()["order"]}
     bus.consumer(handler, **by_order).drain()
-    assert (runs, [x.error[:10] for x in bus.letters]) == (["7"], ["KeyError: ", "Unreadable"])
+    assert (runs, sorted(x.error[:10] for x in bus.letters)) == (
+        ["7"],
+        ["KeyError: ", "Unreadable"],
+    )
     command("dead-letters", "retry", "--all", "--store", bus.store)
     bus.consumer(handler).drain()
     assert (len(runs), [(x.error[:10], x.attempts) for x in bus.letters]) == (
@@ -458,18 +460,20 @@ def test_a_rival_between_mark_and_claim_neither_doubles_nor_buries(bus, grace, m
 
 
 @on("postgresql")
-@pytest.mark.parametrize("through", ["connection", "session"])
+@pytest.mark.parametrize("through", ["connection", "session", "add"])
 @pytest.mark.parametrize("fails", [True, False])
 def test_a_task_that_outlives_its_handler_cannot_write(bus, through, fails):
     tasks, next_has_begun = [], asyncio.Event()
 
     async def write_late(target):
         await next_has_begun.wait()
-        await stores.write(target, "late")
+        if through == "add":
+            return target.add(stores.Entry(entry="late"))
+        return await stores.write(target, "late")
 
     async def handler(db, message):
         if not tasks:
-            target = db if through == "session" else await db.connection()
+            target = await db.connection() if through == "connection" else db
             tasks.append(asyncio.create_task(write_late(target)))
             assert not fails
         elif message.id == "1":

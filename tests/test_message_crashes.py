@@ -242,7 +242,7 @@ def commit_by_force_and_die(db, message):
         die()
 
 
-@on("redis", "mysql")
+@on("sqlite", "mysql")
 def test_a_forced_commit_and_a_death_leave_the_batch_as_dead_letters(bus):
     bus.send(0, 1, 2)
     with consuming(bus, commit_by_force_and_die) as doomed:

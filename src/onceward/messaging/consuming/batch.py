@@ -6,14 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 
-import onceward
-from onceward.errors import (
-    BrokerUnavailable,
-    InProgress,
-    StoreUnavailable,
-    TransactionMisuse,
-    UnreadableMessage,
-)
+from onceward import errors
 from onceward.flow import Flow
 from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.inbox import Attempt, Ending
@@ -28,9 +21,9 @@ logger = logging.getLogger("onceward")
 # So many lost connections under one message are its own doing.
 _MOST_CUTS = 10
 _CLASHES = (dialects.Fault.CONFLICT, dialects.Fault.LOCKED)
-_NOBODYS_FAULT = (StoreUnavailable, BrokerUnavailable, InProgress)
+_NOBODYS_FAULT = (errors.StoreUnavailable, errors.BrokerUnavailable, errors.InProgress)
 _WHILE_WAITING = Schedule(attempts=None, delay=0.2, max_delay=5)
-_OUR_CODE = os.path.dirname(onceward.__file__) + os.sep
+_OUR_CODE = os.path.dirname(errors.__file__) + os.sep
 
 
 class Batch:
@@ -109,7 +102,7 @@ class Batch:
             job.is_alone = True  # it may have clashed over a neighbour's locks
         else:
             attempt.runs, attempt.error = attempt.runs + 1, error
-            if attempt.runs >= group.attempts or isinstance(error, UnreadableMessage):
+            if attempt.runs >= group.attempts or isinstance(error, errors.UnreadableMessage):
                 attempt.ending, fate = Ending.DEAD, "it is a dead letter"
             else:
                 attempt.ending, fate = Ending.FAILED, f"attempt {attempt.runs} of {group.attempts}"
@@ -128,5 +121,9 @@ def _described(error: BaseException) -> str:
     places = (
         f" at {f.filename}:{f.lineno}" for f in frames if not f.filename.startswith(_OUR_CODE)
     )
-    advice = f": {error}" if isinstance(error, (TransactionMisuse, StoreUnavailable)) else ""
+    advice = (
+        f": {error}"
+        if isinstance(error, (errors.TransactionMisuse, errors.StoreUnavailable))
+        else ""
+    )
     return f"{type(error).__name__}{next(places, '')}{advice}"

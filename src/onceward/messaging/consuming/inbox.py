@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection, exc
 
-from onceward.errors import TransactionLost
 from onceward.messaging import letters
 from onceward.messaging.consuming import inbox_rows as rows
 from onceward.messaging.consuming.group import Group, Job, Promise
@@ -139,13 +138,18 @@ class Inbox:
 
     def claim(self, db: Connection, attempts: Sequence[Attempt]) -> bool:
         """First in the handlers' transaction, which must be rolled back if this is False."""
-        return rows.set_if_free(db, _ids(attempts), state=State.CLAIMED.value, token=self._token)
+        if is_guarded := db.dialect.name == "postgresql":
+            db.exec_driver_sql(rows.FORBID_COMMIT)
+        state = State.DONE if is_guarded else State.CLAIMED
+        return rows.set_if_free(db, _ids(attempts), state=state.value, token=self._token)
 
     def seal(self, db: Connection, attempts: Sequence[Attempt]) -> None:
         """Last in that transaction."""
-        passed = [attempt.job.id for attempt in attempts if attempt.ending is Ending.PASSED]
-        if passed and not rows.set_if_free(db, passed, state=State.DONE.value):
-            raise TransactionLost("the batch's inbox rows were changed inside its transaction")
+        if db.dialect.name == "postgresql":
+            db.exec_driver_sql(rows.ALLOW_COMMIT)
+        else:
+            passed = _ids(attempt for attempt in attempts if attempt.ending is Ending.PASSED)
+            rows.SET(db, passed, state=State.DONE.value)
         self._write(db, [attempt for attempt in attempts if attempt.ending is not Ending.PASSED])
 
     def record(self, db: Connection, attempts: Sequence[Attempt]) -> set[bytes]:
@@ -161,8 +165,7 @@ class Inbox:
                 committed.append(row.id)
             else:
                 others.append(attempt)
-        if committed:
-            rows.SET(db, committed, state=State.DONE.value)
+        rows.SET(db, committed, state=State.DONE.value)
         self._write(db, others)
         return {*ours} - {*found}
 

@@ -16,7 +16,7 @@ class State(enum.StrEnum):
     BATCHED = enum.auto()
     ALONE = enum.auto()
     CLAIMED = enum.auto()
-    """Only inside the handlers' transaction, unless one of them forces a commit."""
+    """Only inside the handlers' transaction, unless one forces a commit. Not on PostgreSQL."""
     DONE = enum.auto()
     DEAD = enum.auto()
 
@@ -58,6 +58,12 @@ _INSERT_ALL = _INSERT_ALL.execution_options(preserve_rowcount=True)
 _ITS_LOCK = _ITS_PLACE.where(_IS_UNSETTLED).with_for_update(skip_locked=True).scalar_subquery()
 _LOCKED_PLACES = func.array(select(_ITS_LOCK).select_from(_EACH).scalar_subquery())
 _SET_FREE = INBOX.update().where(sa.any_(_LOCKED_PLACES) == _PLACE)
+# A commit reads this cursor to its end, and so fails. That spares a second write of each row.
+FORBID_COMMIT = (
+    "DECLARE onceward_guard CURSOR WITH HOLD FOR "
+    "SELECT current_setting('onceward: a handler must not commit its transaction')"
+)
+ALLOW_COMMIT = "CLOSE onceward_guard"
 
 
 def read(db: Connection, ids: Sequence[bytes]) -> dict[bytes, AnyRow]:

@@ -3,9 +3,10 @@
 import contextvars
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import Connection, event
+from sqlalchemy import Connection
 from sqlalchemy.orm import Session, SessionEvents
 
 from onceward.errors import TransactionMisuse
@@ -13,13 +14,14 @@ from onceward.keys.fence import Fence
 from onceward.storage.engines import OUTSIDE
 from onceward.storage.makers import Maker
 
-_HOOKS = operator.attrgetter(
-    *(name for name in vars(SessionEvents) if hasattr(Session.dispatch, name) and name[0] != "_")
-)
+_EVENTS = [
+    name for name in vars(SessionEvents) if name[0] != "_" and hasattr(Session.dispatch, name)
+]
+_hooks_of = operator.attrgetter(*_EVENTS)
 
-_current: contextvars.ContextVar["Loan | None"] = contextvars.ContextVar(
-    "onceward_loan", default=None
-)
+# Not empty while its handler runs. Tasks that a handler starts keep a copy of its context.
+_turn: contextvars.ContextVar[list[None] | None]
+_turn = contextvars.ContextVar("onceward_turn", default=None)
 
 
 class Loan:
@@ -27,51 +29,61 @@ class Loan:
 
     def __init__(self, make: Maker, connection: Connection) -> None:
         self.db: Any = make(join_transaction_mode="rollback_only", close_resets_only=False)
-        self.session = session = getattr(self.db, "sync_session", self.db)
+        self._session: Session = getattr(self.db, "sync_session", self.db)
+        session = self._session
         session.bind = connection
         if "binds" in make.kw or type(session).get_bind is not Session.get_bind:
             _reroute(session, connection)
-        session.begin = functools.partial(_begin_within, session)
+        if self.db is not session:
+            _keep_to_turns(session, "add", "delete", "merge")
+        vars(session)["begin"] = functools.partial(_begin_within, session)
         self.fence = Fence("the handler", session, connection)
         self.fence.put_up()
-        self.is_over = False
-        _current.set(self)
-        self._as_made = self._attributes() if self._is_bare() else None
+        is_plain = not (session.info or any(_hooks_of(session.dispatch)))
+        self._as_made = self._traits() if is_plain else None
 
     @property
     def is_like_new(self) -> bool:
         """Then it can serve the next message: making one costs as much as a small handler."""
-        return self._is_bare() and self._attributes() == self._as_made
+        session = self._session
+        if session.identity_map or session.new or session.info or session.in_nested_transaction():
+            return False
+        return session.is_active and self._traits() == self._as_made
 
     def end(self) -> Session:
         """Return the session, which can now be committed and closed."""
-        self.is_over = True
-        _current.set(None)
         self.fence.take_down()
         self.fence.remove()
-        return self.session  # type: ignore[no-any-return]
+        return self._session
 
-    def _is_bare(self) -> bool:
-        session = self.session
-        return session.is_active and not (
-            session.identity_map
-            or session.new
-            or session.info
-            or session.in_nested_transaction()
-            or any(_HOOKS(session.dispatch))
-        )
-
-    def _attributes(self) -> dict[str, object]:
-        return {**vars(self.session), "_transaction": None}
+    def _traits(self) -> object:
+        return _hooks_of(self._session.dispatch), {**vars(self._session), "_transaction": None}
 
 
-def refuse_stragglers(connection: Connection) -> None:
-    """A task that outlives its handler would write in the next message's savepoint."""
+def in_turns(handler: Callable[..., Any], connection: Connection) -> Callable[..., Any]:
+    """A task that outlived its async handler would write in the next message's savepoint."""
+    _keep_to_turns(connection, "execute", "scalar", "exec_driver_sql")
 
-    @event.listens_for(connection, "before_cursor_execute")
-    def check(*_: object) -> None:
-        if (loan := _current.get()) and loan.is_over:
-            raise TransactionMisuse("the handler that started this task has ended: await it there")
+    async def handle(*args: object) -> object:
+        token = _turn.set(turn := [None])
+        try:
+            return await handler(*args)
+        finally:
+            turn.clear()
+            _turn.reset(token)
+
+    return handle
+
+
+def _keep_to_turns(holder: object, *methods: str) -> None:
+    for name in methods:
+        vars(holder)[name] = functools.partial(_if_in_turn, getattr(holder, name))
+
+
+def _if_in_turn(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    if _turn.get() == []:
+        raise TransactionMisuse("the handler that started this task has ended: await it there")
+    return method(*args, **options)
 
 
 def _begin_within(session: Session, nested: bool = True) -> Any:
@@ -88,4 +100,4 @@ def _reroute(session: Session, connection: Connection) -> None:
         is_ours = bind.engine.pool is connection.engine.pool
         return connection if is_ours and not bind.get_execution_options().get(OUTSIDE) else bind
 
-    session.get_bind = get_bind  # type: ignore[method-assign]
+    vars(session)["get_bind"] = get_bind

@@ -1,11 +1,13 @@
 """One savepoint that moves along a batch, to stand before each message in turn."""
 
+import contextlib
 from typing import Any
 
 from sqlalchemy import Connection
-from sqlalchemy.util import await_only
+from sqlalchemy.util import greenlet_spawn
 
 from onceward.errors import TransactionMisuse
+from onceward.flow import Step
 
 _MISUSE = "the handler ended its transaction or left a savepoint open: raise to undo its writes"
 _COMMAND_OK, _IN_TRANSACTION = 1, 2  # libpq's
@@ -21,19 +23,8 @@ class Savepoint:
         self._moves = [f"RELEASE SAVEPOINT {name}", f"SAVEPOINT {name}"]
         self._both = "; ".join(self._moves).encode()
         self._driver: Any = connection.connection.driver_connection
-
-    def move(self) -> None:
-        """Keep what was written. Not through SQLAlchemy, whose way costs more than a handler."""
-        connection, driver = self._connection, self._driver
-        if connection.get_nested_transaction() is not self._nested:
-            raise TransactionMisuse(_MISUSE)
-        is_psycopg = hasattr(driver, "pgconn") and not connection.invalidated
-        if is_psycopg and driver.pgconn.transaction_status == _IN_TRANSACTION:
-            ask = _ask_on_loop if connection.dialect.is_async else _ask
-            if ask(driver, self._both):
-                return
-        for statement in self._moves:  # which also raises the usual error for a failure above
-            connection.exec_driver_sql(statement)
+        self.move = Step(self._move, self._move_on_loop)
+        """Keeps what was written. On psycopg it goes straight to libpq, in one round trip."""
 
     def undo(self) -> None:
         """Raises if the savepoint is gone. Afterwards, it is of no more use."""
@@ -42,22 +33,31 @@ class Savepoint:
         # Once more, for what was written after a rollback, and to see that it is still there.
         self._connection.exec_driver_sql(f"ROLLBACK TO SAVEPOINT {self._name}")
 
+    def _move(self) -> None:
+        if wire := self._wire():
+            with self._driver.lock:
+                if wire.exec_(self._both).status == _COMMAND_OK:
+                    return
+        self._move_slowly()  # which raises the usual error for a failure above
 
-def _ask(driver: Any, statements: bytes) -> bool:
-    with driver.lock:
-        return bool(driver.pgconn.exec_(statements).status == _COMMAND_OK)
+    async def _move_on_loop(self) -> None:
+        if wire := self._wire():
+            from psycopg import OperationalError, generators
 
+            with contextlib.suppress(OperationalError):
+                async with self._driver.lock:
+                    wire.send_query(self._both)
+                    results = await self._driver.wait(generators.execute(wire))
+                if all(result.status == _COMMAND_OK for result in results):
+                    return
+        await greenlet_spawn(self._move_slowly)
 
-def _ask_on_loop(driver: Any, statements: bytes) -> bool:
-    from psycopg.generators import execute
+    def _wire(self) -> Any:
+        if self._connection.get_nested_transaction() is not self._nested:
+            raise TransactionMisuse(_MISUSE)
+        wire = None if self._connection.invalidated else getattr(self._driver, "pgconn", None)
+        return wire if wire and wire.transaction_status == _IN_TRANSACTION else None
 
-    async def ask() -> bool:
-        async with driver.lock:
-            driver.pgconn.send_query(statements)
-            results = await driver.wait(execute(driver.pgconn))
-        return all(result.status == _COMMAND_OK for result in results)
-
-    try:
-        return await_only(ask())
-    except driver.OperationalError:
-        return False
+    def _move_slowly(self) -> None:
+        for statement in self._moves:
+            self._connection.exec_driver_sql(statement)

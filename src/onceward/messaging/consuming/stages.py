@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from sqlalchemy import Connection, exc
 from sqlalchemy.orm import Session
 
-from onceward.errors import TransactionLost, TransactionMisuse
+from onceward.errors import TransactionMisuse
 from onceward.flow import Flow, Step
 from onceward.functions import refuse_coroutine
 from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.inbox import Attempt, Inbox
-from onceward.messaging.consuming.loans import Loan, refuse_stragglers
+from onceward.messaging.consuming.loans import Loan, in_turns
 from onceward.messaging.consuming.savepoints import Savepoint
 from onceward.messaging.database import take_turn
 from onceward.storage import dialects, jobs, schema
@@ -79,9 +79,8 @@ class InTransaction(Bare):
                 )
             take_turn(connection)
             self._connection, self._restore = connection, schema.restorer(connection)
-            if self._store.is_async:
-                refuse_stragglers(connection)
-            self._moving = self._step(self._move)
+            handler = self._group.handler
+            self._handler = in_turns(handler, connection) if self._store.is_async else handler
             return self._inbox.claim(connection, attempts)
 
         self._line = yield from self._store.line(Use.TRANSACTIONS, schema.MESSAGES)
@@ -89,17 +88,18 @@ class InTransaction(Bare):
         return (yield from self._line.open(claim))
 
     def handle(self, job: Job) -> Flow[Exception | None]:
-        handler, connection = self._group.handler, self._connection
+        handler, connection = self._handler, self._connection
         loan = self._loan = self._loan or Loan(self._make, connection)
         try:
-            if not self._savepoint:
-                yield self._step(self._save)
+            savepoint = self._savepoint = self._savepoint or (
+                yield self._step(Savepoint, connection)
+            )
             result = yield Step(handler, handler, (loan.db, job.lend()))
             loan.fence.check()
-            if self._store.is_async or not loan.is_like_new:
+            if not loan.is_like_new:
                 self._loan = None
                 yield self._step(_flush_and_close, loan.end())
-            yield self._moving
+            yield savepoint.move
         except Exception as error:
             self._loan = None
             try:
@@ -125,8 +125,6 @@ class InTransaction(Bare):
 
         try:
             yield from self._line.call(finish, _COMMIT_TIMEOUT)
-        except TransactionLost as error:
-            raise Spoilt(error, is_cut=False) from None
         except (exc.SQLAlchemyError, OSError) as error:
             # Only an error that the server sent shows that it has not committed.
             is_refusal = isinstance(error, exc.DBAPIError) and not error.connection_invalidated
@@ -141,15 +139,8 @@ class InTransaction(Bare):
         if not (yield jobs.finished(self._line.close(), TIMEOUT)):
             self._line.give_up()
 
-    def _step(self, work: Callable[..., None], *args: object) -> Step:
+    def _step(self, work: Callable[..., object], *args: object) -> Step:
         return step_on(self._connection.engine, work, *args)
-
-    def _save(self) -> None:
-        self._savepoint = Savepoint(self._connection)
-
-    def _move(self) -> None:
-        assert self._savepoint
-        self._savepoint.move()
 
     def _undo(self, session: Session) -> None:
         savepoint, self._savepoint = self._savepoint, None

@@ -149,7 +149,7 @@ def test_a_message_that_is_refused_for_good_blocks_nothing(bus, command):
     assert [(x.group_name, x.message_id, len(x.body)) for x in bus.letters] == [
         ("relay:main", "huge.0", 2_000_000)
     ]
-    change(bus, "UPDATE onceward_dead_letters SET body = 'small'")
+    change(bus, "UPDATE onceward_dead_letters SET body = 'small'; DELETE FROM onceward_outbox")
     command("dead-letters", "retry", "--group", "relay:main", "--store", bus.store)
     bus.publish()
     assert (arrivals(bus), bus.letters) == (["huge.0"], [])

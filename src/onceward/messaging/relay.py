@@ -133,7 +133,8 @@ class BaseRelay(Service):
         """Look for new topics, and for dead letters to retry."""
         known = yield from self._database.call(readers.topics_of, Kind.RELAY, self.name)
         self._topics = {name: topic for name, topic in self._topics.items() if name in known}
-        yield from self._follow(self._wanted or (yield from self._database.call(log.topics)))
+        found = self._wanted or {*known, *(yield from self._database.call(log.topics))}
+        yield from self._follow(found)
         if (
             self._wanted is None and EVERY_TOPIC not in known
         ):  # last, as it shows a name to be known
@@ -143,7 +144,7 @@ class BaseRelay(Service):
 
     def _follow(self, names: Collection[str]) -> Flow[None]:
         for name in names:
-            if name not in self._topics:
+            if name != EVERY_TOPIC and name not in self._topics:
                 reader = yield from self._register(name)
                 outage = Outage(f"The topic {name}, on its way to {self.name},")
                 self._topics[name] = _Topic(name, reader, outage, SweepTimer(self._retention))

@@ -16,7 +16,7 @@ from tests.support import stores
 from tests.support.bus import by_key, down, on, record
 from tests.support.waiting import KEPT_LEASE, PATIENCE, until
 
-pytestmark = pytest.mark.thorough("cluster", "mysql")
+pytestmark = pytest.mark.thorough("cluster", "mysql", "sqlite")
 BREAKABLE = on("redis", "rabbitmq", "kafka", "postgresql", "mysql")
 
 
@@ -115,7 +115,7 @@ def test_a_dead_letter_frees_its_key_and_can_be_retried(bus, command):
 
 
 @pytest.mark.parametrize("delivery", ["effectively-once", "at-least-once"])
-@pytest.mark.thorough("at-least-once-sqlite", "at-least-once-postgresql", "effectively-once-r")
+@pytest.mark.thorough("postgresql-at", "rabbitmq-at", "kafka-at", "redis-eff")
 def test_a_handler_slower_than_the_lease_runs_once(delivery, bus, monkeypatch):
     arrivals, job = [], Group.job
     monkeypatch.setattr(Group, "job", lambda *given: arrivals.append(1) or job(*given))

@@ -232,7 +232,7 @@ def test_migrate(sql_store):
 
 
 @pytest.mark.parametrize("kind", [None, "postgresql", "mysql", "redis"])
-@pytest.mark.thorough("mysql", "postgresql", "cluster")
+@pytest.mark.thorough("mysql", "postgresql", "cluster", "redis")
 def test_the_demo_doubles_unguarded_and_not_guarded(kind, new_store):
     store = kind and new_store(kind)
     result = command("demo", *(["--store", store] if store else []))

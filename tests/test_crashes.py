@@ -90,7 +90,9 @@ def kills(function, *args):
 
 
 @SURFACES
-@pytest.mark.thorough("sqlite-middleware", "mysql-middleware", "postgresql-decorator")
+@pytest.mark.thorough(
+    "sqlite-middleware", "mysql-middleware", "postgresql-decorator", "mysql-decorator"
+)
 def test_atomic_has_exactly_one_effect(engine, sql_store, surface):
     onceward.migrate(sql_store)
     orders, survived = [], set()
@@ -104,7 +106,9 @@ def test_atomic_has_exactly_one_effect(engine, sql_store, surface):
 
 
 @SURFACES
-@pytest.mark.thorough("cluster", "mysql", "postgresql-middleware", "sqlite-decorator")
+@pytest.mark.thorough(
+    "cluster", "mysql", "postgresql-middleware", "sqlite-decorator", "sqlite-middleware"
+)
 def test_leased_never_has_two_effects_or_a_silent_zero(store, tmp_path, surface):
     onceward.migrate(store)
     seen = set()
@@ -124,7 +128,8 @@ def migrate(url, step):
 
 
 @pytest.mark.parametrize("kind", stores.SQL)
-@pytest.mark.thorough("sqlite", "postgresql")
+@pytest.mark.timeout(400)
+@pytest.mark.thorough
 def test_a_migration_that_is_killed_is_finished_by_the_next(kind, server, tmp_path):
     for step in itertools.count(2, 2):
         with stores.empty(kind, server, tmp_path) as url:

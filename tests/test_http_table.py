@@ -282,7 +282,7 @@ async def flood(addresses, orders):
         )
 
 
-@pytest.mark.thorough("wsgi-sync", "django-asgi leased", "django-wsgi leased")
+@pytest.mark.thorough("wsgi-sync", "django-asgi leased", "django-wsgi leased", "mysql", "sqlite")
 async def test_fifty_duplicates_on_two_workers_and_eighty_keys_on_one(shop):
     with shop.another() as one, shop.another() as two:
         await flood([one, two], [f"{shop.order}-warm"] * 2)

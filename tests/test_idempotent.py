@@ -217,7 +217,7 @@ def outlives_its_lease(store):
     return until(old_enough)
 
 
-@pytest.mark.thorough("cluster", "mysql")
+@pytest.mark.thorough("cluster", "mysql", "sqlite", "postgresql-def")
 def test_a_slow_handler_keeps_its_lease_even_on_a_blocked_loop(store, guarded):
     @guarded(idempotent(store, key="order", lease=KEPT_LEASE))
     def charge(order):
@@ -227,6 +227,7 @@ def test_a_slow_handler_keeps_its_lease_even_on_a_blocked_loop(store, guarded):
 
 
 @pytest.mark.parametrize("kind", ["postgresql+asyncpg", "sqlite+aiosqlite"])
+@pytest.mark.thorough("aiosqlite")
 async def test_leases_on_async_drivers(kind, new_store):
     url = new_store(kind)
     engine = create_async_engine(url)

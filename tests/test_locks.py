@@ -95,7 +95,7 @@ def test_processes_and_threads_take_turns(store, tmp_path):
     assert (numbers, list(tokens)) == (tuple(range(80)), sorted(set(tokens)))
 
 
-@pytest.mark.thorough("cluster", "sqlite")
+@pytest.mark.thorough("cluster", "sqlite", "mysql")
 def test_a_live_holder_keeps_it_past_its_lease(store):
     with Lock(store, "a", lease=KEPT_LEASE) as held:
         with pytest.raises(LockTimeout):

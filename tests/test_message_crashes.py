@@ -73,6 +73,7 @@ def relay_to_a_wave(store, url, wave):
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.thorough("sqlite")
 def test_kills_cuts_and_duplicates_leave_one_effect_for_each_id_in_each_group(bus):
     chance, groups = random.Random(5), [bus.group, f"other-{bus.group}"]
     bus.join(groups[1])
@@ -129,6 +130,7 @@ def poison(path, how, *given):
         record(*given)
 
 
+@pytest.mark.thorough("kafka", "redis")
 def test_a_message_that_kills_the_process_gets_its_attempts_and_no_more(bus, tmp_path):
     bus.send(*(ids := ["k.0", "k.1", "k.poison", "k.2", "k.3"]))
     path = tmp_path / "runs"
@@ -160,6 +162,7 @@ def test_other_deaths_are_counted_too(bus, how, attempts, delivery, tmp_path):
     )
 
 
+@pytest.mark.thorough("kafka")
 def test_at_most_once_loses_only_the_message_in_hand(bus, tmp_path):
     bus.send(*(ids := ["k.0", "k.poison", "k.1", "k.2"]))
     path = tmp_path / "runs"
@@ -189,6 +192,7 @@ def test_sigterm_finishes_what_is_in_hand_and_hands_on_the_rest(bus):
 
 
 @on("redis", "rabbitmq", "kafka", "postgresql", "mysql")
+@pytest.mark.thorough("kafka", "rabbitmq")
 def test_a_frozen_consumer_loses_its_turn_and_doubles_nothing(bus):
     bus.send("k.0", "k.1", "k.2")
     with consuming(bus, signalled_at_the_second, signal.SIGSTOP) as frozen:

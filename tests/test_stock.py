@@ -164,6 +164,7 @@ def buy(number, start, store):
     return [buyer for buyer in buyers if stock.reserve(1, key=buyer)]
 
 
+@pytest.mark.thorough("mysql")
 def test_150_buyers_who_each_send_four_times_get_100_items(store):
     Stock(store, "sku-1").add(100, key="delivery")
     sold = {buyer for won in processes.together(buy, 4, store) for buyer in won}

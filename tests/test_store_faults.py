@@ -66,6 +66,7 @@ def test_nothing_listens(scheme, guarded):
 
 
 @pytest.mark.parametrize("kind", [*NETWORKED, *stores.ASYNC_DRIVERS[1:]])
+@pytest.mark.thorough("aiomysql", "asyncmy")
 async def test_a_hung_store_and_its_return(kind, new_store, relayed):
     relay, url = relayed(new_store(kind))
     done = []
@@ -93,6 +94,7 @@ async def test_a_hung_store_and_its_return(kind, new_store, relayed):
 
 
 @pytest.mark.parametrize("kind", ["postgresql", "mysql"])
+@pytest.mark.thorough("mysql")
 def test_a_connection_that_never_answers_again_is_cut(kind, new_store, relayed):
     relay, url = relayed(new_store(kind))
     engine, done = sa.create_engine(stores.with_driver(url), pool_size=1), []
@@ -402,6 +404,7 @@ async def test_a_blocked_loop_is_not_blamed_on_the_store(new_store, monkeypatch)
 
 @pytest.mark.parametrize("kind", ["postgresql", "mysql", "postgresql+asyncpg"])
 @pytest.mark.parametrize("fault", ["down", "hung"])
+@pytest.mark.thorough("hung-postgresql+", "hung-mysql")
 async def test_atomic_middleware_answers_503(
     kind, fault, new_store, relayed, tmp_path, monkeypatch
 ):

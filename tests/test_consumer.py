@@ -13,8 +13,9 @@ from sqlalchemy.orm import sessionmaker
 
 import onceward
 from onceward import ConfigurationError, aio
-from onceward.messaging import Consumer, Processor, Producer, Relay, send
-from onceward.messaging.consuming import batch
+from onceward.flow import pause
+from onceward.messaging import Consumer, Processor, Producer, Relay, letters, send
+from onceward.messaging.consuming import acking_last, batch
 from onceward.messaging.consuming.inbox import Ending, Inbox
 from tests.support import stores
 from tests.support.bus import on, record
@@ -290,9 +291,9 @@ def test_a_users_sessionmaker_and_atomic_join_the_transaction(bus):
     )
 
     def handler(db, message):
-        debit(db, db.info["shop"])
         db.add(stores.Entry(entry=message.id))
         db.flush()
+        debit(db, db.info["shop"])
         assert db.connection().scalar(sa.select(stores.LEDGER.c.id).filter_by(entry=message.id))
         assert not bus.ask(
             lambda other: other.scalar(stores.LEDGER.select().filter_by(entry=message.id))
@@ -302,7 +303,7 @@ def test_a_users_sessionmaker_and_atomic_join_the_transaction(bus):
     sessions = sessionmaker(bus.engine, info={"shop": "a"}, binds={stores.Entry: bus.engine})
     bus.send(0, 1, 2)
     bus.consumer(handler, store=None, session=sessions, attempts=1).drain()
-    assert bus.effects == ["a", "1", "2"]
+    assert bus.effects == ["1", "a", "2"]
 
 
 @pytest.mark.parametrize("kind", stores.ASYNC_DRIVERS)
@@ -499,7 +500,7 @@ def test_listeners_and_settings_stay_with_their_message_and_begin_is_a_savepoint
         db.autoflush = message.id != "sets"
 
     bus.send(*(ids := ["plain", "listens", "sets", "last"]))
-    bus.consumer(handler, attempts=1).drain()
+    bus.consumer(handler).drain()
     assert (found, bus.effects) == ([(0, True)] * 4, ids)
 
 
@@ -567,16 +568,17 @@ def test_what_a_handler_must_wait_for_uses_up_no_attempt_and_floods_no_log(bus, 
 
 
 @on("postgresql")
-def test_a_slow_handler_with_no_transaction_is_not_taken_for_dead(bus, command):
-    runs = []
+def test_a_slow_handler_with_no_transaction_is_not_taken_for_dead(bus, command, monkeypatch):
+    runs, taken, read = [], [], letters.message_of
+    monkeypatch.setattr(letters, "message_of", lambda row: taken.append(row) or read(row))
 
     def handler(message):
         runs.append(message.id)
         assert len(runs) > 1
         bus.send("0")  # for the other consumer, which meets our mark
         began = bus.ask(lambda db: db.scalar(sa.text("SELECT marked_at FROM onceward_inbox")))
-        until(lambda: bus.count(f"inbox WHERE marked_at > '{began}'::timestamptz + '2.5 s'"))
-        found.append((len(runs), [letter.due_at is not None for letter in bus.letters]))
+        until(lambda: bus.count(f"inbox WHERE marked_at > '{began}'::timestamptz + '3.5 s'"))
+        found.append((len(runs), len(taken), [letter.due_at is not None for letter in bus.letters]))
         for consumer in consumers:
             consumer.stop()
 
@@ -587,26 +589,26 @@ def test_a_slow_handler_with_no_transaction_is_not_taken_for_dead(bus, command):
     consumers = [bus.consumer(handler, **terms) for _ in range(2)]
     for consumer in consumers:
         bus.start(consumer)
-    assert until(lambda: found)[0] == (2, [True])
+    assert until(lambda: found)[0] == (2, 1, [True])
 
 
 @on("sqlite")
-def test_on_sqlite_a_backlog_lets_others_write_and_a_producer_cannot_wait_for_itself(bus):
-    def handler(db, message):
-        if message.id == "0":
-            Producer(bus.url).send("next", 1)
-        time.sleep(0.02)
+def test_on_sqlite_a_backlog_lets_others_write(bus, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(
+        acking_last, "pause", lambda seconds: pauses.append(seconds) or pause(seconds)
+    )
+    monkeypatch.setattr(acking_last, "_LONGEST_STINT", 0.1)
+    bus.send(*range(40))
+    bus.consumer(lambda db, message: time.sleep(0.02), batch=1).drain()
+    assert min(pauses) > 0.1  # SQLite's longest step between two looks at the lock
 
-    bus.send(*range(2000))
-    bus.start(bus.consumer(handler, attempts=2, batch=5))
-    assert "write lock" in until(lambda: bus.letters)[0].error
-    usual = sa.create_engine(bus.store)
-    for _ in range(2):
-        until(lambda before=bus.count("inbox"): bus.count("inbox") > before + 40)  # noqa: B008
-        with usual.begin() as db:
-            stores.write(db, "the application's")
-    usual.dispose()
-    assert bus.count("inbox") < 2000
+
+@on("sqlite")
+def test_on_sqlite_a_producer_in_a_handler_does_not_wait_for_itself(bus):
+    bus.send(0)
+    bus.consumer(lambda db, message: Producer(bus.url).send("next", 1), attempts=1).drain()
+    assert "write lock" in bus.letters[0].error
 
 
 @on("postgresql")

@@ -142,7 +142,9 @@ def test_a_handler_that_ends_the_transaction_by_force_costs_its_neighbours_nothi
     bus.consumer(handler, attempts=2).drain()
     stands = statement == "COMMIT" and bus.kind != "postgresql"
     assert sorted(bus.effects) == ["0", "1", *["rogue"] * stands]
-    assert [("committed" in x.error, x.message_id) for x in bus.letters] == [(stands, "rogue")]
+    assert [("may stand" in x.error, x.attempts, x.message_id) for x in bus.letters] == [
+        (True, 1, "rogue")
+    ]
 
 
 @on("postgresql")
@@ -463,7 +465,7 @@ def test_a_rival_between_mark_and_claim_neither_doubles_nor_buries(bus, grace, m
 @on("postgresql")
 @pytest.mark.parametrize("through", ["connection", "session", "add"])
 @pytest.mark.parametrize("fails", [True, False])
-def test_a_task_that_outlives_its_handler_cannot_write(bus, through, fails):
+def test_a_task_that_outlives_its_handler_cannot_write(bus, through, fails, caplog):
     tasks, next_has_begun = [], asyncio.Event()
 
     async def write_late(target):
@@ -478,13 +480,16 @@ def test_a_task_that_outlives_its_handler_cannot_write(bus, through, fails):
             tasks.append(asyncio.create_task(write_late(target)))
             assert not fails
         elif message.id == "1":
+            db.add(stores.Entry(entry=message.id))
             next_has_begun.set()
             await asyncio.wait(tasks)
+            return
         await stores.write(db, message.id)
 
     bus.send(0, 1)
     bus.consumer(handler).drain()
     assert (sorted(bus.effects), bool(tasks[0].exception())) == (["0", "1"], True)
+    assert "message '1'" not in caplog.text
 
 
 @on("postgresql")
@@ -657,3 +662,66 @@ def test_a_slow_consumer_takes_little_ahead(bus):
     bus.send(*range(100))
     (consumer := bus.consumer(handler, ordered=False)).run()
     assert max(held) < 10
+
+
+@ON_SQL
+def test_a_handler_that_rolls_back_by_force_and_commits_anew_is_not_retried(bus):
+    def handler(db, message):
+        (driver := db.connection().connection).rollback()
+        record(db, message)
+        driver.commit()
+
+    bus.send(0)
+    bus.consumer(handler).drain()
+    assert (bus.effects, "may stand" in bus.letters[0].error) == (["0"], True)
+
+
+@on("postgresql", "mysql")
+def test_a_deadlock_uses_up_no_attempt(bus):
+    bus.send(0, 1)
+    with bus.engine.begin() as db:
+        for entry in "ab":
+            stores.write(db, entry)
+    both, runs = threading.Barrier(2, timeout=PATIENCE), Counter()
+
+    def handler(db, message):
+        runs[message.id] += 1
+        for id_ in (1, 2) if message.id == "0" else (2, 1):
+            db.execute(stores.LEDGER.update().filter_by(id=id_).values(entry=message.id))
+            if runs[message.id] == 1 and id_ == int(message.id) + 1:
+                both.wait()
+
+    for _ in range(2):
+        bus.start(bus.consumer(handler, attempts=1, ordered=False))
+    until(lambda: bus.count("inbox WHERE state IN ('done', 'dead')") == 2)
+    assert (runs.total() > 2, bus.letters) == (True, [])
+
+
+@on("postgresql")
+def test_consumers_on_a_serializable_engine(bus, caplog):
+    strict = bus.engine.execution_options(isolation_level="SERIALIZABLE")
+    bus.send(*range(100))
+    for _ in range(3):
+        bus.start(bus.consumer(store=strict, ordered=False, attempts=1))
+    until(lambda: bus.count("inbox WHERE state IN ('done', 'dead')") == 100)
+    assert (len(bus.effects), caplog.text) == (100, "")
+
+
+@on("postgresql")
+def test_deferred_triggers_run_under_their_handlers_role(bus):
+    with bus.engine.begin() as db:
+        db.exec_driver_sql(f"""
+            CREATE ROLE {bus.topic}; GRANT ALL ON ledger, ledger_id_seq TO {bus.topic};
+            CREATE FUNCTION sign() RETURNS trigger LANGUAGE plpgsql
+                AS 'BEGIN UPDATE ledger SET entry = current_user; RETURN NULL; END';
+            CREATE CONSTRAINT TRIGGER sign AFTER INSERT ON ledger INITIALLY DEFERRED
+                FOR EACH ROW EXECUTE FUNCTION sign()
+        """)
+
+    def handler(db, message):
+        db.execute(sa.text(f"SET ROLE {bus.topic}"))
+        record(db, message)
+
+    bus.send(0, 1)
+    bus.consumer(handler, batch=1).drain()
+    assert bus.effects == [bus.topic] * 2

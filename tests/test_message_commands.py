@@ -23,8 +23,9 @@ billing = Consumer({url!r}, {topic!r}, pay, group="billing")
 
 
 @on("redis")
-def test_a_relay_and_a_consumer_as_processes(bus, tmp_path, monkeypatch):
-    (tmp_path / "worker.py").write_text(WORKER.format(url=bus.url, topic=bus.topic))
+@pytest.mark.parametrize("last_line", ["", "billing.run()"])
+def test_a_relay_and_a_consumer_as_processes(bus, last_line, tmp_path, monkeypatch):
+    (tmp_path / "worker.py").write_text(WORKER.format(url=bus.url, topic=bus.topic) + last_line)
     monkeypatch.setenv("ONCEWARD_STORE", bus.store)
     started = []
     for words in (["relay", "--to", bus.url], ["consume", "worker:billing"]):

@@ -346,3 +346,12 @@ def test_sqlite_rows_with_numbers_for_bytes(bus):
     change(bus, "UPDATE onceward_outbox SET partition_key = 42, body = 7")
     bus.consumer(lambda db, message: seen.append((message.partition_key, message.body))).drain()
     assert seen == [("42", b"7")]
+
+
+@on("postgresql", "mysql")
+def test_a_pending_row_that_was_deleted_by_hand_is_passed_over(bus):
+    bus.send("k.0", "k.1", "k.2")
+    (stuck := bus.consumer(lambda db, message: stuck.stop() or 1 / 0)).run()
+    change(bus, "DELETE FROM onceward_outbox WHERE id = 'k.0'")
+    bus.consumer().drain()
+    assert (bus.effects, bus.count("pending")) == (["k.1", "k.2"], 0)

@@ -43,6 +43,8 @@ class MessageDesk:
             for row in outbox
         ]
         _print(("TOPIC", "READER", "BACKLOG", "OLDEST"), rows, "The outbox is empty.")
+        if any(row["kind"] == "relay" for row in outbox):
+            typer.echo("What a relay has sent may still wait in its broker.")
         typer.echo()
         counts = [[str(cell) for cell in row.values()] for row in dead]
         return _print(("TOPIC", "GROUP", "DEAD LETTERS", "RETRYING"), counts, "No dead letters.")

@@ -26,6 +26,8 @@ def load(path: str) -> Service:
 
 
 def serve(service: Service, *, drain: bool) -> None:
+    if service._has_run:  # its module runs it when imported, and it has been stopped
+        return
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     ours = logging.getLogger("onceward")
     ours.setLevel(ours.level or logging.INFO)

@@ -17,7 +17,7 @@ class Service(ABC):
     """Whether its work needs an event loop."""
 
     def __init__(self) -> None:
-        self._is_stopping = False
+        self._is_stopping = self._has_run = False
         self._running = threading.Lock()
 
     def stop(self) -> None:
@@ -34,7 +34,7 @@ class Service(ABC):
         try:
             yield
         finally:
-            self._is_stopping = False
+            self._is_stopping, self._has_run = False, True
             self._running.release()
 
     def _block(self, *, drains: bool) -> None:

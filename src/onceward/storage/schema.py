@@ -103,7 +103,10 @@ def restorer(connection: Connection) -> Callable[[], None]:
 
     def restore() -> None:
         connection.execution_options(schema_translate_map=translation)
-        for name, value in usual.items() - _settings(connection).items():
+        if changed := usual.items() - _settings(connection).items():
+            # Deferred triggers run now, under the settings that their handler chose.
+            connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
+        for name, value in changed:
             connection.execute(select(func.set_config(name, value, False)))
 
     return restore

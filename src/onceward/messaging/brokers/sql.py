@@ -125,10 +125,11 @@ class _Source(LeasedSource):
             return None
         may_be_left = position > after or not terms.ordered
         if may_be_left and (left := db.scalars(_FIND_LEFT[terms.ordered], given).all()):
-            if rows := log.read_at(db, terms.topic, left):
-                _ADOPT(db, [row.position for row in rows], **self._given)
-            else:  # someone has deleted them
-                _REMOVE(db, left, **self._given)
+            rows = log.read_at(db, terms.topic, left)
+            found = [row.position for row in rows]
+            _ADOPT(db, found, **self._given)
+            reached = (place for place in left if not found or place < found[-1])
+            _REMOVE(db, list({*reached} - {*found}), **self._given)  # someone has deleted these
             return rows
         if rows := log.read(db, terms.topic, position, most):
             span = {"p_topic": terms.topic, "p_first": rows[0][0], "p_position": rows[-1][0]}

@@ -53,7 +53,7 @@ class AckingLast(Worker):
         is_connected = self.handoff.is_connected
         if self._upkeep.is_due or (is_connected and not self._has_counted_uptime):
             given = (self.group, self._inbox, self._upkeep.gap, is_connected)
-            self._upkeep.done(more=(yield from self.database.transact(upkeep.tend, *given)))
+            self._upkeep.done(more=(yield from self.database.call(upkeep.tend, *given)))
             self._has_counted_uptime = is_connected
 
     def handle(self, picked: Sequence[Job]) -> Flow[None]:

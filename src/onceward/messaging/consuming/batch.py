@@ -11,7 +11,7 @@ from onceward.flow import Flow
 from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.inbox import Attempt, Ending
 from onceward.messaging.consuming.lineup import LONGEST_BATCH
-from onceward.messaging.consuming.stages import Bare, Spoilt
+from onceward.messaging.consuming.stages import CLASHES, Bare, Spoilt
 from onceward.messaging.outages import FATAL
 from onceward.retry.schedule import Schedule
 from onceward.storage import dialects
@@ -20,7 +20,10 @@ logger = logging.getLogger("onceward")
 
 # So many lost connections under one message are its own doing.
 _MOST_CUTS = 10
-_CLASHES = (dialects.Fault.CONFLICT, dialects.Fault.LOCKED)
+# A deadlock or a serialization failure asks for a retry, and the inbox's own rows cause some.
+_MOST_CONFLICTS = 50
+_AFTER_A_CONFLICT = Schedule(attempts=None, delay=0.005, max_delay=0.5)
+_FORCED = "the handler ended its transaction, so part of its effect may stand"
 _NOBODYS_FAULT = (errors.StoreUnavailable, errors.BrokerUnavailable, errors.InProgress)
 _WHILE_WAITING = Schedule(attempts=None, delay=0.2, max_delay=5)
 _OUR_CODE = os.path.dirname(errors.__file__) + os.sep
@@ -64,7 +67,8 @@ class Batch:
                 error = yield from self._stage.handle(job)
             except Spoilt as spoilt:
                 job.cuts += spoilt.is_cut
-                self._judge(attempt, spoilt.cause, spoilt.is_cut and job.cuts <= _MOST_CUTS)
+                is_outage = spoilt.is_cut and job.cuts <= _MOST_CUTS
+                self._judge(attempt, spoilt.cause, is_outage, is_final=spoilt.is_forced)
                 return False
             except FATAL:
                 raise
@@ -88,26 +92,45 @@ class Batch:
                 attempt.job.is_alone = True  # to find whose writes it refused
                 attempt.ending = Ending.NOT_RUN
             if len(passed) == 1:
-                self._judge(passed[0], spoilt.cause)
+                self._judge(passed[0], spoilt.cause.with_traceback(None))
         else:
             self.is_final = True
 
-    def _judge(self, attempt: Attempt, error: BaseException, is_outage: bool = False) -> None:
+    def _judge(
+        self,
+        attempt: Attempt,
+        error: BaseException,
+        is_outage: bool = False,
+        is_final: bool = False,
+    ) -> None:
         group, job, now = self._group, attempt.job, time.monotonic()
-        if is_outage or isinstance(error, _NOBODYS_FAULT):
+        fault = dialects.fault_of(error)
+        if is_final:
+            cause, error = error, errors.TransactionMisuse(_FORCED)
+            error.__cause__ = cause
+        elif is_outage or isinstance(error, _NOBODYS_FAULT):
             job.waits += 1
             job.not_before = now + _WHILE_WAITING.pause_after(job.waits)
             self.obstacle = f"{job} met {_described(error)}, which uses up no attempt"
-        elif len(self._attempts) > 1 and dialects.fault_of(error) in _CLASHES:
+            return
+        elif fault in CLASHES and len(self._attempts) > 1:
             job.is_alone = True  # it may have clashed over a neighbour's locks
+            return
+        elif fault is dialects.Fault.CONFLICT and job.conflicts < _MOST_CONFLICTS:
+            job.conflicts += 1
+            job.not_before = now + _AFTER_A_CONFLICT.pause_after(job.conflicts)
+            return
+        attempt.runs, attempt.error = attempt.runs + 1, error
+        if (
+            is_final
+            or attempt.runs >= group.attempts
+            or isinstance(error, errors.UnreadableMessage)
+        ):
+            attempt.ending, fate = Ending.DEAD, "it is a dead letter"
         else:
-            attempt.runs, attempt.error = attempt.runs + 1, error
-            if attempt.runs >= group.attempts or isinstance(error, errors.UnreadableMessage):
-                attempt.ending, fate = Ending.DEAD, "it is a dead letter"
-            else:
-                attempt.ending, fate = Ending.FAILED, f"attempt {attempt.runs} of {group.attempts}"
-                job.not_before = now + group.pauses.pause_after(attempt.runs)
-            log_failure(group, job, error, fate)
+            attempt.ending, fate = Ending.FAILED, f"attempt {attempt.runs} of {group.attempts}"
+            job.not_before = now + group.pauses.pause_after(attempt.runs)
+        log_failure(group, job, error, fate)
 
 
 def log_failure(group: Group, job: Job, error: BaseException | str, fate: str) -> None:

@@ -39,6 +39,7 @@ class Job:
     """It spoilt a batch, or may have."""
     waits: int = 0
     cuts: int = 0
+    conflicts: int = 0
 
     def lend(self) -> Message:
         return _copy(self.message)

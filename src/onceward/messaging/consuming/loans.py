@@ -18,6 +18,10 @@ _EVENTS = [
     name for name in vars(SessionEvents) if name[0] != "_" and hasattr(Session.dispatch, name)
 ]
 _hooks_of = operator.attrgetter(*_EVENTS)
+_WAYS_IN = (
+    *("add", "delete", "merge", "expunge", "expunge_all", "flush", "refresh"),
+    *("execute", "scalar", "scalars", "get", "begin", "commit", "rollback", "close", "reset"),
+)
 
 # Not empty while its handler runs. Tasks that a handler starts keep a copy of its context.
 _turn: contextvars.ContextVar[list[None] | None]
@@ -34,11 +38,11 @@ class Loan:
         session.bind = connection
         if "binds" in make.kw or type(session).get_bind is not Session.get_bind:
             _reroute(session, connection)
-        if self.db is not session:
-            _keep_to_turns(session, "add", "delete", "merge")
         vars(session)["begin"] = functools.partial(_begin_within, session)
         self.fence = Fence("the handler", session, connection)
         self.fence.put_up()
+        if self.db is not session:
+            _keep_to_turns(session, *_WAYS_IN)
         is_plain = not (session.info or any(_hooks_of(session.dispatch)))
         self._as_made = self._traits() if is_plain else None
 

@@ -23,13 +23,18 @@ from onceward.storage.write_locks import holding_write_lock
 
 # Deferred constraints and triggers run at the commit.
 _COMMIT_TIMEOUT = 60.0
+CLASHES = (dialects.Fault.CONFLICT, dialects.Fault.LOCKED)
 
 
 class Spoilt(Exception):
     """The whole transaction is lost, with the work of the earlier messages in it."""
 
-    def __init__(self, cause: Exception, *, is_cut: bool) -> None:
-        self.cause, self.is_cut = cause, is_cut
+    def __init__(self, cause: Exception, *, is_cut: bool = False, is_forced: bool = False) -> None:
+        self.cause = cause
+        self.is_cut = is_cut
+        """The connection was lost."""
+        self.is_forced = is_forced
+        """The handler ended it, and what it wrote afterwards may have been committed."""
 
 
 class Bare:
@@ -108,7 +113,8 @@ class InTransaction(Bare):
                 # The handler's own time-out, too, costs an async driver its connection.
                 is_own = loan.fence.breach or isinstance(error, TimeoutError)
                 is_cut = connection.invalidated and not is_own
-                raise Spoilt(error, is_cut=is_cut) from failure
+                is_forced = not (connection.invalidated or _follows_a_clash(error))
+                raise Spoilt(error, is_cut=is_cut, is_forced=is_forced) from failure
             return error
         refuse_coroutine(handler, result)
         return None
@@ -130,7 +136,7 @@ class InTransaction(Bare):
             is_refusal = isinstance(error, exc.DBAPIError) and not error.connection_invalidated
             if not is_refusal or dialects.fault_of(error) is dialects.Fault.LOCKED:
                 raise self._store.unavailable(error) from None
-            raise Spoilt(error, is_cut=False) from None
+            raise Spoilt(error) from None
 
     def close(self) -> Flow[None]:
         if self._loan:
@@ -147,6 +153,13 @@ class InTransaction(Bare):
         assert savepoint
         session.close()
         savepoint.undo()
+
+
+def _follows_a_clash(error: BaseException | None) -> bool:
+    """At which MySQL rolls the whole transaction back."""
+    while error is not None and dialects.fault_of(error) not in CLASHES:
+        error = error.__context__
+    return error is not None
 
 
 def _flush_and_close(session: Session) -> None:

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, select
 from onceward.messaging.consuming.group import Group
 from onceward.messaging.consuming.inbox import Inbox
 from onceward.messaging.consuming.inbox_rows import EXPIRED
-from onceward.messaging.database import SWEPT_AT_ONCE, delete_each
+from onceward.messaging.database import SWEPT_AT_ONCE, delete_each, take_turn, transaction
 from onceward.messaging.tables import GROUPS, INBOX
 from onceward.storage.dialects import clock
 from onceward.versions import insert_once
@@ -18,13 +18,18 @@ _c = GROUPS.c
 
 
 def tend(db: Connection, group: Group, inbox: Inbox, gap: float, is_connected: bool) -> bool:
-    """In a transaction, about every `gap` seconds. Returns whether there is more to sweep."""
-    reading = select(_c.uptime, _c.seen_at, clock()).where(_c.id == group.id).with_for_update()
-    if not (row := db.execute(reading).first()):
+    """Call it about every `gap` seconds. Returns whether there is more to sweep."""
+    take_turn(db)
+    if not db.scalar(select(_c.id).where(_c.id == group.id)):
         names = {"id": group.id, "name": group.name, "topic": group.topic}
         insert_once(db, GROUPS, {**names, "uptime": 0, "seen_at": clock()})
-        row = db.execute(reading).one()
-    uptime, seen_at, now = row
+    with transaction(db):
+        return _tend(db, group, inbox, gap, is_connected)
+
+
+def _tend(db: Connection, group: Group, inbox: Inbox, gap: float, is_connected: bool) -> bool:
+    reading = select(_c.uptime, _c.seen_at, clock()).where(_c.id == group.id).with_for_update()
+    uptime, seen_at, now = db.execute(reading).one()
     if is_connected:
         uptime += int(min(max(now - seen_at, 0), 2 * gap) * 1000)
         db.execute(GROUPS.update().where(_c.id == group.id).values(uptime=uptime, seen_at=clock()))

@@ -14,6 +14,7 @@ from onceward.storage.db import Db
 from onceward.storage.dialects import Fault
 
 _MAP = "schema_translate_map"
+_UNSEEN = "they are newer than this transaction, or not on its search_path"
 _COLUMNS = ("topic", "id", "partition_key", "headers", "body")
 _INSERT = OUTBOX.insert().values({name: bindparam(name) for name in _COLUMNS}).inline()
 _NOTIFYING = _INSERT.returning(func.pg_notify(CHANNEL, OUTBOX.c.topic))
@@ -71,7 +72,7 @@ def _insert_with_tables(connection: Connection, message: Message, notify: bool) 
                 raise
             schema.forget(connection.dialect)
             if is_last_try:
-                raise schema.missing("this transaction cannot see them, so try it again") from None
+                raise schema.missing(_UNSEEN) from None
 
 
 def insert(connection: Connection, message: Message, notify: bool = True) -> None:

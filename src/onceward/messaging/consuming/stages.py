@@ -96,15 +96,15 @@ class InTransaction(Bare):
         handler, connection = self._handler, self._connection
         loan = self._loan = self._loan or Loan(self._make, connection)
         try:
-            savepoint = self._savepoint = self._savepoint or (
-                yield self._step(Savepoint, connection)
-            )
+            if not self._savepoint:
+                self._savepoint = yield self._step(Savepoint, connection)
+            move = self._savepoint.move
             result = yield Step(handler, handler, (loan.db, job.lend()))
             loan.fence.check()
             if not loan.is_like_new:
                 self._loan = None
                 yield self._step(_flush_and_close, loan.end())
-            yield savepoint.move
+            yield move
         except Exception as error:
             self._loan = None
             try:
@@ -113,7 +113,8 @@ class InTransaction(Bare):
                 # The handler's own time-out, too, costs an async driver its connection.
                 is_own = loan.fence.breach or isinstance(error, TimeoutError)
                 is_cut = connection.invalidated and not is_own
-                is_forced = not (connection.invalidated or _follows_a_clash(error))
+                is_gone = dialects.fault_of(failure) is dialects.Fault.NO_SAVEPOINT
+                is_forced = is_gone and not _follows_a_clash(error)
                 raise Spoilt(error, is_cut=is_cut, is_forced=is_forced) from failure
             return error
         refuse_coroutine(handler, result)

@@ -23,7 +23,7 @@ from onceward.messaging.brokers.rabbitmq.link import Link
 from tests.support import processes
 from tests.support.brokers import REAL_KAFKA
 from tests.support.bus import on
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import KEPT_LEASE, PATIENCE, until
 
 ON_THE_MOCK = pytest.mark.skipif(bool(REAL_KAFKA), reason="it has the mock inject errors")
 ON_A_REAL_ONE = pytest.mark.skipif(not REAL_KAFKA, reason="set $ONCEWARD_TEST_KAFKA")
@@ -438,9 +438,10 @@ def test_an_output_that_kafka_refuses_for_good_makes_its_input_a_dead_letter(bus
 def test_a_consumer_with_no_room_keeps_polling(bus, caplog):
     def handler(message):
         runs.append(message.id)
-        time.sleep(bus.lease + 1 if len(runs) == 1 else 0)
+        time.sleep(lease + 1 if len(runs) == 1 else 0)
 
-    runs, polling = [], {"max.poll.interval.ms": bus.lease * 1000}
+    lease = max(bus.lease, KEPT_LEASE)
+    runs, polling = [], {"max.poll.interval.ms": lease * 1000}
     bus.send(*(ids := [str(n) for n in range(20)]), key="k")
     bus.consumer(handler, delivery="at-least-once", batch=2, options=polling).drain()
     assert (runs, "MAX_POLL" in caplog.text) == (ids, False)

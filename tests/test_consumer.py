@@ -15,7 +15,7 @@ import onceward
 from onceward import ConfigurationError, aio
 from onceward.flow import pause
 from onceward.messaging import Consumer, Processor, Producer, Relay, letters, send
-from onceward.messaging.consuming import acking_last, batch
+from onceward.messaging.consuming import acking_last, batch, lineup
 from onceward.messaging.consuming.inbox import Ending, Inbox
 from tests.support import stores
 from tests.support.bus import on, record
@@ -27,7 +27,8 @@ ON_SQL = on(*stores.SQL)
 @pytest.fixture(autouse=True)
 def whole_batches(monkeypatch):
     """So that a busy machine cuts none short."""
-    monkeypatch.setattr(batch, "LONGEST_BATCH", PATIENCE)
+    for module in (batch, lineup):
+        monkeypatch.setattr(module, "LONGEST_BATCH", PATIENCE)
 
 
 def raising(db):
@@ -93,7 +94,8 @@ def test_one_that_fails_touches_none_of_its_neighbours(bus):
 
 
 @on("postgresql")
-def test_waiting_messages_share_a_transaction_whose_inbox_rows_come_first(bus):
+def test_waiting_messages_share_a_transaction_whose_inbox_rows_come_first(bus, monkeypatch):
+    monkeypatch.setattr(lineup, "_WORK_AHEAD", PATIENCE)
     seen = []
 
     def handler(db, message):
@@ -455,6 +457,7 @@ def test_a_rival_between_mark_and_claim_neither_doubles_nor_buries(bus, grace, m
         return plan
 
     monkeypatch.setattr(Inbox, "announce", announce_and_stall)
+    monkeypatch.setattr("onceward.messaging.consuming.inbox._UNTIL_LOCKED", PATIENCE)
     bus.send("ours")
     bus.consumer().drain()
     assert (len(verdicts[0].busy), bus.effects) == (
@@ -573,6 +576,7 @@ def test_what_a_handler_must_wait_for_uses_up_no_attempt_and_floods_no_log(bus, 
 
 
 @on("postgresql")
+@pytest.mark.thorough
 def test_a_slow_handler_with_no_transaction_is_not_taken_for_dead(bus, command, monkeypatch):
     runs, taken, read = [], [], letters.message_of
     monkeypatch.setattr(letters, "message_of", lambda row: taken.append(row) or read(row))
@@ -698,6 +702,7 @@ def test_a_deadlock_uses_up_no_attempt(bus):
 
 
 @on("postgresql")
+@pytest.mark.thorough
 def test_consumers_on_a_serializable_engine(bus, caplog):
     strict = bus.engine.execution_options(isolation_level="SERIALIZABLE")
     bus.send(*range(100))

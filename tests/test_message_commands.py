@@ -112,6 +112,8 @@ def test_status_and_dead_letters(bus, command, monkeypatch):
 @pytest.mark.timeout(200)
 def test_the_demo(command):
     rows = [line.replace("│", " ").split() for line in command("demo", "messages").splitlines()]
-    assert ["at-most-once", "4", "98", "2", "0"] in rows
-    assert ["at-least-once", "4", "102", "0", "2"] in rows
-    assert ["effectively-once", "4", "100", "0", "0"] in rows
+    counts = {row[0]: [*map(int, row[1:])] for row in rows if len(row) == 5 and row[1] == "4"}
+    assert counts["effectively-once"] == [4, 100, 0, 0]
+    assert counts["at-most-once"] == [4, 98, 2, 0]
+    _, _, lost, doubled = counts["at-least-once"]  # a kill may also overtake the ACK before it
+    assert (lost, doubled >= 2) == (0, True)

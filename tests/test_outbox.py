@@ -263,21 +263,18 @@ def test_a_row_is_kept_for_retention_and_until_every_reader_is_through(bus, new_
 
 @on("postgresql")
 def test_a_commit_wakes_readers_and_polling_is_the_net(bus, monkeypatch):
-    bus.start(bus.consumer())
     listeners = "FROM pg_stat_activity WHERE datname = current_database() AND query = 'COMMIT'"
-    with bus.engine.begin() as db:
-        send(db, bus.topic, 1, id="polled", notify=False)
-    bus.until_effects(1)
     monkeypatch.setattr(wakeups, "_POLL_WHILE_LISTENING", 600)
-    with bus.engine.begin() as db:
-        send(db, bus.topic, 1, id="the last poll", notify=False)
-    bus.until_effects(2)
+    bus.send("first")
+    bus.start(bus.consumer())
+    until(lambda: bus.effects and not bus.count("pending"))
     bus.send("notified")
-    bus.until_effects(3)
+    bus.until_effects(2)
     monkeypatch.undo()
     change(bus, f"SELECT pg_terminate_backend(pid) {listeners} AND pid <> pg_backend_pid()")
-    bus.send("unheard")
-    assert bus.until_effects(4)[2:] == ["notified", "unheard"]
+    with bus.engine.begin() as db:
+        send(db, bus.topic, 1, id="polled", notify=False)
+    assert bus.until_effects(3) == ["first", "notified", "polled"]
 
 
 @on("mysql")

@@ -10,7 +10,6 @@ from onceward.keys import rows, statements
 from onceward.keys.lifecycle import STARTING, Event
 from onceward.keys.records import Command, Record, Records, Search
 from onceward.storage import dialects
-from onceward.storage.base import SQLITE_PATIENCE
 from onceward.storage.sql import SqlStore, Use
 
 _PAGE = 2000
@@ -44,7 +43,7 @@ class SqlRecords(Records):
             record = command.event is Event.CLAIM and rows.read(connection, command.identity.id)
             if record and not record.permits(command):
                 return record
-            dialects.begin_sqlite_write(connection, SQLITE_PATIENCE)
+            dialects.take_turn(connection)
         refusal = rows.apply(connection, command)
         if command.event is Event.FINISH:
             rows.SWEEPER.nudge(connection, command.keep)

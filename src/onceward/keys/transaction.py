@@ -14,7 +14,7 @@ from onceward.keys.identity import Identity
 from onceward.keys.policy import Policy
 from onceward.keys.records import Command, Record, records_of
 from onceward.storage import dialects, jobs, schema
-from onceward.storage.base import SQLITE_PATIENCE, TIMEOUT
+from onceward.storage.base import TIMEOUT
 from onceward.storage.lines import Line
 from onceward.storage.sql import SqlStore, Use
 
@@ -61,8 +61,7 @@ class TransactionClaim(CommittingClaim):
                 "atomic=True needs transactions, but the engine is in AUTOCOMMIT mode: "
                 "pass an engine that is not"
             )
-        if self._store.family == "sqlite":
-            dialects.begin_sqlite_write(connection, SQLITE_PATIENCE)
+        dialects.take_turn(connection)
         if record := in_transaction.take(connection, command):
             return record
         self.connection = connection
@@ -135,7 +134,7 @@ def _reclaimer(connection: Connection, command: Command) -> Callable[..., None]:
     def reclaim(*_: object) -> None:
         nonlocal written
         if not dialects.sqlite_began(connection):
-            dialects.begin_sqlite_write(connection, SQLITE_PATIENCE)
+            dialects.take_turn(connection)
             if driver.total_changes == written:  # only the claim was lost
                 in_transaction.take(connection, command)
                 written = driver.total_changes

@@ -25,9 +25,8 @@ async def send(
     notify: bool = True,
 ) -> str:
     """Send a message if and only if `db` commits, and return its id."""
-    given = Db(db)
-    step = given.step(write, given, compose(topic, body, partition_key, id, headers), notify)
-    return await step.aio(*step.args)  # type: ignore[no-any-return]
+    given, message = Db(db), compose(topic, body, partition_key, id, headers)
+    return await given.awaited(write, given, message, notify)  # type: ignore[no-any-return]
 
 
 class Consumer(BaseConsumer, Awaited):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict, Unpack
 
-from onceward.durations import DAY, Duration, seconds
+from onceward.durations import Duration, seconds
 from onceward.errors import ConfigurationError
 from onceward.flow import Flow
 from onceward.messaging.brokers import open_broker
@@ -23,6 +23,7 @@ from onceward.messaging.consuming.stages import Bare, InTransaction
 from onceward.messaging.consuming.worker import Worker
 from onceward.messaging.database import Database
 from onceward.messaging.message import Message, check_name
+from onceward.messaging.outbox.readers import RETENTION
 from onceward.messaging.service import Service
 from onceward.retry.schedule import Schedule
 from onceward.storage import jobs
@@ -30,7 +31,6 @@ from onceward.storage.makers import Maker, maker_for, store_with
 from onceward.storage.sql import SqlStore
 from onceward.storage.urls import VARIABLE, StoreLike, open_store
 
-RETENTION = 7 * DAY
 # PostgreSQL slows down for everyone once a transaction has more than 64 savepoints that wrote.
 _BATCH, _LARGEST_BATCH = 64, 500
 
@@ -82,7 +82,7 @@ class BaseConsumer(Service):
         self._is_async = is_async(handler)
         self._broker = self._open(broker, options.get("options"))
         self._broker.check(self._terms())
-        is_atomic = self._group.promise is Promise.EFFECTIVELY_ONCE
+        is_atomic = self._group.is_atomic
         if session and not is_atomic:
             raise ConfigurationError(f"session is for effectively-once: {delivery} has no db")
         usual = os.environ.get(VARIABLE)  # which may be a Redis, for keys

@@ -20,7 +20,7 @@ from sqlalchemy import (
 from onceward.errors import ConfigurationError
 from onceward.flow import Flow
 from onceward.storage import dialects, engines, schema
-from onceward.storage.base import SQLITE_PATIENCE, TIMEOUT, Store
+from onceward.storage.base import TIMEOUT, Store
 from onceward.storage.sql import SqlStore, Use
 from onceward.storage.urls import StoreLike, open_store
 
@@ -82,7 +82,7 @@ class Database:
 
     def write(self, work: Callable[..., T], *args: Any) -> Flow[T]:
         def in_turn(connection: Connection) -> T:
-            take_turn(connection)
+            dialects.take_turn(connection)
             return work(connection, *args)
 
         return self.call(in_turn)
@@ -95,14 +95,9 @@ class Database:
         return self.call(whole)
 
 
-def take_turn(connection: Connection) -> None:
-    if connection.dialect.name == "sqlite":
-        dialects.begin_sqlite_write(connection, SQLITE_PATIENCE)
-
-
 @contextlib.contextmanager
 def transaction(connection: Connection) -> Iterator[None]:
-    take_turn(connection)
+    dialects.take_turn(connection)
     family = dialects.family(connection.dialect)
     if family == "mysql":  # whose gap locks would wait for senders' open transactions
         connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")

@@ -17,13 +17,12 @@ from onceward.messaging import letters
 from onceward.messaging.brokers import open_broker
 from onceward.messaging.brokers.base import Postponed
 from onceward.messaging.brokers.sql import Sql
-from onceward.messaging.consumer import RETENTION
 from onceward.messaging.database import Database
 from onceward.messaging.dispatch import Dispatcher
 from onceward.messaging.message import Message, check_name, compose
 from onceward.messaging.outages import Outage
 from onceward.messaging.outbox import log, offers, readers
-from onceward.messaging.outbox.readers import EVERY_TOPIC, Kind, SweepTimer
+from onceward.messaging.outbox.readers import EVERY_TOPIC, RETENTION, Kind, SweepTimer
 from onceward.messaging.outbox.wakeups import Wakeups
 from onceward.messaging.service import Service
 from onceward.storage.engines import database_of
@@ -135,9 +134,8 @@ class BaseRelay(Service):
         self._topics = {name: topic for name, topic in self._topics.items() if name in known}
         found = self._wanted or {*known, *(yield from self._database.call(log.topics))}
         yield from self._follow(found)
-        if (
-            self._wanted is None and EVERY_TOPIC not in known
-        ):  # last, as it shows a name to be known
+        # Last, as it shows a name to be known.
+        if self._wanted is None and EVERY_TOPIC not in known:
             yield from self._register(EVERY_TOPIC)
         more = yield from self._retry_letters()
         self._survey_at = time.monotonic() + (0 if more else _SURVEY)
@@ -159,9 +157,9 @@ class BaseRelay(Service):
         dead: dict[int, letters.Letter] = {}
         ready: dict[int, Message] = {}
         for row in offer.rows:
-            message, fault = log.message_of(topic.name, row)
             if row.position in topic.confirmed:
                 continue
+            message, fault = log.message_of(topic.name, row)
             if fault := _STALE if offer.is_stale else fault or _breach_by(message):
                 dead[row.position] = self._letter(
                     topic, digest(topic.reader, row.position), message, fault

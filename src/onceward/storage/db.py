@@ -47,9 +47,9 @@ class Db:
 
     def step(self, work: Callable[..., Any], *args: Any) -> Step:
         """Run blocking code that uses this db."""
-        return Step(work, functools.partial(self._await, work), args)
+        return Step(work, functools.partial(self.awaited, work), args)
 
-    async def _await(self, work: Callable[..., Any], *args: Any) -> Any:
+    async def awaited(self, work: Callable[..., Any], *args: Any) -> Any:
         if self.is_async:
             return await greenlet_spawn(work, *args)
         is_bound = isinstance(self.blocking, Connection) or self.blocking.bind

@@ -28,6 +28,7 @@ from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import TypeEngine
 
 from onceward.errors import ConfigurationError
+from onceward.storage.base import SQLITE_PATIENCE
 
 
 def family(dialect: Dialect) -> str:
@@ -173,6 +174,12 @@ def is_autocommit(connection: Connection) -> bool:
 
 def sqlite_began(connection: Connection) -> bool:
     return bool(connection.connection.driver_connection.in_transaction)  # type: ignore[union-attr]
+
+
+def take_turn(connection: Connection) -> None:
+    """Wait to be SQLite's one writer. The other databases have no such turn."""
+    if connection.dialect.name == "sqlite":
+        begin_sqlite_write(connection, SQLITE_PATIENCE)
 
 
 def begin_sqlite_write(connection: Connection, patience: float) -> None:

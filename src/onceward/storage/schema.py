@@ -24,7 +24,6 @@ from sqlalchemy import (
 
 from onceward.errors import SchemaMissing
 from onceward.storage import dialects, engines
-from onceward.storage.base import SQLITE_PATIENCE
 
 # Each capability asks only for its own revision, so that an upgrade needs no migration of those
 # who use nothing new.
@@ -79,7 +78,7 @@ def ensure(connection: Connection, revision: str = KEYS) -> None:
         try:
             if dialects.family(connection.dialect) == "sqlite":
                 # A second connection would wait for this one, or see another in-memory database.
-                dialects.begin_sqlite_write(connection, SQLITE_PATIENCE)
+                dialects.take_turn(connection)
                 _upgrade(connection)
             else:
                 with engines.spare_connection(connection.engine, schema) as spare:

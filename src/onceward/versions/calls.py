@@ -23,8 +23,7 @@ def blocking(db: object) -> Session | Connection:
 
 async def awaited(work: Callable[..., bool], db: object, *args: Any) -> bool:
     given = Db(db)
-    step = given.step(work, given.blocking, *args)
-    return await step.aio(*step.args)  # type: ignore[no-any-return]
+    return await given.awaited(work, given.blocking, *args)  # type: ignore[no-any-return]
 
 
 def updating(

@@ -10,7 +10,6 @@ from onceward.coordination.entries import Entry, State, StockCommand
 from onceward.coordination.sql import counters, locks, stocks
 from onceward.flow import Flow
 from onceward.storage import dialects, schema
-from onceward.storage.base import SQLITE_PATIENCE
 from onceward.storage.sql import SqlStore, Use
 
 T = TypeVar("T")
@@ -69,8 +68,7 @@ class SqlBackend(Backend):
 
     def _call(self, work: Callable[..., T], *args: Any, **options: Any) -> Flow[T]:
         def locked(connection: Connection) -> T:
-            if self.store.family == "sqlite":
-                dialects.begin_sqlite_write(connection, SQLITE_PATIENCE)
+            dialects.take_turn(connection)
             return work(connection, *args)
 
         return self.store.call(locked, revision=schema.COORDINATION, **options)

@@ -69,7 +69,7 @@ class LeasedSource(Source):
             if not terms.ordered:
                 self._release()
         is_ours = self._lead() if terms.ordered else self._keep(list(self._held))
-        self._renew_at = now + min(terms.lease / 3, terms.lease if is_ours else _STANDBY_POLL)
+        self._renew_at = now + (terms.lease / 3 if is_ours else min(terms.lease / 3, _STANDBY_POLL))
         if not is_ours:
             self._tenure.end()
         elif self._tenure.is_over:

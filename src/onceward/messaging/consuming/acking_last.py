@@ -8,7 +8,7 @@ from onceward.flow import Flow, pause
 from onceward.messaging import letters
 from onceward.messaging.consuming import upkeep
 from onceward.messaging.consuming.batch import Batch, log_failure
-from onceward.messaging.consuming.group import Group, Job, Promise
+from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.handoff import Handoff
 from onceward.messaging.consuming.inbox import Attempt, Ending, Inbox
 from onceward.messaging.consuming.stages import Bare
@@ -35,7 +35,6 @@ class AckingLast(Worker):
     ) -> None:
         super().__init__(group, database, handoff, stops)
         self._inbox, self._stage = Inbox(group, self.token), stage
-        self._is_atomic = group.promise is Promise.EFFECTIVELY_ONCE
         self._upkeep, self._has_counted_uptime = SweepTimer(group.retention), False
         self._obstacles = Outage(f"A handler of the group {group.name}")
         self._is_getting_on = True
@@ -83,7 +82,7 @@ class AckingLast(Worker):
     def _try(self, attempts: Sequence[Attempt]) -> Flow[None]:
         finished: list[Job] = []
         obstacle = None
-        self.heartbeat.marks = [] if self._is_atomic else [each.job.id for each in attempts]
+        self.heartbeat.marks = [] if self.group.is_atomic else [each.job.id for each in attempts]
         try:
             for start in range(0, len(attempts), size := self.group.batch):
                 if len(finished) < start or self.is_stopping():
@@ -99,7 +98,7 @@ class AckingLast(Worker):
         try:
             yield from self.record()
         except StoreUnavailable:
-            for attempt in () if self._is_atomic else attempts:
+            for attempt in () if self.group.is_atomic else attempts:
                 if attempt.ending in (Ending.FAILED, Ending.DEAD):  # of this outage, most likely
                     attempt.ending = Ending.NOT_RUN
             raise
@@ -111,7 +110,7 @@ class AckingLast(Worker):
         finally:
             if batch.is_final:
                 finished += (attempt.job for attempt in batch.passed)
-            if batch.is_final and self._is_atomic:
+            if batch.is_final and self.group.is_atomic:
                 self._forget([attempt.job.id for attempt in attempts])
             if batch.runs:
                 self.lineup.note_pace(batch.runs, batch.seconds)
@@ -132,7 +131,7 @@ class AckingLast(Worker):
         if now > self._stint_ended + _BREAK:
             self._stint_began = now
         elif (
-            self._is_atomic
+            self.group.is_atomic
             and self.database.store.file
             and now > self._stint_began + _LONGEST_STINT
         ):
@@ -140,7 +139,7 @@ class AckingLast(Worker):
             self._stint_began = time.monotonic()
 
     def _note_overdue(self, finished: Sequence[Job]) -> None:
-        if not (self._is_atomic or self.group.has_outputs):
+        if not (self.group.is_atomic or self.group.has_outputs):
             self._overdue |= {job.id: None for job in finished if job.delivery.tenure.is_over}
         while len(self._overdue) > _MOST_OVERDUE:
             del self._overdue[next(iter(self._overdue))]

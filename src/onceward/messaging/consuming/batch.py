@@ -34,7 +34,7 @@ class Batch:
 
     def __init__(self, group: Group, attempts: Sequence[Attempt], stage: Bare) -> None:
         self._group, self._attempts, self._stage = group, attempts, stage
-        self.is_final = not stage.is_atomic
+        self.is_final = not group.is_atomic
         """Whether what passed is finished."""
         self.obstacle: str | None = None
         """What a handler has to wait for."""

@@ -68,6 +68,11 @@ class Group:
     def __post_init__(self) -> None:
         self.id = digest("inbox", self.name, self.topic)
 
+    @property
+    def is_atomic(self) -> bool:
+        """Whether handlers run in the inbox's transaction."""
+        return self.promise is Promise.EFFECTIVELY_ONCE
+
     def job(self, delivery: Delivery, letter: bytes | None = None) -> Job:
         message = delivery.message
         fault: BaseException | str | None = delivery.fault

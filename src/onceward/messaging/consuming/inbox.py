@@ -14,7 +14,7 @@ from sqlalchemy import Connection, exc
 
 from onceward.messaging import letters
 from onceward.messaging.consuming import inbox_rows as rows
-from onceward.messaging.consuming.group import Group, Job, Promise
+from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.inbox_rows import MARKS, SETTLED, State
 from onceward.messaging.database import transaction
 from onceward.messaging.tables import AnyRow
@@ -63,7 +63,6 @@ class Inbox:
 
     def __init__(self, group: Group, token: str) -> None:
         self._group, self._token = group, token
-        self._is_atomic = group.promise is Promise.EFFECTIVELY_ONCE
         self.expires = 0
 
     def announce(self, db: Connection, jobs: Sequence[Job]) -> Plan:
@@ -102,7 +101,7 @@ class Inbox:
     ) -> Plan:
         plan, is_full = Plan(), False
         keys: set[object] = set()
-        grace = _UNTIL_LOCKED if self._is_atomic else RENEWED_WITHIN
+        grace = _UNTIL_LOCKED if self._group.is_atomic else RENEWED_WITHIN
         for job in jobs:
             _, state, token, runs, is_suspect, marked_at, now = found.get(job.id, _UNSEEN)
             is_left = state in MARKS and token != self._token
@@ -183,7 +182,9 @@ class Inbox:
         if attempt.ending in (Ending.FAILED, Ending.DEAD):
             state = State.DEAD if attempt.ending is Ending.DEAD else State.OPEN
             return {"state": state.value, "runs": attempt.runs, "suspect": False}
-        if attempt.ending is Ending.PASSED and not self._is_atomic:  # it only counted attempts
+        if (
+            attempt.ending is Ending.PASSED and not self._group.is_atomic
+        ):  # it only counted attempts
             return {"state": State.OPEN.value, "runs": 0, "suspect": False, "expires": 0}
         return {"state": State.OPEN.value}
 

@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from onceward.messaging.consuming.group import Group, Job, Promise
+from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.handoff import Handoff
 
 # A batch holds its row locks to its end, so it takes no new message after this long.
@@ -54,7 +54,7 @@ class Lineup:
                     self.next_due = min(self.next_due, job.not_before)
             elif (twin := chosen.setdefault(job.id, job)) is not job:
                 # A duplicate waits for the next batch. One that will run keeps its place too.
-                if twin.key != job.key or self._group.promise is not Promise.EFFECTIVELY_ONCE:
+                if twin.key != job.key or not self._group.is_atomic:
                     keys.add(job.key)
             elif len(chosen) == most:
                 break

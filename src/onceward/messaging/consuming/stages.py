@@ -13,7 +13,6 @@ from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.inbox import Attempt, Inbox
 from onceward.messaging.consuming.loans import Loan, in_turns
 from onceward.messaging.consuming.savepoints import Savepoint
-from onceward.messaging.database import take_turn
 from onceward.storage import dialects, jobs, schema
 from onceward.storage.base import TIMEOUT
 from onceward.storage.db import step_on
@@ -38,8 +37,6 @@ class Spoilt(Exception):
 
 
 class Bare:
-    is_atomic = False
-
     def __init__(self, group: Group) -> None:
         self._group = group
 
@@ -65,8 +62,6 @@ class Bare:
 
 
 class InTransaction(Bare):
-    is_atomic = True
-
     def __init__(self, group: Group, store: SqlStore, make: Maker, inbox: Inbox) -> None:
         super().__init__(group)
         self._store, self._make, self._inbox = store, make, inbox
@@ -82,7 +77,7 @@ class InTransaction(Bare):
                     "effectively-once needs transactions, but the engine is in AUTOCOMMIT mode: "
                     "pass an engine that is not"
                 )
-            take_turn(connection)
+            dialects.take_turn(connection)
             self._connection, self._restore = connection, schema.restorer(connection)
             handler = self._group.handler
             self._handler = in_turns(handler, connection) if self._store.is_async else handler

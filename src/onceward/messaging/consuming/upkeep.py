@@ -9,9 +9,9 @@ from sqlalchemy import Connection, select
 from onceward.messaging.consuming.group import Group
 from onceward.messaging.consuming.inbox import Inbox
 from onceward.messaging.consuming.inbox_rows import EXPIRED
-from onceward.messaging.database import SWEPT_AT_ONCE, delete_each, take_turn, transaction
+from onceward.messaging.database import SWEPT_AT_ONCE, delete_each, transaction
 from onceward.messaging.tables import GROUPS, INBOX
-from onceward.storage.dialects import clock
+from onceward.storage.dialects import clock, take_turn
 from onceward.versions import insert_once
 
 _c = GROUPS.c

@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Double, bindparam, func, or_, select
 
+from onceward.durations import DAY
 from onceward.errors import ConfigurationError
 from onceward.keys.identity import digest
 from onceward.messaging.database import SWEPT_AT_ONCE, delete_each, transaction
@@ -13,6 +14,7 @@ from onceward.messaging.tables import OUTBOX, PENDING, READERS, TOPICS
 from onceward.storage.dialects import clock
 from onceward.versions import insert_once
 
+RETENTION = 7 * DAY
 # The row by which a relay says that it will want topics that it has not seen yet.
 EVERY_TOPIC = ""
 

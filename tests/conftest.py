@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from onceward.cli import app
 from tests.support import brokers, servers, stores
 from tests.support.bus import BROKERS, Bus
+from tests.support.edge import Edge
 from tests.support.relay import Relay
 
 _SERVERS = {
@@ -192,3 +193,15 @@ def command():
         return result.output or str(result.exception)
 
     return invoke
+
+
+@pytest.fixture
+def bare_edge(stack, tmp_path):
+    return Edge(stack, tmp_path)
+
+
+@pytest.fixture
+def edge(bare_edge):
+    """With a center on SQLite."""
+    bare_edge.start_center()
+    return bare_edge

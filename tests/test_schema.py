@@ -11,6 +11,7 @@ from alembic.script import ScriptDirectory
 
 import onceward
 from onceward import atomic, idempotent
+from onceward.config.center.tables import CONFIGS
 from onceward.coordination import Sequence
 from onceward.coordination.sql.tables import COUNTERS, ENTRIES, LOCKS
 from onceward.flow import run
@@ -37,7 +38,7 @@ def test_migrate_may_be_repeated_on_any_store(store):
 
 def test_the_migrations_make_the_tables_that_the_code_uses(engine):
     onceward.migrate(engine)
-    for table in (KEYS, LOCKS, COUNTERS, ENTRIES):
+    for table in (KEYS, LOCKS, COUNTERS, ENTRIES, *CONFIGS.metadata.tables.values()):
         made = [column["name"] for column in sa.inspect(engine).get_columns(table.name)]
         assert made == table.columns.keys()
     folder = schema._MIGRATIONS
@@ -219,3 +220,16 @@ def test_the_second_releases_tables_gain_those_of_messages(sql_store, engine):
         producer.send("t", 1, id="A")
     Consumer(sql_store, "t", lambda db, message: write(db, message.id), group="g").drain()
     assert (entries(engine), Sequence(engine, "n").next()) == (["A"], first + 1)
+
+
+def test_the_third_releases_tables_gain_those_of_configs(sql_store, engine, bare_edge):
+    with Producer(sql_store) as producer:
+        producer.send("t", 1, id="A")
+    with engine.begin() as db:
+        for table in schema._TABLES[schema.CONFIGS]:
+            db.execute(sa.text(f"DROP TABLE {table}"))
+        db.execute(sa.text("UPDATE onceward_version SET version_num = '0003'"))
+    bare_edge.start_center(sql_store)
+    assert "version 1" in bare_edge.publish({"a": "1"})
+    Consumer(sql_store, "t", lambda db, message: write(db, message.id), group="g").drain()
+    assert entries(engine) == ["A"]

@@ -4,12 +4,15 @@ import importlib
 from typing import TYPE_CHECKING
 
 from onceward.errors import (
+    AccessDenied,
     BodyConsumed,
     BrokerUnavailable,
+    CenterUnavailable,
     ConfigurationError,
     IllegalTransition,
     InProgress,
     InvalidArgument,
+    InvalidConfig,
     InvalidKey,
     InvalidMessage,
     InvalidValue,
@@ -43,13 +46,16 @@ if TYPE_CHECKING:
 
 __all__ = [
     "RETRY",
+    "AccessDenied",
     "Attempt",
     "BodyConsumed",
     "BrokerUnavailable",
+    "CenterUnavailable",
     "ConfigurationError",
     "IllegalTransition",
     "InProgress",
     "InvalidArgument",
+    "InvalidConfig",
     "InvalidKey",
     "InvalidMessage",
     "InvalidValue",

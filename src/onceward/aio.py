@@ -8,11 +8,13 @@ from onceward.flow import arun
 from onceward.storage.urls import StoreLike, open_store
 
 if TYPE_CHECKING:
+    from onceward.config.aio import Agent
     from onceward.messaging.aio import Consumer, Processor, Producer, Relay, send
     from onceward.versions.aio import StateMachine, insert_once, update_versioned, upsert
     from onceward.versions.search_aio import create_once, update_document
 
 __all__ = [
+    "Agent",
     "Consumer",
     "Lock",
     "Processor",
@@ -31,6 +33,7 @@ __all__ = [
     "upsert",
 ]
 _HOMES = {
+    "Agent": "config.aio",
     **dict.fromkeys(["create_once", "update_document"], "versions.search_aio"),
     **dict.fromkeys(["Consumer", "Processor", "Producer", "Relay", "send"], "messaging.aio"),
 }

@@ -126,3 +126,15 @@ class BrokerUnavailable(OncewardError):
 
     message_id: str | None = None
     """From a producer: the id to send it again with, as it may have arrived."""
+
+
+class InvalidConfig(OncewardError, ValueError):
+    """The files, or a name, cannot be part of a config. Nothing was published."""
+
+
+class CenterUnavailable(OncewardError):
+    """The center is down or hung, or has not sent the config in time."""
+
+
+class AccessDenied(OncewardError):
+    """The center does not take this token, or not for this."""

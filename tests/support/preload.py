@@ -19,5 +19,9 @@ for name in (
     "onceward.messaging.brokers.kafka",
     "onceward.messaging.brokers.rabbitmq",
     "onceward.messaging.brokers.redis",
+    "onceward.cli",
+    "onceward.config.center.server",
+    "onceward.config.node.follower",
+    "uvicorn.protocols.websockets.websockets_sansio_impl",
 ):
     importlib.import_module(name)

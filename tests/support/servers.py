@@ -25,7 +25,7 @@ _PATH = os.pathsep.join(
         "/usr/sbin",
     ]
 )
-_PACKAGES = {"redis-server": "redis-server", "postgres": "postgresql", "mariadbd": "mariadb-server"}
+_PACKAGES = {"postgres": "postgresql", "mariadbd": "mariadb-server", "etcd": "etcd-server"}
 
 
 class MissingServer(Exception):

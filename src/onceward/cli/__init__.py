@@ -2,7 +2,7 @@
 
 import typer
 
-from onceward.cli import demo, keys, messages, proxy
+from onceward.cli import center, config, demo, keys, messages, proxy
 from onceward.cli.options import Store, fail
 from onceward.errors import OncewardError
 
@@ -19,6 +19,9 @@ app.command()(messages.consume)
 app.command()(messages.relay)
 app.add_typer(messages.app, name="messages")
 app.add_typer(messages.letters_app, name="dead-letters")
+app.command()(center.center)
+app.command()(center.agent)
+app.add_typer(config.app, name="config")
 app.add_typer(demo.app, name="demo")
 
 

@@ -25,6 +25,16 @@ def demo(
 
 
 @app.command()
+def config(
+    nodes: Annotated[int, typer.Option(metavar="N", min=10, max=5000, help="How many.")] = 1000,
+) -> None:
+    """Publish to many nodes through a bad canary, dead links and kill -9, and see them converge."""
+    from onceward.demo.config import show
+
+    raise typer.Exit(0 if show(nodes) else 1)
+
+
+@app.command()
 def messages() -> None:
     """Kill consumers of each delivery, and count the lost and the doubled effects."""
     from onceward.demo.messages import show

@@ -1,8 +1,9 @@
 """What the subcommands share."""
 
+import logging
 import re
 from datetime import datetime, timedelta
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -10,11 +11,26 @@ Store = Annotated[
     str | None,
     typer.Option(metavar="URL", help="The store. [default: $ONCEWARD_STORE]"),
 ]
+Center = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="[default: $ONCEWARD_CENTER, or http://127.0.0.1:8750]"),
+]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _SPAN = re.compile(r"(\d{1,8}(?:\.\d+)?)([smhd]?)")
+
+
+def option(metavar: str, help_: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help_, **more)
+
+
+def log_to_stderr() -> logging.Logger:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    ours = logging.getLogger("onceward")
+    ours.setLevel(ours.level or logging.INFO)
+    return ours
 
 
 def fail(message: str) -> NoReturn:

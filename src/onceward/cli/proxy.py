@@ -1,51 +1,45 @@
 """`onceward proxy`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from onceward.cli.options import Store, span
-
-
-def _option(metavar: str, help_: str, **more: Any) -> Any:
-    return typer.Option(metavar=metavar, help=help_, **more)
+from onceward.cli.options import Store, option, span
 
 
 def proxy(
-    upstream: Annotated[str, _option("URL", "The service to guard.")],
+    upstream: Annotated[str, option("URL", "The service to guard.")],
     store: Store = None,
-    host: Annotated[str, _option("ADDRESS", "Where to listen.")] = "127.0.0.1",
-    port: Annotated[int, _option("N", "0 takes a free one.", min=0, max=65535)] = 8700,
-    name: Annotated[
-        str, _option("TEXT", "Give each service that shares a store its own.")
-    ] = "http",
+    host: Annotated[str, option("ADDRESS", "Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, option("N", "0 takes a free one.", min=0, max=65535)] = 8700,
+    name: Annotated[str, option("TEXT", "Give each service that shares a store its own.")] = "http",
     required: Annotated[
         bool, typer.Option("--required", help="Answer 400 to a guarded method without a key.")
     ] = False,
     method: Annotated[
-        list[str] | None, _option("VERB", "A method to guard; repeat it. [default: POST, PATCH]")
+        list[str] | None, option("VERB", "A method to guard; repeat it. [default: POST, PATCH]")
     ] = None,
-    header: Annotated[str, _option("FIELD", "Where the key is.")] = "Idempotency-Key",
+    header: Annotated[str, option("FIELD", "Where the key is.")] = "Idempotency-Key",
     credentials: Annotated[
-        list[str] | None, _option("FIELD", "Another header that tells who is calling; repeat it.")
+        list[str] | None, option("FIELD", "Another header that tells who is calling; repeat it.")
     ] = None,
     caller_header: Annotated[
-        str | None, _option("FIELD", "An identity that a gateway in front has verified.")
+        str | None, option("FIELD", "An identity that a gateway in front has verified.")
     ] = None,
     on_unknown: Annotated[
         Literal["hold", "retry"], typer.Option(help="What a repeat of an unknown request does.")
     ] = "hold",
     retry_on: Annotated[
         list[int] | None,
-        _option("STATUS", "A status that means not done.", min=400, max=599),
+        option("STATUS", "A status that means not done.", min=400, max=599),
     ] = None,
-    ttl: Annotated[str, _option("SPAN", "How long a response is replayed, or forever.")] = "24h",
-    lease: Annotated[str, _option("SPAN", "How soon a dead proxy's keys are unknown.")] = "30s",
-    wait: Annotated[str, _option("SPAN", "How long a duplicate waits for the first.")] = "5s",
-    timeout: Annotated[str, _option("SPAN", "How long the upstream may be silent.")] = "60s",
-    drain: Annotated[str, _option("SPAN", "How long requests may go on after SIGTERM.")] = "60s",
-    max_body: Annotated[int, _option("BYTES", "The largest keyed request.", min=0)] = 100 << 20,
-    max_response: Annotated[int, _option("BYTES", "The largest stored reply.", min=0)] = 10 << 20,
+    ttl: Annotated[str, option("SPAN", "How long a response is replayed, or forever.")] = "24h",
+    lease: Annotated[str, option("SPAN", "How soon a dead proxy's keys are unknown.")] = "30s",
+    wait: Annotated[str, option("SPAN", "How long a duplicate waits for the first.")] = "5s",
+    timeout: Annotated[str, option("SPAN", "How long the upstream may be silent.")] = "60s",
+    drain: Annotated[str, option("SPAN", "How long requests may go on after SIGTERM.")] = "60s",
+    max_body: Annotated[int, option("BYTES", "The largest keyed request.", min=0)] = 100 << 20,
+    max_response: Annotated[int, option("BYTES", "The largest stored reply.", min=0)] = 10 << 20,
     preserve_host: Annotated[
         bool, typer.Option("--preserve-host", help="Send the client's Host, not the upstream's.")
     ] = False,
@@ -61,9 +55,10 @@ def proxy(
     from onceward.http.proxy.app import Proxy
     from onceward.http.proxy.upstream import Upstream
     from onceward.http.rules import KEYED_METHODS
+    from onceward.serving import address_of
 
-    def lasting(text: str, option: str) -> float:
-        return seconds(option, span(text, option).total_seconds(), forever=option == "--ttl")
+    def lasting(text: str, flag: str) -> float:
+        return seconds(flag, span(text, flag).total_seconds(), forever=flag == "--ttl")
 
     url = Upstream.parse(upstream)
     app = Proxy(
@@ -87,6 +82,5 @@ def proxy(
     longest_drain = span(drain, "--drain").total_seconds()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     with server.listen(host, port, url) as listener:
-        address = f"[{host}]" if ":" in host else host
-        greeting = f"Listening on http://{address}:{listener.getsockname()[1]} for {url}"
+        greeting = f"Listening on http://{address_of(host, listener)} for {url}"
         server.serve(app, listener, longest_drain, lambda: typer.echo(greeting))

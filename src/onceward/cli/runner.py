@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 
+from onceward.cli.options import log_to_stderr
 from onceward.errors import ConfigurationError
 from onceward.messaging.service import Service
 
@@ -28,9 +29,7 @@ def load(path: str) -> Service:
 def serve(service: Service, *, drain: bool) -> None:
     if service._has_run:  # its module runs it when imported, and it has been stopped
         return
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    ours = logging.getLogger("onceward")
-    ours.setLevel(ours.level or logging.INFO)
+    ours = log_to_stderr()
     for noisy in map(logging.getLogger, ("pika", "onceward.kafka")):  # we report their failures
         noisy.setLevel(noisy.level or logging.CRITICAL)
     ours.info("Running %s", service)

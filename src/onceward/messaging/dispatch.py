@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from onceward.errors import BrokerUnavailable, MessageRefused
 from onceward.messaging.brokers.base import Broker, Postponed, Publisher, Verdict
 from onceward.messaging.message import BATCH_BYTES, Message
-from onceward.messaging.outages import FATAL
+from onceward.retry.outages import FATAL
 
 _MOST_WAVES = 50  # each is a round trip, and other topics wait
 

@@ -20,11 +20,11 @@ from onceward.messaging.brokers.sql import Sql
 from onceward.messaging.database import Database
 from onceward.messaging.dispatch import Dispatcher
 from onceward.messaging.message import Message, check_name, compose
-from onceward.messaging.outages import Outage
 from onceward.messaging.outbox import log, offers, readers
 from onceward.messaging.outbox.readers import EVERY_TOPIC, RETENTION, Kind, SweepTimer
 from onceward.messaging.outbox.wakeups import Wakeups
 from onceward.messaging.service import Service
+from onceward.retry.outages import Outage
 from onceward.storage.engines import database_of
 from onceward.storage.urls import StoreLike
 

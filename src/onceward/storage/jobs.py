@@ -75,6 +75,11 @@ def in_thread(work: Callable[[], T]) -> Future[T]:
     return _threads.get().start(work)
 
 
+async def off_loop(work: Callable[..., T], *args: Any) -> T:
+    """Like asyncio.to_thread, but work that hangs does not keep the process from ending."""
+    return await asyncio.shield(asyncio.wrap_future(in_thread(lambda: work(*args))))
+
+
 def in_place(work: Callable[[], T]) -> Future[T]:
     job: Future[T] = Future()
     _settle(job, work)

@@ -27,8 +27,8 @@ from onceward.storage import dialects, engines
 
 # Each capability asks only for its own revision, so that an upgrade needs no migration of those
 # who use nothing new.
-KEYS, COORDINATION, MESSAGES = "0001", "0002", "0003"
-HEAD = MESSAGES
+KEYS, COORDINATION, MESSAGES, CONFIGS = "0001", "0002", "0003", "0004"
+HEAD = CONFIGS
 _TABLES = {
     KEYS: ("onceward_version", "onceward_keys"),
     COORDINATION: ("onceward_locks", "onceward_counters", "onceward_stock_entries"),
@@ -40,6 +40,13 @@ _TABLES = {
         "onceward_groups",
         "onceward_inbox",
         "onceward_dead_letters",
+    ),
+    CONFIGS: (
+        "onceward_configs",
+        "onceward_config_versions",
+        "onceward_config_blobs",
+        "onceward_config_nodes",
+        "onceward_config_events",
     ),
 }
 

@@ -12,7 +12,7 @@ from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.inbox import Attempt, Ending
 from onceward.messaging.consuming.lineup import LONGEST_BATCH
 from onceward.messaging.consuming.stages import CLASHES, Bare, Spoilt
-from onceward.messaging.outages import FATAL
+from onceward.retry.outages import FATAL
 from onceward.retry.schedule import Schedule
 from onceward.storage import dialects
 

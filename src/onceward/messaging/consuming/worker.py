@@ -16,7 +16,7 @@ from onceward.messaging.consuming.heartbeat import Heartbeat
 from onceward.messaging.consuming.inbox import RENEWED_WITHIN
 from onceward.messaging.consuming.lineup import Lineup
 from onceward.messaging.database import Database
-from onceward.messaging.outages import Outage
+from onceward.retry.outages import Outage
 from onceward.storage import jobs
 from onceward.storage.keeper import keepers_of
 

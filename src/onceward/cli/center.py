@@ -1,0 +1,87 @@
+"""`onceward center` and `onceward agent`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from onceward.cli.options import Center, log_to_stderr, option, span
+
+
+def center(
+    store: Annotated[
+        str | None, option("URL", "SQL. [default: $ONCEWARD_STORE, or sqlite:///onceward.db]")
+    ] = None,
+    host: Annotated[str, option("ADDRESS", "Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, option("N", "0 takes a free one.", min=0, max=65535)] = 8750,
+    tls_cert: Annotated[Path | None, option("FILE", "Serve HTTPS with this PEM chain.")] = None,
+    tls_key: Annotated[Path | None, option("FILE", "Its key, if that is another file.")] = None,
+) -> None:
+    """Keep configs, send them to nodes, and serve the status page.
+
+    Tokens come from $ONCEWARD_ADMIN_TOKEN and $ONCEWARD_NODE_TOKEN, or are made and kept in a file.
+    """
+    from onceward.config.center import server
+
+    if tls_key and not tls_cert:
+        raise typer.BadParameter("give --tls-cert too", param_hint="--tls-key")
+    log_to_stderr()
+    server.serve(store, host, port, (tls_cert, tls_key) if tls_cert else None, typer.echo)
+
+
+def agent(
+    name: Annotated[str, typer.Argument(help="The config.")],
+    node: Annotated[str, option("ID", "This node's name. No two may share one.")],
+    dir: Annotated[str, typer.Option("--dir", metavar="DIR", help="Where the files go.")],
+    check: Annotated[
+        str | None, option("CMD", "A shell line, run among the new files before they go live.")
+    ] = None,
+    reload: Annotated[
+        str | None, option("CMD", "A shell line, run in DIR after they went live.")
+    ] = None,
+    mode: Annotated[
+        Literal["push", "pull"], typer.Option(help="A WebSocket, or HTTP long polls.")
+    ] = "push",
+    heartbeat: Annotated[str, option("S", "Three missed ones mean offline.")] = "4",
+    hook_timeout: Annotated[str, option("S", "A hook that takes longer is ended.")] = "30",
+    file_mode: Annotated[
+        str | None, option("OCTAL", "[default: 0600, or 0640 with a group]")
+    ] = None,
+    file_group: Annotated[str | None, option("GROUP", "The files' group.")] = None,
+    center: Center = None,
+) -> None:
+    """Keep a config's files in a folder, and tell the center which version runs here.
+
+    The token comes from $ONCEWARD_TOKEN.
+    """
+    import asyncio
+    import signal
+
+    from onceward.config.access import Access
+    from onceward.config.node.folder import Folder
+    from onceward.config.node.follower import Follower
+    from onceward.config.node.hooks import Shell
+    from onceward.config.node.installer import Installer
+    from onceward.config.node.links import Route
+    from onceward.config.node.permissions import Permissions
+    from onceward.durations import seconds
+
+    try:
+        octal = None if file_mode is None else int(file_mode, 8)
+    except ValueError:
+        raise typer.BadParameter("give it in octal, as 0640", param_hint="--file-mode") from None
+    limit = seconds("--hook-timeout", span(hook_timeout, "--hook-timeout"))
+    interval = span(heartbeat, "--heartbeat").total_seconds()
+    route = Route(Access(center, None), name, node, mode, interval)
+    log = log_to_stderr()
+    folder = Folder(dir, name, Permissions.of(octal, file_group))
+    facts = {"ONCEWARD_CONFIG": name, "ONCEWARD_NODE": node, "ONCEWARD_DIR": str(folder.state.root)}
+    follower = Follower(route, Installer(name, Shell(check, reload, limit, facts), folder))
+
+    async def follow() -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, follower.stop)
+        log.info("Following %s at %s as %s", name, route.access.url, node)
+        await follower.run()
+
+    asyncio.run(follow())

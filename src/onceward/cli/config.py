@@ -1,0 +1,190 @@
+"""`onceward config`: the options."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onceward.cli.options import Center, Json, option, span
+
+app = typer.Typer(
+    help="Publish configs, and see which nodes run them. The token comes from $ONCEWARD_TOKEN.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+_LARGEST = 2**63 - 1
+Name = Annotated[str, typer.Argument(help="The config.")]
+Expect = Annotated[
+    int | None,
+    option("VERSION", "Fail unless this is the newest; 0 for none.", min=0, max=_LARGEST),
+]
+Wait = Annotated[
+    bool, typer.Option("--wait", help="Fail unless every online node that is due it applies it.")
+]
+Timeout = Annotated[str, option("S", "How long to --wait.")]
+Message = Annotated[str, typer.Option("--message", "-m", metavar="TEXT", help="For the history.")]
+
+
+def _patience(wait: bool, timeout: str) -> float | None:
+    seconds = span(timeout, "--timeout").total_seconds()
+    return seconds if wait else None
+
+
+def _share(text: str) -> float:
+    try:
+        if 0 < (percent := float(text.removesuffix("%"))) <= 100:
+            return percent
+    except ValueError:
+        pass
+    raise typer.BadParameter("give a percentage over 0, up to 100", param_hint="--canary")
+
+
+@app.command()
+def publish(
+    name: Name,
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files and folders.")],
+    expect: Expect = None,
+    canary: Annotated[
+        str | None, option("PERCENT", "Send it to this share of the nodes, until promote.")
+    ] = None,
+    wait: Wait = False,
+    timeout: Timeout = "120",
+    message: Message = "",
+    no_check: Annotated[
+        bool, typer.Option("--no-check", help="Do not parse JSON, YAML and TOML files.")
+    ] = False,
+    follow_links: Annotated[
+        bool, typer.Option("--follow-links", help="Also those that lead out of a folder.")
+    ] = False,
+    center: Center = None,
+    json: Json = False,
+) -> None:
+    """Make these files the config's next version, in place of all that it had."""
+    from onceward.cli import config_desk as desk
+    from onceward.config.answers import Publish
+
+    share, patience = None if canary is None else _share(canary), _patience(wait, timeout)
+    files = desk.gather(paths, check=not no_check, follow_links=follow_links)
+    order = Publish(files=files, expect=expect, canary=share, message=desk.remark(message))
+    desk.change(center, name, order, patience, as_json=json)
+
+
+@app.command()
+def rollback(
+    name: Name,
+    version: Annotated[
+        int | None,
+        typer.Argument(help="[default: the last other one that all nodes were sent]", min=1),
+    ] = None,
+    expect: Expect = None,
+    wait: Wait = False,
+    timeout: Timeout = "120",
+    message: Message = "",
+    center: Center = None,
+    json: Json = False,
+) -> None:
+    """Publish an earlier version's files as the next version, to every node."""
+    from onceward.cli import config_desk as desk
+    from onceward.config.answers import RollBack
+
+    order = RollBack(to=version, expect=expect, message=desk.remark(message))
+    desk.change(center, name, order, _patience(wait, timeout), as_json=json)
+
+
+@app.command()
+def promote(
+    name: Name,
+    force: Annotated[bool, typer.Option("--force", help="Though it has not passed.")] = False,
+    expect: Expect = None,
+    wait: Wait = False,
+    timeout: Timeout = "120",
+    center: Center = None,
+    json: Json = False,
+) -> None:
+    """Send the canary's version to the rest of the nodes."""
+    from onceward.cli import config_desk as desk
+    from onceward.config.answers import Promote
+
+    order = Promote(force=force, expect=expect)
+    desk.change(center, name, order, _patience(wait, timeout), as_json=json)
+
+
+@app.command()
+def status(
+    name: Name,
+    everything: Annotated[
+        bool, typer.Option("--all", help="List the applied nodes, however many.")
+    ] = False,
+    center: Center = None,
+    json: Json = False,
+) -> None:
+    """Show which version each node runs."""
+    from onceward.cli import config_desk as desk
+    from onceward.cli import config_views as views
+
+    with desk.client(center) as client:
+        views.show(client.status(name), lambda its: views.status(its, everything), as_json=json)
+
+
+@app.command()
+def history(
+    name: Name,
+    limit: Annotated[int, option("N", "How many, from the newest.", min=1, max=10_000)] = 50,
+    center: Center = None,
+    json: Json = False,
+) -> None:
+    """List the versions."""
+    from onceward.cli import config_desk as desk
+    from onceward.cli import config_views as views
+
+    with desk.client(center) as client:
+        views.show(client.history(name, limit), views.history, as_json=json)
+
+
+@app.command()
+def diff(
+    name: Name,
+    old: Annotated[int | None, typer.Argument(help="[default: the one before NEW]", min=0)] = None,
+    new: Annotated[int | None, typer.Argument(help="[default: the newest]", min=1)] = None,
+    center: Center = None,
+    json: Json = False,
+) -> None:
+    """Show what changed from one version to another."""
+    from onceward.cli import config_desk as desk
+    from onceward.cli import config_views as views
+
+    with desk.client(center) as client:
+        views.show(client.diff(name, old, new), views.diff, as_json=json)
+
+
+@app.command("list")
+def list_configs(center: Center = None, json: Json = False) -> None:
+    """List the configs."""
+    from onceward.cli import config_desk as desk
+    from onceward.cli import config_views as views
+
+    with desk.client(center) as client:
+        views.show(client.configs(), views.configs, as_json=json)
+
+
+@app.command()
+def forget(
+    name: Name,
+    nodes: Annotated[list[str] | None, typer.Argument(metavar="[NODE]...")] = None,
+    offline_for: Annotated[
+        str | None, option("SPAN", "All nodes that have been offline this long, as 30d.")
+    ] = None,
+    center: Center = None,
+    json: Json = False,
+) -> None:
+    """Take retired nodes out of the status."""
+    from onceward.cli import config_desk as desk
+    from onceward.cli import config_views as views
+    from onceward.config.answers import Forget
+    from onceward.config.bundle import check_name
+
+    named = [check_name("a node's name", node) for node in nodes or ()]
+    seconds = None if offline_for is None else span(offline_for, "--offline-for").total_seconds()
+    with desk.client(center) as client:
+        views.show(client.forget(name, Forget(named, seconds)), views.forgotten, as_json=json)

@@ -1,0 +1,103 @@
+"""Where the center is, the token for it, and what its refusals mean."""
+
+import contextlib
+import functools
+import ipaddress
+import os
+import ssl
+import urllib.request
+
+import httpx
+import msgspec
+
+from onceward.errors import (
+    AccessDenied,
+    CenterUnavailable,
+    ConfigurationError,
+    IllegalTransition,
+    InvalidConfig,
+    NotFound,
+    OncewardError,
+    VersionConflict,
+)
+from onceward.keys.identity import readable
+from onceward.storage.base import describe
+
+CENTER, TOKEN, CA_FILE = "ONCEWARD_CENTER", "ONCEWARD_TOKEN", "ONCEWARD_CA_FILE"
+ADMIN_TOKEN, NODE_TOKEN = "ONCEWARD_ADMIN_TOKEN", "ONCEWARD_NODE_TOKEN"
+
+STATUSES: dict[type[OncewardError], int] = {
+    InvalidConfig: 400,
+    NotFound: 404,
+    IllegalTransition: 409,
+    VersionConflict: 412,
+}
+_USUAL_CENTER = "http://127.0.0.1:8750"
+
+
+class _Problem(msgspec.Struct):
+    detail: str
+
+
+def check_token(source: str, token: str) -> str:
+    if not (token.isascii() and token.isprintable()) or " " in token:
+        raise ConfigurationError(f"{source} has a space or a character that no header can carry")
+    return token
+
+
+class Access:
+    def __init__(self, center: str | None, token: str | None, ca_file: str | None = None) -> None:
+        self.url = _parse((center or os.environ.get(CENTER) or _USUAL_CENTER).strip())
+        self._token = check_token("the token", (token or os.environ.get(TOKEN, "")).strip())
+        if not self._token:
+            raise ConfigurationError(f"no token is given: set ${TOKEN} to one of the center's")
+        self.headers = {"Authorization": f"Bearer {self._token}"}
+        self.trust = _trust(ca_file or os.environ.get(CA_FILE) or None)
+        self.proxy = _proxy_for(self.url)
+
+    def at(self, path: str) -> httpx.URL:
+        return self.url.copy_with(path=f"{self.url.path.rstrip('/')}/{path}")
+
+    def unreachable(self, cause: BaseException | str) -> CenterUnavailable:
+        said = readable(describe(cause, self._token).removesuffix(": ").encode())
+        return CenterUnavailable(f"the center {self.url} is unavailable: {said}")
+
+    def refusal(self, status: int, body: bytes | bytearray) -> OncewardError:
+        try:
+            detail = readable(msgspec.json.decode(body, type=_Problem).detail.encode())
+        except ValueError:  # the answer of a proxy, or of some other server
+            return self.unreachable(f"it answered with the status {status}")
+        if status in (401, 403):
+            return AccessDenied(f"the center {self.url} answered {status}: {detail}")
+        kind = next((kind for kind, its in STATUSES.items() if its == status), None)
+        return kind(detail) if kind else self.unreachable(detail)
+
+
+def _parse(text: str) -> httpx.URL:
+    with contextlib.suppress(httpx.InvalidURL):
+        url = httpx.URL(text)
+        is_plain = not (url.userinfo or url.query or url.fragment) and (url.port or 0) < 65536
+        if url.scheme in ("http", "https") and url.host and is_plain:
+            return url
+    raise ConfigurationError(
+        "the center is a URL such as https://config.example.com:8750, with no password or query"
+    )
+
+
+@functools.cache  # loading the system's certificates takes longer than the rest of an agent's start
+def _trust(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise ConfigurationError(f"cannot load the CA file {ca_file}: {describe(error)}") from None
+
+
+def _proxy_for(url: httpx.URL) -> str | None:
+    """Only a tunnel: with plain HTTP, the environment's proxy would see the token and the files."""
+    with contextlib.suppress(ValueError):
+        if url.host == "localhost" or ipaddress.ip_address(url.host).is_loopback:
+            return None
+    if url.scheme != "https" or urllib.request.proxy_bypass(url.netloc.decode()):
+        return None
+    proxy = urllib.request.getproxies().get("https")
+    return proxy if not proxy or "://" in proxy else f"http://{proxy}"

@@ -1,0 +1,44 @@
+"""The agent for async programs."""
+
+import asyncio
+from typing import Self
+
+from onceward.config.agent import USUAL_WAIT, BaseAgent
+from onceward.config.bundle import Config
+from onceward.durations import Duration
+from onceward.flow import arun
+from onceward.storage import jobs
+
+
+class Agent(BaseAgent):
+    """Keeps a config's files in memory, from a task on the caller's loop.
+
+    As a context manager, it starts, waits for the first version, and stops at the end.
+    """
+
+    _job: asyncio.Task[None] | None = None
+
+    async def start(self) -> Self:
+        self._job = jobs.in_task(self._follow(self._begin()))
+        return self
+
+    async def wait(self, timeout: Duration = USUAL_WAIT) -> Config:
+        """Wait until there is a version, from the center or from `dir`."""
+        return await arun(self._wait(timeout))
+
+    async def stop(self) -> None:
+        if self._follower and self._job:
+            self._follower.stop()
+            await jobs.to_the_end(self._job)
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        try:
+            await self.wait()
+        except BaseException:
+            await self.stop()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()

@@ -1,0 +1,100 @@
+"""A config's files: which paths and sizes are allowed, and the hash that stands for them all."""
+
+import hashlib
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from onceward.errors import InvalidConfig
+
+Files: TypeAlias = Mapping[str, bytes]
+
+MOST_BYTES = 32 << 20
+MOST_FILES = 10_000
+LONGEST_NAME = 200
+STATE = ".onceward"
+
+_LONGEST_PATH, _LONGEST_PART, _DEEPEST = 1024, 255, 32
+_UNFIT = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Config:
+    """One version of a config."""
+
+    version: int
+    hash: str
+    files: Files = field(repr=False)
+    """The content of each path. It cannot be changed."""
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def manifest_of(files: Files) -> bytes:
+    return "".join(f"{sha256(files[path])}  {path}\n" for path in sorted(files)).encode()
+
+
+def read_manifest(manifest: bytes) -> dict[str, str]:
+    return {line[66:].decode(): line[:64].decode() for line in manifest.splitlines()}
+
+
+def hash_of(files: Files) -> str:
+    return sha256(manifest_of(files))
+
+
+def parents_of(path: str) -> Iterator[str]:
+    """From the top down."""
+    return (path[:end] for end, letter in enumerate(path) if letter == "/")
+
+
+def folders_of(paths: Collection[str]) -> set[str]:
+    lowest = {path[: path.rfind("/") + 1] for path in paths}
+    return {parent for path in lowest for parent in parents_of(path)}
+
+
+def check_name(what: str, name: object) -> str:
+    if not (
+        isinstance(name, str)
+        and 0 < len(name) <= LONGEST_NAME
+        and name.isprintable()
+        and name == name.strip()
+    ):
+        raise InvalidConfig(
+            f"{what} is 1 to {LONGEST_NAME} printable characters, with no space at either end"
+        )
+    return name
+
+
+def check_size(count: int, size: int) -> None:
+    if count > MOST_FILES:
+        raise InvalidConfig(f"there are too many files: the limit is {MOST_FILES:,}")
+    if size > MOST_BYTES:
+        raise InvalidConfig(f"the files are too large: the limit is {MOST_BYTES >> 20} MiB in all")
+
+
+def check(files: Files) -> None:
+    """Both the center and each node ask this, so that neither has to trust the other."""
+    if not files:
+        raise InvalidConfig("there are no files, and an empty config would wipe every node")
+    check_size(len(files), sum(map(len, files.values())))
+    for path in files:
+        if fault := _fault_of(path):
+            raise InvalidConfig(f"the path {path[:200]!r} {fault}")
+    if both := folders_of(files) & files.keys():
+        raise InvalidConfig(f"the path {min(both)!r} is both a file and a folder")
+
+
+def _fault_of(path: str) -> str | None:
+    if _UNFIT.search(path):
+        return "has a control character, or is not UTF-8"
+    parts = path.encode().split(b"/")
+    if not {b"", b".", b".."}.isdisjoint(parts):
+        return "is not a plain relative path"
+    if path.casefold().partition("/")[0] == STATE:
+        return "is where agents keep their state"
+    if len(path.encode()) > _LONGEST_PATH or max(map(len, parts)) > _LONGEST_PART:
+        return f"is over {_LONGEST_PATH} bytes long, or has a part of over {_LONGEST_PART}"
+    return f"is over {_DEEPEST} folders deep" if len(parts) > _DEEPEST + 1 else None

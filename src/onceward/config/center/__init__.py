@@ -1,0 +1,1 @@
+"""The center: the server that keeps configs, sends them to nodes, and knows who runs what."""

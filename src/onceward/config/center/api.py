@@ -1,0 +1,156 @@
+"""The center's HTTP and WebSocket interface."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocket
+
+from onceward.config import bundle, wire
+from onceward.config.access import STATUSES
+from onceward.config.answers import Forget, Promote, Publish, RollBack
+from onceward.config.center import changes, polling, queries
+from onceward.config.center.desk import Desk
+from onceward.config.center.hub import Hub
+from onceward.config.center.page import Page
+from onceward.config.center.pushing import Pushes
+from onceward.config.center.tokens import Role, Tokens
+from onceward.errors import InvalidConfig, InvalidKey, KeyReused, OncewardError
+from onceward.retry.outages import Outage
+
+_STATUSES: dict[type, int] = {**STATUSES, InvalidKey: 400, KeyReused: 422}
+_refusals = Outage("A request")
+_SOCKET = "/config/push"
+_CHANGES: dict[str, tuple[Callable[..., Any], type]] = {
+    "publish": (changes.publish, Publish),
+    "rollback": (changes.roll_back, RollBack),
+    "promote": (changes.promote, Promote),
+    "forget": (changes.forget, Forget),
+}
+
+
+class Api:
+    def __init__(self, hub: Hub, tokens: Tokens) -> None:
+        self._hub, self._tokens = hub, tokens
+        self._desk, self._pushes = Desk(hub), Pushes(hub)
+        routes = [
+            self._route("/healthz", Role.NOBODY, self._health),
+            self._route("/config", Role.NODE, functools.partial(polling.answer, hub)),
+            self._route(_SOCKET, Role.NODE, _not_upgraded),
+            self._route("/configs", Role.NODE, lambda _: self._desk.summaries()),
+            self._route("/config/status", Role.NODE, self._status),
+            self._route("/config/history", Role.NODE, self._history),
+            # Old versions may hold secrets that no node should have any more.
+            self._route("/config/diff", Role.ADMIN, self._diff),
+            *(
+                self._route(
+                    f"/config/{verb}", Role.ADMIN, functools.partial(self._change, verb), "POST"
+                )
+                for verb in _CHANGES
+            ),
+            *Page(self._desk, tokens).routes,
+        ]
+        handlers = dict.fromkeys([OncewardError, HTTPException, ClientDisconnect], _problem)
+        self._http = Starlette(routes=routes, exception_handlers=handlers)
+
+    async def run(self) -> None:
+        await asyncio.gather(self._hub.run(), self._pushes.scan(), self._desk.watch_canaries())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A socket goes past Starlette, whose layers would cost time and memory for each node."""
+        if scope["type"] == "http":
+            await self._http(scope, receive, send)
+            return
+        socket = WebSocket(scope, receive, send)
+        try:
+            if scope["path"] != _SOCKET:
+                raise HTTPException(404)
+            self._admit(socket, Role.NODE)
+            caller = queries.read(socket, queries.Caller)
+            node = bundle.check_name("a node's name", caller.node)
+            feed = await self._hub.feed(caller.name)
+        except (OncewardError, HTTPException) as error:
+            await socket.send_denial_response(await _problem(socket, error))
+            return
+        await socket.accept()
+        del socket
+        await self._pushes.serve(feed, node, caller.heartbeat, receive, send)
+
+    def _route(
+        self,
+        path: str,
+        role: Role,
+        handle: Callable[[Request], Awaitable[object]],
+        method: str = "GET",
+    ) -> Route:
+        async def endpoint(request: Request) -> Response:
+            self._admit(request, role)
+            answer = await handle(request)
+            return answer if isinstance(answer, Response) else _json(answer)
+
+        return Route(path, endpoint, methods=[method])
+
+    def _admit(self, connection: HTTPConnection, needed: Role) -> None:
+        scheme, _, token = connection.headers.get("authorization", "").partition(" ")
+        role = self._tokens.role_of(token.strip()) if scheme.lower() == "bearer" else Role.NOBODY
+        if role is Role.NOBODY and needed:
+            raise HTTPException(
+                401, "the token is missing or wrong", {"WWW-Authenticate": "Bearer"}
+            )
+        if role < needed:
+            raise HTTPException(403, "this needs the admin's token, and that is a node's")
+
+    async def _health(self, _: Request) -> object:
+        self._hub.require_service()
+        return {"status": "ok"}
+
+    async def _status(self, request: Request) -> object:
+        return await self._desk.status(queries.read(request, queries.Named).name)
+
+    async def _history(self, request: Request) -> object:
+        return await self._desk.history(queries.read(request, queries.Listing))
+
+    async def _diff(self, request: Request) -> object:
+        return await self._desk.diff(queries.read(request, queries.Pair))
+
+    async def _change(self, verb: str, request: Request) -> object:
+        name, (change, kind) = queries.read(request, queries.Named).name, _CHANGES[verb]
+        body = await queries.body_of(request, wire.LARGEST_BODY)
+        try:
+            order: Any = msgspec.json.decode(body or b"{}", type=kind)
+        except ValueError as error:
+            raise InvalidConfig(f"the body is wrong: {error}") from None
+        key = request.headers.get("idempotency-key")
+        return await self._desk.change(change, name, order, key, f"{verb} {bundle.sha256(body)}")
+
+
+async def _not_upgraded(_: Request) -> object:
+    raise HTTPException(426, "a proxy dropped the WebSocket upgrade: pass it on, or use pull mode")
+
+
+def _json(value: object, status: int = 200, kind: str = "application/json") -> Response:
+    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+    return Response(wire.encode(value), status, headers, kind)
+
+
+async def _problem(_: HTTPConnection, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        status, detail, headers = error.status_code, error.detail, error.headers or {}
+    else:
+        status, detail, headers = _STATUSES.get(type(error), 503), str(error), {}
+        if status == 503:  # the store's address is for the log, not for whoever holds a token
+            _refusals.note(error)
+            detail, headers = "it is stopping, or cannot reach its store", {"Retry-After": "1"}
+    problem = {"title": HTTPStatus(status).phrase, "status": status, "detail": detail}
+    response = _json(problem, status, "application/problem+json")
+    response.headers.update(headers)
+    return response

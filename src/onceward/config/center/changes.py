@@ -1,0 +1,136 @@
+"""Publish, roll back, promote and forget. Each is one transaction under the config's lock."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection, bindparam
+
+from onceward.config import bundle
+from onceward.config.answers import Forget, Outcome, Promote, Publish, RollBack
+from onceward.config.bundle import Files
+from onceward.config.center import contents, events, history, rollouts, status
+from onceward.config.center.database import now
+from onceward.config.center.rollouts import Rollout
+from onceward.config.center.tables import NODES, VERSIONS
+from onceward.errors import IllegalTransition, InvalidConfig, NotFound, VersionConflict
+from onceward.keys import atomic
+from onceward.keys.identity import readable
+
+
+@atomic(key="key", name="onceward.config", ignore=["change", "order"])
+def once(
+    db: Connection, key: str, request: str, change: Callable[..., Any], config: str, order: Any
+) -> Any:
+    """A retry that comes after someone else's publish must not undo that."""
+    return msgspec.to_builtins(change(db, config, order))
+
+
+def publish(db: Connection, config: str, order: Publish) -> Outcome:
+    bundle.check(order.files)
+    return _set(db, rollouts.lock(db, config), order, order.files, order.canary)
+
+
+def roll_back(db: Connection, config: str, order: RollBack) -> Outcome:
+    rollout = _lock_existing(db, config)
+    usual = rollout.stable_version if rollout.is_canary else history.last_good(db, rollout)
+    if not (source := order.to or usual):
+        raise IllegalTransition(f"{config} has no earlier version to go back to")
+    return _set(db, rollout, order, history.load(db, config, source).files, copy_of=source)
+
+
+def promote(db: Connection, config: str, order: Promote) -> Outcome:
+    rollout = _lock_existing(db, config)
+    _check_expected(rollout, order.expect)
+    if rollout.is_canary:
+        if not order.force:
+            _require_passed(db, rollout, "promote it with --force")
+        rollouts.save(db, rollout.released())
+        this = (VERSIONS.c.config == config) & (VERSIONS.c.version == rollout.version)
+        db.execute(VERSIONS.update().where(this), {"released": True})
+        by = f" by {_line(order.author)}" if order.author else ""
+        message = f"version {rollout.version} was promoted{by}"
+        events.note(db, config, "promoted", rollout.stamp, message, version=rollout.version)
+    return Outcome(config, rollout.version, rollout.is_canary, 0)
+
+
+def forget(db: Connection, config: str, order: Forget) -> list[str]:
+    if bool(order.nodes) == (order.offline_for is not None):
+        raise InvalidConfig("name the nodes to forget, or say how long they have been offline")
+    nodes = {node.node: node for node in status.read(db, config).nodes}
+    for name in order.nodes:
+        if name not in nodes:
+            raise NotFound(f"{config} has no node named {_line(name[:200])}")
+        if nodes[name].state != "offline":
+            raise IllegalTransition(f"{name} is online, and would return: stop its agent first")
+    since = now(db) - (order.offline_for or 0)
+    long_gone = (n.node for n in nodes.values() if n.state == "offline" and n.seen_at <= since)
+    if names := sorted(set(order.nodes or long_gone)):
+        one = NODES.delete().where(NODES.c.config == config, NODES.c.node == bindparam("p_node"))
+        db.execute(one, [{"p_node": name} for name in names])
+    return names
+
+
+def _set(
+    db: Connection,
+    rollout: Rollout,
+    order: Publish | RollBack,
+    files: Files,
+    percent: float | None = None,
+    copy_of: int = 0,
+) -> Outcome:
+    config, hash_ = rollout.config, bundle.hash_of(files)
+    # Whoever expected the version before this same content is repeating a publish that worked.
+    if hash_ != rollout.hash or order.expect != rollout.version - 1:
+        _check_expected(rollout, order.expect)
+    is_new = hash_ != rollout.hash
+    if is_new:
+        rollout = rollout.changed(version=rollout.version + 1, hash=hash_, canaries=frozenset())
+        rollout = _with_canaries(db, rollout, percent) if percent else rollout.released()
+        contents.save(db, config, files)
+        entry = {"config": config, "version": rollout.version, "hash": hash_, "copy_of": copy_of}
+        entry |= {"files": len(files), "size": sum(map(len, files.values()))}
+        entry |= {"author": _line(order.author), "message": _line(order.message)}
+        db.execute(VERSIONS.insert(), entry | {"published_at": now(db), "released": not percent})
+    elif rollout.is_canary and percent and percent > rollout.percent:
+        _require_passed(db, rollout, "publish it again with the same share")
+        rollout = _with_canaries(db, rollout, percent)
+    else:
+        rollout = rollout.changed(attempt=rollout.attempt + 1)
+    rollouts.save(db, rollout)
+    return Outcome(config, rollout.version, is_new, len(rollout.canaries), copy_of or None)
+
+
+def _with_canaries(db: Connection, rollout: Rollout, percent: float) -> Rollout:
+    online = status.online(db, rollout.config)
+    if not online:
+        raise IllegalTransition(f"no node of {rollout.config} is online to be the canary")
+    chosen = rollouts.choose_canaries(rollout.config, online, percent)
+    return rollout.changed(percent=percent, canaries=rollout.canaries | chosen)
+
+
+def _lock_existing(db: Connection, config: str) -> Rollout:
+    if not (rollout := rollouts.lock(db, config)).version:
+        raise status.unknown(config)
+    return rollout
+
+
+def _check_expected(rollout: Rollout, expected: int | None) -> None:
+    if expected is not None and expected != rollout.version:
+        raise VersionConflict(
+            f"{rollout.config} is at version {rollout.version}, not {expected} as expected: "
+            "nothing was changed"
+        )
+
+
+def _require_passed(db: Connection, rollout: Rollout, way_out: str) -> None:
+    canary = status.read(db, rollout.config).canary
+    if canary and canary.state != "passed":
+        raise IllegalTransition(
+            f"the canary of version {rollout.version} is {canary.state}: {canary.reason}. "
+            f"Wait, roll back, publish a fix, or {way_out}"
+        )
+
+
+def _line(text: str) -> str:
+    return readable(" ".join(text.split()).encode())

@@ -1,0 +1,62 @@
+"""What operators ask of a replica, through the API or the page."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from onceward.config.answers import Diff, Entry, Status, Summary
+from onceward.config.center import changes, diffs, history, status
+from onceward.config.center.database import SLOW
+from onceward.config.center.hub import Hub, repeat
+from onceward.config.center.queries import Listing, Pair
+from onceward.errors import NotFound, StoreUnavailable
+from onceward.storage import jobs
+
+_HALT_CHECK = 2.0
+
+
+class Desk:
+    def __init__(self, hub: Hub) -> None:
+        self._hub, self._database = hub, hub.database
+
+    async def status(self, name: str) -> Status:
+        await self._hub.roster.save()
+        found = await self._database.read(status.read, name)
+        if not status.has_unnoted_halt(found):
+            return found
+        await self._database.write(status.note_halt, found)
+        return await self._database.read(status.read, name)
+
+    async def summaries(self) -> list[Summary]:
+        await self._hub.roster.save()
+        return await self._database.read(status.of_all, timeout=SLOW)
+
+    async def history(self, asked: Listing) -> list[Entry]:
+        return await self._database.read(history.read, asked.name, asked.limit, asked.before)
+
+    async def diff(self, asked: Pair) -> Diff:
+        pair = asked.name, asked.old, asked.new
+        old, new = await self._database.read(history.load_pair, *pair, timeout=SLOW)
+        return await jobs.off_loop(diffs.between, asked.name, old, new)
+
+    async def change(
+        self, change: Callable[..., Any], name: str, order: Any, key: str | None, request: str
+    ) -> Any:
+        await self._hub.roster.save()  # canaries and promotions go by what the nodes have said
+        keyed = (changes.once, key, request) if key else ()
+        outcome = await self._database.write(*keyed, change, name, order, timeout=SLOW)
+        if name in self._hub.feeds:
+            with contextlib.suppress(StoreUnavailable):  # it is committed, and will be read
+                await self._hub.refresh()
+        return outcome
+
+    async def watch_canaries(self) -> None:
+        """So that a halt is logged when nobody asks for the status."""
+
+        async def look() -> None:
+            for feed in list(self._hub.feeds.values()):
+                if feed.rollout.is_canary:
+                    with contextlib.suppress(NotFound):
+                        await self.status(feed.name)
+
+        await repeat("Watching canaries", _HALT_CHECK, look)

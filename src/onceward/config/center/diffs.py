@@ -1,0 +1,109 @@
+"""The differences between two versions, for people to read."""
+
+import bisect
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from onceward.config.answers import Diff, FileDiff
+from onceward.config.bundle import Config
+
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+# difflib is cubic at worst, so it gets only the short stretches between lines that are unique.
+_LONGEST_STRETCH = 100
+
+
+def between(name: str, old: Config, new: Config) -> Diff:
+    files = [
+        FileDiff(
+            path,
+            "added" if before is None else "deleted" if after is None else "changed",
+            _hunks(before or b"", after or b""),
+        )
+        for path in sorted({*old.files, *new.files})
+        if (before := old.files.get(path)) != (after := new.files.get(path))
+    ]
+    return Diff(name, old.version, new.version, files)
+
+
+def _hunks(before: bytes, after: bytes) -> list[str] | None:
+    if b"\0" in before or b"\0" in after:
+        return None
+    old, new = (_LINE.findall(data.decode(errors="backslashreplace")) for data in (before, after))
+    lines = []
+    for group in _Patience(old, new).get_grouped_opcodes():
+        (_, old_start, _, new_start, _), (_, _, old_end, _, new_end) = group[0], group[-1]
+        lines.append(f"@@ -{_span(old_start, old_end)} +{_span(new_start, new_end)} @@")
+        for kind, a, a_end, b, b_end in group:
+            lines += _marked(" " if kind == "equal" else "-", old[a:a_end])
+            lines += _marked("+", [] if kind == "equal" else new[b:b_end])
+    return lines
+
+
+def _span(start: int, end: int) -> str:
+    return f"{start + (end > start)},{end - start}"
+
+
+def _marked(mark: str, lines: Sequence[str]) -> Iterator[str]:
+    for line in lines:
+        yield mark + line.removesuffix("\n")
+        if not line.endswith("\n"):
+            yield "\\ No newline at end of file"
+
+
+class _Patience(difflib.SequenceMatcher[str]):
+    def __init__(self, old: list[str], new: list[str]) -> None:
+        super().__init__()
+        self._old, self._new = old, new
+
+    def get_matching_blocks(self) -> list[difflib.Match]:
+        old, new = self._old, self._new
+        blocks: list[difflib.Match] = []
+        a = b = 0
+        for a_end, b_end in [*_unique_in_order(old, new), (len(old), len(new))]:
+            for here, there, size in _matches(old[a:a_end], new[b:b_end]):
+                _extend(blocks, a + here, b + there, size)
+            _extend(blocks, a_end, b_end, int(a_end < len(old)))
+            a, b = a_end + 1, b_end + 1
+        return [*blocks, difflib.Match(len(old), len(new), 0)]
+
+
+def _extend(blocks: list[difflib.Match], a: int, b: int, size: int) -> None:
+    if blocks and (last := blocks[-1]).a + last.size == a and last.b + last.size == b:
+        blocks[-1] = difflib.Match(last.a, last.b, last.size + size)
+    elif size:
+        blocks.append(difflib.Match(a, b, size))
+
+
+def _matches(old: list[str], new: list[str]) -> Iterator[tuple[int, int, int]]:
+    head = _equal_lines(old, new)
+    tail = _equal_lines(old[head:][::-1], new[head:][::-1])
+    yield 0, 0, head
+    old_rest, new_rest = old[head : len(old) - tail], new[head : len(new) - tail]
+    if old_rest and new_rest and max(len(old_rest), len(new_rest)) <= _LONGEST_STRETCH:
+        for a, b, size in difflib.SequenceMatcher(None, old_rest, new_rest).get_matching_blocks():
+            yield head + a, head + b, size
+    yield len(old) - tail, len(new) - tail, tail
+
+
+def _equal_lines(old: list[str], new: list[str]) -> int:
+    differing = (n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
+    return next(differing, min(len(old), len(new)))
+
+
+def _unique_in_order(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """The longest run of lines that each side has once, and both in the same order."""
+    in_old, in_new = Counter(old), Counter(new)
+    places = {line: b for b, line in enumerate(new) if in_old[line] == in_new[line] == 1}
+    ends: list[int] = []
+    before: dict[int, int | None] = {}
+    for b in (places[line] for line in old if line in places):
+        length = bisect.bisect(ends, b)
+        before[b] = ends[length - 1] if length else None
+        ends[length : length + 1] = [b]
+    in_order, last = set(), ends[-1] if ends else None
+    while last is not None:
+        in_order.add(last)
+        last = before[last]
+    return [(a, places[line]) for a, line in enumerate(old) if places.get(line) in in_order]

@@ -1,0 +1,125 @@
+"""One replica's state, and the loops that keep it in step with the database."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from sqlalchemy import Connection
+
+from onceward.config.center import rollouts
+from onceward.config.center.database import Database, now
+from onceward.config.center.feed import Feed
+from onceward.config.center.rollouts import Rollout
+from onceward.config.center.roster import Roster
+from onceward.errors import OncewardError, StoreUnavailable
+from onceward.retry.outages import Outage
+from onceward.storage import jobs
+
+logger = logging.getLogger("onceward")
+
+# How soon an ACK is stored, and how soon a publish on another replica is seen.
+_TICK = 0.2
+_IDLE = 120.0
+# Cut off from the store for this long, a replica lets its nodes go, to find one that is not.
+_LONGEST_CUTOFF = 15.0
+_LAST_SAVE = 1.5
+
+
+async def repeat(what: str, pause: float, work: Callable[[], Awaitable[None]]) -> None:
+    outage = Outage(what)
+    while True:
+        try:
+            await work()
+        except OncewardError as error:
+            await asyncio.sleep(outage.note(error))
+        else:
+            outage.end()
+            await asyncio.sleep(pause)
+
+
+class Hub:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.roster = Roster(database)
+        self.is_stopping = False
+        self.feeds: dict[str, Feed] = {}
+        self._reading = asyncio.Lock()
+        self._next_reading: asyncio.Task[None] | None = None
+        self._failing_since: float | None = None
+
+    def require_service(self) -> None:
+        if self.is_stopping:
+            raise StoreUnavailable("the center is stopping")
+        if self._failing_since and time.monotonic() > self._failing_since + _LONGEST_CUTOFF:
+            raise StoreUnavailable("the center cannot reach its store")
+
+    async def feed(self, name: str) -> Feed:
+        self.require_service()
+        if not (feed := self.feeds.get(name)):
+            feed = self.feeds[name] = Feed(name, self.database, self.refresh)
+        feed.used_at = time.monotonic()
+        if not feed.is_read:
+            await self.refresh()
+        return feed
+
+    async def refresh(self) -> None:
+        """Wait for a reading that begins after this call. Those who wait meanwhile share it."""
+        self._next_reading = self._next_reading or jobs.in_task(self._read())
+        await asyncio.shield(self._next_reading)
+
+    async def run(self) -> None:
+        await asyncio.gather(
+            repeat("Reading configs", _TICK, self._follow),
+            repeat("Saving ACKs", _TICK, self.roster.save),
+        )
+
+    def stop(self) -> None:
+        self.is_stopping = True
+        self._hang_up()
+
+    async def save_at_last(self) -> None:
+        try:
+            await asyncio.wait_for(self.roster.save(), _LAST_SAVE)
+        except (TimeoutError, OncewardError):
+            logger.warning("The last ACKs were not stored: their nodes will send them again")
+
+    async def _follow(self) -> None:
+        began = time.monotonic()
+        for name, feed in list(self.feeds.items()):
+            if feed.listeners:
+                feed.used_at = began
+            elif began > feed.used_at + _IDLE:
+                del self.feeds[name]
+        try:
+            await self.refresh()
+        except OncewardError:
+            self._failing_since = self._failing_since or began
+            if time.monotonic() > self._failing_since + _LONGEST_CUTOFF:
+                self._hang_up()
+            raise
+
+    async def _read(self) -> None:
+        async with self._reading:
+            self._next_reading = None
+            feeds = dict(self.feeds)
+            seen = {name: feed.rollout.stamp for name, feed in feeds.items()}
+            clock, changed = await self.database.read(_news, seen)
+            self._failing_since = None
+            self.roster.set_clock(*clock)
+            for rollout in changed:
+                feeds[rollout.config].take(rollout)
+            for feed in feeds.values():
+                feed.is_read = True
+
+    def _hang_up(self) -> None:
+        for feed in self.feeds.values():
+            for listener in list(feed.listeners):
+                listener.hang_up()
+
+
+def _news(db: Connection, seen: dict[str, str]) -> tuple[tuple[float, float, float], list[Rollout]]:
+    asked_at = time.monotonic()
+    clock = now(db), asked_at, time.monotonic()
+    stamps = rollouts.stamps(db) if seen else {}
+    return clock, [rollouts.read(db, name) for name in seen if stamps.get(name, "") != seen[name]]

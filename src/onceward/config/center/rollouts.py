@@ -1,0 +1,95 @@
+"""Which version each node is due, and the row that says so."""
+
+import json
+import math
+from collections.abc import Collection
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import msgspec
+from sqlalchemy import Connection, Row, select
+
+from onceward.config.center.tables import CONFIGS
+from onceward.keys.identity import digest
+from onceward.keys.records import new_token
+from onceward.versions import insert_once
+
+
+class Offer(NamedTuple):
+    version: int
+    hash: str
+    id: str
+    """What a node names when it rejects. It changes when an operator asks for another try."""
+
+
+class Rollout(msgspec.Struct, frozen=True):
+    """With no version, it stands for a config that the center has never heard of."""
+
+    config: str
+    stamp: str = ""
+    version: int = 0
+    hash: str = ""
+    stable_version: int = 0
+    stable_hash: str = ""
+    attempt: int = 0
+    percent: float = 0.0
+    canaries: frozenset[str] = frozenset()
+
+    @property
+    def is_canary(self) -> bool:
+        return self.version != self.stable_version
+
+    def due(self, node: str | None) -> Offer:
+        if node in self.canaries:
+            version, hash_ = self.version, self.hash
+        else:
+            version, hash_ = self.stable_version, self.stable_hash
+        return Offer(version, hash_, f"{version}.{self.attempt}.{hash_[:16]}")
+
+    def changed(self, **changes: Any) -> "Rollout":
+        return msgspec.structs.replace(self, stamp=new_token(), **changes)
+
+    def released(self) -> "Rollout":
+        return self.changed(
+            stable_version=self.version, stable_hash=self.hash, percent=0.0, canaries=frozenset()
+        )
+
+
+def version_in(offer_id: str) -> int | None:
+    number = offer_id.partition(".")[0]
+    return int(number) if number.isdigit() else None
+
+
+def choose_canaries(config: str, nodes: Collection[str], percent: float) -> frozenset[str]:
+    """The same nodes each time, so that a fix goes to those that the fault went to."""
+    count = math.ceil(Fraction(str(percent)) * len(nodes) / 100)
+    return frozenset(sorted(nodes, key=lambda node: digest(config, node))[:count])
+
+
+def read(db: Connection, config: str) -> Rollout:
+    row = db.execute(select(CONFIGS).where(CONFIGS.c.config == config)).first()
+    return _of(row) if row else Rollout(config)
+
+
+def lock(db: Connection, config: str) -> Rollout:
+    locking = select(CONFIGS).where(CONFIGS.c.config == config).with_for_update()
+    if not (row := db.execute(locking).first()):
+        insert_once(db, CONFIGS, _row(Rollout(config)))
+        row = db.execute(locking).one()
+    return _of(row)
+
+
+def save(db: Connection, rollout: Rollout) -> None:
+    db.execute(CONFIGS.update().where(CONFIGS.c.config == rollout.config), _row(rollout))
+
+
+def stamps(db: Connection) -> dict[str, str]:
+    return dict(db.execute(select(CONFIGS.c.config, CONFIGS.c.stamp)).tuples().all())
+
+
+def _of(row: Row[Any]) -> Rollout:
+    return msgspec.structs.replace(Rollout(*row), canaries=frozenset(json.loads(row.canaries)))
+
+
+def _row(rollout: Rollout) -> dict[str, Any]:
+    return msgspec.structs.asdict(rollout) | {"canaries": json.dumps(sorted(rollout.canaries))}

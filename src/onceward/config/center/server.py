@@ -1,0 +1,109 @@
+"""Starting and stopping the center."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import os
+import resource
+import socket
+import ssl
+from collections.abc import Callable
+from pathlib import Path
+
+import uvicorn
+
+from onceward import serving
+from onceward.config import wire
+from onceward.config.center.api import Api
+from onceward.config.center.database import SLOW, Database, now
+from onceward.config.center.hub import Hub
+from onceward.config.center.tokens import Tokens
+from onceward.errors import ConfigurationError
+from onceward.storage import urls
+from onceward.storage.base import describe
+
+logger = logging.getLogger("onceward")
+
+_DRAIN = 2.0
+_MOST_SOCKETS = 1 << 20
+
+
+def allow_many_sockets() -> None:
+    """The usual limit is 1,024 open files, and each node is one."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (min(most % 2**63, _MOST_SOCKETS), 10_240):  # macOS takes no more than that
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+            break
+
+
+def serve(
+    store: str | None,
+    host: str,
+    port: int,
+    tls: tuple[Path, Path | None] | None,
+    say: Callable[[str], None],
+) -> None:
+    os.umask(0o077)  # a new SQLite file will hold every config
+    allow_many_sockets()
+    database = Database(store or os.environ.get(urls.VARIABLE) or "sqlite:///onceward.db")
+    tokens = Tokens(Path(database.store.file or "onceward").with_suffix(".tokens").absolute())
+    hub = Hub(database)
+    api = Api(hub, tokens)
+    settings = serving.settings(
+        api,
+        _DRAIN,
+        ws="websockets-sansio",
+        ws_max_size=wire.LARGEST_PUSH,
+        ws_ping_interval=None,  # heartbeats carry the node's state, and pings would not
+        ws_per_message_deflate=False,  # which would compress each push once for each node
+        ssl_certfile=tls and tls[0],
+        ssl_keyfile=tls and tls[1],
+    )
+    try:
+        settings.load()
+    except (ssl.SSLError, OSError) as error:
+        raise ConfigurationError(
+            f"cannot load the TLS certificate and its key, both as PEM: {describe(error)}"
+        ) from None
+
+    with serving.listen(host, port) as listener:
+
+        def greet() -> None:
+            if tokens.file:
+                say(f"Tokens are in {tokens.file}")
+            say(f"Listening on {'https' if tls else 'http'}://{serving.address_of(host, listener)}")
+
+        if tokens.file and not database.store.file:
+            logger.warning("Replicas need the same tokens: give them in the variables")
+        if not tls and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            logger.warning("Tokens and configs travel in the clear: use --tls-cert, or a TLS proxy")
+        server = _Server(settings, hub, api, greet)
+        serving.stop_at_signals(server)
+        server.run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(
+        self, settings: uvicorn.Config, hub: Hub, api: Api, ready: Callable[[], None]
+    ) -> None:
+        super().__init__(settings)
+        self._hub, self._api, self._ready = hub, api, ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._hub.database.read(now, timeout=SLOW)  # which makes the tables
+        await self._hub.refresh()
+        await super().startup(sockets)
+        self._ready()
+
+    async def main_loop(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            upkeep = group.create_task(self._api.run())
+            await super().main_loop()
+            upkeep.cancel()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._hub.stop()
+        await super().shutdown(sockets)
+        await self._hub.save_at_last()

@@ -1,0 +1,150 @@
+"""A node's life: hold a line to the center, take one update at a time, and say how it went."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+
+from onceward.config import wire
+from onceward.config.node.installer import Installer
+from onceward.config.node.links import Route, link_for
+from onceward.config.wire import Report, Update
+from onceward.errors import InvalidConfig, OncewardError
+from onceward.retry.outages import Outage
+from onceward.retry.schedule import Schedule
+
+logger = logging.getLogger("onceward")
+
+# Early in an outage, a try and its pause take under 5 s. Later, the center may be drowning in
+# handshakes, or the line may be slow, so both grow.
+_EARLY = 15.0
+_EARLY_TRIES = 3.0, Schedule(attempts=None, delay=0.5, max_delay=1.5)
+_LATE_TRIES = 20.0, Schedule(attempts=None, delay=0.5, max_delay=10)
+_TIME_TO_FINISH = 2.0
+
+
+class Follower:
+    def __init__(self, route: Route, installer: Installer) -> None:
+        self._route, self._installer = route, installer
+        self._stop: Future[None] = Future()
+        self._work: asyncio.Task[None] | None = None
+        self._wants_all = False
+        self._outage = Outage(f"The agent of {route.name}")
+        self._failures, self._failing_since = 0, 0.0
+        self._last_failure: str | None = "the center has not answered"
+        self.news = asyncio.Event()
+
+    def stop(self) -> None:
+        """From any thread."""
+        with contextlib.suppress(Exception):  # it was stopped before
+            self._stop.set_result(None)
+
+    def why_empty(self) -> str:
+        if self._installer.reason:
+            return f"it rejected the one it got, as {self._installer.reason}"
+        return self._last_failure or "the center has none for it"
+
+    async def run(self) -> None:
+        stopped = asyncio.shield(asyncio.wrap_future(self._stop))
+        living = asyncio.create_task(self._live())
+        try:
+            await asyncio.wait([stopped, living], return_when=asyncio.FIRST_COMPLETED)
+            if self._work:
+                await asyncio.wait([self._work], timeout=_TIME_TO_FINISH)
+        finally:
+            self.stop()
+            left = set(filter(None, (living, self._work)))
+            while left:  # an HTTP client's own time-out can swallow a cancellation
+                for task in left:
+                    task.cancel()
+                _, left = await asyncio.wait(left, timeout=_TIME_TO_FINISH)
+            self._installer.close()
+        if not living.cancelled():
+            living.result()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._work is not None
+
+    def report(self) -> Report:
+        installer = self._installer
+        return Report(
+            version=installer.applied.version,
+            hash=installer.applied.hash,
+            rejected=installer.rejected,
+            reason=installer.reason[:1000],
+            trouble=installer.trouble[:1000],
+            applying=self.is_busy,
+            full=self._wants_all,
+        )
+
+    def hear_from_center(self) -> None:
+        self._failures, self._last_failure = 0, None
+        self._outage.end()
+
+    def take(self, get: Update | Callable[[], Awaitable[Update | None]]) -> None:
+        """While it is busy, it drops an update: its next report brings it the newest."""
+        if self._work or self._stop.done():
+            self.news.set()
+        else:
+            self._work = asyncio.create_task(self._apply(get))
+
+    async def _live(self) -> None:
+        await self._installer.open()
+        async with asyncio.TaskGroup() as group:
+            if self._installer.has_folder:
+                group.create_task(self._keep_repaired())
+            await self._keep_connected()
+
+    async def _keep_repaired(self) -> None:
+        while True:
+            before = self._installer.trouble
+            await self._installer.repair()
+            if self._installer.trouble != before:
+                self.news.set()
+            await asyncio.sleep(self._route.heartbeat)
+
+    async def _keep_connected(self) -> None:
+        patience, pauses = _EARLY_TRIES
+        while True:
+            try:
+                await link_for(self._route, self, patience)
+            except OncewardError as error:
+                self._last_failure = str(error)
+                self._outage.note(error)
+            if not self._failures:
+                self._failing_since = time.monotonic()
+            self._failures += 1
+            is_early = time.monotonic() < self._failing_since + _EARLY
+            patience, pauses = _EARLY_TRIES if is_early else _LATE_TRIES
+            await asyncio.sleep(pauses.pause_after(self._failures))
+
+    async def _apply(self, get: Update | Callable[[], Awaitable[Update | None]]) -> None:
+        try:
+            if update := get if isinstance(get, Update) else await get():
+                await self._install(update)
+        except OncewardError as error:  # the center sends it again
+            logger.warning("Fetching %s failed: %s", self._route.name, error)
+        finally:
+            self._work = None
+            self.news.set()
+
+    async def _install(self, update: Update) -> None:
+        installer, held = self._installer, self._installer.applied
+        is_held = (update.version, update.hash) == (held.version, held.hash)
+        # It crossed with our last report, which will bring the right one.
+        if is_held or update.offer == installer.rejected or update.base not in ("", held.hash):
+            return
+        try:
+            config = wire.result_of(update, held.files)
+        except InvalidConfig as error:
+            if update.base:
+                logger.warning("Asking for all of %s, as %s", self._route.name, error)
+                self._wants_all = True
+            else:
+                installer.reject(update.version, update.offer, str(error))
+            return
+        await installer.install(config, update.offer)
+        self._wants_all = False

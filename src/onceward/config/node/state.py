@@ -1,0 +1,166 @@
+"""The agent's own files, in DIR/.onceward. docs/config-agent.md describes the format."""
+
+import contextlib
+import fcntl
+import hashlib
+import logging
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from onceward.config import bundle, wire
+from onceward.config.bundle import Config
+from onceward.config.node.permissions import PRIVATE, Permissions, sync
+from onceward.errors import ConfigurationError
+
+logger = logging.getLogger("onceward")
+
+_FORMAT = 1
+
+
+class _Header(Struct):
+    format: int
+
+
+class Journal(Struct):
+    """Written before the folder is changed, so that the next start can finish or undo that."""
+
+    format: int
+    name: str
+    links: set[str] = set()
+    """Every path where a link of ours may be."""
+    folders: set[str] = set()
+    """Those that we made. "." is DIR itself."""
+    displaced: dict[str, str] = {}
+    """Where the files were saved that go back if this version does not stay."""
+    owes_reload: bool = False
+    rejected: str = ""
+    reason: str = ""
+    hooks: str = ""
+
+
+class State:
+    def __init__(self, root: Path, name: str, permissions: Permissions) -> None:
+        self.root, self.home = root, root / bundle.STATE
+        self.versions, self.scratch = self.home / "versions", self.home / "tmp"
+        self.current, self._applied = self.home / "current", self.home / "applied.json"
+        self._permissions = permissions
+        self._lock: int | None = None
+        self.journal = Journal(_FORMAT, name)
+        self._written = b""
+        self.open()
+        try:
+            self._read_journal(name)
+        except BaseException:
+            self.close()
+            raise
+
+    def open(self) -> None:
+        """Again at each sync, as someone may have deleted the folder."""
+        if not self.root.is_dir():
+            self.root.parent.mkdir(parents=True, exist_ok=True)
+            self._permissions.make_folder(self.root)
+            self.journal.folders.add(".")
+        self.home.mkdir(0o700, exist_ok=True)
+        if self._lock is None or not os.fstat(self._lock).st_nlink:
+            self.close()
+            self._take_lock()
+            self._written = b""
+        for folder in (self.home, self.versions):
+            self._permissions.make_folder(folder)
+        PRIVATE.make_folder(self.scratch)
+        for leftover in self.scratch.iterdir():
+            remove(leftover)
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def spare_path(self) -> Path:
+        return self.scratch / secrets.token_hex(8)
+
+    def write_journal(self) -> None:
+        if (data := msgspec.json.encode(self.journal, order="sorted")) != self._written:
+            self._write(self.home / "journal.json", data)
+            self._written = data
+
+    @property
+    def has_applied(self) -> bool:
+        return self._applied.exists()
+
+    def read_applied(self) -> Config | None:
+        try:
+            return wire.result_of(wire.read_update(self._applied.read_bytes()), {})
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            logger.warning("%s is damaged: the center will send the files again", self._applied)
+            return None
+
+    def write_applied(self, config: Config) -> None:
+        """This is the moment from which the version stays. It is also the copy to repair from."""
+        self._write(self._applied, wire.encode(wire.update_to(config, "", None)))
+
+    def save(self, found: Path, path: str) -> str:
+        """Keep what someone else put at a path of ours, and return where."""
+        if found.is_symlink() or not found.is_file():
+            tag = secrets.token_hex(6)
+        else:
+            with found.open("rb") as file:  # by content, or a file that keeps coming would pile up
+                tag = hashlib.file_digest(file, "sha256").hexdigest()[:12]
+        copy = self.home / "saved" / tag / path
+        PRIVATE.make_folder(self.home / "saved")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        draft = self.spare_path()
+        try:
+            os.link(found, draft, follow_symlinks=False)  # which keeps its owner
+        except OSError:
+            shutil.copy2(found, draft, follow_symlinks=False)
+        if not draft.is_symlink() and draft.is_file():
+            sync(draft)
+        os.replace(draft, copy)
+        for folder in copy.relative_to(self.home).parents:
+            sync(self.home / folder)
+        logger.warning("%s was not as published: it is saved as %s", self.root / path, copy)
+        return str(copy.relative_to(self.home))
+
+    def _take_lock(self) -> None:
+        self._lock = os.open(self.home / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise ConfigurationError(f"another agent is using {self.root}") from None
+
+    def _read_journal(self, name: str) -> None:
+        try:
+            data = (self.home / "journal.json").read_bytes()
+            is_newer = msgspec.json.decode(data, type=_Header).format > _FORMAT
+            found = None if is_newer else msgspec.json.decode(data, type=Journal)
+        except FileNotFoundError:
+            return
+        except ValueError:
+            logger.warning("The journal in %s is damaged: starting a new one", self.home)
+            self.journal.owes_reload = self.has_applied
+            return
+        if not found:
+            raise ConfigurationError(f"{self.root} was written by a newer onceward: upgrade this")
+        if found.name != name and found.links:
+            raise ConfigurationError(
+                f"{self.root} holds the config {found.name}: give each config a folder of its own"
+            )
+        self.journal, found.name = found, name
+
+    def _write(self, path: Path, data: bytes) -> None:
+        PRIVATE.write(path, data, self.scratch)
+        sync(self.home)
+
+
+def remove(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()

@@ -1,0 +1,1 @@
+"""The operator's side: reading files, checking them, and asking the center."""

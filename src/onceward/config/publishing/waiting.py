@@ -1,0 +1,67 @@
+"""`--wait`: watching a version reach its nodes."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from onceward.config.answers import Node, Status
+from onceward.config.publishing.client import Client
+from onceward.errors import CenterUnavailable
+
+_POLL = 0.1
+# As long as agents take to find a center that has just started.
+_TIME_TO_CONNECT = 5.0
+
+
+@dataclass
+class Progress:
+    status: Status
+    version: int
+
+    def nodes(self, *states: str) -> list[Node]:
+        """Of those that are due the version."""
+        due = (node for node in self.status.nodes if node.due_version == self.version)
+        return [node for node in due if node.state in states]
+
+    @property
+    def online(self) -> int:
+        return len(self.nodes("applied", "pending", "rejected"))
+
+    @property
+    def failure(self) -> str | None:
+        """What stands against success as things are now."""
+        status = self.status
+        if status.version != self.version:
+            return f"version {status.version} took its place"
+        if status.canary and status.canary.state == "halted":
+            return f"its canary halted, as {status.canary.reason}"
+        if not self.online:
+            return "no node is online"
+        if behind := len(self.nodes("pending", "rejected")):
+            return f"{behind} of {self.online} online nodes did not apply it"
+        return None
+
+    def is_final(self, waited: float) -> bool:
+        status = self.status
+        if status.version != self.version or (status.canary and status.canary.state == "halted"):
+            return True
+        return not self.nodes("pending") and (self.online > 0 or waited >= _TIME_TO_CONNECT)
+
+
+def watch(
+    client: Client, name: str, version: int, timeout: float, show: Callable[[Progress], None]
+) -> Progress:
+    began = time.monotonic()
+    while True:
+        asked = time.monotonic()
+        try:
+            progress = Progress(client.status(name), version)
+        except CenterUnavailable:
+            if time.monotonic() - began >= timeout:
+                raise
+        else:
+            show(progress)
+            if (waited := time.monotonic() - began) >= timeout or progress.is_final(waited):
+                return progress
+        # A long status must leave the center most of its time for the nodes.
+        time.sleep(min(max(_POLL, 2 * (time.monotonic() - asked)), 1))

@@ -1,0 +1,103 @@
+"""What a node and the center tell each other. docs/config-protocol.md is the contract."""
+
+from types import MappingProxyType
+from typing import Annotated, TypeAlias
+
+import msgspec
+from msgspec import Meta, Struct
+
+from onceward.config import bundle, patches
+from onceward.config.bundle import Config, Files
+from onceward.errors import InvalidConfig
+
+Version: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Hash: TypeAlias = Annotated[str, Meta(pattern=r"\A([0-9a-f]{64})?\Z")]
+Remark: TypeAlias = Annotated[str, Meta(max_length=2000)]
+
+USUAL_HEARTBEAT, SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT = 4.0, 0.05, 300.0
+# A larger update is fetched over HTTP, where a slow node cannot make the center hold a copy for it.
+LARGEST_PUSH = 64 << 10
+# The largest config in base64, with its paths.
+LARGEST_BODY = 64 << 20
+
+
+def silence_limit(heartbeat: float) -> float:
+    """After this long without a word, each end takes the other for gone."""
+    return max(3 * heartbeat, 2.0)
+
+
+class Report(Struct, omit_defaults=True, frozen=True, gc=False):
+    """All of a node's state. Any later one makes up for one that was lost."""
+
+    version: Version = 0
+    hash: Hash = ""
+    rejected: Annotated[str, Meta(pattern=r"\A[0-9a-f.]{0,120}\Z")] = ""
+    reason: Remark = ""
+    trouble: Remark = ""
+    applying: bool = False
+    full: bool = False
+    heartbeat: bool = False
+
+
+class Change(Struct, omit_defaults=True):
+    data: bytes | None = None
+    patch: list[patches.Piece] | None = None
+
+
+class Update(Struct, tag="update"):
+    version: Version
+    hash: Hash
+    offer: str
+    base: Hash
+    files: dict[str, Change]
+    deleted: list[str]
+
+
+class Fetch(Struct, tag="fetch"):
+    """An update is waiting that is too large to push."""
+
+
+class Heartbeat(Struct, tag="heartbeat"):
+    pass
+
+
+encode = msgspec.json.Encoder().encode
+read_report = msgspec.json.Decoder(Report).decode
+read_update = msgspec.json.Decoder(Update).decode
+read_push = msgspec.json.Decoder(Update | Fetch | Heartbeat).decode
+
+
+def update_to(config: Config, offer: str, base: Config | None) -> Update:
+    old = base.files if base else {}
+    changes = {
+        path: _change(old.get(path), data)
+        for path, data in config.files.items()
+        if old.get(path) != data
+    }
+    deleted = sorted(old.keys() - config.files.keys())
+    return Update(config.version, config.hash, offer, base.hash if base else "", changes, deleted)
+
+
+def _change(old: bytes | None, new: bytes) -> Change:
+    whole = Change(data=new)
+    if not old:
+        return whole
+    patched = Change(patch=patches.make(old, new))
+    return patched if len(encode(patched)) < len(new) * 4 // 3 else whole
+
+
+def result_of(update: Update, held: Files) -> Config:
+    """Raises InvalidConfig unless the result is exactly what the center hashed."""
+    old = held if update.base else {}
+    deleted, room = set(update.deleted), bundle.MOST_BYTES
+    files = {path: data for path, data in old.items() if path not in deleted}
+    for path, change in update.files.items():
+        if change.data is None:
+            files[path] = patches.apply(old.get(path, b""), change.patch or [], room)
+        else:
+            files[path] = change.data
+        room -= len(files[path])
+    bundle.check(files)
+    if bundle.hash_of(files) != update.hash:
+        raise InvalidConfig("the files do not match their hash")
+    return Config(update.version, update.hash, MappingProxyType(dict(sorted(files.items()))))

@@ -1,0 +1,115 @@
+"""The config pages work as written, with a real nginx."""
+
+import base64
+import contextlib
+import hashlib
+import os
+import signal
+import ssl
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.edge import ADMIN, NODE, lines
+from tests.support.servers import MissingServer, free_port, program
+from tests.support.waiting import until
+from tests.test_docs import ROOT, blocks
+
+
+@pytest.fixture
+def nginx():
+    try:
+        return Path(program("nginx"))
+    except MissingServer:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("missing server: nginx-light")
+
+
+def end(pid_file):
+    for pid in lines(pid_file):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(pid), signal.SIGTERM)
+
+
+def test_nginx_in_five_minutes(tmp_path, stack, nginx):
+    port, site = free_port(), free_port()
+    center, agent, *operator = (
+        block.replace("8080", str(site)) for block in blocks(ROOT / "docs/config.md", "sh")
+    )
+    path = f"{Path(sys.executable).parent}:{nginx.parent}:{os.environ['PATH']}"
+    facts = {"PATH": path, "ONCEWARD_CENTER": f"http://127.0.0.1:{port}", "no_proxy": "*"}
+    options = {"cwd": tmp_path, "env": os.environ | facts, "shell": True, "text": True}
+
+    def start(line, **more):
+        process = subprocess.Popen(line, start_new_session=True, **options, **more)
+        stack.enter_context(process)
+        stack.callback(os.killpg, process.pid, signal.SIGKILL)
+        return process
+
+    stack.callback(end, tmp_path / "live/nginx.pid")
+    assert "Tokens" in start(f"{center.strip()} --port {port}", stdout=-1).stdout.readline()
+    assert "Following" in start(agent, stderr=-1).stderr.readline()
+    said = subprocess.check_output("set -e\n" + "".join(operator), **options)
+    assert (said.count("hello\n"), said.count("Applied on 1 node")) == (2, 2)
+    assert "the check hook exited with 1" in said
+
+
+def test_replicas_behind_the_proxy_in_the_docs(bare_edge, new_store, nginx, monkeypatch):
+    edge, store, port = bare_edge, new_store("postgresql"), free_port()
+    centers, pem = [edge.start_center(store) for _ in range(2)], edge.certificate()
+    (proxy,) = blocks(ROOT / "docs/config-center.md", "nginx")
+    for usual, ours in {8750: centers[0].port, 8751: centers[1].port}.items():
+        proxy = proxy.replace(f":{usual};", f":{ours};")
+    proxy = proxy.replace("listen 8443", f"listen 127.0.0.1:{port}")
+    basics = "pid nginx.pid; events {} http { access_log off; client_body_buffer_size 1m;"
+    (edge.folder / "nginx.conf").write_text(f"{basics} {proxy} }}")
+    edge.stack.callback(end, edge.folder / "nginx.pid")
+    subprocess.run([nginx, "-e", "stderr", "-p", edge.folder, "-c", "nginx.conf"], check=True)
+
+    url = f"https://127.0.0.1:{port}/onceward"
+    monkeypatch.setenv("ONCEWARD_CA_FILE", str(pem))
+    agents = [edge.in_memory(f"n{n}", url, mode=["push", "pull"][n % 2]) for n in range(4)]
+    until(lambda: len(edge.nodes()) == 4)
+    edge.publish({"large": os.urandom(200_000)}, "--wait", url=url)
+    centers[0].kill()
+    assert "Applied on 4 nodes" in edge.publish({"a": "2"}, "--wait", url=url)
+    assert [agent.files for agent in agents] == [{"a": b"2"}] * 4
+    trust = ssl.create_default_context(cafile=pem)
+    with httpx.Client(verify=trust, trust_env=False, follow_redirects=True) as browser:
+        assert "status?name=app" in browser.post(f"{url}/login", data={"token": ADMIN}).text
+
+
+def test_the_python_example(edge):
+    (source,) = blocks(ROOT / "docs/config-agent.md", "py")
+    edge.publish({"limits.json": '{"rate": 7}'}, name="gateway")
+    environment = os.environ | {"ONCEWARD_CENTER": edge.center.url, "ONCEWARD_TOKEN": NODE}
+    source += "import sys; assert 'sqlalchemy' not in sys.modules"
+    said = subprocess.check_output([sys.executable, "-c", source], env=environment, cwd=edge.folder)
+    assert said == b"1 7\n"
+
+
+def test_an_agent_written_from_the_protocol_page_alone(edge):
+    def piece(path, each):
+        return base64.b64decode(each) if isinstance(each, str) else held[path][each[0] :][: each[1]]
+
+    held, node, text = {}, edge.socket(), b"".join(b"%d\n" % n for n in range(999))
+    node.say()
+    for files in ({"é": text, "z": b"", "gone": b"x"}, {"é": text.replace(b"500", b"!"), "z": b""}):
+        edge.publish(files)
+        update = node.hear()
+        new = {path: held[path] for path in held if path not in update["deleted"]}
+        for path, change in update["files"].items():
+            pieces = change["patch"] if "patch" in change else [change["data"]]
+            new[path] = b"".join(piece(path, each) for each in pieces)
+        listed = [
+            f"{hashlib.sha256(new[p]).hexdigest()}  {p}\n" for p in sorted(new, key=str.encode)
+        ]
+        assert (new, hashlib.sha256("".join(listed).encode()).hexdigest()) == (
+            files,
+            update["hash"],
+        )
+        held = new
+        node.exchange(version=update["version"], hash=update["hash"], heartbeat=True)
+    assert ("patch" in update["files"]["é"], edge.nodes()) == (True, {"raw": ("applied", 2)})

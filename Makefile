@@ -46,4 +46,5 @@ lint: .venv/ready
 	.venv/bin/lint-imports
 
 bench: .venv/peers servers
+	@command -v etcd >/dev/null || sh scripts/apt-install etcd-server || true
 	.venv/bin/python -m benchmarks

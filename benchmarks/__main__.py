@@ -16,6 +16,8 @@ BENCHMARKS = (
     "consume_redis",
     "message_latency",
     "backlog",
+    "config_etcd",
+    "config_scale",
 )
 
 if strangers := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -19,7 +19,7 @@ class Relay:
         self.mode = "open"  # or "down", which drops connections, or "hung", which ignores them
         self.requests = []
         self._losses = itertools.repeat(False)
-        self.lost = 0
+        self.lost = self.replied = 0
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -89,6 +89,7 @@ class Relay:
                 if self.mode == "hung":  # such a connection never recovers
                     self._dead |= {source, sink}
                 if source not in self._dead:
+                    self.replied += 0 if is_request else len(data)
                     sink.sendall(data)
         _shut(source)
         _shut(sink)

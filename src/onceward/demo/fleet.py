@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import secrets
+import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator
@@ -42,11 +43,14 @@ class Center:
             raise OncewardError(f"the demo's center did not start: {greeting}")
         self.port = int(greeting.rpartition(":")[2])
 
-    def kill(self) -> None:
+    def stop(self, number: int = signal.SIGTERM) -> None:
         if process := self._process:
             self._process = None
-            process.kill()
+            process.send_signal(number)
             process.communicate()
+
+    def kill(self) -> None:
+        self.stop(signal.SIGKILL)
 
 
 class Network:

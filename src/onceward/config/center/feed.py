@@ -1,6 +1,7 @@
 """One config as this replica serves it. Each update is made once, however many nodes need it."""
 
 import asyncio
+import contextlib
 import functools
 import gzip
 import time
@@ -14,11 +15,13 @@ from onceward.config.center import contents, events, history
 from onceward.config.center.database import SLOW, Database
 from onceward.config.center.rollouts import Offer, Rollout
 from onceward.config.wire import Report
+from onceward.errors import OncewardError
 from onceward.retry.outages import Outage
 from onceward.storage import jobs
 
 T = TypeVar("T")
 
+_WOKEN_AT_ONCE = 250
 _FETCH = wire.encode(wire.Fetch()).decode()
 
 
@@ -71,15 +74,26 @@ class Feed:
         self._database, self._refresh = database, refresh
         self._files = _Shared[Files](3)
         self._parcels = _Shared[Parcel](8)
-        self._known = _Shared[bool](1000)
+        self._hashes, self._losses = _Shared[str | None](1000), _Shared[None](1000)
         self._packing = asyncio.Lock()
 
     def take(self, rollout: Rollout) -> None:
-        self.rollout = rollout
-        self._known.clear()
-        self._parcels.clear()
-        for listener in self.listeners:
-            listener.look()
+        usual, self.rollout = self.rollout.due(None), rollout
+        for shared in (self._hashes, self._losses, self._parcels):
+            shared.clear()
+        if self.listeners:
+            jobs.in_task(self._announce(Report(usual.version, usual.hash)))
+
+    async def _announce(self, usual: Report) -> None:
+        """With the update that most nodes need at hand, none of them has to wait for it."""
+        if usual.version < self.rollout.stable_version:
+            with contextlib.suppress(OncewardError):  # each node's own try reports that
+                await self.parcel_for(None, usual)
+        for count, listener in enumerate(list(self.listeners), 1):
+            if listener in self.listeners:
+                listener.look()
+            if count % _WOKEN_AT_ONCE == 0:
+                await asyncio.sleep(0)
 
     def is_behind(self, node: str | None, report: Report) -> bool:
         due = self.rollout.due(node)
@@ -109,22 +123,23 @@ class Feed:
     async def _is_ours(self, node: str | None, report: Report) -> bool:
         """Whether what the node holds is in our history. If not, we have lost some of that."""
         version, hash_ = report.version, report.hash
+        look_up = functools.partial(self._database.read, history.hash_at, self.name, version)
+        if not hash_ or hash_ == await self._hashes.get(version, look_up):
+            return bool(hash_)
+        if node:
+            await self._losses.get((version, hash_), lambda: self._note_loss(node, report))
+        return False
 
-        async def look_up() -> bool:
-            if await self._database.read(history.hash_at, self.name, version) == hash_:
-                return True
-            if node:
-                message = (
-                    f"{node} holds a version {version} that is not in this center's history, "
-                    "as after a restore from a backup: nodes take the center's version"
-                )
-                note = functools.partial(
-                    events.note, node=node, node_version=version, version=self.rollout.version
-                )
-                await self._database.write(note, self.name, "restored", [version, hash_], message)
-            return False
-
-        return bool(hash_) and await self._known.get((version, hash_, bool(node)), look_up)
+    async def _note_loss(self, node: str, report: Report) -> None:
+        message = (
+            f"{node} holds a version {report.version} that is not in this center's history, "
+            "as after a restore from a backup: nodes take the center's version"
+        )
+        note = functools.partial(
+            events.note, node=node, node_version=report.version, version=self.rollout.version
+        )
+        held = [report.version, report.hash]
+        await self._database.write(note, self.name, "restored", held, message)
 
     async def _pack(self, due: Offer, base: str) -> Parcel:
         async with self._packing:  # or nodes on many old versions would have them all in memory

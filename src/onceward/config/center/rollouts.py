@@ -1,5 +1,6 @@
 """Which version each node is due, and the row that says so."""
 
+import functools
 import json
 import math
 from collections.abc import Collection
@@ -22,7 +23,7 @@ class Offer(NamedTuple):
     """What a node names when it rejects. It changes when an operator asks for another try."""
 
 
-class Rollout(msgspec.Struct, frozen=True):
+class Rollout(msgspec.Struct, frozen=True, dict=True):
     """With no version, it stands for a config that the center has never heard of."""
 
     config: str
@@ -40,11 +41,12 @@ class Rollout(msgspec.Struct, frozen=True):
         return self.version != self.stable_version
 
     def due(self, node: str | None) -> Offer:
-        if node in self.canaries:
-            version, hash_ = self.version, self.hash
-        else:
-            version, hash_ = self.stable_version, self.stable_hash
-        return Offer(version, hash_, f"{version}.{self.attempt}.{hash_[:16]}")
+        return self._offers[node in self.canaries]
+
+    @functools.cached_property
+    def _offers(self) -> list[Offer]:
+        both = (self.stable_version, self.stable_hash), (self.version, self.hash)
+        return [Offer(n, hash_, f"{n}.{self.attempt}.{hash_[:16]}") for n, hash_ in both]
 
     def changed(self, **changes: Any) -> "Rollout":
         return msgspec.structs.replace(self, stamp=new_token(), **changes)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import logging
 import os
@@ -94,6 +95,9 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await self._hub.database.read(now, timeout=SLOW)  # which makes the tables
         await self._hub.refresh()
+        # As usually set, each burst of pushes would have the collector walk every connection.
+        gc.freeze()
+        gc.set_threshold(20_000, 10, 20)
         await super().startup(sockets)
         self._ready()
 

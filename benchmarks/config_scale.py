@@ -1,0 +1,62 @@
+"""A center with 1,000 and with 10,000 nodes, and the bytes that one changed line moves."""
+
+import random
+import re
+import statistics
+import time
+from pathlib import Path
+
+from benchmarks.fleets import Onceward, timed
+from benchmarks.harness import print_table
+from onceward.config import Agent
+from onceward.config.answers import Publish
+from tests.support.relay import Relay
+from tests.support.waiting import until
+
+ROUNDS = 9
+
+
+def peak_megabytes(pid):
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1000
+
+
+def with_nodes(count):
+    with Onceward() as ours:
+        ours.start(count).publish(0)
+        took = statistics.median(timed(ours.publish, number + 1) for number in range(ROUNDS))
+        memory, began = peak_megabytes(ours.center.pid), time.perf_counter()
+        ours.center.stop()
+        return took, memory, (time.perf_counter() - began) * 1000
+
+
+def bytes_for_one_line(mode):
+    """All that the center sends to the node meanwhile, with its framing and heartbeats."""
+    chance = random.Random(1)
+    lines = [b"deny %s;\n" % chance.randbytes(17).hex().encode() for _ in range(25_000)]
+    with Onceward() as ours, Relay(ours.start(2).center.port) as relay:
+        options = {"center": f"http://127.0.0.1:{relay.port}", "token": ours.center.node_token}
+        ours.client.change("big", Publish(files={"deny.conf": b"".join(lines)}))
+        with Agent("big", node="edge", mode=mode, **options) as agent:
+            before, lines[12_345] = relay.replied, b"allow all;\n"
+            ours.client.change("big", Publish(files={"deny.conf": b"".join(lines)}))
+            until(lambda: agent.version == 2)
+            return relay.replied - before, len(agent.files["deny.conf"])
+
+
+def main():
+    small, large = with_nodes(1000), with_nodes(10_000)
+    print_table(
+        ["nodes", "publish to last ACK, ms", "the center's peak memory, MB", "SIGTERM to exit, ms"],
+        [
+            ["1,000", *small],
+            ["10,000", *large],
+            ["ratio", *(f"{b / a:.1f}" for a, b in zip(small, large, strict=True))],
+        ],
+    )
+    print()
+    moved = {mode: bytes_for_one_line(mode) for mode in ("push", "pull")}
+    rows = [
+        [mode, f"{size:,}", f"{sent:,}", f"{sent / size:.2%}"]
+        for mode, (sent, size) in moved.items()
+    ]
+    print_table(["mode", "the file, bytes", "sent", "share (target under 2%)"], rows)

@@ -1,0 +1,104 @@
+"""Nodes in two child processes, each with a connection of its own, for the config benchmarks."""
+
+import asyncio
+import contextlib
+import gc
+import json
+import logging
+import multiprocessing
+import tempfile
+import time
+from collections import Counter
+
+import uvloop
+
+from onceward.config.access import Access
+from onceward.config.aio import Agent
+from onceward.config.answers import Publish
+from onceward.config.center.server import allow_many_sockets
+from onceward.config.publishing.client import Client
+from onceward.demo.fleet import Center
+
+PROCESSES = 2
+PATIENCE = 120
+_CONTEXT = multiprocessing.get_context("spawn")
+
+
+def content(number):
+    """About 1 KB, with one value that changes."""
+    routes = {f"/api/{n}": f"http://10.0.0.{n}:8080" for n in range(30)}
+    return json.dumps({"number": number, "routes": routes}).encode()
+
+
+def _run(start_node, names, pipe, *where):
+    done = Counter()
+
+    def finished(data):
+        done[number := json.loads(data)["number"]] += 1
+        if done[number] == len(names):
+            pipe.send(number)
+
+    async def run():
+        nodes = []
+        for name in names:
+            nodes.append(await start_node(name, finished, *where))
+            if len(nodes) % 50 == 0:
+                await asyncio.sleep(0.05)
+        pipe.send("started")
+        await asyncio.Event().wait()
+
+    allow_many_sockets()
+    logging.disable()
+    gc.disable()  # a real node would not have to walk thousands of other nodes' objects
+    uvloop.run(run())
+
+
+class Fleet:
+    def __init__(self, stack, count, start_node, *where):
+        self._pipes = []
+        for share in range(PROCESSES):
+            ours, theirs = _CONTEXT.Pipe()
+            names = [f"edge-{n}" for n in range(share, count, PROCESSES)]
+            process = _CONTEXT.Process(target=_run, args=(start_node, names, theirs, *where))
+            process.start()
+            stack.callback(process.kill)
+            self._pipes.append(ours)
+        self.wait_for("started")
+
+    def wait_for(self, word):
+        for pipe in self._pipes:
+            assert pipe.poll(PATIENCE), f"the nodes never said {word}"
+            assert pipe.recv() == word
+
+
+async def _start_agent(name, finished, url, token):
+    async def on_change(config):
+        finished(config.files["routes.json"])
+
+    return await Agent("app", node=name, center=url, token=token, on_change=on_change).start()
+
+
+class Onceward(contextlib.ExitStack):
+    def start(self, count):
+        self.count = count
+        self.center = Center(self.enter_context(tempfile.TemporaryDirectory()))
+        self.callback(self.center.kill)
+        self.center.start()
+        self.client = self.enter_context(Client(Access(self.center.url, self.center.admin_token)))
+        self._fleet = Fleet(self, count, _start_agent, self.center.url, self.center.node_token)
+        return self
+
+    def publish(self, number):
+        """Until every ACK is in the database, and has been read back from it."""
+        self.client.change("app", Publish(files={"routes.json": content(number)}))
+        self._fleet.wait_for(number)
+        deadline = time.monotonic() + PATIENCE
+        while self.client.status("app").counts["applied"] < self.count:
+            assert time.monotonic() < deadline
+
+
+def timed(publish, number):
+    time.sleep(0.5)  # what the last round left behind is not this one's cost
+    began = time.perf_counter()
+    publish(number)
+    return (time.perf_counter() - began) * 1000

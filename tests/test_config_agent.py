@@ -20,11 +20,12 @@ from hypothesis import strategies as st
 import onceward
 from onceward.config import Agent, Config, bundle
 from onceward.config.node.folder import Folder
+from onceward.config.node.folder_installer import FolderInstaller
 from onceward.config.node.hooks import Hooks, Rejection
-from onceward.config.node.installer import Installer
 from onceward.config.node.permissions import Permissions
 from tests.support import processes
 from tests.support.edge import NODE, Meddler, files_in, lines, write
+from tests.support.scripted import Scripted, reply
 from tests.support.servers import free_port
 from tests.support.waiting import PATIENCE, auntil, until
 
@@ -64,7 +65,7 @@ def install(root, *configs, failing=(), permissions=None):
             await installer.install(each, "offer")
 
     folder = Folder(root, "app", permissions or Permissions())
-    installer = Installer("app", Service(root, failing), folder)
+    installer = FolderInstaller("app", Service(root, failing), folder)
     try:
         asyncio.run(work())
     finally:
@@ -139,7 +140,7 @@ def test_any_run_of_versions_leaves_exactly_the_last_good_one(tmp_path_factory, 
         assert (files_in(root), installer.trouble) == (good, "")
         assert entries(root) == good.keys() | bundle.folders_of(good)
         assert not any((root / folder).is_symlink() for folder in bundle.folders_of(good))
-        assert len(os.listdir(root / ".onceward/versions")) <= 2
+        assert len(os.listdir(root / ".onceward/versions")) <= 3
 
 
 def test_what_is_found_at_a_published_path_is_saved_and_returns_with_a_rejection(tmp_path):
@@ -342,7 +343,7 @@ def test_a_running_agent_restores_its_folder_and_says_when_it_cannot(edge):
     (edge.folder / "broken").touch()
     agent.send(signal.SIGCONT)
     edge.settle(n1=("pending", 1))
-    assert "restoring its files failed" in edge.status()["nodes"][0]["error"]
+    assert "the reload hook exited with 1" in edge.status()["nodes"][0]["error"]
     (edge.folder / "broken").unlink()
     edge.settle(n1=("applied", 1))
     until(lambda: (agent.dir / ".onceward/applied.json").exists())
@@ -458,3 +459,163 @@ def test_bad_options(options, cause):
     with pytest.raises(onceward.OncewardError, match=cause) as caught:
         Agent("app", **{"node": "n", "token": "t"} | options)
     assert "s3cret" not in str(caught.value)
+
+
+def test_going_back_needs_no_room_on_the_disk(tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    async def fill_the_disk_and_fail(self, config):
+        monkeypatch.setattr(Permissions, "write", full)
+        if config.version == 2:
+            raise Rejection("no")
+
+    root = write(tmp_path / "dir", THEIRS)
+    install(root, config(1, V1))
+    monkeypatch.setattr(Service, "reload", fill_the_disk_and_fail)
+    monkeypatch.setattr(Service, "identity", "these hooks")
+    assert (install(root, config(2, V2)).reason, files_in(root)) == ("no", THEIRS | V1)
+
+
+def fail_to_write_while_full():
+    write = Permissions.write
+
+    def unless_full(self, path, *more):
+        if os.path.exists("full") and path.name == "app.conf":
+            raise OSError(28, "No space left on device")
+        write(self, path, *more)
+
+    Permissions.write = unless_full
+
+
+def test_a_version_that_did_not_fit_is_tried_again(edge):
+    edge.agent(prepare=fail_to_write_while_full)
+    (edge.folder / "full").touch()
+    assert "No space left" in edge.publish(V1, "--wait", code=1)
+    (edge.folder / "full").unlink()
+    edge.settle(n1=("applied", 1))
+
+
+@pytest.mark.parametrize(("hook", "failing"), [("check", []), ("reload", []), ("reload", [2])])
+def test_an_edit_during_a_hook_is_saved(tmp_path, monkeypatch, hook, failing):
+    async def edit(self, config, *more):
+        if config.version == 2:
+            (root / "app.conf").write_text("edited")
+        await usual(self, config, *more)
+
+    root, usual = tmp_path / "dir", getattr(Service, hook)
+    monkeypatch.setattr(Service, hook, edit)
+    install(root, config(1, V1), config(2, V2), config(3, V1), config(4, V2), failing=failing)
+    assert (saved(root), files_in(root)) == (["edited"], V2)
+
+
+def test_a_found_file_is_never_readable_by_more_users(tmp_path, monkeypatch):
+    def copies():
+        found = (root / ".onceward/versions").glob("*/*")
+        return [file.stat().st_mode & 0o777 for file in found if file.read_text() == "key"]
+
+    async def look(self, config):
+        seen.extend(copies())
+
+    root, seen = write(tmp_path / "dir", {"a": "key"}), []
+    (root / "b").symlink_to(write(tmp_path / "out", {"b": "key"}) / "b")
+    for name in "ab":
+        (root / name).chmod(0o600)
+    monkeypatch.setattr(Service, "reload", look)
+    install(root, config(1, {"a": "1", "b": "1"}), permissions=Permissions(0o644))
+    assert (seen, copies()) == ([0o600] * 2, [])
+
+
+def test_a_users_chmod_of_the_folder_stays_until_the_options_change(tmp_path):
+    install(root := tmp_path / "dir")
+    install(root, config(1, V1), permissions=Permissions(0o644))
+    assert root.stat().st_mode & 0o777 == 0o755
+    root.chmod(0o751)
+    install(root, config(2, V2), permissions=Permissions(0o644))
+    assert root.stat().st_mode & 0o777 == 0o751
+
+
+def test_a_reload_that_failed_on_going_back_stays_owed(tmp_path):
+    install(root := tmp_path / "dir", config(1, V1))
+    assert "last version restored, no" in install(root, config(2, V2), failing=[1, 2]).trouble
+    root.with_suffix(".loaded").unlink()
+    assert (install(root).trouble, root.with_suffix(".loaded").exists()) == ("", True)
+
+
+def test_a_start_does_not_count_as_applied_while_it_owes_a_reload(edge):
+    agent = edge.agent("n1", "--reload", "while test -e ../hold; do sleep 0.02; done")
+    edge.publish(V1, "--wait")
+    agent.stop()
+    edge.settle(n1=("offline", 1))
+    (agent.dir / "app.conf").unlink()
+    (edge.folder / "hold").touch()
+    agent.start()
+    edge.settle(n1=("pending", 1))
+    (edge.folder / "hold").unlink()
+    edge.settle(n1=("applied", 1))
+
+
+def test_a_reload_that_changes_the_files_is_reported_and_slowed_down(edge):
+    edge.agent("n1", "--heartbeat", 0.05, "--reload", "echo x >> app.conf; echo ran >> ../ran")
+    edge.publish(V1)
+    until(lambda: "keeps changing" in str(edge.status()["nodes"]))
+    edge.socket("clock", heartbeat=0.1).say()
+    edge.settle(clock=("offline", 0), n1=("pending", 1))
+    assert len(lines(edge.folder / "ran")) <= 5
+
+
+def test_a_hook_does_not_outlive_a_killed_agent(edge):
+    agent = edge.agent("n1", "--reload", "sleep 100 & echo $! > ../pid; wait")
+    edge.publish(V1)
+    (pid,) = until(lambda: lines(edge.folder / "pid"))
+    agent.kill()
+    until(lambda: not is_running(pid))
+
+
+def test_a_stop_in_the_midst_of_a_reload_reloads_the_last_version(edge):
+    reload = "echo $ONCEWARD_VERSION >> ../ran; test $ONCEWARD_VERSION = 1 || sleep 100"
+    agent = edge.agent("n1", "--reload", reload)
+    edge.publish(V1, "--wait")
+    edge.publish(V2)
+    until(lambda: lines(edge.folder / "ran") == ["1", "2"])
+    assert (agent.stop(), lines(edge.folder / "ran")) == (0, ["1", "2", "1"])
+
+
+async def test_a_callback_may_meet_a_cancelled_task_or_stop_its_agent(edge):
+    async def on_change(new):
+        if new.version == 2:
+            (worker := asyncio.create_task(asyncio.sleep(100))).cancel()
+            await worker
+        if new.version == 3:
+            await agent.stop()
+
+    edge.publish(V1)
+    options = {"center": edge.center.url, "token": NODE, "on_change": on_change}
+    async with onceward.aio.Agent("app", node="m1", **options) as agent:
+        edge.publish(V2)
+        await auntil(lambda: "on_change raised CancelledError" in str(edge.status()))
+        edge.publish(BAD)
+        await auntil(lambda: edge.nodes()["m1"][0] == "offline")
+    assert agent.version == 3
+
+
+def test_a_forked_child_does_not_keep_the_folder(tmp_path):
+    folder = Folder(tmp_path, "app", Permissions())
+    inherited = os.dup(folder.state._lock)
+    folder.state.close()
+    assert Folder(tmp_path, "app", Permissions()).held.version == 0
+    os.close(inherited)
+
+
+@pytest.mark.parametrize("mode", ["push", "pull"])
+def test_an_agent_outlasts_any_answer_and_says_what_is_wrong(edge, caplog, mode):
+    caplog.set_level(logging.INFO)
+    gateway = edge.stack.enter_context(Scripted())
+    answers = itertools.cycle([reply(502, b"<html>"), reply(200, b"[" * 99), b"junk\r\n\r\n"])
+    gateway.usual = lambda _: next(answers)
+    edge.in_memory(url=gateway.url, mode=mode)
+    edge.in_memory(url=f"{edge.center.url}/prefix", mode=mode)
+    edge.in_memory(name="misspelt", mode=mode)
+    until(lambda: len(gateway.requests) > 3)
+    for words in ("status 502", "no such path", "no version of misspelt"):
+        until(lambda words=words: words in caplog.text)

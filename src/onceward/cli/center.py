@@ -59,9 +59,9 @@ def agent(
 
     from onceward.config.access import Access
     from onceward.config.node.folder import Folder
+    from onceward.config.node.folder_installer import FolderInstaller
     from onceward.config.node.follower import Follower
     from onceward.config.node.hooks import Shell
-    from onceward.config.node.installer import Installer
     from onceward.config.node.links import Route
     from onceward.config.node.permissions import Permissions
     from onceward.durations import seconds
@@ -76,7 +76,7 @@ def agent(
     log = log_to_stderr()
     folder = Folder(dir, name, Permissions.of(octal, file_group))
     facts = {"ONCEWARD_CONFIG": name, "ONCEWARD_NODE": node, "ONCEWARD_DIR": str(folder.state.root)}
-    follower = Follower(route, Installer(name, Shell(check, reload, limit, facts), folder))
+    follower = Follower(route, FolderInstaller(name, Shell(check, reload, limit, facts), folder))
 
     async def follow() -> None:
         for number in (signal.SIGTERM, signal.SIGINT):

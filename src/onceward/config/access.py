@@ -4,12 +4,14 @@ import contextlib
 import functools
 import ipaddress
 import os
+import re
 import ssl
 import urllib.request
 
 import httpx
 import msgspec
 
+from onceward.config import wire
 from onceward.errors import (
     AccessDenied,
     CenterUnavailable,
@@ -32,6 +34,7 @@ STATUSES: dict[type[OncewardError], int] = {
     IllegalTransition: 409,
     VersionConflict: 412,
 }
+_LOGIN = re.compile(r"://\S*@")  # a proxy's
 _USUAL_CENTER = "http://127.0.0.1:8750"
 
 
@@ -58,17 +61,23 @@ class Access:
     def at(self, path: str) -> httpx.URL:
         return self.url.copy_with(path=f"{self.url.path.rstrip('/')}/{path}")
 
+    def describe(self, cause: BaseException | str) -> str:
+        return readable(
+            _LOGIN.sub("://***@", describe(cause, self._token)).removesuffix(": ").encode()
+        )
+
     def unreachable(self, cause: BaseException | str) -> CenterUnavailable:
-        said = readable(describe(cause, self._token).removesuffix(": ").encode())
-        return CenterUnavailable(f"the center {self.url} is unavailable: {said}")
+        return CenterUnavailable(f"the center {self.url} is unavailable: {self.describe(cause)}")
 
     def refusal(self, status: int, body: bytes | bytearray) -> OncewardError:
         try:
             detail = readable(msgspec.json.decode(body, type=_Problem).detail.encode())
-        except ValueError:  # the answer of a proxy, or of some other server
+        except wire.MALFORMED:  # the answer of a proxy, or of some other server
             return self.unreachable(f"it answered with the status {status}")
         if status in (401, 403):
             return AccessDenied(f"the center {self.url} answered {status}: {detail}")
+        if detail == "Not Found":
+            return self.unreachable("it has no such path, so check the URL")
         kind = next((kind for kind, its in STATUSES.items() if its == status), None)
         return kind(detail) if kind else self.unreachable(detail)
 

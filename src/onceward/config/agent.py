@@ -10,6 +10,7 @@ from onceward.config.access import Access
 from onceward.config.bundle import Config, Files
 from onceward.config.node.callbacks import Callbacks
 from onceward.config.node.folder import Folder
+from onceward.config.node.folder_installer import FolderInstaller
 from onceward.config.node.follower import Follower
 from onceward.config.node.hooks import USUAL_LIMIT
 from onceward.config.node.installer import Installer
@@ -92,13 +93,18 @@ class BaseAgent:
         if not self._running.acquire(blocking=False):
             raise ConfigurationError("this Agent is running already")
         try:
-            name = self._route.name
-            folder = None if self._dir is None else Folder(self._dir, name, self._permissions)
+            installer = self._installer(self._route.name)
         except BaseException:
             self._running.release()
             raise
-        self._follower = Follower(self._route, Installer(name, self._hooks, folder, self._take))
+        self._follower = Follower(self._route, installer)
         return self._follower
+
+    def _installer(self, name: str) -> Installer:
+        if self._dir is None:
+            return Installer(name, self._hooks, self._take)
+        folder = Folder(self._dir, name, self._permissions)
+        return FolderInstaller(name, self._hooks, folder, self._take)
 
     async def _follow(self, follower: Follower) -> None:
         try:

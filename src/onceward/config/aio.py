@@ -29,7 +29,8 @@ class Agent(BaseAgent):
     async def stop(self) -> None:
         if self._follower and self._job:
             self._follower.stop()
-            await jobs.to_the_end(self._job)
+            if not self._hooks.is_the_caller:  # which the agent is waiting for
+                await jobs.to_the_end(self._job)
 
     async def __aenter__(self) -> Self:
         await self.start()

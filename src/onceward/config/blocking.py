@@ -31,7 +31,8 @@ class Agent(BaseAgent):
     def stop(self) -> None:
         if self._follower and self._job:
             self._follower.stop()
-            self._job.result()
+            if not self._hooks.is_the_caller:  # which the agent is waiting for
+                self._job.result()
 
     def __enter__(self) -> Self:
         self.start()

@@ -61,6 +61,9 @@ class Heartbeat(Struct, tag="heartbeat"):
     pass
 
 
+# In msgspec 0.19, its own errors are no ValueError.
+MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)
+
 encode = msgspec.json.Encoder().encode
 read_report = msgspec.json.Decoder(Report).decode
 read_update = msgspec.json.Decoder(Update).decode

@@ -127,7 +127,7 @@ class Api:
         body = await queries.body_of(request, wire.LARGEST_BODY)
         try:
             order: Any = msgspec.json.decode(body or b"{}", type=kind)
-        except ValueError as error:
+        except wire.MALFORMED as error:
             raise InvalidConfig(f"the body is wrong: {error}") from None
         key = request.headers.get("idempotency-key")
         return await self._desk.change(change, name, order, key, f"{verb} {bundle.sha256(body)}")

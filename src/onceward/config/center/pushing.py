@@ -102,7 +102,7 @@ class _Peer:
     async def _hear(self, text: str | bytes) -> bool:
         try:
             report = wire.read_report(text)
-        except ValueError as error:
+        except wire.MALFORMED as error:
             reason = f"not a report: {error}".encode("ascii", "replace")[:120].decode()
             await self._send({"type": "websocket.close", "code": 1008, "reason": reason})
             return False

@@ -78,6 +78,7 @@ def _node(
     due = rollout.due(node)
     is_current = due.version > 0 and (version, hash_) == (due.version, due.hash)
     has_rejected = rejected == due.id and not is_current
+    why = (reason or "no reason was given") if has_rejected else None
     if online_until <= at:
         state = "offline"
     elif has_rejected:
@@ -90,7 +91,7 @@ def _node(
         ack_version=version,
         due_version=due.version,
         canary=node in rollout.canaries,
-        error=(reason or "no reason was given") if has_rejected else trouble or None,
+        error="; ".join(filter(None, (why, trouble))) or None,
         mode=mode,
         seen_at=heard_at,
     )

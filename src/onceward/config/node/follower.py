@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 from onceward.config import wire
 from onceward.config.node.installer import Installer
-from onceward.config.node.links import Route, link_for
+from onceward.config.node.links import Route, hold_line
 from onceward.config.wire import Report, Update
 from onceward.errors import InvalidConfig, OncewardError
 from onceward.retry.outages import Outage
@@ -22,7 +22,7 @@ logger = logging.getLogger("onceward")
 _EARLY = 15.0
 _EARLY_TRIES = 3.0, Schedule(attempts=None, delay=0.5, max_delay=1.5)
 _LATE_TRIES = 20.0, Schedule(attempts=None, delay=0.5, max_delay=10)
-_TIME_TO_FINISH = 2.0
+_TIME_TO_FINISH, _TIME_TO_GO_BACK = 1.5, 2.5
 
 
 class Follower:
@@ -31,6 +31,7 @@ class Follower:
         self._stop: Future[None] = Future()
         self._work: asyncio.Task[None] | None = None
         self._wants_all = False
+        self._words = 0
         self._outage = Outage(f"The agent of {route.name}")
         self._failures, self._failing_since = 0, 0.0
         self._last_failure: str | None = "the center has not answered"
@@ -56,13 +57,16 @@ class Follower:
         finally:
             self.stop()
             left = set(filter(None, (living, self._work)))
-            while left:  # an HTTP client's own time-out can swallow a cancellation
+            # The second cancellation ends the going back that the first one starts.
+            while left:
                 for task in left:
                     task.cancel()
-                _, left = await asyncio.wait(left, timeout=_TIME_TO_FINISH)
+                _, left = await asyncio.wait(left, timeout=_TIME_TO_GO_BACK)
             self._installer.close()
-        if not living.cancelled():
-            living.result()
+        if not living.cancelled() and (fault := living.exception()):
+            self._last_failure = f"it has ended with a {type(fault).__name__}"
+            logger.error("The agent of %s has ended", self._route.name, exc_info=fault)
+            raise fault
 
     @property
     def is_busy(self) -> bool:
@@ -83,6 +87,9 @@ class Follower:
     def hear_from_center(self) -> None:
         self._failures, self._last_failure = 0, None
         self._outage.end()
+        self._words += 1
+        if self._words == 2 and self.report() == Report():
+            logger.info("The center has no version of %s for this node yet", self._route.name)
 
     def take(self, get: Update | Callable[[], Awaitable[Update | None]]) -> None:
         """While it is busy, it drops an update: its next report brings it the newest."""
@@ -94,23 +101,14 @@ class Follower:
     async def _live(self) -> None:
         await self._installer.open()
         async with asyncio.TaskGroup() as group:
-            if self._installer.has_folder:
-                group.create_task(self._keep_repaired())
+            group.create_task(self._installer.keep(self._route.heartbeat, self.news))
             await self._keep_connected()
-
-    async def _keep_repaired(self) -> None:
-        while True:
-            before = self._installer.trouble
-            await self._installer.repair()
-            if self._installer.trouble != before:
-                self.news.set()
-            await asyncio.sleep(self._route.heartbeat)
 
     async def _keep_connected(self) -> None:
         patience, pauses = _EARLY_TRIES
         while True:
             try:
-                await link_for(self._route, self, patience)
+                await hold_line(self._route, self, patience)
             except OncewardError as error:
                 self._last_failure = str(error)
                 self._outage.note(error)
@@ -125,8 +123,10 @@ class Follower:
         try:
             if update := get if isinstance(get, Update) else await get():
                 await self._install(update)
-        except OncewardError as error:  # the center sends it again
-            logger.warning("Fetching %s failed: %s", self._route.name, error)
+        except Exception as error:  # the center sends it again
+            logger.warning(
+                "Fetching %s failed: %s", self._route.name, self._route.access.describe(error)
+            )
         finally:
             self._work = None
             self.news.set()

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 
 from onceward.config import access, bundle
@@ -13,7 +14,7 @@ from onceward.config.bundle import Config
 from onceward.storage import jobs
 
 USUAL_LIMIT = 30.0
-_TIME_TO_TIDY = 1.0
+_TIME_TO_TIDY = 0.5
 _SECRETS = (access.TOKEN, access.ADMIN_TOKEN, access.NODE_TOKEN)
 
 
@@ -53,38 +54,55 @@ class Shell(Hooks):
     async def _run(self, hook: str, line: str, config: Config, folder: Path | None) -> None:
         environment = {name: value for name, value in os.environ.items() if name not in _SECRETS}
         environment |= self._facts | {"ONCEWARD_VERSION": str(config.version)}
-        # Its output is ours. Through a pipe, a daemon that it starts would keep us waiting.
         try:
-            process = subprocess.Popen(
-                line,
-                shell=True,
-                cwd=folder,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise Rejection(f"the {hook} hook could not start: {error.strerror}") from None
-        try:
-            async with asyncio.timeout(self._limit):
-                code = await jobs.off_loop(process.wait)
+            with _process_group() as group:
+                # Its output is ours. Through a pipe, a daemon that it starts would keep us waiting.
+                process = subprocess.Popen(
+                    line,
+                    shell=True,
+                    cwd=folder,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    process_group=group,
+                )
+                code = await _wait_or_end(process, group, self._limit)
         except TimeoutError:
             raise Rejection(f"the {hook} hook timed out after {self._limit:g} s") from None
-        finally:
-            if process.returncode is None:
-                await _end(process)
+        except OSError as error:
+            raise Rejection(f"the {hook} hook could not start: {error.strerror}") from None
         if code:
             how = f"exited with {code}" if code > 0 else f"was ended by signal {-code}"
             raise Rejection(f"the {hook} hook {how}")
 
 
-async def _end(process: subprocess.Popen[bytes]) -> None:
-    """With all that it has started."""
+@contextlib.contextmanager
+def _process_group() -> Iterator[int]:
+    """Its leader kills it unless the block ends well, even if the agent is killed meanwhile.
+
+    An orphaned reload could otherwise finish after a later version's.
+    """
+    with subprocess.Popen(
+        "trap '' TERM; read -r _ || kill -s KILL 0",
+        shell=True,
+        stdin=subprocess.PIPE,
+        process_group=0,
+    ) as leader:
+        try:
+            yield leader.pid
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.killpg(leader.pid, signal.SIGKILL)
+            raise
+        leader.kill()
+
+
+async def _wait_or_end(process: subprocess.Popen[bytes], group: int, limit: float) -> int:
     try:
+        async with asyncio.timeout(limit):
+            return await jobs.off_loop(process.wait)
+    except BaseException:
         with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGTERM)
+            os.killpg(group, signal.SIGTERM)
             async with asyncio.timeout(_TIME_TO_TIDY):
                 await jobs.off_loop(process.wait)
-    finally:
-        with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
+        raise

@@ -16,7 +16,7 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from onceward.config import bundle, wire
 from onceward.config.access import Access
 from onceward.config.wire import Report, Update
-from onceward.errors import ConfigurationError, NotFound
+from onceward.errors import ConfigurationError, NotFound, OncewardError
 
 # At DEBUG, websockets logs headers and frames: the token and the files.
 _SILENCED = logging.Logger("onceward.socket", logging.CRITICAL + 1)  # noqa: LOG001
@@ -59,17 +59,17 @@ class Node(Protocol):
     def take(self, get: Update | Callable[[], Awaitable[Update | None]]) -> None: ...
 
 
-async def link_for(route: Route, node: Node, patience: float) -> NoReturn:
+async def hold_line(route: Route, node: Node, patience: float) -> NoReturn:
     """Raises when the line fails. `patience` is how long its opening may take."""
-    if route.mode == "pull":
-        await _pull(route, node, patience)
     try:
-        await _push(route, node, patience)
+        await (_pull if route.mode == "pull" else _push)(route, node, patience)
+    except OncewardError:
+        raise
     except InvalidStatus as error:
         raise route.access.refusal(error.response.status_code, error.response.body) from None
     except TimeoutError:
         raise route.access.unreachable("it has gone silent") from None
-    except (OSError, EOFError, ValueError, ImportError, WebSocketException) as error:
+    except Exception as error:  # whatever answers there, and whatever a proxy needs, is no way out
         raise route.access.unreachable(error) from None
 
 
@@ -178,7 +178,7 @@ async def _ask(
                     raise access.unreachable("its answer is larger than any config")
         if response.status_code == 200:
             return wire.read_update(body)
-    except (httpx.HTTPError, OSError, ValueError) as error:
+    except (httpx.HTTPError, OSError, *wire.MALFORMED) as error:
         raise access.unreachable(error) from None
     if response.status_code != 304:
         refusal = access.refusal(response.status_code, body)

@@ -38,9 +38,14 @@ class Journal(Struct):
     displaced: dict[str, str] = {}
     """Where the files were saved that go back if this version does not stay."""
     owes_reload: bool = False
-    rejected: str = ""
-    reason: str = ""
-    hooks: str = ""
+    permissions: tuple[int, int] | None = None
+    """What those folders were last given. Unless the options change, a user's chmod stays."""
+
+
+class Refusal(Struct):
+    offer: str
+    reason: str
+    hooks: str
 
 
 class State:
@@ -48,16 +53,26 @@ class State:
         self.root, self.home = root, root / bundle.STATE
         self.versions, self.scratch = self.home / "versions", self.home / "tmp"
         self.current, self._applied = self.home / "current", self.home / "applied.json"
+        self._refused = self.home / "rejected.json"
         self._permissions = permissions
         self._lock: int | None = None
         self.journal = Journal(_FORMAT, name)
+        self.refusal: Refusal | None = None
         self._written = b""
+        self._pid = os.getpid()
+
+    def start(self) -> None:
         self.open()
-        try:
-            self._read_journal(name)
-        except BaseException:
-            self.close()
-            raise
+        self._read_journal(self.journal.name)
+        with contextlib.suppress(FileNotFoundError, *wire.MALFORMED):
+            self.refusal = msgspec.json.decode(self._refused.read_bytes(), type=Refusal)
+        journal, wanted = self.journal, (self._permissions.mode, self._permissions.group)
+        if journal.permissions != wanted:
+            for folder in (self.root / path for path in journal.folders):
+                if folder.is_dir() and folder.resolve() == folder:
+                    self._permissions.give(folder)
+            journal.permissions = wanted
+            self.write_journal()
 
     def open(self) -> None:
         """Again at each sync, as someone may have deleted the folder."""
@@ -78,6 +93,8 @@ class State:
 
     def close(self) -> None:
         if self._lock is not None:
+            if os.getpid() == self._pid:  # or a forked child's copy would keep the lock
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
             os.close(self._lock)
             self._lock = None
 
@@ -98,13 +115,30 @@ class State:
             return wire.result_of(wire.read_update(self._applied.read_bytes()), {})
         except FileNotFoundError:
             return None
-        except ValueError:
+        except wire.MALFORMED:
             logger.warning("%s is damaged: the center will send the files again", self._applied)
             return None
 
     def write_applied(self, config: Config) -> None:
-        """This is the moment from which the version stays. It is also the copy to repair from."""
+        """It is also the copy to repair from."""
         self._write(self._applied, wire.encode(wire.update_to(config, "", None)))
+
+    def write_refusal(self, refusal: Refusal | None) -> None:
+        if refusal:
+            self._write(self._refused, msgspec.json.encode(refusal))
+        else:
+            with contextlib.suppress(OSError):  # it names an offer that has passed
+                self._refused.unlink()
+
+    def twin_of(self, found: Path) -> Path:
+        twin = self.spare_path()
+        try:
+            os.link(found, twin, follow_symlinks=False)  # which keeps its owner
+        except OSError:
+            shutil.copy2(found, twin, follow_symlinks=False)
+        if not twin.is_symlink() and twin.is_file():
+            sync(twin)
+        return twin
 
     def save(self, found: Path, path: str) -> str:
         """Keep what someone else put at a path of ours, and return where."""
@@ -116,14 +150,7 @@ class State:
         copy = self.home / "saved" / tag / path
         PRIVATE.make_folder(self.home / "saved")
         copy.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.spare_path()
-        try:
-            os.link(found, draft, follow_symlinks=False)  # which keeps its owner
-        except OSError:
-            shutil.copy2(found, draft, follow_symlinks=False)
-        if not draft.is_symlink() and draft.is_file():
-            sync(draft)
-        os.replace(draft, copy)
+        os.replace(self.twin_of(found), copy)
         for folder in copy.relative_to(self.home).parents:
             sync(self.home / folder)
         logger.warning("%s was not as published: it is saved as %s", self.root / path, copy)
@@ -144,7 +171,7 @@ class State:
             found = None if is_newer else msgspec.json.decode(data, type=Journal)
         except FileNotFoundError:
             return
-        except ValueError:
+        except wire.MALFORMED:
             logger.warning("The journal in %s is damaged: starting a new one", self.home)
             self.journal.owes_reload = self.has_applied
             return

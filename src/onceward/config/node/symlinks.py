@@ -93,8 +93,6 @@ class Symlinks:
             elif what is Found.FOLDER and path in journal.folders and path not in needed:
                 with contextlib.suppress(OSError):  # someone else has put a file in it
                     place.rmdir()
-            elif what is Found.FOLDER and path in journal.folders:
-                self._permissions.give(place)
 
     def _unfold(self, top: str, files: Collection[str]) -> None:
         """Turn a link to a folder into a folder of links, where others' files are safe."""

@@ -87,5 +87,5 @@ class Client:
             raise self._access.refusal(response.status_code, response.content)
         try:
             return msgspec.json.decode(response.content, type=kind)
-        except ValueError:
+        except wire.MALFORMED:
             raise self._access.unreachable("what answers there is not a center") from None

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import signal
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -245,7 +246,7 @@ def test_a_silent_canary_halts_it(edge):
     until(lambda: "halted: n1 went silent" in edge.center.log)
     assert "n1 went silent" in edge.publish(V2, "--wait", code=1)
     edge.config("forget", "app", "n1")
-    assert "forgotten" in edge.config("promote", "app", code=1)
+    assert "n1 left the status" in edge.config("promote", "app", code=1)
     assert "Promoted version 2" in edge.config("promote", "app", "--force")
 
 
@@ -279,3 +280,73 @@ def test_damaged_files_are_never_sent(bare_edge, engine, sql_store):
     with engine.begin() as db:
         db.execute(sa.text("DELETE FROM onceward_config_blobs"))
     assert bare_edge.http("GET", "/config").status_code == 503
+
+
+def test_a_version_that_most_nodes_rejected_is_not_the_last_good_one(bare_edge, sql_store):
+    edge = bare_edge
+    edge.start_center(sql_store)
+    fleet(edge, 2)
+    edge.in_memory("takes-anything")
+    edge.publish(V1, "--wait")
+    for number in range(2):
+        edge.publish(BAD | {"try": str(number)}, "--wait", code=1)
+    assert "version 4 of app, a copy of version 1" in edge.config("rollback", "app", "--wait")
+    edge.publish(BAD, "--wait", code=1)
+    edge.publish(V2, "--canary", 1)
+    assert edge.in_memory("new").wait().version == 4
+    assert "promote it instead" in edge.config("rollback", "app", 6, code=1)
+    assert (edge.config("history", "app").count("rejected"), edge.events()) == (3, [])
+
+
+def test_a_canarys_rejection_outlasts_its_node(edge):
+    agents, _ = fleet(edge, 1)
+    edge.in_memory("takes-anything")
+    edge.publish(V1, "--wait")
+    edge.settle(**{"takes-anything": ("applied", 1)})
+    edge.publish(BAD, "--canary", 100)
+    edge.settle(n0=("rejected", 1), **{"takes-anything": ("applied", 2)})
+    agents["n0"].stop()
+    edge.settle(n0=("offline", 1))
+    assert "n0 rejected it" in edge.config("promote", "app", code=1)
+    edge.config("forget", "app", "n0")
+    assert "halted" in edge.config("promote", "app", code=1)
+
+
+def test_a_restore_that_loses_only_a_promotion_is_reported(edge):
+    agents, _ = fleet(edge, 2)
+    edge.publish(V1, "--wait")
+    edge.publish(V2, "--canary", 50, "--wait")
+    live, backup = sqlite3.connect(edge.database), sqlite3.connect(edge.folder / "backup")
+    live.backup(backup)
+    edge.config("promote", "app", "--wait")
+    live.close()
+    backup.close()
+    os.replace(edge.folder / "backup", edge.database)  # under the center's open connection
+    until(lambda: sorted(agent.version for agent in agents.values()) == [1, 2])
+    assert "restored" in edge.events()
+
+
+@stores.only("postgresql")
+def test_a_center_that_cannot_write_is_not_healthy(bare_edge, engine, sql_store):
+    def allow_writes(check):
+        with engine.begin() as db:
+            db.execute(sa.text(f"ALTER TABLE onceward_config_nodes {check}"))
+
+    edge = bare_edge
+    edge.start_center(sql_store, prepare=let_go_quickly)
+    allow_writes("ADD CONSTRAINT never CHECK (false)")
+    edge.in_memory()
+    until(lambda: edge.http("GET", "/healthz").status_code == 503)
+    allow_writes("DROP CONSTRAINT never")
+    edge.settle(m1=("pending", 0))
+
+
+def test_a_damaged_row_stops_no_other_config(edge):
+    agent = edge.in_memory()
+    edge.in_memory(name="other")
+    edge.publish(V1, "--wait", name="other")
+    with sqlite3.connect(edge.database) as db:
+        db.execute("UPDATE onceward_configs SET canaries = '', stamp = 'edited'")
+    until(lambda: "the stored row of other is damaged" in edge.center.log)
+    edge.publish(V1)
+    assert agent.wait().version == 1

@@ -5,6 +5,7 @@ import logging
 import os
 import pty
 import signal
+import sqlite3
 import stat
 import subprocess
 import sys
@@ -16,7 +17,9 @@ from websockets.exceptions import InvalidStatus
 from onceward.config.access import Access
 from onceward.config.center import tokens
 from onceward.config.publishing import waiting
+from onceward.config.publishing.client import Client
 from tests.support.edge import ADMIN, NODE, TOKENS, files_in
+from tests.support.relay import Relay
 from tests.support.scripted import Scripted, reply
 from tests.support.servers import free_port, program
 from tests.support.waiting import until
@@ -155,6 +158,8 @@ def test_tokens_are_made_kept_private_and_used_again(bare_edge):
     bare_edge.publish(V1, token=kept["ONCEWARD_ADMIN_TOKEN"])
     assert bare_edge.in_memory(token=kept["ONCEWARD_NODE_TOKEN"]).wait().version == 1
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
+    said = bare_edge.config("publish", "app", file, token=kept["ONCEWARD_ADMIN_TOKEN"], code=1)
+    assert "center.tokens holds your token" in said
 
 
 def no_umask():
@@ -234,3 +239,78 @@ def test_the_demo(command, count):
     assert f"All {count:,} nodes hold the newest" in command(
         "demo", "config", "--nodes", str(count)
     )
+
+
+@pytest.mark.parametrize("mode", ["push", "pull"])
+def test_wait_fails_if_the_version_kills_a_node(edge, mode):
+    hook = (
+        "if grep -q v2 app.conf; then until test -e ../go; do sleep 0.02; done; kill -9 $PPID; fi"
+    )
+    edge.agent("n1", "--mode", mode, "--reload", hook, "--heartbeat", 60 if mode == "push" else 0.3)
+    edge.in_memory()
+    edge.publish(V1)
+    edge.settle(n1=("applied", 1), m1=("applied", 1))
+    edge.publish(V2)
+    until(lambda: edge.status()["nodes"][1]["last_word"] == "applying")
+    (edge.folder / "go").touch()
+    edge.settle(n1=("offline", 1), m1=("applied", 2))
+    with Client(Access(edge.center.url, ADMIN)) as client:
+        progress = waiting.Progress(client.status("app"), 2)
+    assert (progress.is_final(99), "1 of its nodes went offline" in progress.failure) == (
+        False,
+        True,
+    )
+    assert "silent while applying" in edge.config("status", "app")
+    assert "1 offline node will get it" in edge.publish(V1, "--wait")
+
+
+def test_a_puller_that_downloads_for_long_goes_on_reporting(edge):
+    def get(**query):
+        return edge.http("GET", "/config", node="n", hash="", **query).json()
+
+    edge.publish({"large": os.urandom(100_000)})
+    assert (get(notice=True)["type"], get()["type"]) == ("fetch", "update")
+    relay = edge.stack.enter_context(Relay(edge.center.port))
+    relay.lose_reply_to(b"ack=false")
+    agent = edge.in_memory(url=f"http://127.0.0.1:{relay.port}", mode="pull")
+    assert (agent.wait().version, relay.sprung.is_set()) == (1, True)
+    assert any(b"applying=1." in request for request in relay.requests)
+
+
+def test_wait_gives_nodes_time_to_find_a_center_that_has_just_returned(edge):
+    edge.publish(V1)
+    edge.socket("away").exchange()
+    edge.settle(away=("pending", 0))
+    edge.center.stop()
+    with sqlite3.connect(edge.database) as db:  # as after a long outage
+        db.execute("UPDATE onceward_config_nodes SET online_until = heard_at")
+    edge.center.start()
+    edge.in_memory()
+    edge.settle(m1=("applied", 1), away=("offline", 0))
+    with Client(Access(edge.center.url, ADMIN)) as client:
+        assert not waiting.Progress(client.status("app"), 1).is_final(99)
+
+
+def test_the_timeout_bounds_a_wait_on_a_hung_center(edge, monkeypatch):
+    def freeze():
+        node.hear()
+        until(lambda: polls)
+        edge.center.send(signal.SIGSTOP)
+
+    def counted(self, *more):
+        polls.append(1)
+        return usual(self, *more)
+
+    node, polls, usual = edge.socket(), [], Client.status_now
+    monkeypatch.setattr(Client, "status_now", counted)
+    monkeypatch.setattr(waiting, "_SHORTEST_TRY", 0.2)
+    node.exchange(heartbeat=True)
+    threading.Thread(target=freeze).start()
+    said = edge.publish(V1, "--wait", "--timeout", 1.5, "--json", code=1)
+    assert ('"version": 1' in said, "published, but not confirmed" in said) == (True, True)
+
+
+def test_a_report_needs_its_hash(edge):
+    assert edge.http("GET", "/config", node="n", since_version=1, hash="").status_code == 400
+    with pytest.raises(Exception, match="both a version and its hash"):
+        edge.socket().exchange(version=1)

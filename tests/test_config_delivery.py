@@ -281,7 +281,7 @@ def test_only_the_change_travels_and_all_of_it_if_that_does_not_add_up(edge):
 def test_a_large_update_is_fetched_and_the_node_still_counts_as_pushed_to(edge):
     files = {"large": os.urandom(300_000).hex()}
     edge.publish(files)
-    assert edge.socket().exchange() == {"type": "fetch"}
+    assert edge.socket().exchange()["type"] == "fetch"
     agent = edge.agent("n1", "--heartbeat", 60)
     edge.settle(n1=("applied", 1))
     assert (files_in(agent.dir), edge.status()["nodes"][0]["mode"]) == (files, "push")
@@ -318,7 +318,7 @@ def test_a_replaced_connection_cannot_speak_for_its_node(edge):
     old, new = edge.socket(), edge.socket()
     update = old.exchange()
     new.exchange(version=1, hash=update["hash"], heartbeat=True)
-    old.exchange(trouble="stale", applying=True, heartbeat=True)
+    old.exchange(trouble="stale", applying="1", heartbeat=True)
     old.socket.close()
     new.exchange(version=1, hash=update["hash"], heartbeat=True)
     assert edge.nodes() == {"raw": ("applied", 1)}

@@ -60,6 +60,7 @@ def test_files_pass_as_editors_save_them(encoding, ending):
         ("a.yaml", b"a: 1\nb: *s3cret\n", "line 2: this YAML alias"),
         ("a.yaml", b"a: 1\nb: s3cret\0\n", "line 2: YAML does not allow"),
         ("a.yaml", b"[\n" * 500, "nested too deeply"),
+        ("a.yaml", b"a: !%ed%a0%80 s3cret", "YAML"),
         ("a.toml", b"[s3cret]\na = 1\n[s3cret]\n", "line 3: it is not valid TOML"),
         ("a.toml", b"a = 1\nb = [\n's3cret',\n", "line 3: it is not valid TOML"),
         ("a.toml", b"a = " + b"[" * 100_000, "nested too deeply"),
@@ -210,3 +211,14 @@ def test_a_diff_of_many_scattered_changes_shows_only_those():
     pair = (Config(1, "", {"f": "".join(text).encode()}) for text in (old, new))
     (file,) = diffs.between("app", *pair).files
     assert sum(line[0] in "+-" for line in file.lines) == 10_000
+
+
+def test_a_diff_of_a_huge_file_shows_one_change_and_declines_to_search_all_of_it():
+    def diff(new):
+        return diffs.between("app", Config(1, "", {"f": old}), Config(2, "", {"f": new})).files[0]
+
+    old = b"".join(b"%d\n" % n for n in range(300_000))
+    context = [[f" {n}" for n in range(first, first + 3)] for first in (4997, 5001)]
+    wanted = ["@@ -4998,7 +4998,7 @@", *context[0], "-5000", "+x", *context[1]]
+    assert diff(old.replace(b"\n5000\n", b"\nx\n")).lines == wanted
+    assert diff(b"x" + old + b"x").omitted == "too large"

@@ -65,14 +65,21 @@ def change(
             fail(f"{error}. If the request got through, `onceward config history` shows it")
         if not as_json:
             views.outcome(outcome, order)
-        progress = None if patience is None else _watch(asking, outcome, patience)
+        progress = failure = None
+        try:
+            if patience is not None:
+                progress = _watch(asking, outcome, patience)
+                failure = progress.failure
+        except CenterUnavailable as error:
+            failure = str(error)
     if as_json:
-        waited = {"error": progress.failure, "status": progress.status} if progress else {}
-        print_json(msgspec.to_builtins(msgspec.structs.asdict(outcome) | waited))
+        waited = {"error": failure, "status": progress and progress.status}
+        said = msgspec.structs.asdict(outcome) | ({} if patience is None else waited)
+        print_json(msgspec.to_builtins(said))
     elif progress:
         views.result(progress)
-    if progress and progress.failure:
-        fail(f"version {outcome.version} of {name} is not confirmed: {progress.failure}")
+    if failure:
+        fail(f"version {outcome.version} of {name} is published, but not confirmed: {failure}")
 
 
 def _watch(asking: Client, outcome: Outcome, patience: float) -> waiting.Progress:

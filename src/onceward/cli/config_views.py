@@ -40,7 +40,7 @@ def outcome(its: Outcome, order: Order) -> None:
     if isinstance(order, Promote):
         said = f"Promoted {version}." if its.changed else f"There is no canary: {version} is out."
     elif not its.changed:
-        said = f"Unchanged: that is {version}. Nodes that rejected it try again."
+        said = f"Unchanged files: they are {version}. Any node that rejected it tries again."
     else:
         said = f"Published {version}{f', a copy of version {its.copy_of}' if its.copy_of else ''}."
     typer.echo(said)
@@ -102,8 +102,9 @@ def diff(its: Diff) -> None:
     for file in its.files:
         old = "/dev/null" if file.change == "added" else f"{its.old}/{file.path}"
         new = "/dev/null" if file.change == "deleted" else f"{its.new}/{file.path}"
-        if file.lines is None:
-            typer.secho(visible(f"Binary files {old} and {new} differ"), bold=True)
+        if file.omitted:
+            kind = "Binary files" if file.omitted == "binary" else "Too large to show: files"
+            typer.secho(visible(f"{kind} {old} and {new} differ"), bold=True)
             continue
         typer.secho(f"--- {visible(old)}\n+++ {visible(new)}", bold=True)
         for line in file.lines:

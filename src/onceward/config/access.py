@@ -12,6 +12,7 @@ import httpx
 import msgspec
 
 from onceward.config import wire
+from onceward.config.bundle import Files
 from onceward.errors import (
     AccessDenied,
     CenterUnavailable,
@@ -34,6 +35,7 @@ STATUSES: dict[type[OncewardError], int] = {
     IllegalTransition: 409,
     VersionConflict: 412,
 }
+_TELLING_LENGTH = 20
 _LOGIN = re.compile(r"://\S*@")  # a proxy's
 _USUAL_CENTER = "http://127.0.0.1:8750"
 
@@ -60,6 +62,13 @@ class Access:
 
     def at(self, path: str) -> httpx.URL:
         return self.url.copy_with(path=f"{self.url.path.rstrip('/')}/{path}")
+
+    def refuse_token_in(self, files: Files) -> None:
+        """As the center's own folder has it. A short token may be there by chance."""
+        token = self._token.encode()
+        for path, data in files.items() if len(token) >= _TELLING_LENGTH else ():
+            if token in data:
+                raise InvalidConfig(f"{path} holds your token, which every node would then have")
 
     def describe(self, cause: BaseException | str) -> str:
         return readable(

@@ -55,6 +55,8 @@ class Outcome(Struct):
 class Node(Struct, gc=False):
     node: str
     state: str
+    last_word: str
+    """On the version that it is due: applied, applying, rejected or none."""
     ack_version: int
     due_version: int
     canary: bool
@@ -79,6 +81,8 @@ class Status(Struct):
     attempt: int
     canary: Canary | None
     counts: dict[str, int]
+    returning: int
+    """Offline nodes that may only be looking for a center that has just come back."""
     nodes: list[Node]
     events: list[dict[str, Any]]
 
@@ -100,19 +104,23 @@ class Entry(Struct):
     message: str
     copy_of: int | None
     released: bool
+    rejected: bool
 
     @property
     def note(self) -> str:
         copy = f"copy of {self.copy_of}" if self.copy_of else ""
-        return "; ".join(filter(None, (self.message, copy, "" if self.released else "canary")))
+        fate = "rejected" if self.rejected else "" if self.released else "canary"
+        return "; ".join(filter(None, (self.message, copy, fate)))
 
 
 class FileDiff(Struct):
     path: str
     change: str
     """added, deleted or changed."""
-    lines: list[str] | None
-    """The hunks of a unified diff. None for a binary file."""
+    lines: list[str]
+    """The hunks of a unified diff."""
+    omitted: str | None = None
+    """Why there are none: binary, or too large."""
 
 
 class Diff(Struct):

@@ -25,11 +25,11 @@ def make(old: bytes, new: bytes) -> list[Piece]:
         if found < 0:
             gap += min(max(gap, _ANCHOR), _LONGEST_STRIDE)
             continue
-        back = _shared(old_backwards, len(old) - found, new_backwards, len(new) - probe, gap)
-        ahead = _shared(old, found, new, probe, len(new))
+        back = shared(old_backwards, len(old) - found, new_backwards, len(new) - probe, gap)
+        ahead = shared(old, found, new, probe, len(new))
         pieces += [new[done : probe - back], (found - back, back + ahead)]
         done, expected, gap = probe + ahead, found + ahead, 0
-    tail = _shared(old_backwards, 0, new_backwards, 0, len(new) - done)
+    tail = shared(old_backwards, 0, new_backwards, 0, len(new) - done)
     pieces += [new[done : len(new) - tail], (len(old) - tail, tail) if tail else b""]
     return [piece for piece in pieces if piece]
 
@@ -52,7 +52,7 @@ def _find(old: bytes, anchor: bytes, expected: int, *, far: bool) -> tuple[int, 
     return found, max(2 * reach, _NEAR)
 
 
-def _shared(old: bytes, here: int, new: bytes, there: int, most: int) -> int:
+def shared(old: bytes, here: int, new: bytes, there: int, most: int) -> int:
     """How many bytes are equal from these two places on."""
     most = min(most, len(old) - here, len(new) - there)
     length, step = 0, _ANCHOR

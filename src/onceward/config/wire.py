@@ -12,6 +12,7 @@ from onceward.errors import InvalidConfig
 
 Version: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Hash: TypeAlias = Annotated[str, Meta(pattern=r"\A([0-9a-f]{64})?\Z")]
+OfferId: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f.]{0,120}\Z")]
 Remark: TypeAlias = Annotated[str, Meta(max_length=2000)]
 
 USUAL_HEARTBEAT, SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT = 4.0, 0.05, 300.0
@@ -31,12 +32,17 @@ class Report(Struct, omit_defaults=True, frozen=True, gc=False):
 
     version: Version = 0
     hash: Hash = ""
-    rejected: Annotated[str, Meta(pattern=r"\A[0-9a-f.]{0,120}\Z")] = ""
+    rejected: OfferId = ""
     reason: Remark = ""
     trouble: Remark = ""
-    applying: bool = False
+    applying: OfferId = ""
     full: bool = False
     heartbeat: bool = False
+
+    def checked(self) -> "Report":
+        if bool(self.version) != bool(self.hash):
+            raise InvalidConfig("a report has both a version and its hash, or neither")
+        return self
 
 
 class Change(Struct, omit_defaults=True):
@@ -47,7 +53,7 @@ class Change(Struct, omit_defaults=True):
 class Update(Struct, tag="update"):
     version: Version
     hash: Hash
-    offer: str
+    offer: OfferId
     base: Hash
     files: dict[str, Change]
     deleted: list[str]
@@ -55,6 +61,9 @@ class Update(Struct, tag="update"):
 
 class Fetch(Struct, tag="fetch"):
     """An update is waiting that is too large to push."""
+
+    version: Version
+    offer: OfferId
 
 
 class Heartbeat(Struct, tag="heartbeat"):
@@ -66,6 +75,7 @@ MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)
 
 encode = msgspec.json.Encoder().encode
 read_report = msgspec.json.Decoder(Report).decode
+read_notice = msgspec.json.Decoder(Update | Fetch).decode
 read_update = msgspec.json.Decoder(Update).decode
 read_push = msgspec.json.Decoder(Update | Fetch | Heartbeat).decode
 

@@ -1,6 +1,7 @@
 """The center's HTTP and WebSocket interface."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
@@ -24,11 +25,10 @@ from onceward.config.center.hub import Hub
 from onceward.config.center.page import Page
 from onceward.config.center.pushing import Pushes
 from onceward.config.center.tokens import Role, Tokens
-from onceward.errors import InvalidConfig, InvalidKey, KeyReused, OncewardError
+from onceward.errors import InvalidConfig, InvalidKey, KeyReused, OncewardError, StoreUnavailable
 from onceward.retry.outages import Outage
 
 _STATUSES: dict[type, int] = {**STATUSES, InvalidKey: 400, KeyReused: 422}
-_refusals = Outage("A request")
 _SOCKET = "/config/push"
 _CHANGES: dict[str, tuple[Callable[..., Any], type]] = {
     "publish": (changes.publish, Publish),
@@ -59,6 +59,7 @@ class Api:
             ),
             *Page(self._desk, tokens).routes,
         ]
+        self._outage = Outage("A request")
         handlers = dict.fromkeys([OncewardError, HTTPException, ClientDisconnect], _problem)
         self._http = Starlette(routes=routes, exception_handlers=handlers)
 
@@ -68,7 +69,7 @@ class Api:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A socket goes past Starlette, whose layers would cost time and memory for each node."""
         if scope["type"] == "http":
-            await self._http(scope, receive, send)
+            await self._answer(scope, receive, send)
             return
         socket = WebSocket(scope, receive, send)
         try:
@@ -85,6 +86,17 @@ class Api:
         del socket
         await self._pushes.serve(feed, node, caller.heartbeat, receive, send)
 
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._http(scope, receive, send)
+        except asyncio.CancelledError:
+            if not self._hub.is_stopping:
+                raise
+            with contextlib.suppress(RuntimeError, TimeoutError):  # its response has begun
+                async with asyncio.timeout(0.1):
+                    sorry = await _problem(HTTPConnection(scope), StoreUnavailable())
+                    await sorry(scope, receive, send)
+
     def _route(
         self,
         path: str,
@@ -94,7 +106,11 @@ class Api:
     ) -> Route:
         async def endpoint(request: Request) -> Response:
             self._admit(request, role)
-            answer = await handle(request)
+            try:
+                answer = await handle(request)
+            except StoreUnavailable as error:
+                self._outage.note(error)
+                raise
             return answer if isinstance(answer, Response) else _json(answer)
 
         return Route(path, endpoint, methods=[method])
@@ -148,8 +164,7 @@ async def _problem(_: HTTPConnection, error: Exception) -> Response:
     else:
         status, detail, headers = _STATUSES.get(type(error), 503), str(error), {}
         if status == 503:  # the store's address is for the log, not for whoever holds a token
-            _refusals.note(error)
-            detail, headers = "it is stopping, or cannot reach its store", {"Retry-After": "1"}
+            detail, headers = "it is stopping, or cannot use its store", {"Retry-After": "1"}
     problem = {"title": HTTPStatus(status).phrase, "status": status, "detail": detail}
     response = _json(problem, status, "application/problem+json")
     response.headers.update(headers)

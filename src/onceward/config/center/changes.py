@@ -33,10 +33,13 @@ def publish(db: Connection, config: str, order: Publish) -> Outcome:
 
 def roll_back(db: Connection, config: str, order: RollBack) -> Outcome:
     rollout = _lock_existing(db, config)
-    usual = rollout.stable_version if rollout.is_canary else history.last_good(db, rollout)
-    if not (source := order.to or usual):
-        raise IllegalTransition(f"{config} has no earlier version to go back to")
-    return _set(db, rollout, order, history.load(db, config, source).files, copy_of=source)
+    good = history.last_good(db, config, other_than="" if rollout.is_canary else rollout.hash)
+    if not (source := order.to or (good and good[0])):
+        raise IllegalTransition(f"{config} has no earlier version that was good: name one")
+    earlier = history.load(db, config, source)
+    if rollout.is_canary and earlier.hash == rollout.hash:
+        raise IllegalTransition(f"the canary has the files of version {source}: promote it instead")
+    return _set(db, rollout, order, earlier.files, copy_of=source)
 
 
 def promote(db: Connection, config: str, order: Promote) -> Outcome:
@@ -46,8 +49,7 @@ def promote(db: Connection, config: str, order: Promote) -> Outcome:
         if not order.force:
             _require_passed(db, rollout, "promote it with --force")
         rollouts.save(db, rollout.released())
-        this = (VERSIONS.c.config == config) & (VERSIONS.c.version == rollout.version)
-        db.execute(VERSIONS.update().where(this), {"released": True})
+        history.mark(db, config, rollout.version, released=True)
         by = f" by {_line(order.author)}" if order.author else ""
         message = f"version {rollout.version} was promoted{by}"
         events.note(db, config, "promoted", rollout.stamp, message, version=rollout.version)
@@ -85,13 +87,17 @@ def _set(
         _check_expected(rollout, order.expect)
     is_new = hash_ != rollout.hash
     if is_new:
+        history.judge(db, rollout)
         rollout = rollout.changed(version=rollout.version + 1, hash=hash_, canaries=frozenset())
+        if percent and (good := history.last_good(db, config)):
+            rollout = rollout.changed(stable_version=good[0], stable_hash=good[1])
         rollout = _with_canaries(db, rollout, percent) if percent else rollout.released()
         contents.save(db, config, files)
         entry = {"config": config, "version": rollout.version, "hash": hash_, "copy_of": copy_of}
         entry |= {"files": len(files), "size": sum(map(len, files.values()))}
         entry |= {"author": _line(order.author), "message": _line(order.message)}
-        db.execute(VERSIONS.insert(), entry | {"published_at": now(db), "released": not percent})
+        entry |= {"published_at": now(db), "released": not percent, "rejected": False}
+        db.execute(VERSIONS.insert(), entry)
     elif rollout.is_canary and percent and percent > rollout.percent:
         _require_passed(db, rollout, "publish it again with the same share")
         rollout = _with_canaries(db, rollout, percent)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, exc, select
 
 from onceward.errors import ConfigurationError
 from onceward.flow import arun
@@ -54,4 +54,13 @@ class Database:
         return await self._call(in_turn, Use.TRANSACTIONS, timeout)
 
     async def _call(self, work: Callable[[Connection], T], use: Use, timeout: float) -> T:
-        return await arun(self.store.call(work, use, timeout=timeout, revision=schema.CONFIGS))
+        def wary(db: Connection) -> T:
+            try:
+                return work(db)
+            except exc.DBAPIError as error:
+                # After a failover or a restore, this connection may lead to the wrong place.
+                if not dialects.fault_of(error):
+                    db.invalidate()
+                raise
+
+        return await arun(self.store.call(wary, use, timeout=timeout, revision=schema.CONFIGS))

@@ -1,5 +1,6 @@
 """What operators ask of a replica, through the API or the page."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable
 from typing import Any
@@ -18,14 +19,15 @@ _HALT_CHECK = 2.0
 class Desk:
     def __init__(self, hub: Hub) -> None:
         self._hub, self._database = hub, hub.database
+        self._diffing = asyncio.Lock()
 
     async def status(self, name: str) -> Status:
         await self._hub.roster.save()
-        found = await self._database.read(status.read, name)
+        found = await self._database.read(status.read, name, self._hub.is_newly_back)
         if not status.has_unnoted_halt(found):
             return found
         await self._database.write(status.note_halt, found)
-        return await self._database.read(status.read, name)
+        return await self._database.read(status.read, name, self._hub.is_newly_back)
 
     async def summaries(self) -> list[Summary]:
         await self._hub.roster.save()
@@ -36,8 +38,9 @@ class Desk:
 
     async def diff(self, asked: Pair) -> Diff:
         pair = asked.name, asked.old, asked.new
-        old, new = await self._database.read(history.load_pair, *pair, timeout=SLOW)
-        return await jobs.off_loop(diffs.between, asked.name, old, new)
+        async with self._diffing:  # one at a time, for the memory that a large one takes
+            old, new = await self._database.read(history.load_pair, *pair, timeout=SLOW)
+            return await jobs.off_loop(diffs.between, asked.name, old, new)
 
     async def change(
         self, change: Callable[..., Any], name: str, order: Any, key: str | None, request: str

@@ -6,43 +6,62 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from onceward.config import patches
 from onceward.config.answers import Diff, FileDiff
 from onceward.config.bundle import Config
 
+_CONTEXT = 3
+_MOST_LINES = 400_000
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 # difflib is cubic at worst, so it gets only the short stretches between lines that are unique.
 _LONGEST_STRETCH = 100
 
 
 def between(name: str, old: Config, new: Config) -> Diff:
-    files = [
-        FileDiff(
-            path,
-            "added" if before is None else "deleted" if after is None else "changed",
-            _hunks(before or b"", after or b""),
-        )
-        for path in sorted({*old.files, *new.files})
-        if (before := old.files.get(path)) != (after := new.files.get(path))
-    ]
+    files, room = [], _MOST_LINES
+    for path in sorted({*old.files, *new.files}):
+        if (before := old.files.get(path)) == (after := new.files.get(path)):
+            continue
+        change = "added" if before is None else "deleted" if after is None else "changed"
+        before, after = before or b"", after or b""
+        if b"\0" in before or b"\0" in after:
+            files.append(FileDiff(path, change, [], "binary"))
+            continue
+        skipped, before, after = _without_shared_ends(before, after)
+        if (size := before.count(b"\n") + after.count(b"\n")) > room:
+            files.append(FileDiff(path, change, [], "too large"))
+            continue
+        room -= size
+        files.append(FileDiff(path, change, _hunks(before, after, skipped)))
     return Diff(name, old.version, new.version, files)
 
 
-def _hunks(before: bytes, after: bytes) -> list[str] | None:
-    if b"\0" in before or b"\0" in after:
-        return None
+def _without_shared_ends(old: bytes, new: bytes) -> tuple[int, bytes, bytes]:
+    """But for the lines of context. Also returns how many lines are cut from the top."""
+    start = patches.shared(old, 0, new, 0, len(new))
+    tail = patches.shared(old[::-1], 0, new[::-1], 0, min(len(old), len(new)) - start)
+    end = len(old) - tail
+    for _ in range(_CONTEXT + 1):
+        start = max(old.rfind(b"\n", 0, start), 0)
+        end = old.find(b"\n", end) + 1 or len(old)
+    start += start > 0
+    return old.count(b"\n", 0, start), old[start:end], new[start : end + len(new) - len(old)]
+
+
+def _hunks(before: bytes, after: bytes, skipped: int) -> list[str]:
     old, new = (_LINE.findall(data.decode(errors="backslashreplace")) for data in (before, after))
     lines = []
-    for group in _Patience(old, new).get_grouped_opcodes():
-        (_, old_start, _, new_start, _), (_, _, old_end, _, new_end) = group[0], group[-1]
-        lines.append(f"@@ -{_span(old_start, old_end)} +{_span(new_start, new_end)} @@")
+    for group in _Patience(old, new).get_grouped_opcodes(_CONTEXT):
+        (_, a, _, b, _), (_, _, a_end, _, b_end) = group[0], group[-1]
+        lines.append(f"@@ -{_span(skipped + a, a_end - a)} +{_span(skipped + b, b_end - b)} @@")
         for kind, a, a_end, b, b_end in group:
             lines += _marked(" " if kind == "equal" else "-", old[a:a_end])
             lines += _marked("+", [] if kind == "equal" else new[b:b_end])
     return lines
 
 
-def _span(start: int, end: int) -> str:
-    return f"{start + (end > start)},{end - start}"
+def _span(start: int, count: int) -> str:
+    return f"{start + (count > 0)},{count}"
 
 
 def _marked(mark: str, lines: Sequence[str]) -> Iterator[str]:

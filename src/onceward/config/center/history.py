@@ -1,11 +1,11 @@
 """Reading a config's versions."""
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from onceward.config.answers import Entry
 from onceward.config.bundle import Config
 from onceward.config.center import contents, events, rollouts, status
-from onceward.config.center.tables import VERSIONS
+from onceward.config.center.tables import NODES, VERSIONS
 from onceward.errors import NotFound
 
 _version = VERSIONS.c.version
@@ -18,8 +18,16 @@ def read(db: Connection, config: str, limit: int, before: int | None = None) -> 
         raise status.unknown(config)
     return [
         Entry(
-            *(row.version, row.hash, events.iso(row.published_at), row.files, row.size),
-            *(row.author, row.message, row.copy_of or None, row.released),
+            version=row.version,
+            hash=row.hash,
+            published_at=events.iso(row.published_at),
+            files=row.files,
+            size=row.size,
+            author=row.author,
+            message=row.message,
+            copy_of=row.copy_of or None,
+            released=row.released,
+            rejected=row.rejected,
         )
         for row in rows
     ]
@@ -50,13 +58,24 @@ def load_pair(
     return load(db, config, old) if old else Config(0, "", {}), after
 
 
-def last_good(db: Connection, rollout: rollouts.Rollout) -> int | None:
-    """The newest version with other content that went to every node."""
-    version: int | None = db.scalar(
-        select(_version)
-        .where(VERSIONS.c.config == rollout.config, VERSIONS.c.released)
-        .where(VERSIONS.c.hash != rollout.hash)
-        .order_by(_version.desc())
-        .limit(1)
-    )
-    return version
+def mark(db: Connection, config: str, version: int, **fate: bool) -> None:
+    db.execute(VERSIONS.update().where(VERSIONS.c.config == config, _version == version), fate)
+
+
+def judge(db: Connection, rollout: rollouts.Rollout) -> None:
+    """Before the newest version is replaced, note whether more nodes rejected than applied it."""
+    if rollout.version and not rollout.is_canary:
+        ours = select(func.count()).where(NODES.c.config == rollout.config)
+        applied = db.execute(ours.where(NODES.c.ack_version == rollout.version)).scalar_one()
+        against = ours.where(NODES.c.rejected.startswith(f"{rollout.version}."))
+        mark(
+            db, rollout.config, rollout.version, rejected=db.execute(against).scalar_one() > applied
+        )
+
+
+def last_good(db: Connection, config: str, other_than: str = "") -> tuple[int, str] | None:
+    """The newest version that went to every node, and that most did not reject."""
+    good = select(_version, VERSIONS.c.hash).where(VERSIONS.c.released, ~VERSIONS.c.rejected)
+    good = good.where(VERSIONS.c.config == config, VERSIONS.c.hash != other_than)
+    row = db.execute(good.order_by(_version.desc()).limit(1)).first()
+    return (row.version, row.hash) if row else None

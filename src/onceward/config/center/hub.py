@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 
@@ -23,6 +24,8 @@ _TICK = 0.2
 _IDLE = 120.0
 # Cut off from the store for this long, a replica lets its nodes go, to find one that is not.
 _LONGEST_CUTOFF = 15.0
+# Longer than an agent's longest pause between two tries.
+_TIME_TO_RETURN = 12.0
 _LAST_SAVE = 1.5
 
 
@@ -46,13 +49,21 @@ class Hub:
         self.feeds: dict[str, Feed] = {}
         self._reading = asyncio.Lock()
         self._next_reading: asyncio.Task[None] | None = None
-        self._failing_since: float | None = None
+        self._failing_since: dict[str, float] = {}
+        self._back_at = time.monotonic()
+
+    @property
+    def is_serving(self) -> bool:
+        failing_since = min(self._failing_since.values(), default=math.inf)
+        return not self.is_stopping and time.monotonic() < failing_since + _LONGEST_CUTOFF
+
+    @property
+    def is_newly_back(self) -> bool:
+        return time.monotonic() < self._back_at + _TIME_TO_RETURN
 
     def require_service(self) -> None:
-        if self.is_stopping:
-            raise StoreUnavailable("the center is stopping")
-        if self._failing_since and time.monotonic() > self._failing_since + _LONGEST_CUTOFF:
-            raise StoreUnavailable("the center cannot reach its store")
+        if not self.is_serving:
+            raise StoreUnavailable("the center is stopping, or cannot use its store")
 
     async def feed(self, name: str) -> Feed:
         self.require_service()
@@ -61,6 +72,8 @@ class Hub:
         feed.used_at = time.monotonic()
         if not feed.is_read:
             await self.refresh()
+        if not feed.is_read:
+            raise StoreUnavailable(f"the stored row of {name} is damaged")
         return feed
 
     async def refresh(self) -> None:
@@ -70,8 +83,8 @@ class Hub:
 
     async def run(self) -> None:
         await asyncio.gather(
-            repeat("Reading configs", _TICK, self._follow),
-            repeat("Saving ACKs", _TICK, self.roster.save),
+            self._depend_on("Reading configs", self._follow),
+            self._depend_on("Saving ACKs", self.roster.save),
         )
 
     def stop(self) -> None:
@@ -84,6 +97,22 @@ class Hub:
         except (TimeoutError, OncewardError):
             logger.warning("The last ACKs were not stored: their nodes will send them again")
 
+    async def _depend_on(self, what: str, work: Callable[[], Awaitable[None]]) -> None:
+        async def watched() -> None:
+            began = time.monotonic()
+            try:
+                await work()
+            except OncewardError:
+                self._failing_since.setdefault(what, began)
+                if not self.is_serving:
+                    self._hang_up()
+                raise
+            if not self.is_serving:
+                self._back_at = time.monotonic()
+            self._failing_since.pop(what, None)
+
+        await repeat(what, _TICK, watched)
+
     async def _follow(self) -> None:
         began = time.monotonic()
         for name, feed in list(self.feeds.items()):
@@ -91,13 +120,7 @@ class Hub:
                 feed.used_at = began
             elif began > feed.used_at + _IDLE:
                 del self.feeds[name]
-        try:
-            await self.refresh()
-        except OncewardError:
-            self._failing_since = self._failing_since or began
-            if time.monotonic() > self._failing_since + _LONGEST_CUTOFF:
-                self._hang_up()
-            raise
+        await self.refresh()
 
     async def _read(self) -> None:
         async with self._reading:
@@ -105,12 +128,14 @@ class Hub:
             feeds = dict(self.feeds)
             seen = {name: feed.rollout.stamp for name, feed in feeds.items()}
             clock, changed = await self.database.read(_news, seen)
-            self._failing_since = None
             self.roster.set_clock(*clock)
-            for rollout in changed:
-                feeds[rollout.config].take(rollout)
-            for feed in feeds.values():
+            for name, feed in feeds.items():
+                if isinstance(news := changed.get(name), OncewardError):
+                    feed.outage.note(news)
+                    continue
                 feed.is_read = True
+                if news:
+                    feed.take(news)
 
     def _hang_up(self) -> None:
         for feed in self.feeds.values():
@@ -118,8 +143,15 @@ class Hub:
                 listener.hang_up()
 
 
-def _news(db: Connection, seen: dict[str, str]) -> tuple[tuple[float, float, float], list[Rollout]]:
+def _news(
+    db: Connection, seen: dict[str, str]
+) -> tuple[tuple[float, float, float], dict[str, Rollout | OncewardError]]:
     asked_at = time.monotonic()
-    clock = now(db), asked_at, time.monotonic()
-    stamps = rollouts.stamps(db) if seen else {}
-    return clock, [rollouts.read(db, name) for name in seen if stamps.get(name, "") != seen[name]]
+    clock, stamps = (now(db), asked_at, time.monotonic()), rollouts.stamps(db)
+    changed: dict[str, Rollout | OncewardError] = {}
+    for name in (name for name in seen if stamps.get(name, "") != seen[name]):
+        try:
+            changed[name] = rollouts.read(db, name)
+        except StoreUnavailable as damage:  # which must not stop the other configs
+            changed[name] = damage
+    return clock, changed

@@ -11,7 +11,8 @@ from starlette.responses import Response, StreamingResponse
 
 from onceward.config import bundle, wire
 from onceward.config.center import queries
-from onceward.config.center.feed import Feed, Parcel
+from onceward.config.center.edition import Parcel
+from onceward.config.center.feed import Feed
 from onceward.config.center.hub import Hub
 from onceward.config.wire import Report
 from onceward.errors import NotFound
@@ -25,6 +26,7 @@ class _Poll(queries.Caller):
     since_version: wire.Version = 0
     wait: Annotated[float, Meta(ge=0, le=wire.LONGEST_HEARTBEAT)] = 0.0
     ack: bool = True
+    notice: bool = False
 
 
 class _Waiter(Struct, eq=False):
@@ -47,7 +49,7 @@ async def answer(hub: Hub, request: Request) -> Response:
     stamp, is_a_report = hub.roster.stamp(), poll.ack and "hash" in request.query_params
     if node and is_a_report:
         online_for = poll.wait + wire.silence_limit(poll.heartbeat)
-        hub.roster.note(feed.name, node, report, "pull", stamp, online_for)
+        hub.roster.note(feed.name, node, report.checked(), "pull", stamp, online_for)
     if not poll.wait:
         await hub.refresh()  # so that it sees what another replica has just published
 
@@ -61,6 +63,8 @@ async def answer(hub: Hub, request: Request) -> Response:
         if leaving.done() and node and is_a_report:
             hub.roster.note(feed.name, node, report, "pull", stamp, 0)
         leaving.cancel()
+    if parcel and poll.notice and len(parcel.body) > wire.LARGEST_PUSH:
+        return Response(parcel.notice, headers=_PRIVATE, media_type="application/json")
     if parcel:
         return _response(parcel, request)
     if not feed.rollout.due(node).version:

@@ -84,7 +84,7 @@ class _Peer:
             if pushes.newest.get(self._key) is self:
                 del pushes.newest[self._key]
                 # If it is we who leave, the node is on its way back, and `--wait` must wait for it.
-                if not pushes.hub.is_stopping:
+                if pushes.hub.is_serving:
                     self._note(online_for=0)
 
     def hang_up(self) -> None:
@@ -101,7 +101,7 @@ class _Peer:
 
     async def _hear(self, text: str | bytes) -> bool:
         try:
-            report = wire.read_report(text)
+            report = wire.read_report(text).checked()
         except wire.MALFORMED as error:
             reason = f"not a report: {error}".encode("ascii", "replace")[:120].decode()
             await self._send({"type": "websocket.close", "code": 1008, "reason": reason})
@@ -111,6 +111,8 @@ class _Peer:
         is_news = not earlier or _standing(earlier) != _standing(report)
         if is_news:
             self._pushes_made = 0
+        elif earlier and earlier.applying != report.applying:
+            is_news = True
         if not earlier or self._key not in newest:
             newest[self._key], is_news = self, True
         if newest[self._key] is self:

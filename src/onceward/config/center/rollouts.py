@@ -11,6 +11,7 @@ import msgspec
 from sqlalchemy import Connection, Row, select
 
 from onceward.config.center.tables import CONFIGS
+from onceward.errors import StoreUnavailable
 from onceward.keys.identity import digest
 from onceward.keys.records import new_token
 from onceward.versions import insert_once
@@ -57,11 +58,6 @@ class Rollout(msgspec.Struct, frozen=True, dict=True):
         )
 
 
-def version_in(offer_id: str) -> int | None:
-    number = offer_id.partition(".")[0]
-    return int(number) if number.isdigit() else None
-
-
 def choose_canaries(config: str, nodes: Collection[str], percent: float) -> frozenset[str]:
     """The same nodes each time, so that a fix goes to those that the fault went to."""
     count = math.ceil(Fraction(str(percent)) * len(nodes) / 100)
@@ -90,7 +86,12 @@ def stamps(db: Connection) -> dict[str, str]:
 
 
 def _of(row: Row[Any]) -> Rollout:
-    return msgspec.structs.replace(Rollout(*row), canaries=frozenset(json.loads(row.canaries)))
+    fields: dict[str, Any] = row._asdict()
+    try:
+        fields["canaries"] = frozenset(json.loads(row.canaries))
+    except (ValueError, TypeError):
+        raise StoreUnavailable(f"the stored row of {row.config} is damaged") from None
+    return Rollout(**fields)
 
 
 def _row(rollout: Rollout) -> dict[str, Any]:

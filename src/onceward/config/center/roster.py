@@ -73,6 +73,7 @@ def _row(key: tuple[str, str], word: _Word) -> dict[str, Any]:
         "ack_version": report.version,
         "ack_hash": report.hash,
         "rejected": report.rejected,
+        "applying": report.applying,
         "reason": report.reason and readable(report.reason.encode()),
         "trouble": report.trouble and readable(report.trouble.encode()),
         "mode": mode,

@@ -1,6 +1,8 @@
 """Which nodes really run a config."""
 
 from collections import Counter
+from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import Connection, select
@@ -12,18 +14,23 @@ from onceward.config.center.rollouts import Rollout
 from onceward.config.center.tables import CONFIGS, NODES
 from onceward.errors import NotFound
 
+_REPORTS = select(
+    *NODES.c["node", "ack_version", "ack_hash", "rejected", "applying", "reason", "trouble"],
+    *NODES.c["mode", "online_until", "heard_at"],
+)
+
 
 def unknown(config: str) -> NotFound:
     return NotFound(f"there is no config named {config}")
 
 
-def read(db: Connection, config: str) -> Status:
+def read(db: Connection, config: str, is_newly_back: bool = False) -> Status:
     # The nodes first: against an older rollout, a node would be current that is not.
-    rows = db.execute(select(NODES).where(NODES.c.config == config)).all()
+    rows = db.execute(_REPORTS.where(NODES.c.config == config)).all()
     rollout, at = rollouts.read(db, config), now(db)
     if not rows and not rollout.version:
         raise unknown(config)
-    nodes = [_node(rollout, at, *row[1:]) for row in sorted(rows, key=lambda row: row[1])]
+    nodes = [_node(rollout, at, row) for row in sorted(rows, key=itemgetter(0))]
     states = Counter(node.state for node in nodes)
     return Status(
         name=config,
@@ -33,6 +40,8 @@ def read(db: Connection, config: str) -> Status:
         attempt=rollout.attempt,
         canary=_canary(rollout, nodes) if rollout.is_canary else None,
         counts={state: states[state] for state in STATES},
+        # A node that has hung up, or that a center saw fall silent, has the time 0.
+        returning=sum(0 < row.online_until <= at for row in rows) if is_newly_back else 0,
         nodes=nodes,
         events=events.read(db, config),
     )
@@ -62,52 +71,38 @@ def has_unnoted_halt(status: Status) -> bool:
     return is_halted and not any(this <= event.items() for event in status.events)
 
 
-def _node(
-    rollout: Rollout,
-    at: float,
-    node: str,
-    version: int,
-    hash_: str,
-    rejected: str,
-    reason: str,
-    trouble: str,
-    mode: str,
-    online_until: float,
-    heard_at: float,
-) -> Node:
-    due = rollout.due(node)
-    is_current = due.version > 0 and (version, hash_) == (due.version, due.hash)
-    has_rejected = rejected == due.id and not is_current
-    why = (reason or "no reason was given") if has_rejected else None
-    if online_until <= at:
-        state = "offline"
-    elif has_rejected:
-        state = "rejected"
-    else:
-        state = "applied" if is_current and not trouble else "pending"
+def _node(rollout: Rollout, at: float, row: Sequence[Any]) -> Node:
+    node, version, hash_, rejected, applying, reason, trouble, mode, online_until, heard_at = row
+    due, is_online, word, why = rollout.due(node), online_until > at, "none", None
+    if due.version and version == due.version and hash_ == due.hash:
+        word = "applied"
+    elif applying == due.id:
+        word, why = "applying", None if is_online else "it went silent while applying"
+    elif rejected == due.id:
+        word, why = "rejected", reason or "no reason was given"
+    is_settled = word == "rejected" or (word == "applied" and not trouble)
     return Node(
         node=node,
-        state=state,
+        state="offline" if not is_online else word if is_settled else "pending",
+        last_word=word,
         ack_version=version,
         due_version=due.version,
         canary=node in rollout.canaries,
-        error="; ".join(filter(None, (why, trouble))) or None,
+        error=f"{why}; {trouble}" if why and trouble else why or trouble or None,
         mode=mode,
         seen_at=heard_at,
     )
 
 
 def _canary(rollout: Rollout, nodes: list[Node]) -> Canary:
-    canaries = [node for node in nodes if node.canary]
-    for state, node_state, verb in (
-        ("halted", "rejected", "rejected it"),
-        ("halted", "offline", "went silent"),
-        ("running", "pending", "did not answer yet"),
+    ours, count = [node for node in nodes if node.canary], len(rollout.canaries)
+    for state, names, what in (
+        ("halted", [node.node for node in ours if node.last_word == "rejected"], "rejected it"),
+        ("halted", [node.node for node in ours if node.state == "offline"], "went silent"),
+        ("halted", sorted(rollout.canaries - {node.node for node in ours}), "left the status"),
+        ("running", [node.node for node in ours if node.state == "pending"], "did not answer yet"),
     ):
-        if names := [node.node for node in canaries if node.state == node_state]:
+        if names:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            reason = f"{', '.join(names[:3])}{more} {verb}"
-            return Canary(rollout.percent, len(canaries), state, reason)
-    if not canaries:
-        return Canary(rollout.percent, 0, "halted", "its nodes were forgotten")
-    return Canary(rollout.percent, len(canaries), "passed", None)
+            return Canary(rollout.percent, count, state, f"{', '.join(names[:3])}{more} {what}")
+    return Canary(rollout.percent, count, "passed", None)

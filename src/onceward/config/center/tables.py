@@ -42,6 +42,7 @@ VERSIONS = _table(
     message=String,
     copy_of=BigInteger,
     released=Boolean,
+    rejected=Boolean,
 )
 BLOBS = _table("onceward_config_blobs", {"hash": String, "part": BigInteger}, data=BLOB)
 NODES = _table(
@@ -50,6 +51,7 @@ NODES = _table(
     ack_version=BigInteger,
     ack_hash=String,
     rejected=String,
+    applying=String,
     reason=String,
     trouble=String,
     mode=String,

@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 
 from onceward.config import wire
 from onceward.config.node.installer import Installer
-from onceward.config.node.links import Route, hold_line
-from onceward.config.wire import Report, Update
+from onceward.config.node.links import Route, fetch, hold_line
+from onceward.config.wire import Fetch, Report, Update
 from onceward.errors import InvalidConfig, OncewardError
 from onceward.retry.outages import Outage
 from onceward.retry.schedule import Schedule
@@ -30,7 +29,7 @@ class Follower:
         self._route, self._installer = route, installer
         self._stop: Future[None] = Future()
         self._work: asyncio.Task[None] | None = None
-        self._wants_all = False
+        self._applying, self._wants_all = "", False
         self._words = 0
         self._outage = Outage(f"The agent of {route.name}")
         self._failures, self._failing_since = 0, 0.0
@@ -68,10 +67,6 @@ class Follower:
             logger.error("The agent of %s has ended", self._route.name, exc_info=fault)
             raise fault
 
-    @property
-    def is_busy(self) -> bool:
-        return self._work is not None
-
     def report(self) -> Report:
         installer = self._installer
         return Report(
@@ -80,7 +75,7 @@ class Follower:
             rejected=installer.rejected,
             reason=installer.reason[:1000],
             trouble=installer.trouble[:1000],
-            applying=self.is_busy,
+            applying=self._applying,
             full=self._wants_all,
         )
 
@@ -91,12 +86,11 @@ class Follower:
         if self._words == 2 and self.report() == Report():
             logger.info("The center has no version of %s for this node yet", self._route.name)
 
-    def take(self, get: Update | Callable[[], Awaitable[Update | None]]) -> None:
+    def take(self, offered: Update | Fetch) -> None:
         """While it is busy, it drops an update: its next report brings it the newest."""
-        if self._work or self._stop.done():
-            self.news.set()
-        else:
-            self._work = asyncio.create_task(self._apply(get))
+        if not (self._work or self._stop.done()):
+            self._applying, self._work = offered.offer, asyncio.create_task(self._apply(offered))
+        self.news.set()  # so that the center knows what it was at, should that be its last word
 
     async def _live(self) -> None:
         await self._installer.open()
@@ -119,16 +113,18 @@ class Follower:
             patience, pauses = _EARLY_TRIES if is_early else _LATE_TRIES
             await asyncio.sleep(pauses.pause_after(self._failures))
 
-    async def _apply(self, get: Update | Callable[[], Awaitable[Update | None]]) -> None:
+    async def _apply(self, offered: Update | Fetch) -> None:
         try:
-            if update := get if isinstance(get, Update) else await get():
+            update = offered if isinstance(offered, Update) else await fetch(self._route, self)
+            if update:
+                self._applying = update.offer
                 await self._install(update)
         except Exception as error:  # the center sends it again
             logger.warning(
                 "Fetching %s failed: %s", self._route.name, self._route.access.describe(error)
             )
         finally:
-            self._work = None
+            self._applying, self._work = "", None
             self.news.set()
 
     async def _install(self, update: Update) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
@@ -15,7 +14,7 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 
 from onceward.config import bundle, wire
 from onceward.config.access import Access
-from onceward.config.wire import Report, Update
+from onceward.config.wire import Fetch, Report, Update
 from onceward.errors import ConfigurationError, NotFound, OncewardError
 
 # At DEBUG, websockets logs headers and frames: the token and the files.
@@ -49,14 +48,11 @@ class Route:
 class Node(Protocol):
     news: asyncio.Event
 
-    @property
-    def is_busy(self) -> bool: ...
-
     def report(self) -> Report: ...
 
     def hear_from_center(self) -> None: ...
 
-    def take(self, get: Update | Callable[[], Awaitable[Update | None]]) -> None: ...
+    def take(self, offered: Update | Fetch) -> None: ...
 
 
 async def hold_line(route: Route, node: Node, patience: float) -> NoReturn:
@@ -100,10 +96,8 @@ async def _push(route: Route, node: Node, patience: float) -> NoReturn:
                 message = wire.read_push(await socket.recv(decode=False))
                 deadline.reschedule(loop.time() + silence)
                 node.hear_from_center()
-                if isinstance(message, Update):
+                if not isinstance(message, wire.Heartbeat):
                     node.take(message)
-                elif isinstance(message, wire.Fetch):
-                    node.take(lambda: _fetch(route, node))
     finally:
         speaking.cancel()
         socket.transport.abort()  # a closing handshake would wait for a center that is gone
@@ -128,33 +122,39 @@ async def _speak(socket: ClientConnection, route: Route, node: Node) -> None:
             timer.cancel()
 
 
-async def _fetch(route: Route, node: Node) -> Update | None:
-    report = msgspec.structs.replace(node.report(), applying=False)
+async def fetch(route: Route, node: Node) -> Update | None:
+    report = msgspec.structs.replace(node.report(), applying="")
     async with _client(route.access) as client:
-        return await _ask(client, route, report, _DOWNLOAD_PATIENCE, ack=False)
+        answer = await _ask(client, route, report, _DOWNLOAD_PATIENCE, ack=False)
+    return answer if isinstance(answer, Update) else None
 
 
 async def _pull(route: Route, node: Node, patience: float) -> NoReturn:
     """One request at a time, so that reports arrive in their order."""
-    silence = wire.silence_limit(route.heartbeat)
     wait, timeout = 0.0, patience
+    before_update: Report | None = None
     async with _client(route.access) as client:
         while True:
             node.news.clear()
-            before, asked_at = node.report(), time.monotonic()
-            update = await _ask(client, route, before, timeout, wait=0 if node.is_busy else wait)
+            report, asked_at = node.report(), time.monotonic()
+            if before_update and not report.applying:
+                if report == before_update:  # asking again at once would bring the same again
+                    raise route.access.unreachable("its update could not be taken")
+                before_update = None
+            held_for = 0 if report.applying else wait
+            offered = await _ask(client, route, report, timeout, wait=held_for, notice=True)
             node.hear_from_center()
-            if update:
-                node.take(update)
-            if node.is_busy:
+            if offered:
+                before_update = report
+                node.take(offered)
+                await asyncio.sleep(0)  # an update that needs no waiting needs no report of its own
+            elif report.applying:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(route.heartbeat):
                         await node.news.wait()
-            elif not before.applying:  # a cache in between may answer a long poll at once
+            else:  # a cache in between may answer a long poll at once
                 await asyncio.sleep(asked_at + min(wait, 1) - time.monotonic())
-            if update and not node.is_busy and node.report() == before:
-                raise route.access.unreachable("it sent an update that does not fit")
-            wait, timeout = route.heartbeat, silence
+            wait, timeout = route.heartbeat, wire.silence_limit(route.heartbeat)
 
 
 def _client(access: Access) -> httpx.AsyncClient:
@@ -165,7 +165,7 @@ def _client(access: Access) -> httpx.AsyncClient:
 
 async def _ask(
     client: httpx.AsyncClient, route: Route, report: Report, timeout: float, **more: Any
-) -> Update | None:
+) -> Update | Fetch | None:
     access, said = route.access, msgspec.to_builtins(report) | {"hash": report.hash}
     query = route.query | {"since_version": said.pop("version", 0)} | said | more
     body = bytearray()
@@ -177,7 +177,7 @@ async def _ask(
                 if len(body) > wire.LARGEST_BODY:
                     raise access.unreachable("its answer is larger than any config")
         if response.status_code == 200:
-            return wire.read_update(body)
+            return wire.read_notice(body)
     except (httpx.HTTPError, OSError, *wire.MALFORMED) as error:
         raise access.unreachable(error) from None
     if response.status_code != 304:

@@ -83,7 +83,7 @@ def _yaml(text: str) -> None:
         line = min(found or 1, _last_line(text))
         since = f", in what begins at line {began}" if began and began < line else ""
         raise _Fault(line, f"it is not valid YAML{since}") from None
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError):
         unfit = yaml.reader.Reader.NON_PRINTABLE.search(text)
         line_of = unfit and text.count("\n", 0, unfit.start()) + 1
         raise _Fault(line_of, "YAML does not allow a character there") from None

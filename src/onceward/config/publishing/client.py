@@ -23,7 +23,8 @@ from onceward.http.client import RetryTransport
 T = TypeVar("T")
 
 _VERBS = {Publish: "publish", RollBack: "rollback", Promote: "promote"}
-_QUESTION = httpx.Timeout(15, connect=5)
+_LONGEST_SILENCE = 15
+_QUESTION = httpx.Timeout(_LONGEST_SILENCE, connect=5)
 _SLOW_QUESTION = httpx.Timeout(70, connect=5)
 
 
@@ -31,10 +32,10 @@ class Client:
     def __init__(self, access: Access) -> None:
         self._access = access
         transport = httpx.HTTPTransport(verify=access.trust, proxy=access.proxy)
-        self._http = httpx.Client(
-            transport=RetryTransport(transport, attempts=5, backoff="exponential", budget=None),
-            headers=access.headers,
-            trust_env=False,
+        retrying = RetryTransport(transport, attempts=5, backoff="exponential", budget=None)
+        self._http, self._one_try = (
+            httpx.Client(transport=its, headers=access.headers, trust_env=False)
+            for its in (retrying, transport)
         )
 
     def __enter__(self) -> Self:
@@ -44,6 +45,8 @@ class Client:
         self._http.close()
 
     def change(self, name: str, order: Publish | RollBack | Promote) -> Outcome:
+        if isinstance(order, Publish):
+            self._access.refuse_token_in(order.files)
         return self._ask(f"config/{_VERBS[type(order)]}", Outcome, order, name=name)
 
     def forget(self, name: str, order: Forget) -> list[str]:
@@ -54,6 +57,10 @@ class Client:
 
     def status(self, name: str) -> Status:
         return self._ask("config/status", Status, name=name)
+
+    def status_now(self, name: str, timeout: float) -> Status:
+        limit = httpx.Timeout(min(timeout, _LONGEST_SILENCE))
+        return self._ask("config/status", Status, timeout=limit, http=self._one_try, name=name)
 
     def history(self, name: str, limit: int) -> list[Entry]:
         return self._ask("config/history", list[Entry], name=name, limit=limit)
@@ -67,13 +74,14 @@ class Client:
         kind: type[T],
         order: object = None,
         timeout: httpx.Timeout = _QUESTION,
+        http: httpx.Client | None = None,
         **query: Any,
     ) -> T:
         if "name" in query:
             bundle.check_name("a config's name", query["name"])
         body = None if order is None else wire.encode(order)
         try:
-            response = self._http.request(
+            response = (http or self._http).request(
                 "POST" if body else "GET",
                 self._access.at(path),
                 params={name: value for name, value in query.items() if value is not None},

@@ -9,6 +9,7 @@ from onceward.config.publishing.client import Client
 from onceward.errors import CenterUnavailable
 
 _POLL = 0.1
+_SHORTEST_TRY = 3.0
 # As long as agents take to find a center that has just started.
 _TIME_TO_CONNECT = 5.0
 
@@ -30,11 +31,10 @@ class Progress:
     @property
     def failure(self) -> str | None:
         """What stands against success as things are now."""
-        status = self.status
-        if status.version != self.version:
-            return f"version {status.version} took its place"
-        if status.canary and status.canary.state == "halted":
-            return f"its canary halted, as {status.canary.reason}"
+        if self._dead_end:
+            return self._dead_end
+        if fallen := self._gone("applying") + self._gone("rejected"):
+            return f"{fallen} of its nodes went offline in applying it"
         if not self.online:
             return "no node is online"
         if behind := len(self.nodes("pending", "rejected")):
@@ -42,10 +42,23 @@ class Progress:
         return None
 
     def is_final(self, waited: float) -> bool:
-        status = self.status
-        if status.version != self.version or (status.canary and status.canary.state == "halted"):
+        if self._dead_end:
             return True
-        return not self.nodes("pending") and (self.online > 0 or waited >= _TIME_TO_CONNECT)
+        if self.nodes("pending") or self._gone("applying") or self.status.returning:
+            return False
+        return self.online > 0 or waited >= _TIME_TO_CONNECT
+
+    @property
+    def _dead_end(self) -> str | None:
+        status = self.status
+        if status.version != self.version:
+            return f"version {status.version} took its place"
+        if status.canary and status.canary.state == "halted":
+            return f"its canary halted, as {status.canary.reason}"
+        return None
+
+    def _gone(self, last_word: str) -> int:
+        return sum(node.last_word == last_word for node in self.nodes("offline"))
 
 
 def watch(
@@ -55,12 +68,12 @@ def watch(
     while True:
         asked = time.monotonic()
         try:
-            progress = Progress(client.status(name), version)
+            status = client.status_now(name, max(began + timeout - asked, _SHORTEST_TRY))
         except CenterUnavailable:
             if time.monotonic() - began >= timeout:
                 raise
         else:
-            show(progress)
+            show(progress := Progress(status, version))
             if (waited := time.monotonic() - began) >= timeout or progress.is_final(waited):
                 return progress
         # A long status must leave the center most of its time for the nodes.

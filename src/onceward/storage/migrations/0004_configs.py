@@ -46,6 +46,7 @@ def upgrade(op: Operations, schema: str | None) -> None:
         message=sa.Text,
         copy_of=number,
         released=sa.Boolean,
+        rejected=sa.Boolean,
     )
     create(
         "onceward_config_blobs",
@@ -58,6 +59,7 @@ def upgrade(op: Operations, schema: str | None) -> None:
         ack_version=number,
         ack_hash=digest,
         rejected=sa.String(120),
+        applying=sa.String(120),
         reason=sa.Text,
         trouble=sa.Text,
         mode=sa.String(8),

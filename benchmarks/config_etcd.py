@@ -10,7 +10,7 @@ from benchmarks.fleets import Fleet, Onceward, content, timed
 from benchmarks.harness import Samples, beside_target, print_table
 from tests.support.servers import Server, free_port, program
 
-NODES, ROUNDS = 1000, 15
+NODES, ROUNDS = 1000, 25
 
 
 class Etcd(Server):

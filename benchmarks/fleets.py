@@ -34,9 +34,10 @@ def _run(start_node, names, pipe, *where):
     done = Counter()
 
     def finished(data):
-        done[number := json.loads(data)["number"]] += 1
-        if done[number] == len(names):
-            pipe.send(number)
+        done[data] += 1
+        if done[data] == len(names):
+            gc.freeze()  # a real node does not have to walk thousands of other nodes' objects
+            pipe.send(json.loads(data)["number"])
 
     async def run():
         nodes = []
@@ -49,7 +50,7 @@ def _run(start_node, names, pipe, *where):
 
     allow_many_sockets()
     logging.disable()
-    gc.disable()  # a real node would not have to walk thousands of other nodes' objects
+    gc.set_threshold(20_000)
     uvloop.run(run())
 
 
@@ -93,7 +94,7 @@ class Onceward(contextlib.ExitStack):
         self.client.change("app", Publish(files={"routes.json": content(number)}))
         self._fleet.wait_for(number)
         deadline = time.monotonic() + PATIENCE
-        while self.client.status("app").counts["applied"] < self.count:
+        while self.client.brief_status("app", PATIENCE).counts["applied"] < self.count:
             assert time.monotonic() < deadline
 
 

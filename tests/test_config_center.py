@@ -182,7 +182,7 @@ def test_a_center_outlasts_its_store(bare_edge, new_store, relayed, kind):
     agent.wait()
     relay.go_down()
     node.exchange(version=1, hash=update["hash"], heartbeat=True)
-    with pytest.raises(Exception, match="close frame"):  # so that it finds another replica
+    with pytest.raises(Exception, match="going away"):  # so that it finds another replica
         node.hear()
     assert edge.http("GET", "/healthz").status_code == 503
     assert str(relay.port) not in edge.http("GET", "/config/status").text

@@ -301,8 +301,8 @@ def test_the_timeout_bounds_a_wait_on_a_hung_center(edge, monkeypatch):
         polls.append(1)
         return usual(self, *more)
 
-    node, polls, usual = edge.socket(), [], Client.status_now
-    monkeypatch.setattr(Client, "status_now", counted)
+    node, polls, usual = edge.socket(), [], Client.brief_status
+    monkeypatch.setattr(Client, "brief_status", counted)
     monkeypatch.setattr(waiting, "_SHORTEST_TRY", 0.2)
     node.exchange(heartbeat=True)
     threading.Thread(target=freeze).start()

@@ -114,7 +114,7 @@ def test_both_ends_notice_a_half_open_connection(edge, mode):
 def test_the_center_closes_a_socket_that_is_silent(edge):
     node = edge.socket(heartbeat=0.1)
     node.say()
-    with pytest.raises(Exception, match="close frame"):
+    with pytest.raises(Exception, match="going away"):
         node.hear()
     assert edge.nodes() == {"raw": ("offline", 0)}
 

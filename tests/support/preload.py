@@ -22,6 +22,5 @@ for name in (
     "onceward.cli",
     "onceward.config.center.server",
     "onceward.config.node.follower",
-    "uvicorn.protocols.websockets.websockets_sansio_impl",
 ):
     importlib.import_module(name)

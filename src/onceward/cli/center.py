@@ -62,7 +62,7 @@ def agent(
     from onceward.config.node.folder_installer import FolderInstaller
     from onceward.config.node.follower import Follower
     from onceward.config.node.hooks import Shell
-    from onceward.config.node.links import Route
+    from onceward.config.node.line import Route
     from onceward.config.node.permissions import Permissions
     from onceward.durations import seconds
 

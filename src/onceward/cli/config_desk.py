@@ -91,8 +91,6 @@ def _watch(asking: Client, outcome: Outcome, patience: float) -> waiting.Progres
         task = bar.add_task("", total=None)
 
         def show(progress: waiting.Progress) -> None:
-            bar.update(
-                task, total=progress.online or None, completed=len(progress.nodes("applied"))
-            )
+            bar.update(task, total=progress.online or None, completed=progress.applied)
 
         return waiting.watch(asking, outcome.name, outcome.version, patience, show)

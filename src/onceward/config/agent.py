@@ -14,7 +14,7 @@ from onceward.config.node.folder_installer import FolderInstaller
 from onceward.config.node.follower import Follower
 from onceward.config.node.hooks import USUAL_LIMIT
 from onceward.config.node.installer import Installer
-from onceward.config.node.links import Route
+from onceward.config.node.line import Route
 from onceward.config.node.permissions import Permissions
 from onceward.config.wire import USUAL_HEARTBEAT
 from onceward.durations import Duration, seconds

@@ -110,7 +110,10 @@ def result_of(update: Update, held: Files) -> Config:
         else:
             files[path] = change.data
         room -= len(files[path])
-    bundle.check(files)
+    if old and old.keys() == files.keys():  # whose paths have been checked
+        bundle.check_size(len(files), sum(map(len, files.values())))
+    else:
+        bundle.check(files)
     if bundle.hash_of(files) != update.hash:
         raise InvalidConfig("the files do not match their hash")
     return Config(update.version, update.hash, MappingProxyType(dict(sorted(files.items()))))

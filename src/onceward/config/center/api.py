@@ -14,7 +14,6 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
-from starlette.websockets import WebSocket
 
 from onceward.config import bundle, wire
 from onceward.config.access import STATUSES
@@ -22,8 +21,9 @@ from onceward.config.answers import Forget, Promote, Publish, RollBack
 from onceward.config.center import changes, polling, queries
 from onceward.config.center.desk import Desk
 from onceward.config.center.hub import Hub
+from onceward.config.center.node_socket import NodeSocket
 from onceward.config.center.page import Page
-from onceward.config.center.pushing import Pushes
+from onceward.config.center.pushing import Peer, Pushes
 from onceward.config.center.tokens import Role, Tokens
 from onceward.errors import InvalidConfig, InvalidKey, KeyReused, OncewardError, StoreUnavailable
 from onceward.retry.outages import Outage
@@ -66,27 +66,21 @@ class Api:
     async def run(self) -> None:
         await asyncio.gather(self._hub.run(), self._pushes.scan(), self._desk.watch_canaries())
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A socket goes past Starlette, whose layers would cost time and memory for each node."""
-        if scope["type"] == "http":
-            await self._answer(scope, receive, send)
-            return
-        socket = WebSocket(scope, receive, send)
+    async def admit_socket(
+        self, connection: HTTPConnection
+    ) -> Response | Callable[[NodeSocket], Peer]:
         try:
-            if scope["path"] != _SOCKET:
+            if connection.scope["path"] != _SOCKET:
                 raise HTTPException(404)
-            self._admit(socket, Role.NODE)
-            caller = queries.read(socket, queries.Caller)
+            self._admit(connection, Role.NODE)
+            caller = queries.read(connection, queries.Caller)
             node = bundle.check_name("a node's name", caller.node)
             feed = await self._hub.feed(caller.name)
         except (OncewardError, HTTPException) as error:
-            await socket.send_denial_response(await _problem(socket, error))
-            return
-        await socket.accept()
-        del socket
-        await self._pushes.serve(feed, node, caller.heartbeat, receive, send)
+            return await _problem(connection, error)
+        return functools.partial(Peer, self._pushes, feed, node, caller.heartbeat)
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await self._http(scope, receive, send)
         except asyncio.CancelledError:
@@ -130,7 +124,8 @@ class Api:
         return {"status": "ok"}
 
     async def _status(self, request: Request) -> object:
-        return await self._desk.status(queries.read(request, queries.Named).name)
+        asked = queries.read(request, queries.Survey)
+        return await self._desk.status(asked.name, is_brief=asked.brief)
 
     async def _history(self, request: Request) -> object:
         return await self._desk.history(queries.read(request, queries.Listing))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,13 +22,16 @@ class Desk:
         self._hub, self._database = hub, hub.database
         self._diffing = asyncio.Lock()
 
-    async def status(self, name: str) -> Status:
+    async def status(self, name: str, *, is_brief: bool = False) -> Status:
         await self._hub.roster.save()
-        found = await self._database.read(status.read, name, self._hub.is_newly_back)
+        read = functools.partial(
+            status.read, is_brief=is_brief, is_newly_back=self._hub.is_newly_back
+        )
+        found = await self._database.read(read, name)
         if not status.has_unnoted_halt(found):
             return found
         await self._database.write(status.note_halt, found)
-        return await self._database.read(status.read, name, self._hub.is_newly_back)
+        return await self._database.read(read, name)
 
     async def summaries(self) -> list[Summary]:
         await self._hub.roster.save()

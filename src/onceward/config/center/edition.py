@@ -10,6 +10,7 @@ from onceward.config.center import contents, events, history
 from onceward.config.center.database import SLOW, Database
 from onceward.config.center.rollouts import Offer, Rollout
 from onceward.config.center.shared import Shared
+from onceward.config.sockets import frame_of
 from onceward.config.wire import Report
 from onceward.storage import jobs
 
@@ -24,7 +25,7 @@ class Parcel:
         self.body = wire.encode(update)
         self.zipped = gzip.compress(self.body, 1)
         self.notice = wire.encode(wire.Fetch(update.version, update.offer))
-        self.push = (self.body if len(self.body) <= wire.LARGEST_PUSH else self.notice).decode()
+        self.frame = frame_of(self.body if len(self.body) <= wire.LARGEST_PUSH else self.notice)
 
 
 class Archive:
@@ -46,6 +47,7 @@ class Edition:
         self.rollout, self._archive, self._database = rollout, archive, archive.database
         self._hashes, self._restores = Shared[str | None](1000), Shared[None](1000)
         self._parcels = Shared[Parcel | None](_MOST_BYTES, _weight)
+        self._latest: tuple[object, Parcel | None] = None, None
 
     async def parcel_for(self, node: str | None, report: Report) -> Parcel | None:
         rollout, held = self.rollout, (report.version, report.hash)
@@ -58,7 +60,16 @@ class Edition:
             return None
         base = report.hash if is_ours and not report.full else ""
         changes = await self._parcels.get((due, base), self._pack, due, base)
-        return changes or await self._parcels.get((due, ""), self._pack, due, "")
+        parcel = changes or await self._parcels.get((due, ""), self._pack, due, "")
+        if report.version < due.version and (is_ours or not report.version):
+            self._latest = (due, *held, report.full), parcel
+        return parcel
+
+    def at_hand(self, node: str | None, report: Report) -> Parcel | None:
+        """Without a wait, for a node that is where the last one was, as most are."""
+        key, parcel = self._latest
+        is_same = key == (self.rollout.due(node), report.version, report.hash, report.full)
+        return parcel if is_same else None
 
     async def _is_in_history(self, report: Report) -> bool:
         look_up = self._database.read, history.hash_at, self.rollout.config, report.version

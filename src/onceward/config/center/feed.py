@@ -48,6 +48,9 @@ class Feed:
         holds = report.version == due.version and report.hash in (due.hash, "")
         return not (holds or report.applying or report.rejected == due.id)
 
+    def at_hand(self, node: str | None, report: Report) -> Parcel | None:
+        return self._edition.at_hand(node, report)
+
     async def parcel_for(self, node: str | None, report: Report) -> Parcel | None:
         is_fresh = False
         while self.is_behind(node, report):
@@ -59,6 +62,7 @@ class Feed:
                 continue
             parcel = await edition.parcel_for(node, report)
             if edition is self._edition:
+                self.outage.end()
                 return parcel
         return None
 

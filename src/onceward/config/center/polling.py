@@ -49,7 +49,7 @@ async def answer(hub: Hub, request: Request) -> Response:
     stamp, is_a_report = hub.roster.stamp(), poll.ack and "hash" in request.query_params
     if node and is_a_report:
         online_for = poll.wait + wire.silence_limit(poll.heartbeat)
-        hub.roster.note(feed.name, node, report.checked(), "pull", stamp, online_for)
+        hub.roster.note((feed.name, node), report.checked(), "pull", stamp, online_for)
     if not poll.wait:
         await hub.refresh()  # so that it sees what another replica has just published
 
@@ -61,7 +61,7 @@ async def answer(hub: Hub, request: Request) -> Response:
     finally:
         feed.listeners.discard(waiter)
         if leaving.done() and node and is_a_report:
-            hub.roster.note(feed.name, node, report, "pull", stamp, 0)
+            hub.roster.note((feed.name, node), report, "pull", stamp, 0)
         leaving.cancel()
     if parcel and poll.notice and len(parcel.body) > wire.LARGEST_PUSH:
         return Response(parcel.notice, headers=_PRIVATE, media_type="application/json")

@@ -28,6 +28,10 @@ class Caller(Named):
     )
 
 
+class Survey(Named):
+    brief: bool = False
+
+
 class Listing(Named):
     limit: Annotated[int, Meta(ge=1, le=10_000)] = 50
     before: wire.Version | None = None

@@ -1,11 +1,12 @@
 """What each node last said, on its way to the database in batches."""
 
 import asyncio
+import functools
 import math
 import time
-from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, case, literal_column
+from msgspec import Struct
+from sqlalchemy import Connection, Dialect, Insert, case, literal_column
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from onceward.config.center.database import Database, now
@@ -15,11 +16,12 @@ from onceward.keys.identity import readable
 from onceward.storage import dialects
 
 # A stored time that is this far ahead was written before the database's clock was set back.
-_CLOCK_STEP = 5.0
+_CLOCK_STEP = 5
+_COLUMNS = NODES.columns.keys()
 _ROWS_AT_ONCE = 2000
 
 
-class _Word(NamedTuple):
+class _Word(Struct, gc=False):
     report: Report
     mode: str
     online_until: float
@@ -45,12 +47,12 @@ class Roster:
         return self._last_stamp
 
     def note(
-        self, config: str, node: str, report: Report, mode: str, stamp: float, online_for: float
+        self, key: tuple[str, str], report: Report, mode: str, stamp: float, online_for: float
     ) -> None:
-        earlier = self._unsaved.get((config, node))
+        earlier = self._unsaved.get(key)
         if not earlier or earlier.stamp <= stamp:
             until = time.monotonic() + self._offset + online_for if online_for else 0.0
-            self._unsaved[config, node] = _Word(report, mode, until, stamp)
+            self._unsaved[key] = _Word(report, mode, until, stamp)
 
     async def save(self) -> None:
         """When this returns, all that was noted before it is stored."""
@@ -65,39 +67,42 @@ class Roster:
                         del self._unsaved[key]
 
 
-def _row(key: tuple[str, str], word: _Word) -> dict[str, Any]:
-    (config, node), (report, mode, until, stamp) = key, word
-    return {
-        "config": config,
-        "node": node,
-        "ack_version": report.version,
-        "ack_hash": report.hash,
-        "rejected": report.rejected,
-        "applying": report.applying,
-        "reason": report.reason and readable(report.reason.encode()),
-        "trouble": report.trouble and readable(report.trouble.encode()),
-        "mode": mode,
-        "online_until": until,
-        "heard_at": stamp,
-    }
+def _row(key: tuple[str, str], word: _Word) -> tuple[object, ...]:
+    """In the order of the table's columns."""
+    report = word.report
+    reason = report.reason and readable(report.reason.encode())
+    trouble = report.trouble and readable(report.trouble.encode())
+    held = report.version, report.hash, report.rejected, report.applying
+    return *key, *held, reason, trouble, word.mode, word.online_until, word.stamp
 
 
-def _write(db: Connection, rows: list[dict[str, Any]]) -> None:
-    family, heard_at = dialects.family(db.dialect), NODES.c.heard_at
+def _write(db: Connection, rows: list[tuple[object, ...]]) -> None:
+    """Straight to the driver, as SQLAlchemy's work on a row takes longer than SQLite's."""
+    horizon = int(now(db) // _CLOCK_STEP + 2) * _CLOCK_STEP
+    statement = _text_of(db.dialect, horizon)
+    named = (dict(zip(_COLUMNS, row, strict=True)) for row in rows)
+    db.exec_driver_sql(statement, rows if db.dialect.positional else list(named))
+
+
+@functools.lru_cache(maxsize=1)
+def _text_of(dialect: Dialect, horizon: int) -> str:
+    return str(_upsert(dialects.family(dialect), horizon).compile(dialect=dialect))
+
+
+def _upsert(family: str, horizon: int) -> Insert:
+    heard_at, changing = NODES.c.heard_at, [its for its in NODES.columns if not its.primary_key]
     # Not a parameter, which would keep PyMySQL from sending the rows as one statement.
-    is_from_the_future = heard_at > literal_column(f"{now(db) + _CLOCK_STEP:.0f}")
-    changing = [column for column in NODES.columns if not column.primary_key]
+    is_from_the_future = heard_at > literal_column(str(horizon))
     if family == "mysql":
         adding = mysql.insert(NODES)
         is_news = (adding.inserted.heard_at >= heard_at) | is_from_the_future
         # MySQL assigns in order, and heard_at is the last.
         changes = [(c.name, case((is_news, adding.inserted[c.name]), else_=c)) for c in changing]
-        db.execute(adding.on_duplicate_key_update(changes), rows)
-        return
+        return adding.on_duplicate_key_update(changes)
     insert = (postgresql if family == "postgresql" else sqlite).insert(NODES)
-    upsert = insert.on_conflict_do_update(
+    upsert: Insert = insert.on_conflict_do_update(
         index_elements=NODES.primary_key.columns,
         set_={column: insert.excluded[column.name] for column in changing},
         where=(insert.excluded.heard_at >= heard_at) | is_from_the_future,
     )
-    db.execute(upsert, rows)
+    return upsert

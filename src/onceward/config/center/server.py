@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import ipaddress
 import logging
@@ -15,10 +16,10 @@ from pathlib import Path
 import uvicorn
 
 from onceward import serving
-from onceward.config import wire
 from onceward.config.center.api import Api
 from onceward.config.center.database import SLOW, Database, now
 from onceward.config.center.hub import Hub
+from onceward.config.center.node_socket import NodeSocket
 from onceward.config.center.tokens import Tokens
 from onceward.errors import ConfigurationError
 from onceward.storage import urls
@@ -55,10 +56,7 @@ def serve(
     settings = serving.settings(
         api,
         _DRAIN,
-        ws="websockets-sansio",
-        ws_max_size=wire.LARGEST_PUSH,
-        ws_ping_interval=None,  # heartbeats carry the node's state, and pings would not
-        ws_per_message_deflate=False,  # which would compress each push once for each node
+        ws=functools.partial(NodeSocket, api.admit_socket),
         ssl_certfile=tls and tls[0],
         ssl_keyfile=tls and tls[1],
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select, true
 
 from onceward.config.answers import STATES, Canary, Node, Status, Summary
 from onceward.config.center import events, rollouts
@@ -18,20 +18,28 @@ _REPORTS = select(
     *NODES.c["node", "ack_version", "ack_hash", "rejected", "applying", "reason", "trouble"],
     *NODES.c["mode", "online_until", "heard_at"],
 )
+_COUNT = select(func.count())
 
 
 def unknown(config: str) -> NotFound:
     return NotFound(f"there is no config named {config}")
 
 
-def read(db: Connection, config: str, is_newly_back: bool = False) -> Status:
-    # The nodes first: against an older rollout, a node would be current that is not.
-    rows = db.execute(_REPORTS.where(NODES.c.config == config)).all()
-    rollout, at = rollouts.read(db, config), now(db)
+def read(
+    db: Connection, config: str, *, is_brief: bool = False, is_newly_back: bool = False
+) -> Status:
+    """A brief one only counts the nodes that have applied the newest version, outside a canary."""
+    rollout, at, ours = rollouts.read(db, config), now(db), NODES.c.config == config
+    is_brief = is_brief and rollout.version > 0 and not rollout.is_canary
+    holds = (NODES.c.ack_version == rollout.version) & (NODES.c.ack_hash == rollout.hash)
+    is_left_out = holds & (NODES.c.trouble == "") & (NODES.c.online_until > at)
+    rows = db.execute(_REPORTS.where(ours, ~is_left_out if is_brief else true())).all()
+    # Counted last: a node that acknowledges in between is then seen twice, and not missed.
+    unlisted = db.execute(_COUNT.where(ours, is_left_out)).scalar_one() if is_brief else 0
     if not rows and not rollout.version:
         raise unknown(config)
     nodes = [_node(rollout, at, row) for row in sorted(rows, key=itemgetter(0))]
-    states = Counter(node.state for node in nodes)
+    states = Counter(node.state for node in nodes) + Counter(applied=unlisted)
     return Status(
         name=config,
         version=rollout.version,
@@ -54,7 +62,7 @@ def online(db: Connection, config: str) -> list[str]:
 
 def of_all(db: Connection) -> list[Summary]:
     names = db.scalars(select(CONFIGS.c.config).union(select(NODES.c.config))).all()
-    statuses = (read(db, name) for name in sorted(names))
+    statuses = (read(db, name, is_brief=True) for name in sorted(names))
     return [Summary(its.name, its.version, its.canary, its.counts) for its in statuses]
 
 

@@ -68,12 +68,12 @@ class FolderInstaller(Installer):
             self.trouble = self.trouble or "its files were restored, and the reload is running"
         self._hold(folder.held)
 
-    async def keep(self, interval: float, news: asyncio.Event) -> None:
+    async def keep(self, interval: float, on_news: Callable[[], None]) -> None:
         while True:
             before = self.trouble, self.rejected
             await self.repair()
             if (self.trouble, self.rejected) != before:
-                news.set()
+                on_news()
             await asyncio.sleep(interval)
 
     async def repair(self) -> None:

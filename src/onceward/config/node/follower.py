@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from onceward.config import wire
+from onceward.config.node import pull, push
 from onceward.config.node.installer import Installer
-from onceward.config.node.links import Route, fetch, hold_line
+from onceward.config.node.line import Route
 from onceward.config.wire import Fetch, Report, Update
 from onceward.errors import InvalidConfig, OncewardError
 from onceward.retry.outages import Outage
@@ -34,7 +36,7 @@ class Follower:
         self._outage = Outage(f"The agent of {route.name}")
         self._failures, self._failing_since = 0, 0.0
         self._last_failure: str | None = "the center has not answered"
-        self.news = asyncio.Event()
+        self.on_news: Callable[[], None] = lambda: None
 
     def stop(self) -> None:
         """From any thread."""
@@ -90,22 +92,25 @@ class Follower:
         """While it is busy, it drops an update: its next report brings it the newest."""
         if not (self._work or self._stop.done()):
             self._applying, self._work = offered.offer, asyncio.create_task(self._apply(offered))
-        self.news.set()  # so that the center knows what it was at, should that be its last word
+        self.on_news()  # so that the center knows what it was at, should that be its last word
 
     async def _live(self) -> None:
         await self._installer.open()
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._installer.keep(self._route.heartbeat, self.news))
+            group.create_task(self._installer.keep(self._route.heartbeat, lambda: self.on_news()))
             await self._keep_connected()
 
     async def _keep_connected(self) -> None:
-        patience, pauses = _EARLY_TRIES
+        route, (patience, pauses) = self._route, _EARLY_TRIES
         while True:
             try:
-                await hold_line(self._route, self, patience)
-            except OncewardError as error:
-                self._last_failure = str(error)
-                self._outage.note(error)
+                await (pull if route.mode == "pull" else push).hold(route, self, patience)
+            except Exception as error:  # no answer, and no fault of a proxy, is a reason to give up
+                cause = (
+                    error if isinstance(error, OncewardError) else route.access.unreachable(error)
+                )
+                self._last_failure = str(cause)
+                self._outage.note(cause)
             if not self._failures:
                 self._failing_since = time.monotonic()
             self._failures += 1
@@ -115,7 +120,7 @@ class Follower:
 
     async def _apply(self, offered: Update | Fetch) -> None:
         try:
-            update = offered if isinstance(offered, Update) else await fetch(self._route, self)
+            update = offered if isinstance(offered, Update) else await pull.fetch(self._route, self)
             if update:
                 self._applying = update.offer
                 await self._install(update)
@@ -125,7 +130,7 @@ class Follower:
             )
         finally:
             self._applying, self._work = "", None
-            self.news.set()
+            self.on_news()
 
     async def _install(self, update: Update) -> None:
         installer, held = self._installer, self._installer.applied

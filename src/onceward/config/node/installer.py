@@ -27,8 +27,8 @@ class Installer:
     async def open(self) -> None:
         """Take up what an earlier run left."""
 
-    async def keep(self, interval: float, news: asyncio.Event) -> None:
-        """Look after the version in use, and set `news` when there is something to report."""
+    async def keep(self, interval: float, on_news: Callable[[], None]) -> None:
+        """Look after the version in use, and say when there is something to report."""
 
     def close(self) -> None:
         """Let another agent have what this one holds."""

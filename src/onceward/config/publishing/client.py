@@ -58,9 +58,12 @@ class Client:
     def status(self, name: str) -> Status:
         return self._ask("config/status", Status, name=name)
 
-    def status_now(self, name: str, timeout: float) -> Status:
+    def brief_status(self, name: str, timeout: float) -> Status:
+        """In one try. It may leave out nodes that have applied the newest version."""
         limit = httpx.Timeout(min(timeout, _LONGEST_SILENCE))
-        return self._ask("config/status", Status, timeout=limit, http=self._one_try, name=name)
+        return self._ask(
+            "config/status", Status, timeout=limit, http=self._one_try, name=name, brief=True
+        )
 
     def history(self, name: str, limit: int) -> list[Entry]:
         return self._ask("config/history", list[Entry], name=name, limit=limit)

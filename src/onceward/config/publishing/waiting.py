@@ -25,8 +25,13 @@ class Progress:
         return [node for node in due if node.state in states]
 
     @property
+    def applied(self) -> int:
+        unlisted = sum(self.status.counts.values()) - len(self.status.nodes)
+        return len(self.nodes("applied")) + unlisted * (self.status.version == self.version)
+
+    @property
     def online(self) -> int:
-        return len(self.nodes("applied", "pending", "rejected"))
+        return self.applied + len(self.nodes("pending", "rejected"))
 
     @property
     def failure(self) -> str | None:
@@ -68,7 +73,7 @@ def watch(
     while True:
         asked = time.monotonic()
         try:
-            status = client.status_now(name, max(began + timeout - asked, _SHORTEST_TRY))
+            status = client.brief_status(name, max(began + timeout - asked, _SHORTEST_TRY))
         except CenterUnavailable:
             if time.monotonic() - began >= timeout:
                 raise

@@ -10,6 +10,8 @@ import threading
 import time
 
 import pytest
+from websockets.client import ClientProtocol
+from websockets.uri import parse_uri
 
 from tests.support.edge import NODE, Meddler, files_in, lines
 from tests.support.relay import Relay
@@ -357,3 +359,41 @@ def test_a_killed_puller_is_offline_without_waiting_for_its_heartbeats(edge):
     edge.publish(V1, "--wait")
     agent.kill()
     edge.settle(n1=("offline", 1))
+
+
+def test_a_socket_takes_fragments_and_pings_and_refuses_what_is_too_large(edge):
+    node = edge.socket()
+    node.socket.send(['{"heart', 'beat": ', "true}"])
+    assert (node.hear(), node.socket.ping().wait(PATIENCE)) == ({"type": "heartbeat"}, True)
+    with pytest.raises(Exception, match="message too big"):
+        node.exchange(padding="x" * 70_000)
+
+
+def test_a_node_that_talks_and_never_reads_is_dropped(edge):
+    stuck = edge.stack.enter_context(socket.socket())
+    stuck.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    stuck.connect(("127.0.0.1", edge.center.port))
+    client = ClientProtocol(parse_uri("ws://center/config/push?name=app&node=n&heartbeat=100"))
+    (request := client.connect()).headers["Authorization"] = f"Bearer {NODE}"
+    client.send_request(request)
+    stuck.sendall(*client.data_to_send())
+    client.receive_data(stuck.recv(1000))
+    client.send_ping(b"x" * 125)
+    pings = b"".join(client.data_to_send()) * 1000
+    with pytest.raises(ConnectionError):
+        any(stuck.sendall(pings) for _ in range(300))
+
+
+def test_a_brief_status_counts_as_the_full_one_does(edge):
+    edge.publish(V1)
+    held = {"version": 1, "hash": edge.status()["hash"], "heartbeat": True}
+    reports = {"a": held, "b": held, "gone": held, "troubled": held | {"trouble": "x"}}
+    reports |= {"other": held | {"hash": "0" * 64, "applying": "1"}, "new": {}}
+    nodes = {name: edge.socket(name) for name in reports}
+    for name, node in nodes.items():
+        node.exchange(**reports[name])
+    nodes["gone"].socket.close()
+    edge.settle(gone=("offline", 1))
+    brief = edge.status(brief=True)
+    assert brief["counts"] == edge.status()["counts"]
+    assert [node["node"] for node in brief["nodes"]] == ["gone", "new", "other", "troubled"]

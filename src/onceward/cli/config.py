@@ -75,7 +75,7 @@ def rollback(
     name: Name,
     version: Annotated[
         int | None,
-        typer.Argument(help="[default: the last other one that all nodes were sent]", min=1),
+        typer.Argument(help="[default: the last good one with other files]", min=1),
     ] = None,
     expect: Expect = None,
     wait: Wait = False,

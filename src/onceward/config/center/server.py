@@ -56,6 +56,8 @@ def serve(
     settings = serving.settings(
         api,
         _DRAIN,
+        loop="asyncio",  # the two that are always there: others gain little, and differ
+        http="h11",
         ws=functools.partial(NodeSocket, api.admit_socket),
         ssl_certfile=tls and tls[0],
         ssl_keyfile=tls and tls[1],

@@ -13,7 +13,7 @@ from onceward.config.answers import Publish
 from tests.support.relay import Relay
 from tests.support.waiting import until
 
-ROUNDS = 9
+ROUNDS, OUTAGE = 9, 7
 
 
 def peak_megabytes(pid):
@@ -26,7 +26,12 @@ def with_nodes(count):
         took = statistics.median(timed(ours.publish, number + 1) for number in range(ROUNDS))
         memory, began = peak_megabytes(ours.center.pid), time.perf_counter()
         ours.center.stop()
-        return took, memory, (time.perf_counter() - began) * 1000
+        stopping = (time.perf_counter() - began) * 1000
+        time.sleep(OUTAGE)
+        ours.center.start()
+        began = time.perf_counter()
+        ours.publish(ROUNDS + 1)
+        return took, memory, stopping, (time.perf_counter() - began) * 1000
 
 
 def bytes_for_one_line(mode):
@@ -46,7 +51,13 @@ def bytes_for_one_line(mode):
 def main():
     small, large = with_nodes(1000), with_nodes(10_000)
     print_table(
-        ["nodes", "publish to last ACK, ms", "the center's peak memory, MB", "SIGTERM to exit, ms"],
+        [
+            "nodes",
+            "publish to last ACK, ms",
+            "peak memory, MB",
+            "SIGTERM to exit, ms",
+            "all back, ms",
+        ],
         [
             ["1,000", *small],
             ["10,000", *large],

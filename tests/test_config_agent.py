@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 
 import onceward
 from onceward.config import Agent, Config, bundle
+from onceward.config.node import follower
 from onceward.config.node.folder import Folder
 from onceward.config.node.folder_installer import FolderInstaller
 from onceward.config.node.hooks import Hooks, Rejection
@@ -619,3 +620,10 @@ def test_an_agent_outlasts_any_answer_and_says_what_is_wrong(edge, caplog, mode)
     until(lambda: len(gateway.requests) > 3)
     for words in ("status 502", "no such path", "no version of misspelt"):
         until(lambda words=words: words in caplog.text)
+
+
+def test_early_in_an_outage_a_try_and_its_random_pause_fit_in_five_seconds():
+    patience, schedule = follower._EARLY_TRIES
+    pauses = [schedule.pause_after(failures) for failures in range(1, 200)]
+    assert (patience + max(pauses) < 5, len(set(pauses)) > 100) == (True, True)
+    assert follower._EARLY >= 10

@@ -1,5 +1,7 @@
 """What is in users' stores must stay readable, and equal calls must keep their digests."""
 
+import os
+import sqlite3
 import uuid
 from dataclasses import dataclass
 from decimal import Decimal
@@ -10,6 +12,7 @@ from onceward.http.asgi import IdempotencyMiddleware
 from onceward.messaging import Consumer, Message, Outputs, Relay
 from onceward.messaging.brokers.base import Delivery, Tenure
 from onceward.messaging.outbox import readers
+from tests.support.edge import files_in, write
 from tests.support.web import client_of, keyed, replayed
 
 FORMAT_1 = {
@@ -87,3 +90,46 @@ def test_messages_keep_their_digests():
         "b4d25377981e8dbf3a21d9c576f0ee49",
         "a7949070-beb5-b505-526f-00451a8cd9f9",
     ]
+
+
+ONE = "ac855670be9059146ae0012ae447eab62c032e5d77b96bf9440c905968416133"
+TWO = "8504bac37a4f4f451c7a1f22ea0e72ddf7446d3cc08d5cb471749176a60ce94f"
+CONTENT = "7692c3ad3540bb803c020b3aee66cd8887123234ea0c6e7143c0add73ff431ed"
+CENTER_1 = f"""
+INSERT INTO onceward_configs VALUES ('app', 'd82b', 2, '{TWO}', 1, '{ONE}', 0, 50.0, '["n1"]');
+INSERT INTO onceward_config_versions VALUES
+    ('app', 1, '{ONE}', 1798768034.453, 1, 3, 'deploy@ci', '', 0, 1, 0),
+    ('app', 2, '{TWO}', 1798768034.591, 1, 3, 'deploy@ci', '', 0, 0, 0);
+INSERT INTO onceward_config_blobs VALUES
+    ('app', '{CONTENT}', 0, X'7801CBCF4B050002910143'),
+    ('app', '{ONE}', 0, X'78010DCAC10180300804B0BF5374038143C07128D0FD47D0BCE3F64A211B8FD2DE412812\
+DAC819B3EA887016087492CAC659FF90DD8E73143CBD56DF797D95AE12A9');
+INSERT INTO onceward_config_nodes VALUES
+    ('app', 'n1', 1, '{ONE}', '2.0.{TWO[:16]}', '', 'it failed', '', 'push', 0, 1798768034.6);
+INSERT INTO onceward_config_events VALUES ('app', 'a420', 1798768034.704,
+    '{{"type": "halted", "at": "2027-01-01T01:47:14Z", "version": 2, "attempt": 0, "message": ""}}');
+"""
+FOLDER_1 = {
+    "applied.json": f'{{"type":"update","version":1,"hash":"{ONE}","offer":"","base":"",'
+    '"files":{"d/a":{"data":"b25l"}},"deleted":[]}',
+    "journal.json": '{"displaced":{},"folders":[".","d"],"format":1,"links":["d/a"],"name":"app",'
+    '"owes_reload":false,"permissions":[384,-1]}',
+    "rejected.json": f'{{"offer":"2.0.{TWO[:16]}","reason":"it failed",'
+    '"hooks":"aaf36424c5a563e1d5d6166854f25c2dc0132e513a1a6b9cd77e45bb8307b43a"}',
+    f"versions/1-{ONE[:12]}/d/a": "one",
+    f"versions/1-{ONE[:12]}.sha256": f"{CONTENT}  d/a\n",
+}
+
+
+def test_a_centers_tables_and_an_agents_folder_are_read(edge):
+    with sqlite3.connect(edge.database) as db:
+        db.executescript(CENTER_1)
+    (root := edge.folder / "n1/d").mkdir(parents=True)
+    (root / "a").symlink_to("../.onceward/current/d/a")
+    (write(root.parent / ".onceward", FOLDER_1) / "current").symlink_to(f"versions/1-{ONE[:12]}")
+    assert (edge.in_memory().wait().files, edge.events()) == ({"d/a": b"one"}, ["halted"])
+    agent = edge.agent("n1", "--check", "! grep -q bad d/a")
+    edge.settle(n1=("rejected", 1))
+    assert (files_in(agent.dir), "WARNING" in agent.log) == ({"d/a": "one"}, False)
+    edge.publish({"b": "two"}, "--wait")
+    assert sorted(os.listdir(agent.dir)) == [".onceward", "b"]

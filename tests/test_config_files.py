@@ -48,7 +48,10 @@ def test_files_pass_as_editors_save_them(encoding, ending):
     ("path", "content", "said"),
     [
         ("a.json", b'{\n"a": 1,\n"b": s3cret\n}', "line 3: it is not valid JSON"),
-        ("a.json", b"", "line 1: it is not valid JSON"),
+        ("a.json", b"", "line 1: it is not valid JSON .it is empty"),
+        ("a.json", b'{"s3cret": 1\n"b": 2}', "line 2: .*expecting ',' delimiter"),
+        ("a.toml", "a = 1\ns3cret =\xa02".encode(), "line 2 has a no-break space"),
+        ("a.toml", b"a = 1\rs3cret = 2\r", "bare CR"),
         ("a.JSON", b'{\n"s3cret": "\xe9"}', "line 2: it is not Unicode"),
         ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.yml", b"a: 1\nb: 2\n\ts3cret: 3\n", "line 3: it is not valid YAML"),

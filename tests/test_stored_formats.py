@@ -107,7 +107,8 @@ DAC819B3EA887016087492CAC659FF90DD8E73143CBD56DF797D95AE12A9');
 INSERT INTO onceward_config_nodes VALUES
     ('app', 'n1', 1, '{ONE}', '2.0.{TWO[:16]}', '', 'it failed', '', 'push', 0, 1798768034.6);
 INSERT INTO onceward_config_events VALUES ('app', 'a420', 1798768034.704,
-    '{{"type": "halted", "at": "2027-01-01T01:47:14Z", "version": 2, "attempt": 0, "message": ""}}');
+    '{{"type": "halted", "at": "2027-01-01T01:47:14Z", "version": 2,
+      "attempt": 0, "message": ""}}');
 """
 FOLDER_1 = {
     "applied.json": f'{{"type":"update","version":1,"hash":"{ONE}","offer":"","base":"",'

@@ -1,4 +1,4 @@
-"""Whether JSON, YAML and TOML files parse. A parser's own message would quote the file."""
+"""Whether JSON, YAML and TOML files parse. Only JSON's own messages quote no text."""
 
 import json
 import re
@@ -36,11 +36,18 @@ def check(files: Files, origins: Mapping[str, Path]) -> None:
             except RecursionError:
                 faults.append(f"{origins[path]}: it is nested too deeply")
             except _Fault as fault:
-                faults.append(f"{origins[path]}{fault}")
+                faults.append(f"{origins[path]}{fault}{_unseen_in(data)}")
     if faults:
         more = [f"and {len(faults) - _MOST_NAMED} more"] * (len(faults) > _MOST_NAMED)
         listed = "; ".join(faults[:_MOST_NAMED] + more)
         raise InvalidConfig(f"{listed}. Nothing was published; --no-check skips this check")
+
+
+def _unseen_in(data: bytes) -> str:
+    """What an editor does not show."""
+    if (at := data.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+        return ", and line {} has a no-break space".format(data.count(b"\n", 0, at) + 1)
+    return ", and its lines end in a bare CR" if b"\r" in data and b"\n" not in data else ""
 
 
 def _text_of(data: bytes) -> str:
@@ -55,7 +62,8 @@ def _json(text: str) -> None:
     try:
         json.loads(text, parse_int=str)
     except json.JSONDecodeError as error:
-        raise _Fault(error.lineno, "it is not valid JSON") from None
+        what = error.msg.removesuffix(" at").lower() if text.strip() else "it is empty"
+        raise _Fault(error.lineno, f"it is not valid JSON ({what})") from None
 
 
 def _toml(text: str) -> None:

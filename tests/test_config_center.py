@@ -118,6 +118,21 @@ def test_two_replicas_act_as_one(bare_edge, new_store, kind):
     assert (versions(edge), edge.events()) == ([5, 4, 3, 2, 1], [])
 
 
+@servers
+def test_racing_publishes_of_files_in_common_all_succeed(bare_edge, new_store, kind):
+    def publish(number):
+        body = order({"shared": str(number // 4), "own": str(number)})
+        headers = {"Idempotency-Key": str(number)}
+        together.wait()
+        return bare_edge.http("POST", "/config/publish", body=body, headers=headers).status_code
+
+    bare_edge.start_center(new_store(kind))
+    together = threading.Barrier(4)
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(publish, range(20))) == {200}
+    assert versions(bare_edge) == list(range(20, 0, -1))
+
+
 def never_look_unasked():
     async def idle(self):
         pass

@@ -233,11 +233,13 @@ def test_a_rejected_version_is_not_sent_again_until_it_is_published_again(edge, 
 
 def test_the_scan_pushes_again_to_a_silent_node_and_not_to_one_that_rejected(edge):
     edge.publish(V1)
-    rejecting, silent = edge.socket("a"), edge.socket("b")
+    rejecting, silent, busy = edge.socket("a"), edge.socket("b"), edge.socket("c")
+    busy.say(applying=(offer := busy.exchange()["offer"]))
     rejection = {"rejected": rejecting.exchange()["offer"], "reason": "no"}
     rejecting.say(**rejection)
     assert silent.exchange() == silent.hear() == silent.hear()
     assert rejecting.exchange(**rejection, heartbeat=True) == {"type": "heartbeat"}
+    assert busy.exchange(applying=offer, heartbeat=True) == {"type": "heartbeat"}
 
 
 @modes
@@ -396,4 +398,13 @@ def test_a_brief_status_counts_as_the_full_one_does(edge):
     edge.settle(gone=("offline", 1))
     brief = edge.status(brief=True)
     assert brief["counts"] == edge.status()["counts"]
+    assert list(brief["counts"].values()) == [2, 3, 0, 1]
     assert [node["node"] for node in brief["nodes"]] == ["gone", "new", "other", "troubled"]
+
+
+def test_an_agent_leaves_a_center_that_hears_it_and_does_not_answer(edge):
+    meddler = Meddler(edge.stack, edge.center)
+    edge.in_memory(url=meddler.url)
+    edge.publish(V1, "--wait")
+    meddler.down = lambda _: None
+    until(lambda: meddler.connections > 1)

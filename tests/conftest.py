@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from typer.testing import CliRunner
 
 from onceward.cli import app
-from tests.support import brokers, servers, stores
+from tests.support import brokers, replicated, servers, stores
 from tests.support.bus import BROKERS, Bus
 from tests.support.edge import Edge
 from tests.support.relay import Relay
@@ -22,6 +22,7 @@ _SERVERS = {
     "mysql": servers.MariaDb,
     "redis": servers.Redis,
     "cluster": servers.RedisCluster,
+    "sentinel": replicated.SentinelPair,
     "opensearch": servers.OpenSearch,
     "rabbitmq": brokers.RabbitMq,
     "kafka": brokers.RealKafka if brokers.REAL_KAFKA else brokers.MockKafka,

@@ -31,6 +31,8 @@ CLIENTS = {
     **{f"{kind} url": (kind, str) for kind in stores.ALL + stores.ASYNC_DRIVERS},
     **{f"{k} engine": (k, lambda u: sa.create_engine(stores.with_driver(u))) for k in stores.SQL},
     **{f"{kind} engine": (kind, create_async_engine) for kind in stores.ASYNC_DRIVERS},
+    "sentinel url": ("sentinel", str),
+    "confirmed url": ("sentinel", "{}?replicas=1".format),
     "memory url": ("sqlite", lambda _: "sqlite://"),
     "memory engine": ("sqlite", lambda _: sa.create_engine("sqlite://")),
     "redis client": ("redis", _redis_client(redis.Redis, decode_responses=True)),

@@ -136,13 +136,15 @@ class Redis(Server):
 
 
 class RedisCluster(contextlib.ExitStack):
+    OPTIONS = ()
+
+    def new_node(self, bus):
+        return Redis("--cluster-enabled", "yes", "--cluster-port", bus, *self.OPTIONS)
+
     def __enter__(self):
         with contextlib.ExitStack() as starting:
             buses = [free_port() for _ in range(3)]
-            self.nodes = [
-                starting.enter_context(Redis("--cluster-enabled", "yes", "--cluster-port", bus))
-                for bus in buses
-            ]
+            self.nodes = [starting.enter_context(self.new_node(bus)) for bus in buses]
             edges = itertools.pairwise([0, 5461, 10922, 16384])
             for node, (first, end) in zip(self.nodes, edges, strict=True):
                 node.client.execute_command("CLUSTER ADDSLOTSRANGE", first, end - 1)

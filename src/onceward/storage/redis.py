@@ -1,4 +1,4 @@
-"""Redis or Redis Cluster as a store."""
+"""Redis as a store: one server, a cluster, or a primary that Sentinel names."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,7 @@ from onceward.storage import jobs
 from onceward.storage.base import TIMEOUT, Store
 from onceward.storage.batching import Batch, Batcher
 from onceward.storage.redis_links import ClientLink
+from onceward.storage.redis_replicas import ReplicatedLink
 from onceward.storage.redis_scripts import Item, Script
 from onceward.storage.redis_urls import RedisUrl
 from onceward.storage.scoped import PerLoop, PerProcess
@@ -62,9 +63,9 @@ class RedisStore(Store):
                 connect_aside = functools.partial(_twin, source)
         self.eviction_checked = bool(self._url and self._url.allow_eviction)
         self.mapped = not self.cluster
-        self._link = PerProcess(lambda: ClientLink(connect))
+        self._link = PerProcess(lambda: self._new_link(connect))
         self._sockets = PerProcess(self._make_sockets)
-        self._aside = PerProcess(lambda: ClientLink(connect_aside))
+        self._aside = PerProcess(lambda: self._new_link(connect_aside))
         self._threads = PerProcess(lambda: jobs.Turnstile(_MOST_THREADS))
         self._loop_link = PerLoop(self._make_loop_link, lambda link: link.aclose())
 
@@ -72,6 +73,11 @@ class RedisStore(Store):
     def client(self) -> Any:
         """The redis-py client, for commands that block or are no scripts."""
         return self._link.get().client
+
+    @property
+    def script_link(self) -> ClientLink:
+        """Its scripts wait for replicas, if the URL asks for that."""
+        return self._link.get()
 
     def evaluators(self, script: Script) -> tuple[Evaluator, Callable[..., Awaitable[Any]]]:
         """The two halves of a step that runs `script` for one key and its argument.
@@ -154,8 +160,7 @@ class RedisStore(Store):
             for link in (self._link.get(), self._aside.get()):
                 link.client.connection_pool.disconnect(inuse_connections=False)
             with contextlib.suppress(RuntimeError):  # no event loop here
-                if wire := getattr(self._loop_link.get(), "wire", None):
-                    wire.transport.abort()
+                self._loop_link.get().disconnect_soon()
         return self.unavailable(message)
 
     def _ask(self, node: object, *command: object) -> Flow[Any]:
@@ -250,8 +255,12 @@ class RedisStore(Store):
     def _batch_link(self) -> "Link":
         return self._loop_link.get() if self._url else self._link.get()
 
+    def _new_link(self, connect: Callable[[], Any]) -> ClientLink:
+        replicas = self._url.replicas if self._url else 0
+        return ReplicatedLink(connect, replicas) if replicas else ClientLink(connect)
+
     def _make_sockets(self) -> "Sockets | None":
-        if not (self._url and HIREDIS_AVAILABLE) or self.cluster:
+        if not (self._url and self._url.is_plain and HIREDIS_AVAILABLE):
             return None
         from onceward.storage.redis_sockets import Sockets
 
@@ -259,8 +268,8 @@ class RedisStore(Store):
 
     def _make_loop_link(self) -> "ClientLink | Pipe":
         assert self._url
-        if self.cluster or not HIREDIS_AVAILABLE:
-            return ClientLink(self._url.async_client)
+        if not (self._url.is_plain and HIREDIS_AVAILABLE):
+            return self._new_link(self._url.async_client)
         from onceward.storage.redis_pipe import Pipe
 
         return Pipe(self._url.settings())

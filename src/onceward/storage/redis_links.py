@@ -9,6 +9,7 @@ import redis.asyncio
 from redis.client import NEVER_DECODE
 
 from onceward.flow import Flow, Step
+from onceward.storage import jobs
 
 RawCommand = tuple[Any, ...]
 
@@ -49,9 +50,15 @@ class ClientLink:
                 return [(yield awaiting(self.client.execute_command(*commands[0], **_UNDECODED)))]
             except redis.ResponseError as error:
                 return [error]
+        return (yield from self.run_pipeline(self.start_pipeline(commands)))
+
+    def start_pipeline(self, commands: Sequence[RawCommand]) -> Any:
         pipeline = self.client.pipeline(transaction=False)
         for command in commands:
             pipeline.execute_command(*command, **_UNDECODED)
+        return pipeline
+
+    def run_pipeline(self, pipeline: Any) -> Flow[list[Any]]:
         return (yield awaiting(pipeline.execute(raise_on_error=False)))  # type: ignore[no-any-return]
 
     def primaries(self) -> Flow[list[Any]]:
@@ -66,6 +73,15 @@ class ClientLink:
         target = {"target_nodes": node} if node else {}
         return (yield awaiting(self.client.execute_command(*command, **target)))
 
+    def disconnect_soon(self) -> None:
+        """For an async client."""
+        jobs.in_task(self.client.connection_pool.disconnect(inuse_connections=False))
+
     async def aclose(self) -> None:
         if self._client is not None:
             await self._client.aclose()
+            manager = getattr(
+                getattr(self._client, "connection_pool", None), "sentinel_manager", None
+            )
+            for sentinel in manager.sentinels if manager else ():
+                await sentinel.aclose()

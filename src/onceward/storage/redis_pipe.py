@@ -112,6 +112,9 @@ class Pipe:
                 raise reply
         return wire
 
-    async def aclose(self) -> None:
+    def disconnect_soon(self) -> None:
         if self._wire:
             self._wire.transport.abort()
+
+    async def aclose(self) -> None:
+        self.disconnect_soon()

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+from urllib.parse import SplitResult, parse_qsl, unquote, urlencode, urlsplit
 
 import redis
 import redis.asyncio
@@ -16,8 +16,30 @@ from onceward.storage.urls import MALFORMED
 
 # A connect and a read that both run out still end within the promised five seconds.
 _BLOCKING: dict[str, Any] = {"socket_connect_timeout": 2.0, "socket_timeout": 2.5}
+# Short, as a call may have to pass over several sentinels that are gone.
+_SENTINEL_PATIENCE: dict[str, Any] = {"socket_connect_timeout": 0.5, "socket_timeout": 0.5}
 # Each thread in a call needs a connection, and redis-py would refuse the 101st.
 _MOST_CONNECTIONS = 10_000
+
+
+@dataclass(frozen=True, repr=False)
+class Sentinels:
+    addresses: tuple[tuple[str, int], ...]
+    service: str
+    username: str | None
+    password: str | None
+
+    def client(self, package: Any, url: str) -> Any:
+        """`package` is redis or redis.asyncio. Each new connection asks who the primary is."""
+        settings = _BLOCKING | package.connection.parse_url(url)
+        del settings["host"]
+        if settings.pop("connection_class", None):
+            settings["ssl"] = True
+        settings["retry"] = package.retry.Retry(NoBackoff(), 0)
+        shared = {k: v for k, v in settings.items() if k.startswith(("ssl", "retry"))}
+        login = {"username": self.username, "password": self.password}
+        sentinel = package.Sentinel(self.addresses, 0, shared | login | _SENTINEL_PATIENCE)
+        return sentinel.master_for(self.service, max_connections=_MOST_CONNECTIONS, **settings)
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,32 +48,47 @@ class RedisUrl:
     label: str
     password: str | None
     cluster: bool
+    sentinels: Sentinels | None
     allow_eviction: bool
+    replicas: int
 
     @classmethod
     def parse(cls, text: str) -> "RedisUrl":
         try:
             parts = urlsplit(text)
-            port = parts.port or 6379
         except ValueError:
             raise ConfigurationError(MALFORMED) from None
-        if not parts.hostname or parts.fragment or "@" in parts.path + parts.query.split("=")[0]:
+        if parts.fragment or "@" in parts.path + parts.query.split("=")[0]:
             raise ConfigurationError(MALFORMED)
-        if not re.fullmatch(r"/?\d*/?", parts.path):
+        scheme, _, kind = parts.scheme.partition("+")
+        query, sentinels = dict(parse_qsl(parts.query)), None
+        login, at, hosts = parts.netloc.rpartition("@")
+        path = parts.path.rstrip("/")
+        if kind == "sentinel":
+            sentinels, database = _sentinels_in(parts, query)
+            label, hosts = f"{parts.scheme}://{hosts}{path}", "primary"
+        else:
+            label, database = (
+                "{}://{}:{}{}".format(parts.scheme, *_address(hosts, 6379), path),
+                path,
+            )
+        if not re.fullmatch(r"/?\d*", database):
             raise ConfigurationError("a Redis URL's path is a database number, as in /0")
-        scheme, _, cluster = parts.scheme.partition("+")
-        if cluster and parts.path.strip("/0"):
+        if kind == "cluster" and database.strip("/0"):
             raise ConfigurationError("Redis Cluster has database 0 only: drop the URL's path")
-        query = dict(parse_qsl(parts.query))
         allow_eviction = query.pop("allow_eviction", "false").lower()
         if allow_eviction not in ("true", "false", "1", "0"):
             raise ConfigurationError("allow_eviction in a Redis URL is true or false")
+        if not re.fullmatch(r"[0-9]{1,2}", replicas := query.pop("replicas", "0")):
+            raise ConfigurationError("replicas in a Redis URL is how many must confirm a write")
         parsed = cls(
-            url=f"{scheme}://{parts.netloc}{parts.path.rstrip('/')}?{urlencode(query)}",
-            label=f"{parts.scheme}://{parts.hostname}:{port}{parts.path.rstrip('/')}",
+            url=f"{scheme}://{login}{at}{hosts}{database}?{urlencode(query)}",
+            label=label,
             password=unquote(parts.password or "") or query.get("password"),
-            cluster=bool(cluster),
+            cluster=kind == "cluster",
+            sentinels=sentinels,
             allow_eviction=allow_eviction in ("true", "1"),
+            replicas=int(replicas),
         )
         try:
             parsed.settings()
@@ -62,8 +99,15 @@ class RedisUrl:
             ) from None
         return parsed
 
+    @property
+    def is_plain(self) -> bool:
+        """One server at a fixed address, to which we can talk without redis-py's client."""
+        return not (self.cluster or self.sentinels or self.replicas)
+
     def client(self) -> Any:
         options: dict[str, Any] = {"max_connections": _MOST_CONNECTIONS, **_BLOCKING}
+        if self.sentinels:
+            return self.sentinels.client(redis, self.url)
         if self.cluster:
             return redis.RedisCluster.from_url(
                 self.url, retry=redis.retry.Retry(NoBackoff(), 1), **options
@@ -71,6 +115,8 @@ class RedisUrl:
         return redis.Redis.from_url(self.url, **options)
 
     def async_client(self) -> Any:
+        if self.sentinels:
+            return self.sentinels.client(redis.asyncio, self.url)
         if not self.cluster:
             return redis.asyncio.Redis.from_url(self.url, **_BLOCKING)
         return redis.asyncio.RedisCluster.from_url(
@@ -81,3 +127,24 @@ class RedisUrl:
         """An unconnected connection, which holds the URL as redis-py reads it."""
         pool: Any = redis.asyncio.ConnectionPool.from_url(self.url, **_BLOCKING)
         return pool.make_connection()
+
+
+def _address(text: str, usual_port: int) -> tuple[str, int]:
+    try:
+        if (parts := urlsplit(f"//{text}")).hostname:
+            return parts.hostname, parts.port or usual_port
+    except ValueError:
+        pass
+    raise ConfigurationError(MALFORMED)
+
+
+def _sentinels_in(parts: SplitResult, query: dict[str, str]) -> tuple[Sentinels, str]:
+    """Also returns what is left of the path. It takes its own options out of `query`."""
+    service, slash, database = parts.path.strip("/").partition("/")
+    if not service:
+        raise ConfigurationError(
+            "a Sentinel URL names the service, as in redis+sentinel://a:26379,b:26379/mymaster"
+        )
+    addresses = (_address(host, 26379) for host in parts.netloc.rpartition("@")[2].split(","))
+    login = query.pop("sentinel_username", None), query.pop("sentinel_password", None)
+    return Sentinels(tuple(addresses), unquote(service), *login), slash + database

@@ -25,8 +25,11 @@ MALFORMED = (
 )
 _SCHEME = re.compile(r"([a-z][a-z0-9_+]{0,30})://")
 _SQL = ("sqlite", "postgresql", "postgres", "mysql", "mariadb")
-_REDIS = ("redis", "rediss", "redis+cluster", "rediss+cluster")
-_FORMS = "sqlite:///file.db, postgresql://, mysql://, redis://, rediss:// or redis+cluster://"
+_REDIS = ("redis", "rediss", "redis+cluster", "rediss+cluster", "redis+sentinel", "rediss+sentinel")
+_FORMS = (
+    "sqlite:///file.db, postgresql://, mysql://, redis://, rediss://, redis+cluster:// "
+    "or redis+sentinel://"
+)
 _EXTRAS = {
     "redis": "redis",
     "psycopg": "postgres",

@@ -1,5 +1,6 @@
 """Redis Streams as a broker."""
 
+import functools
 import json
 import re
 from collections.abc import Sequence
@@ -62,8 +63,8 @@ class _Link:
     def __init__(self, store: RedisStore) -> None:
         self._store, self._raw = store, ClientLink(lambda: store.client)
 
-    def ask(self, *command: Any) -> Any:
-        (reply,) = run(self._raw.send([command]))
+    def ask(self, *command: Any, durably: bool = False) -> Any:
+        (reply,) = run((self._store.script_link if durably else self._raw).send([command]))
         if not isinstance(reply, Exception):
             return reply
         if isinstance(reply, redis.ReadOnlyError) or "READONLY" in str(reply):
@@ -71,10 +72,12 @@ class _Link:
         raise reply
 
     def evaluate(self, script: Script, keys: Sequence[str], *arguments: Any) -> Any:
+        # A failover that loses a group's progress only brings duplicates, which the inbox knows.
+        ask = functools.partial(self.ask, durably=script is _PUBLISH)
         try:
-            return self.ask("EVALSHA", script.sha, len(keys), *keys, *arguments)
+            return ask("EVALSHA", script.sha, len(keys), *keys, *arguments)
         except NoScriptError:
-            return self.ask("EVAL", script.source, len(keys), *keys, *arguments)
+            return ask("EVAL", script.source, len(keys), *keys, *arguments)
 
 
 class _Publisher(Publisher):

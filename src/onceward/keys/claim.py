@@ -8,8 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from onceward import telemetry
 from onceward.errors import InProgress, KeyReused, OtherCredentials, OutcomeUnknown
 from onceward.flow import Flow, Twins, pause
+from onceward.keys import observed
 from onceward.keys.attempt import Attempt
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import UNSETTLED, Event, State
@@ -34,6 +36,11 @@ class Claim(ABC):
 
     def acquire(self) -> Flow[Record | None]:
         """Return the done record to replay, or None once the key is ours."""
+        if seen := telemetry.current():
+            return observed.acquiring(seen, self.identity.name, self._acquire, self._take)
+        return self._acquire(self._take)
+
+    def _acquire(self, take: observed.Take) -> Flow[Record | None]:
         policy, polls = self.policy, 0
         deadline = time.monotonic() + policy.wait
         while True:
@@ -42,7 +49,7 @@ class Claim(ABC):
             command = Command(_CLAIM, self.identity, self.token, policy.unknown_kept, policy.lease)
             if self.predecessor:
                 command.event, command.seen = Event.TAKE_OVER, self.predecessor.token
-            record = yield from self._take(command)
+            record = yield from take(command)
             if record is None:
                 return None
             took_over, self.predecessor = self.predecessor, None

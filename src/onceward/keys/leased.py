@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 import msgspec
 
+from onceward import telemetry
 from onceward.errors import StoreUnavailable
 from onceward.flow import Flow
+from onceward.keys import observed
 from onceward.keys.claim import Claim
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
@@ -89,14 +91,14 @@ class LeasedClaim(Claim):
         return self._end(self._undoing(Event.RELEASE))
 
     def unknown(self, cause: str) -> Flow[None]:
-        return self._end(self._failing(cause))
+        return self._end(self._leaving_unknown(cause))
 
     def raised(self, error: BaseException) -> Flow[None]:
         if isinstance(error, self.policy.retry_errors):
             command = self._undoing(Event.RELEASE)
         else:
             # The type only: an exception's message may quote a body or a credential.
-            command = self._failing(type(error).__qualname__)
+            command = self._leaving_unknown(type(error).__qualname__)
             then = (
                 "raise OutcomeUnknown" if self.policy.on_unknown == "hold" else "go by on_unknown"
             )
@@ -112,6 +114,11 @@ class LeasedClaim(Claim):
             self._keeper.drop(self.token)
             self._keeper.deliver(command)
 
+    def _leaving_unknown(self, cause: str) -> Command:
+        if seen := telemetry.current():
+            seen.unknowns.add(1, {"onceward.name": self.identity.name})
+        return self._failing(cause)
+
     def _failing(self, cause: str | None) -> Command:
         return self._command(Event.FAIL, self.policy.unknown_kept, error=cause)
 
@@ -123,7 +130,9 @@ class LeasedClaim(Claim):
 
     def _end(self, command: Command) -> Flow[None]:
         try:
-            refusal = yield from self._records.apply(command)
+            saving = self._records.apply(command)
+            seen = telemetry.current()
+            refusal = yield from observed.timed(seen, command, saving) if seen else saving
         except BaseException as error:
             self._keeper.deliver(command)
             if not isinstance(error, Exception):

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypedDict, Unpack
 from onceward.durations import Duration, seconds
 from onceward.errors import ConfigurationError
 from onceward.flow import Flow
+from onceward.messaging import observed
 from onceward.messaging.brokers import open_broker
 from onceward.messaging.brokers.base import PATIENCE, Broker, Terms
 from onceward.messaging.brokers.sql import Sql
@@ -114,7 +115,8 @@ class BaseConsumer(Service):
         feeder = Feeder(self._broker, self._terms(), handoff, drains=drains)
         feeding = jobs.in_thread(feeder.serve)
         try:
-            yield from self._worker(handoff).work()
+            with observed.watching(self._database):
+                yield from self._worker(handoff).work()
         finally:
             feeder.end()
             yield jobs.finished(feeding, PATIENCE)

@@ -1,5 +1,6 @@
 """A message, and the limits within which every broker carries it unchanged."""
 
+import contextlib
 import json
 import uuid
 from collections.abc import Mapping
@@ -7,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from onceward import telemetry
 from onceward.errors import InvalidKey, InvalidMessage, OncewardError, UnreadableMessage
 from onceward.keys.identity import key_bytes
 
@@ -63,7 +65,19 @@ def compose(
             f"the body, key and headers are {size:,} bytes, over the limit of {LARGEST:,}: "
             "store the content elsewhere, and send its address"
         )
-    return Message(topic, name, data, key_from(key), dict(headers or {}))
+    return Message(
+        topic, name, data, key_from(key), _traced(dict(headers or {}), size - header_bytes)
+    )
+
+
+def _traced(headers: dict[str, str], other_bytes: int) -> dict[str, str]:
+    """With the trace's context, unless the sender gave one, or it would break a limit."""
+    if (seen := telemetry.current()) and (context := seen.trace_headers()):
+        with contextlib.suppress(InvalidMessage, UnicodeError):
+            is_given = not context.keys().isdisjoint(map(str.lower, headers))
+            if not is_given and other_bytes + _checked_size(context | headers) <= LARGEST:
+                return context | headers
+    return headers
 
 
 def check_name(what: str, name: object, error: type[OncewardError]) -> None:

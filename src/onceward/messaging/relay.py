@@ -13,7 +13,7 @@ from onceward.errors import BrokerUnavailable, ConfigurationError, InvalidMessag
 from onceward.flow import Flow, pause, run
 from onceward.keys.identity import digest
 from onceward.keys.records import new_token
-from onceward.messaging import letters
+from onceward.messaging import letters, observed
 from onceward.messaging.brokers import open_broker
 from onceward.messaging.brokers.base import Postponed
 from onceward.messaging.brokers.sql import Sql
@@ -86,6 +86,10 @@ class BaseRelay(Service):
         return f"<the relay {self.name} from {self._database.store.label}>"
 
     def _serve(self, *, drains: bool) -> Flow[None]:
+        with observed.watching(self._database):
+            yield from self._carry(drains=drains)
+
+    def _carry(self, *, drains: bool) -> Flow[None]:
         self._owner, self._dispatcher = new_token(), Dispatcher(self._broker)
         self._topics: dict[str, _Topic] = {}
         self._survey_at = 0.0

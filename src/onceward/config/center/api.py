@@ -15,11 +15,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from onceward import telemetry
 from onceward.config import bundle, wire
 from onceward.config.access import STATUSES
 from onceward.config.answers import Forget, Promote, Publish, RollBack
 from onceward.config.center import changes, polling, queries
-from onceward.config.center.desk import Desk
+from onceward.config.center.desk import NODES, Desk
 from onceward.config.center.hub import Hub
 from onceward.config.center.node_socket import NodeSocket
 from onceward.config.center.page import Page
@@ -64,7 +65,8 @@ class Api:
         self._http = Starlette(routes=routes, exception_handlers=handlers)
 
     async def run(self) -> None:
-        await asyncio.gather(self._hub.run(), self._pushes.scan(), self._desk.watch_canaries())
+        with telemetry.reading(self._desk.gauges, NODES):
+            await asyncio.gather(self._hub.run(), self._pushes.scan(), self._desk.watch_canaries())
 
     async def admit_socket(
         self, connection: HTTPConnection

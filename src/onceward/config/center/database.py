@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, exc, select
 
 from onceward.errors import ConfigurationError
-from onceward.flow import arun
+from onceward.flow import Flow, arun
 from onceward.storage import dialects, engines, schema
 from onceward.storage.sql import SqlStore, Use
 from onceward.storage.urls import open_store
@@ -39,6 +39,9 @@ class Database:
 
     async def read(self, work: Callable[..., T], *args: Any, timeout: float = _QUICK) -> T:
         return await self._call(lambda db: work(db, *args), self._reading, timeout)
+
+    def reading(self, work: Callable[[Connection], T]) -> Flow[T]:
+        return self.store.call(work, self._reading, timeout=_QUICK, revision=schema.CONFIGS)
 
     async def write(self, work: Callable[..., T], *args: Any, timeout: float = _QUICK) -> T:
         """In one transaction. What it reads after a row's lock is current."""

@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from onceward import telemetry
 from onceward.config.answers import Diff, Entry, Status, Summary
 from onceward.config.center import changes, diffs, history, status
 from onceward.config.center.database import SLOW
 from onceward.config.center.hub import Hub, repeat
 from onceward.config.center.queries import Listing, Pair
-from onceward.errors import NotFound, StoreUnavailable
+from onceward.errors import NotFound, OncewardError, StoreUnavailable
+from onceward.flow import run
 from onceward.storage import jobs
 
+NODES = "onceward.config.nodes"
 _HALT_CHECK = 2.0
 
 
@@ -56,6 +59,13 @@ class Desk:
             with contextlib.suppress(StoreUnavailable):  # it is committed, and will be read
                 await self._hub.refresh()
         return outcome
+
+    def gauges(self) -> Iterator[tuple[str, float, telemetry.Labels]]:
+        """For the exporter's thread. A name that only nodes have asked for is no label."""
+        with contextlib.suppress(OncewardError):
+            for config in run(self._database.reading(status.of_all)):
+                for state, count in config.counts.items() if config.version else ():
+                    yield NODES, count, {"onceward.config": config.name, "onceward.state": state}
 
     async def watch_canaries(self) -> None:
         """So that a halt is logged when nobody asks for the status."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from onceward.flow import Flow, pause
-from onceward.messaging import letters
+from onceward.messaging import letters, observed
 from onceward.messaging.consuming.batch import log_failure
 from onceward.messaging.consuming.group import Job
 from onceward.messaging.consuming.stages import Bare
@@ -32,7 +32,10 @@ class AckingFirst(Worker):
         if not is_ours:
             return
         runs = int(job.fault is None)
-        if (error := (yield from Bare(self.group).handle(job)) if runs else job.fault) is not None:
+        handling = observed.handling(self.group, job, Bare(self.group).handle(job))
+        if (error := (yield from handling) if runs else job.fault) is None:
+            observed.count(self.group, "done")
+        else:
             fate = "it is a dead letter" if self.database else "it is lost"
             log_failure(self.group, job, error, fate)
             self._unburied = self.group.letter(job, error, runs)

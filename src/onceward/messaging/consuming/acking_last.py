@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from onceward.errors import StoreUnavailable
 from onceward.flow import Flow, pause
-from onceward.messaging import letters
+from onceward.messaging import letters, observed
 from onceward.messaging.consuming import upkeep
 from onceward.messaging.consuming.batch import Batch, log_failure
 from onceward.messaging.consuming.group import Group, Job
@@ -75,6 +75,7 @@ class AckingLast(Worker):
         _put_off(plan.busy, TICK)
         for attempt in plan.hopeless:
             log_failure(self.group, attempt.job, attempt.error, "it is a dead letter")
+        observed.count(self.group, "duplicate", len(plan.done))
         yield from self._finish(plan.done)
         yield from self._finish([*plan.dead, *(each.job for each in plan.hopeless)], is_dead=True)
         return plan.attempts
@@ -90,6 +91,7 @@ class AckingLast(Worker):
                 obstacle = yield from self._run(attempts[start : start + size], finished)
         finally:
             self.heartbeat.marks = []
+            observed.count(self.group, "done", len(finished))
             self._note_overdue(finished)
             yield from self._finish(finished)
         if obstacle or any(job.waits for job in finished):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from onceward import errors
 from onceward.flow import Flow
+from onceward.messaging import observed
 from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.inbox import Attempt, Ending
 from onceward.messaging.consuming.lineup import LONGEST_BATCH
@@ -64,7 +65,7 @@ class Batch:
                 continue
             attempt.is_torn = True
             try:
-                error = yield from self._stage.handle(job)
+                error = yield from observed.handling(self._group, job, self._stage.handle(job))
             except Spoilt as spoilt:
                 job.cuts += spoilt.is_cut
                 is_outage = spoilt.is_cut and job.cuts <= _MOST_CUTS
@@ -134,6 +135,7 @@ class Batch:
 
 
 def log_failure(group: Group, job: Job, error: BaseException | str, fate: str) -> None:
+    observed.count(group, "failed")
     cause = error if isinstance(error, str) else _described(error)
     logger.warning("The group %s failed on %s (%s): %s", group.name, job, cause, fate)
 

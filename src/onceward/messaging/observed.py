@@ -1,0 +1,75 @@
+"""Messaging's metrics and spans."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from onceward import telemetry
+from onceward.errors import OncewardError
+from onceward.flow import Flow, run
+from onceward.messaging import admin
+from onceward.messaging.consuming.group import Group, Job
+from onceward.messaging.database import Database
+from onceward.storage.sql import SqlStore
+from onceward.storage.urls import open_store
+from onceward.telemetry import Labels, Telemetry
+
+_TOPIC, _GROUP = "messaging.destination.name", "messaging.consumer.group.name"
+_AGE, _BACKLOG, _DEAD = "onceward.outbox.age", "onceward.outbox.backlog", "onceward.dead_letters"
+
+
+def handling(group: Group, job: Job, work: Flow[Exception | None]) -> Flow[Exception | None]:
+    seen = telemetry.current()
+    return _in_span(seen, group, job, work) if seen else work
+
+
+def count(group: Group, outcome: str, messages: int = 1) -> None:
+    if messages and (seen := telemetry.current()):
+        seen.messages.add(messages, _labels(group) | {"onceward.outcome": outcome})
+
+
+@contextlib.contextmanager
+def watching(database: Database | None) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if database and not database.store.in_memory:
+            gauges = database.store.part(_Gauges)
+            stack.enter_context(telemetry.reading(gauges.ages, _AGE, _BACKLOG))
+            stack.enter_context(telemetry.reading(gauges.letters, _DEAD))
+        yield
+
+
+def _in_span(
+    seen: Telemetry, group: Group, job: Job, work: Flow[Exception | None]
+) -> Flow[Exception | None]:
+    with seen.span(f"process {group.topic}", _labels(group), job.message.headers) as span:
+        if error := (yield from work):
+            seen.fail(span, error)
+        return error
+
+
+def _labels(group: Group) -> Labels:
+    return {_TOPIC: group.topic, _GROUP: group.name}
+
+
+class _Gauges:
+    """A store that does not answer gives no reading, rather than an old one."""
+
+    def __init__(self, store: SqlStore) -> None:
+        self._store = store
+
+    def _read(self, work: Callable[..., list[dict[str, Any]]]) -> list[dict[str, Any]]:
+        store = self._store  # a user's async engine cannot serve the exporter's thread
+        usable = open_store(store.url) if store.needs_loop else store
+        return run(Database(usable, is_async=None).call(work))
+
+    def ages(self) -> Iterator[tuple[str, float, Labels]]:
+        with contextlib.suppress(OncewardError):
+            for each in self._read(admin.backlogs):
+                labels = {_TOPIC: each["topic"], "onceward.reader": each["reader"] or ""}
+                yield _AGE, each["age_seconds"] or 0, labels
+                yield _BACKLOG, each["backlog"], labels
+
+    def letters(self) -> Iterator[tuple[str, float, Labels]]:
+        with contextlib.suppress(OncewardError):
+            for each in self._read(admin.letter_counts):
+                yield _DEAD, each["count"], {_TOPIC: each["topic"], _GROUP: each["group"]}

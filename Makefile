@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PIP_INSTALL = -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-all lint bench servers
+.PHONY: demo test test-all lint bench drill servers
 
 # Debian ships Python without the part that makes virtual environments.
 define make-venv
@@ -44,6 +44,10 @@ lint: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy --strict src
 	.venv/bin/lint-imports
+
+# For a shorter one: make drill ARGS='--orders 5000 --kills 20'
+drill: .venv/ready servers
+	.venv/bin/python -m drill $(ARGS)
 
 bench: .venv/peers servers
 	@command -v etcd >/dev/null || sh scripts/apt-install etcd-server || true

@@ -18,6 +18,8 @@ BENCHMARKS = (
     "backlog",
     "config_etcd",
     "config_scale",
+    "failover",
+    "startup",
 )
 
 if strangers := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -19,6 +19,7 @@ for name in (
     "onceward.messaging.brokers.kafka",
     "onceward.messaging.brokers.rabbitmq",
     "onceward.messaging.brokers.redis",
+    "drill.shop",
     "onceward.cli",
     "onceward.config.center.server",
     "onceward.config.node.follower",

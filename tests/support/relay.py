@@ -45,6 +45,9 @@ class Relay:
         self._trap = marker, then
         self.sprung = threading.Event()
 
+    def disarm(self):
+        self._trap = None
+
     def lose_every_other_reply(self):
         self._losses = itertools.cycle([True, False])
 
@@ -55,7 +58,11 @@ class Relay:
                 if self.mode == "down":
                     _shut(client)
                     continue
-                server = socket.create_connection(("127.0.0.1", self.target))
+                try:
+                    server = socket.create_connection(("127.0.0.1", self.target))
+                except OSError:  # it is restarting
+                    _shut(client)
+                    continue
                 self._sockets += [client, server]
                 doomed, asked = [], threading.Event()
                 for end in (client, server):
@@ -71,8 +78,8 @@ class Relay:
                 if is_request:
                     self.requests.append(data)
                     asked.set()
-                    if self._trap and self._trap[0] in data:
-                        doomed.append(self._trap[1])
+                    if (trap := self._trap) and trap[0] in data:
+                        doomed.append(trap[1])
                         self._trap = None
                 elif doomed:
                     self.mode = doomed.pop()

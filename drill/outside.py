@@ -1,0 +1,68 @@
+"""Those whom the shop deals with, and who keep books of their own: its client, and the provider."""
+
+import itertools
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import uvicorn
+
+from onceward.http.client import RetryTransport
+from onceward.retry import retrying
+
+ACCOUNTS, OPENING_BALANCE = 1000, 10**9
+_BUYERS = 8
+
+
+def run_client(url, folder, seed, orders, placed):
+    """One in fifty buyers gives up after one try, and never learns what became of the order."""
+    http = httpx.Client(
+        base_url=url,
+        transport=RetryTransport(attempts=3, delay=0.05, budget=None),
+        timeout=15,
+        trust_env=False,
+    )
+    impatient = httpx.Client(base_url=url, timeout=15, trust_env=False)
+    numbers = itertools.count()
+
+    @retrying(on=httpx.HTTPError, attempts=None, deadline=180, delay=0.1, max_delay=1)
+    def insist(order):
+        return http.post("/orders", json=order).raise_for_status()
+
+    def try_once(order):
+        headers = {"Idempotency-Key": order["order_id"]}
+        return impatient.post("/orders", json=order, headers=headers).raise_for_status()
+
+    def buy():
+        for number in itertools.takewhile(lambda number: number < orders, numbers):
+            chance = random.Random(f"{seed} {number}")
+            order = {"order_id": f"O-{number}", "account": chance.randrange(ACCOUNTS)}
+            order["cents"] = chance.randint(1, 9999)
+            try:
+                answer = (try_once if number % 50 == 49 else insist)(order).json()
+            except httpx.HTTPError as error:
+                answer = {"receipt": None, "error": repr(error)}
+            history.write(json.dumps(order | answer).encode() + b"\n")
+            placed.value = max(placed.value, number)
+
+    with open(f"{folder}/history.jsonl", "ab") as history, ThreadPoolExecutor(_BUYERS) as pool:
+        for buyer in [pool.submit(buy) for _ in range(_BUYERS)]:
+            buyer.result()
+
+
+def run_provider(folder, listener):
+    numbers = itertools.count(1)
+
+    async def charge(scope, receive, send):
+        _, _, order_id, cents = scope["path"].split("/")
+        entry = {"order_id": order_id, "cents": int(cents), "charge": next(numbers)}
+        ledger.write(json.dumps(entry).encode() + b"\n")
+        body = b"%d" % entry["charge"]
+        headers = [(b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 201, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    with open(f"{folder}/charges.jsonl", "ab", buffering=0) as ledger:
+        settings = {"lifespan": "off", "log_level": "error", "timeout_keep_alive": 600}
+        uvicorn.Server(uvicorn.Config(charge, **settings)).run([listener])

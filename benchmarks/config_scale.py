@@ -20,9 +20,9 @@ def peak_megabytes(pid):
     return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1000
 
 
-def with_nodes(count):
+def with_nodes(count, tls=False):
     with Onceward() as ours:
-        ours.start(count).publish(0)
+        ours.start(count, tls).publish(0)
         took = statistics.median(timed(ours.publish, number + 1) for number in range(ROUNDS))
         memory, began = peak_megabytes(ours.center.pid), time.perf_counter()
         ours.center.stop()
@@ -62,6 +62,7 @@ def main():
             ["1,000", *small],
             ["10,000", *large],
             ["ratio", *(f"{b / a:.1f}" for a, b in zip(small, large, strict=True))],
+            ["1,000 over TLS", *with_nodes(1000, tls=True)],
         ],
     )
     print()

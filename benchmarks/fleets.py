@@ -9,6 +9,7 @@ import multiprocessing
 import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 
 import uvloop
 
@@ -18,6 +19,7 @@ from onceward.config.answers import Publish
 from onceward.config.center.server import allow_many_sockets
 from onceward.config.publishing.client import Client
 from onceward.demo.fleet import Center
+from tests.support.servers import certificate
 
 PROCESSES = 2
 PATIENCE = 120
@@ -72,21 +74,24 @@ class Fleet:
             assert pipe.recv() == word
 
 
-async def _start_agent(name, finished, url, token):
+async def _start_agent(name, finished, options):
     async def on_change(config):
         finished(config.files["routes.json"])
 
-    return await Agent("app", node=name, center=url, token=token, on_change=on_change).start()
+    return await Agent("app", node=name, on_change=on_change, **options).start()
 
 
 class Onceward(contextlib.ExitStack):
-    def start(self, count):
+    def start(self, count, tls=False):
         self.count = count
-        self.center = Center(self.enter_context(tempfile.TemporaryDirectory()))
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        pem = str(certificate(Path(folder))) if tls else None
+        self.center = center = Center(folder, pem)
         self.callback(self.center.kill)
         self.center.start()
-        self.client = self.enter_context(Client(Access(self.center.url, self.center.admin_token)))
-        self._fleet = Fleet(self, count, _start_agent, self.center.url, self.center.node_token)
+        self.client = self.enter_context(Client(Access(center.url, center.admin_token, pem)))
+        options = {"center": center.url, "token": center.node_token, "ca_file": pem}
+        self._fleet = Fleet(self, count, _start_agent, options)
         return self
 
     def publish(self, number):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import grp
 import itertools
 import logging
@@ -20,6 +21,7 @@ from hypothesis import strategies as st
 import onceward
 from onceward.config import Agent, Config, bundle
 from onceward.config.node import follower
+from onceward.config.node import installer as installers
 from onceward.config.node.folder import Folder
 from onceward.config.node.folder_installer import FolderInstaller
 from onceward.config.node.hooks import Hooks, Rejection
@@ -173,8 +175,9 @@ def test_an_old_path_is_not_deleted_through_someone_elses_link(tmp_path):
     install(root, config(1, {"d/x": "1"}))
     (root / "d").rename(tmp_path / "out")
     (root / "d").symlink_to(tmp_path / "out")
-    installer = install(root)
-    assert "must be a folder" in installer.trouble
+    assert (install(root).trouble, files_in(root)) == ("", {"d/x": "1"})
+    shutil.rmtree(root / "d")
+    (root / "d").symlink_to(tmp_path / "out")
     assert install(root, config(2, {"a": "2"})).trouble == ""
     assert os.listdir(tmp_path / "out") == ["x"]
 
@@ -404,13 +407,15 @@ async def test_the_async_agent_starts_from_its_folder_with_the_center_down(edge,
     assert calls == [(version, asyncio.get_running_loop()) for version in (1, 2, 2)]
 
 
-def test_a_callback_that_is_late_is_undone_after_it_returns(edge):
+def test_a_callback_that_is_late_is_undone_after_it_returns(edge, caplog):
     gate, used = threading.Event(), []
 
     def on_change(new):
         if new.version == 2:
             gate.wait(PATIENCE)
         used.append(new.version)
+        if new.version == 2:
+            raise ValueError(new.files)
 
     agent = edge.in_memory(on_change=on_change, hook_timeout=1)
     edge.publish(V1, "--wait")
@@ -418,6 +423,9 @@ def test_a_callback_that_is_late_is_undone_after_it_returns(edge):
     gate.set()
     until(lambda: len(used) == 3)
     assert (used, agent.version) == ([1, 2, 1], 1)
+    agent.stop()
+    gc.collect()
+    assert "v2" not in caplog.text
 
 
 def test_an_agent_without_a_version_says_why(edge):
@@ -627,3 +635,30 @@ def test_early_in_an_outage_a_try_and_its_random_pause_fit_in_five_seconds():
     pauses = [schedule.pause_after(failures) for failures in range(1, 200)]
     assert (patience + max(pauses) < 5, len(set(pauses)) > 100) == (True, True)
     assert follower._EARLY >= 10
+
+
+def test_what_a_reload_leaves_in_the_way_does_not_keep_its_version_live(tmp_path, monkeypatch):
+    async def leave_a_file(self, config):
+        if config.version == 2:
+            (root / "conf/app.pid").write_text("7")
+            raise Rejection("no")
+
+    root, first = tmp_path / "dir", {"main": "good", "conf": "1"}
+    monkeypatch.setattr(Service, "reload", leave_a_file)
+    installer = install(root, config(1, first), config(2, {"main": "bad", "conf/a": "2"}))
+    assert (files_in(root), installer.trouble, saved(root)) == (first, "", ["7"])
+
+
+def test_a_callback_that_fails_on_going_back_is_called_again(edge, monkeypatch):
+    def on_change(new):
+        calls.append(new.version)
+        if 1 < len(calls) < 5:
+            raise ConnectionError
+
+    calls = []
+    monkeypatch.setattr(installers, "REST", 0.1)
+    edge.in_memory(on_change=on_change)
+    edge.publish(V1, "--wait")
+    edge.publish(V2, "--wait", code=1)
+    until(lambda: edge.status()["nodes"][0]["error"] == "on_change raised ConnectionError")
+    assert calls == [1, 2, 1, 1, 1]

@@ -365,3 +365,36 @@ def test_a_damaged_row_stops_no_other_config(edge):
     until(lambda: "the stored row of other is damaged" in edge.center.log)
     edge.publish(V1)
     assert agent.wait().version == 1
+
+
+def test_a_replica_that_stalled_does_not_overwrite_what_was_heard_meanwhile(edge):
+    stalling = edge.start_center()
+    edge.publish(V1)
+    old, witness = edge.socket(url=stalling.url), edge.socket("witness", url=stalling.url)
+    update = old.exchange()
+    witness.exchange()
+    edge.settle(raw=("pending", 0), witness=("pending", 0))
+    with sqlite3.connect(edge.database) as db:  # so that it does not stall with SQLite's lock
+        db.execute("BEGIN EXCLUSIVE")
+        stalling.send(signal.SIGSTOP)
+    old.say(trouble="stale")
+    witness.say(version=1, hash=update["hash"])
+    edge.socket().say(version=1, hash=update["hash"])
+    edge.socket("clock", heartbeat=0.1).say()
+    edge.settle(raw=("applied", 1), clock=("offline", 0))
+    stalling.send(signal.SIGCONT)
+    edge.settle(witness=("applied", 1))
+    assert edge.nodes()["raw"] == ("applied", 1)
+
+
+def test_a_rejection_that_comes_after_the_next_publish_still_counts(edge):
+    edge.publish(V1)
+    node = edge.socket()
+    held = {"version": 1, "hash": node.exchange()["hash"]}
+    node.exchange(**held, heartbeat=True)
+    edge.publish(BAD)
+    offer = node.hear()["offer"]
+    node.exchange(**held, applying=offer, heartbeat=True)
+    edge.publish(V3, "--canary", 100)
+    node.exchange(**held, rejected=offer)
+    assert "a copy of version 1" in edge.config("rollback", "app")

@@ -21,7 +21,7 @@ from onceward.config.publishing.client import Client
 from tests.support.edge import ADMIN, NODE, TOKENS, files_in
 from tests.support.relay import Relay
 from tests.support.scripted import Scripted, reply
-from tests.support.servers import free_port, program
+from tests.support.servers import certificate, free_port, program
 from tests.support.waiting import until
 
 V1, V2 = {"app.conf": "v1\n"}, {"app.conf": "v2\n"}
@@ -201,7 +201,7 @@ def log_everything():
 
 
 def test_over_tls_with_neither_a_token_nor_a_file_in_any_log(bare_edge, monkeypatch):
-    edge, pem = bare_edge, bare_edge.certificate()
+    edge, pem = bare_edge, certificate(bare_edge.folder)
     center = edge.start_center(None, "--tls-cert", pem, prepare=log_everything)
     doubter = edge.agent("doubter")
     trust = {"prepare": log_everything, "ONCEWARD_CA_FILE": str(pem)}
@@ -256,7 +256,7 @@ def test_wait_fails_if_the_version_kills_a_node(edge, mode):
     edge.settle(n1=("offline", 1), m1=("applied", 2))
     with Client(Access(edge.center.url, ADMIN)) as client:
         progress = waiting.Progress(client.status("app"), 2)
-    assert (progress.is_final(99), "1 of its nodes went offline" in progress.failure) == (
+    assert (progress.is_final(9), "1 of its nodes went offline" in progress.failure) == (
         False,
         True,
     )

@@ -391,6 +391,7 @@ def test_a_brief_status_counts_as_the_full_one_does(edge):
     held = {"version": 1, "hash": edge.status()["hash"], "heartbeat": True}
     reports = {"a": held, "b": held, "gone": held, "troubled": held | {"trouble": "x"}}
     reports |= {"other": held | {"hash": "0" * 64, "applying": "1"}, "new": {}}
+    reports |= {"busy": held | {"applying": "1"}}
     nodes = {name: edge.socket(name) for name in reports}
     for name, node in nodes.items():
         node.exchange(**reports[name])
@@ -398,8 +399,8 @@ def test_a_brief_status_counts_as_the_full_one_does(edge):
     edge.settle(gone=("offline", 1))
     brief = edge.status(brief=True)
     assert brief["counts"] == edge.status()["counts"]
-    assert list(brief["counts"].values()) == [2, 3, 0, 1]
-    assert [node["node"] for node in brief["nodes"]] == ["gone", "new", "other", "troubled"]
+    assert list(brief["counts"].values()) == [2, 4, 0, 1]
+    assert [node["node"] for node in brief["nodes"]] == ["busy", "gone", "new", "other", "troubled"]
 
 
 def test_an_agent_leaves_a_center_that_hears_it_and_does_not_answer(edge):

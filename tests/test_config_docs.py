@@ -14,7 +14,7 @@ import httpx
 import pytest
 
 from tests.support.edge import ADMIN, NODE, lines
-from tests.support.servers import MissingServer, free_port, program
+from tests.support.servers import MissingServer, certificate, free_port, program
 from tests.support.waiting import until
 from tests.test_docs import ROOT, blocks
 
@@ -58,7 +58,7 @@ def test_nginx_in_five_minutes(tmp_path, stack, nginx):
 
 def test_replicas_behind_the_proxy_in_the_docs(bare_edge, new_store, nginx, monkeypatch):
     edge, store, port = bare_edge, new_store("postgresql"), free_port()
-    centers, pem = [edge.start_center(store) for _ in range(2)], edge.certificate()
+    centers, pem = [edge.start_center(store) for _ in range(2)], certificate(edge.folder)
     (proxy,) = blocks(ROOT / "docs/config-center.md", "nginx")
     for usual, ours in {8750: centers[0].port, 8751: centers[1].port}.items():
         proxy = proxy.replace(f":{usual};", f":{ours};")

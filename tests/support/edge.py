@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import signal
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -19,7 +18,7 @@ from websockets.sync.server import serve
 from onceward.cli import app, main
 from onceward.config import Agent
 from tests.support import processes
-from tests.support.servers import free_port, program
+from tests.support.servers import free_port
 from tests.support.waiting import PATIENCE, until
 
 ADMIN, NODE = "admin-s3cret-token", "node-s3cret-token"
@@ -122,15 +121,6 @@ class Edge:
         result = CliRunner().invoke(app, ["config", *map(str, words)], env=environment)
         assert result.exit_code == code, (result.output, result.exception)
         return result.output + (str(result.exception) if code else "")
-
-    def certificate(self):
-        pem = self.folder / "center.pem"
-        subject = "-subj", "/CN=center", "-addext", "subjectAltName=IP:127.0.0.1"
-        key = "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", pem
-        subprocess.run(
-            [program("openssl"), "req", "-x509", *key, *subject, "-out", pem], check=True
-        )
-        return pem
 
     def source(self, files):
         return write(self.folder / f"source-{next(self._numbers)}", files)

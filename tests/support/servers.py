@@ -52,6 +52,16 @@ def free_port():
     raise AssertionError("unreachable")
 
 
+def certificate(folder):
+    """For 127.0.0.1, with its key."""
+    pem = folder / "center.pem"
+    subject = "-subj", "/CN=center", "-addext", "subjectAltName=IP:127.0.0.1"
+    key = "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", pem
+    command = program("openssl"), "req", "-x509", *key, *subject, "-out", pem
+    subprocess.run(command, check=True, capture_output=True)
+    return pem
+
+
 class Server:
     stop_signal = signal.SIGKILL
 

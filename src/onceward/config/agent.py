@@ -13,7 +13,7 @@ from onceward.config.node.folder import Folder
 from onceward.config.node.folder_installer import FolderInstaller
 from onceward.config.node.follower import Follower
 from onceward.config.node.hooks import USUAL_LIMIT
-from onceward.config.node.installer import Installer
+from onceward.config.node.installer import Installer, MemoryInstaller
 from onceward.config.node.line import Route
 from onceward.config.node.permissions import Permissions
 from onceward.config.wire import USUAL_HEARTBEAT
@@ -102,7 +102,7 @@ class BaseAgent:
 
     def _installer(self, name: str) -> Installer:
         if self._dir is None:
-            return Installer(name, self._hooks, self._take)
+            return MemoryInstaller(name, self._hooks, self._take)
         folder = Folder(self._dir, name, self._permissions)
         return FolderInstaller(name, self._hooks, folder, self._take)
 

@@ -25,6 +25,7 @@ class Socket(asyncio.Protocol, ABC):
     def __init__(self, protocol: Protocol) -> None:
         self.protocol = protocol
         self._message = b""
+        self._last_resort: asyncio.TimerHandle | None = None
 
     @abstractmethod
     def hear(self, message: bytes) -> None: ...
@@ -35,6 +36,10 @@ class Socket(asyncio.Protocol, ABC):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(_MOST_UNREAD)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._last_resort:
+            self._last_resort.cancel()
 
     def pause_writing(self) -> None:
         self.transport.abort()  # the other end has stopped reading
@@ -62,10 +67,13 @@ class Socket(asyncio.Protocol, ABC):
 
     def flush(self) -> None:
         for data in self.protocol.data_to_send():
-            self.send(data) if data else self.disconnect()
+            if data:
+                self.send(data)
+            else:
+                self.disconnect()
 
     def disconnect(self) -> None:
         """What is unsent gets a moment, and no more: the other end may be gone."""
         if not self.transport.is_closing():
             self.transport.close()
-            asyncio.get_running_loop().call_later(1, self.transport.abort)
+            self._last_resort = asyncio.get_running_loop().call_later(1, self.transport.abort)

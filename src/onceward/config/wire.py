@@ -23,8 +23,13 @@ LARGEST_BODY = 64 << 20
 
 
 def silence_limit(heartbeat: float) -> float:
-    """After this long without a word, each end takes the other for gone."""
+    """After this long without a word, the center takes a node for gone."""
     return max(3 * heartbeat, 2.0)
+
+
+def answer_limit(heartbeat: float) -> float:
+    """A node gives up sooner: all it costs to be wrong is a new connection."""
+    return min(heartbeat + max(3.0, heartbeat / 2), silence_limit(heartbeat))
 
 
 class Report(Struct, omit_defaults=True, frozen=True, gc=False):

@@ -14,7 +14,8 @@ from onceward.errors import OncewardError
 
 
 class Center:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, certificate: str | None = None) -> None:
+        self._tls = ["--tls-cert", certificate] if certificate else []
         self.admin_token, self.node_token = secrets.token_hex(16), secrets.token_hex(16)
         self.port = 0
         self._store = f"sqlite:///{folder}/center.db"
@@ -22,7 +23,7 @@ class Center:
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
+        return f"http{'s' if self._tls else ''}://127.0.0.1:{self.port}"
 
     @property
     def pid(self) -> int:
@@ -32,7 +33,7 @@ class Center:
     def start(self) -> None:
         command = [sys.executable, "-m", "onceward", "center", "--store", self._store]
         self._process = subprocess.Popen(
-            [*command, "--port", str(self.port)],
+            [*command, *self._tls, "--port", str(self.port)],
             env=os.environ | {ADMIN_TOKEN: self.admin_token, NODE_TOKEN: self.node_token},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import math
 import queue
 import threading
 from collections import deque
@@ -77,7 +78,13 @@ def in_thread(work: Callable[[], T]) -> Future[T]:
 
 async def off_loop(work: Callable[..., T], *args: Any) -> T:
     """Like asyncio.to_thread, but work that hangs does not keep the process from ending."""
-    return await asyncio.shield(asyncio.wrap_future(in_thread(lambda: work(*args))))
+    return await outcome_of(in_thread(lambda: work(*args)))
+
+
+async def outcome_of(job: Future[T]) -> T:
+    """Not asyncio.wrap_future, which logs the exception of a job that was given up on."""
+    await _await(job, math.inf)
+    return job.result()
 
 
 def in_place(work: Callable[[], T]) -> Future[T]:

@@ -33,6 +33,7 @@ def publish(db: Connection, config: str, order: Publish) -> Outcome:
 
 def roll_back(db: Connection, config: str, order: RollBack) -> Outcome:
     rollout = _lock_existing(db, config)
+    history.judge(db, rollout)
     good = history.last_good(db, config, other_than="" if rollout.is_canary else rollout.hash)
     if not (source := order.to or (good and good[0])):
         raise IllegalTransition(f"{config} has no earlier version that was good: name one")

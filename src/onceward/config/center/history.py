@@ -63,14 +63,13 @@ def mark(db: Connection, config: str, version: int, **fate: bool) -> None:
 
 
 def judge(db: Connection, rollout: rollouts.Rollout) -> None:
-    """Before the newest version is replaced, note whether more nodes rejected than applied it."""
-    if rollout.version and not rollout.is_canary:
-        ours = select(func.count()).where(NODES.c.config == rollout.config)
-        applied = db.execute(ours.where(NODES.c.ack_version == rollout.version)).scalar_one()
-        against = ours.where(NODES.c.rejected.startswith(f"{rollout.version}."))
-        mark(
-            db, rollout.config, rollout.version, rejected=db.execute(against).scalar_one() > applied
-        )
+    """Note if more nodes rejected the stable version than applied it, while they still say so."""
+    config, version = rollout.config, rollout.stable_version
+    ours = select(func.count()).where(NODES.c.config == config)
+    applied = db.execute(ours.where(NODES.c.ack_version == version)).scalar_one()
+    against = db.execute(ours.where(NODES.c.rejected.startswith(f"{version}."))).scalar_one()
+    if version and (applied or against):
+        mark(db, config, version, rejected=against > applied)
 
 
 def last_good(db: Connection, config: str, other_than: str = "") -> tuple[int, str] | None:

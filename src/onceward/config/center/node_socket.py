@@ -44,6 +44,7 @@ class NodeSocket(Socket):
         self._open_ones.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
         self._open_ones.discard(self)
         if hearer := self._hearer:
             self._hearer = None
@@ -53,7 +54,10 @@ class NodeSocket(Socket):
         jobs.in_task(self._open(request))
 
     def hear(self, message: bytes) -> None:
-        self._hearer.hear(message) if self._hearer else self.transport.abort()
+        if self._hearer:
+            self._hearer.hear(message)
+        else:  # it has not waited for the handshake
+            self.transport.abort()
 
     def close(self, code: int = CloseCode.GOING_AWAY, reason: str = "") -> None:
         """With no wait for an answer, which may never come."""

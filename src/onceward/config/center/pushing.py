@@ -38,6 +38,7 @@ class Pushes:
         while True:
             slept_at = time.monotonic()
             await asyncio.sleep(_SCAN)
+            self.hub.roster.stamp()
             now = time.monotonic()
             # If we were held up ourselves, the nodes' words may be waiting to be read.
             was_on_time = now - slept_at < 2 * _SCAN
@@ -73,27 +74,14 @@ class Peer:
             reason = f"not a report: {error}".encode("ascii", "replace")[:120].decode()
             self._socket.close(CloseCode.POLICY_VIOLATION, reason)
             return
-        now, earlier, newest = time.monotonic(), self._report, self._pushes.newest
-        self._report, self.silent_at = report, now + self._silence
+        earlier, self._report = self._report, report
+        self.silent_at = time.monotonic() + self._silence
         standing = report.version, report.hash, report.rejected, report.trouble, report.full
-        if is_news := standing != self._standing:
+        if has_moved := standing != self._standing:
             self._standing, self._offered, self._pushes_made, self.again_at = standing, None, 0, 0.0
-        if not earlier or self._key not in newest:
-            newest[self._key], is_news = self, True
-        if newest[self._key] is self:
-            self._stamp = self._pushes.hub.roster.stamp()
-            # The stored time matters only if this replica dies, so not every heartbeat renews it.
-            if (
-                is_news
-                or now >= self._renew_at
-                or (earlier and earlier.applying != report.applying)
-            ):
-                self._renew_at = now + self._silence
-                self._note(report, online_for=2 * self._silence + 1)
-        else:
-            self._words_since_replaced += 1
-            if self._words_since_replaced == _TWIN_AFTER:
-                jobs.in_task(self._note_a_twin())
+        if not earlier or self._key not in self._pushes.newest:
+            self._pushes.newest[self._key], self._renew_at = self, 0.0
+        self._record(report, has_moved or not earlier or earlier.applying != report.applying)
         self.look()
         if report.heartbeat:
             self._socket.send(_HEARTBEAT)
@@ -147,6 +135,18 @@ class Peer:
         self.again_at = time.monotonic() + _pause_after(self._pushes_made)
         if parcel and not self._socket.transport.get_write_buffer_size() > wire.LARGEST_PUSH:
             self._socket.send(parcel.frame)
+
+    def _record(self, report: Report, is_news: bool) -> None:
+        if self._pushes.newest[self._key] is not self:
+            self._words_since_replaced += 1
+            if self._words_since_replaced == _TWIN_AFTER:
+                jobs.in_task(self._note_a_twin())
+            return
+        self._stamp = self._pushes.hub.roster.stamp()
+        # The stored time matters only if this replica dies, so not every heartbeat renews it.
+        if is_news or self.silent_at >= self._renew_at:
+            self._renew_at = self.silent_at + self._silence
+            self._note(report, online_for=2 * self._silence + 1)
 
     def _note(self, report: Report, online_for: float) -> None:
         self._pushes.hub.roster.note(self._key, report, "push", self._stamp, online_for)

@@ -18,6 +18,7 @@ from onceward.storage import dialects
 # A stored time that is this far ahead was written before the database's clock was set back.
 _CLOCK_STEP = 5
 _COLUMNS = NODES.columns.keys()
+_STALL = 1.0
 _ROWS_AT_ONCE = 2000
 
 
@@ -35,15 +36,25 @@ class Roster:
         self._database = database
         self._unsaved: dict[tuple[str, str], _Word] = {}
         self._saving = asyncio.Lock()
-        self._offset = self._last_stamp = -math.inf
+        self._offset = self._last_stamp = self._doubtful_until = -math.inf
+        self._awake_at = self._sure_at = time.monotonic()
 
     def set_clock(self, told: float, asked_at: float, answered_at: float) -> None:
         """The database told its time between these two of ours. A quick answer narrows it down."""
         self._offset = min(max(self._offset, told - answered_at), told - asked_at)
 
     def stamp(self) -> float:
-        """The database's time, and later than every stamp before it."""
-        self._last_stamp = max(time.monotonic() + self._offset, self._last_stamp + 1e-6)
+        """The database's time for a word just read. Call it several times a second.
+
+        After a stall, a word may have waited since the stall began, and is dated so.
+        """
+        now = time.monotonic()
+        if now > self._awake_at + _STALL:
+            self._doubtful_until = now + _STALL
+        if now >= self._doubtful_until:
+            self._sure_at = now
+        self._awake_at = now
+        self._last_stamp = max(self._sure_at + self._offset, self._last_stamp + 1e-6)
         return self._last_stamp
 
     def note(

@@ -1,6 +1,7 @@
 """Starting and stopping the center."""
 
 import asyncio
+import asyncio.sslproto
 import contextlib
 import functools
 import gc
@@ -49,6 +50,8 @@ def serve(
 ) -> None:
     os.umask(0o077)  # a new SQLite file will hold every config
     allow_many_sockets()
+    # asyncio would keep 256 KiB for each node. TLS has no record larger than this.
+    asyncio.sslproto.SSLProtocol.max_size = 16 << 10
     database = Database(store or os.environ.get(urls.VARIABLE) or "sqlite:///onceward.db")
     tokens = Tokens(Path(database.store.file or "onceward").with_suffix(".tokens").absolute())
     hub = Hub(database)

@@ -32,7 +32,9 @@ def read(
     rollout, at, ours = rollouts.read(db, config), now(db), NODES.c.config == config
     is_brief = is_brief and rollout.version > 0 and not rollout.is_canary
     holds = (NODES.c.ack_version == rollout.version) & (NODES.c.ack_hash == rollout.hash)
-    is_left_out = holds & (NODES.c.trouble == "") & (NODES.c.online_until > at)
+    is_left_out = (
+        holds & (NODES.c.trouble == "") & (NODES.c.applying == "") & (NODES.c.online_until > at)
+    )
     rows = db.execute(_REPORTS.where(ours, ~is_left_out if is_brief else true())).all()
     # Counted last: a node that acknowledges in between is then seen twice, and not missed.
     unlisted = db.execute(_COUNT.where(ours, is_left_out)).scalar_one() if is_brief else 0
@@ -88,7 +90,7 @@ def _node(rollout: Rollout, at: float, row: Sequence[Any]) -> Node:
         word, why = "applying", None if is_online else "it went silent while applying"
     elif rejected == due.id:
         word, why = "rejected", reason or "no reason was given"
-    is_settled = word == "rejected" or (word == "applied" and not trouble)
+    is_settled = word == "rejected" or (word == "applied" and not (trouble or applying))
     return Node(
         node=node,
         state="offline" if not is_online else word if is_settled else "pending",

@@ -73,10 +73,7 @@ class Callbacks(Hooks):
 
         def call() -> object:
             concurrent.futures.wait(earlier)
-            try:
-                return callback(config)
-            except StopIteration as error:  # which a future cannot carry to a coroutine
-                raise RuntimeError from error
+            return callback(config)
 
         self._latest = [jobs.in_thread(call)]
-        return await asyncio.shield(asyncio.wrap_future(self._latest[0]))
+        return await jobs.outcome_of(self._latest[0])

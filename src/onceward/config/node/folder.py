@@ -6,6 +6,7 @@ from pathlib import Path
 from onceward.config import bundle
 from onceward.config.bundle import Config
 from onceward.config.node.generations import Generations
+from onceward.config.node.hooks import Rejection
 from onceward.config.node.installer import NOTHING
 from onceward.config.node.permissions import Permissions
 from onceward.config.node.state import State
@@ -60,7 +61,9 @@ class Folder:
             return
         place, state, files = self.stage(config), self.state, config.files
         journal, found = state.journal, self._links.survey(files)
-        self._links.refuse_obstacles(files, found)
+        if obstacles := self._links.obstacles(files, found):
+            self._clear(obstacles, config)
+            found = self._links.survey(files)
         unlinked = [path for path in files if found[path] is not Found.OUR_LINK]
         for path in unlinked:
             if found[path] is Found.OTHER:
@@ -98,6 +101,16 @@ class Folder:
         live = {path: state.current / path for path in state.journal.links}
         files = {path: file.read_bytes() for path, file in live.items() if file.is_file()}
         return Config(0, bundle.hash_of(files), files) if files else NOTHING
+
+    def _clear(self, obstacles: list[str], config: Config) -> None:
+        """A new version yields to what is there. The held one was there first."""
+        if config is not self.held:
+            kind = "file" if obstacles[0] in config.files else "folder"
+            raise Rejection(
+                f"{obstacles[0][:500]} must be a {kind}, but the node has other files there"
+            )
+        for path in obstacles:
+            self.state.save(self.state.root / path, path, moving=True)
 
     def _displace(self, path: str) -> None:
         state, found = self.state, self.state.root / path

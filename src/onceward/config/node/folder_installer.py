@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from onceward.config.bundle import Config
 from onceward.config.node.folder import Folder
 from onceward.config.node.hooks import Hooks, Rejection
-from onceward.config.node.installer import Installer
+from onceward.config.node.installer import REST, Installer
 from onceward.config.node.state import Refusal
 from onceward.errors import ConfigurationError
 from onceward.retry.schedule import Schedule
@@ -22,8 +22,6 @@ logger = logging.getLogger("onceward")
 T = TypeVar("T")
 
 _PAUSES = Schedule(attempts=None, backoff="exponential", delay=2, max_delay=300)
-# A reload that has just failed twice, for the new version and for the old, is given a rest.
-_REST = 30.0
 _TOO_MANY_RESTORES = 3
 
 
@@ -106,7 +104,7 @@ class FolderInstaller(Installer):
         if not await self._restore():
             await self._settle()  # which deletes what was staged
         elif self.trouble:
-            self._repair_at = time.monotonic() + _REST
+            self._repair_at = time.monotonic() + REST
 
     async def _restore(self) -> bool:
         """Have the folder and its program on the last version. Tell whether they were not."""

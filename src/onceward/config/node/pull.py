@@ -50,7 +50,7 @@ async def hold(route: Route, node: Node, patience: float) -> NoReturn:
                         await news.wait()
             else:  # a cache in between may answer a long poll at once
                 await asyncio.sleep(asked_at + min(wait, 1) - time.monotonic())
-            wait, timeout = route.heartbeat, wire.silence_limit(route.heartbeat)
+            wait, timeout = route.heartbeat, wire.answer_limit(route.heartbeat)
 
 
 def _client(access: Access) -> httpx.AsyncClient:

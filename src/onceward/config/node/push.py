@@ -50,7 +50,7 @@ class _Line(Socket):
     def __init__(self, opened: ClientConnection, route: Route, node: Node, patience: float) -> None:
         super().__init__(opened.protocol)
         self._node, self._interval, self._loop = node, route.heartbeat, asyncio.get_running_loop()
-        self._silence = wire.silence_limit(route.heartbeat)
+        self._silence = wire.answer_limit(route.heartbeat)
         self.ended = asyncio.Event()
         self.cause: BaseException | str = ""
         self._silent_at = self._loop.time() + min(self._silence, patience)
@@ -72,6 +72,7 @@ class _Line(Socket):
         self.ended.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
         closed = self.protocol.close_rcvd
         self.end(exc or f"it hung up{f' with {closed}' if closed else ''}")
 

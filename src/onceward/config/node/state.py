@@ -140,7 +140,7 @@ class State:
             sync(twin)
         return twin
 
-    def save(self, found: Path, path: str) -> str:
+    def save(self, found: Path, path: str, *, moving: bool = False) -> str:
         """Keep what someone else put at a path of ours, and return where."""
         if found.is_symlink() or not found.is_file():
             tag = secrets.token_hex(6)
@@ -150,7 +150,7 @@ class State:
         copy = self.home / "saved" / tag / path
         PRIVATE.make_folder(self.home / "saved")
         copy.parent.mkdir(parents=True, exist_ok=True)
-        os.replace(self.twin_of(found), copy)
+        os.replace(found if moving else self.twin_of(found), copy)
         for folder in copy.relative_to(self.home).parents:
             sync(self.home / folder)
         logger.warning("%s was not as published: it is saved as %s", self.root / path, copy)

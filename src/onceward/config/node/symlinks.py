@@ -13,7 +13,6 @@ from collections.abc import Collection
 from pathlib import Path
 
 from onceward.config import bundle
-from onceward.config.node.hooks import Rejection
 from onceward.config.node.permissions import Permissions, sync
 from onceward.config.node.state import State, remove
 
@@ -48,12 +47,14 @@ class Symlinks:
                     found[path] = None
         return found
 
-    def refuse_obstacles(self, files: Collection[str], found: dict[str, Found | None]) -> None:
-        for path, what in found.items():
-            if what is Found.OTHER and path not in files:
-                raise Rejection(f"{path[:500]} must be a folder, but the node has a file or link")
-            if what is Found.FOLDER and path in files and not self._is_all_ours(path):
-                raise Rejection(f"{path[:500]} must be a file, but the node has files in it")
+    def obstacles(self, files: Collection[str], found: dict[str, Found | None]) -> list[str]:
+        """Others' files or links where a folder must be, and their folders where a file must."""
+        return [
+            path
+            for path, what in found.items()
+            if (what is Found.OTHER and path not in files)
+            or (what is Found.FOLDER and path in files and not self._is_all_ours(path))
+        ]
 
     def add(self, files: Collection[str], found: dict[str, Found | None]) -> None:
         """Before the switch. A new link leads nowhere until then."""

@@ -12,6 +12,8 @@ _POLL = 0.1
 _SHORTEST_TRY = 3.0
 # As long as agents take to find a center that has just started.
 _TIME_TO_CONNECT = 5.0
+# A reload may restart the node's network.
+_TIME_TO_RETURN = 30.0
 
 
 @dataclass
@@ -49,7 +51,9 @@ class Progress:
     def is_final(self, waited: float) -> bool:
         if self._dead_end:
             return True
-        if self.nodes("pending") or self._gone("applying") or self.status.returning:
+        if self._gone("applying") and waited < _TIME_TO_RETURN:
+            return False
+        if self.nodes("pending") or self.status.returning:
             return False
         return self.online > 0 or waited >= _TIME_TO_CONNECT
 

@@ -14,6 +14,9 @@ from onceward.storage.urls import MALFORMED, missing_driver
 # The execution option that exempts a connection from an atomic request's guard.
 OUTSIDE = "onceward_outside"
 
+# In a connection's `info`: whether its session changes from one transaction to the next.
+POOLED = "onceward_pooled"
+
 _DEFAULT_DRIVERS = {
     "postgres": "postgresql+psycopg",
     "postgresql": "postgresql+psycopg",
@@ -102,7 +105,23 @@ def build(url: URL, *, pooled: bool = True) -> Engine:
             f"the store URL {label(url)} names a driver or an option that SQLAlchemy does not know"
         ) from None
     event.listen(engine, "do_connect", _connect_in_time)
+    if engine.dialect.driver == "psycopg":
+        event.listen(engine, "connect", _notice_a_pooler)
     return engine
+
+
+def _notice_a_pooler(connection: Any, record: Any) -> None:
+    """PgBouncer lends a session for one transaction, and makes up the process id that it gives.
+
+    psycopg names its prepared statements by number, so one client would run another's.
+    """
+    driver = record.driver_connection
+    with contextlib.closing(connection.cursor()) as cursor:
+        cursor.execute("SELECT pg_backend_pid()")
+        record.info[POOLED] = cursor.fetchone()[0] != driver.info.backend_pid
+    connection.rollback()
+    if record.info[POOLED]:
+        driver.prepare_threshold = None
 
 
 def _connect_in_time(dialect: Any, _: object, args: Any, options: dict[str, Any]) -> Any:

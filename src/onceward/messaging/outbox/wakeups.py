@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import selectors
 import time
 from typing import Any
@@ -21,7 +22,7 @@ class Wakeups:
         self._store = store
         self._listening = contextlib.ExitStack()
         self._wire: Any = None
-        self._connect_at = 0.0 if store.engine.dialect.driver == "psycopg" else float("inf")
+        self._connect_at = 0.0 if store.engine.dialect.driver == "psycopg" else math.inf
         self._poll_at = 0.0
 
     def wait(self, seconds: float) -> set[str] | None:
@@ -62,6 +63,10 @@ class Wakeups:
 
     def _listen(self) -> None:
         connection = self._listening.enter_context(engines.spare_connection(self._store.engine))
+        if connection.info.get(engines.POOLED):  # whoever got the session next would be told
+            self._connect_at = math.inf
+            self.close()
+            return
         self._listening.callback(connection.invalidate)  # with no last word to a hung server
         connection.exec_driver_sql(f"LISTEN {CHANNEL}")
         connection.commit()

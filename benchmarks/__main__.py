@@ -7,6 +7,7 @@ BENCHMARKS = (
     "asgi_redis",
     "wsgi_redis",
     "atomic_postgres",
+    "decorators",
     "upload_memory",
     "many_keys",
     "outage",

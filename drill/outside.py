@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -12,10 +13,10 @@ from onceward.http.client import RetryTransport
 from onceward.retry import retrying
 
 ACCOUNTS, OPENING_BALANCE = 1000, 10**9
-_BUYERS = 8
+_BUYERS, _MOST_AHEAD = 8, 50
 
 
-def run_client(url, folder, seed, orders, placed):
+def run_client(url, folder, seed, orders, placed, charged):
     """One in fifty buyers gives up after one try, and never learns what became of the order."""
     http = httpx.Client(
         base_url=url,
@@ -36,6 +37,7 @@ def run_client(url, folder, seed, orders, placed):
 
     def buy():
         for number in itertools.takewhile(lambda number: number < orders, numbers):
+            _wait_for_the_consumer(number, charged)
             chance = random.Random(f"{seed} {number}")
             order = {"order_id": f"O-{number}", "account": chance.randrange(ACCOUNTS)}
             order["cents"] = chance.randint(1, 9999)
@@ -51,12 +53,18 @@ def run_client(url, folder, seed, orders, placed):
             buyer.result()
 
 
-def run_provider(folder, listener):
-    numbers = itertools.count(1)
+def _wait_for_the_consumer(number, charged):
+    """Or it would do most of its work after the last fault. Some orders never reach it."""
+    deadline = time.monotonic() + 60
+    while charged.value < number * 0.97 - _MOST_AHEAD and time.monotonic() < deadline:
+        time.sleep(0.05)
 
+
+def run_provider(folder, listener, charged):
     async def charge(scope, receive, send):
         _, _, order_id, cents = scope["path"].split("/")
-        entry = {"order_id": order_id, "cents": int(cents), "charge": next(numbers)}
+        charged.value += 1
+        entry = {"order_id": order_id, "cents": int(cents), "charge": charged.value}
         ledger.write(json.dumps(entry).encode() + b"\n")
         body = b"%d" % entry["charge"]
         headers = [(b"content-length", b"%d" % len(body))]

@@ -56,7 +56,8 @@ def _trade(stage, folder, orders, schedule, seed, say):
     """Until the client is through, and every fault is over."""
     placed, due, fate = processes.CONTEXT.RawValue("i"), deque(schedule), faults.Faults(stage)
     progress, progress_at, said_at = None, time.monotonic(), time.monotonic()
-    with processes.child(outside.run_client, stage.api, folder, seed, orders, placed) as client:
+    buying = outside.run_client, stage.api, folder, seed, orders, placed, stage.charged
+    with processes.child(*buying) as client:
         while client.is_alive() or due or not fate.are_over:
             time.sleep(0.02)
             stage.revive()

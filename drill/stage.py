@@ -13,7 +13,8 @@ from tests.support.brokers import RabbitMq
 from tests.support.relay import Relay
 from tests.support.servers import Postgres, Redis
 
-_DURABLE = "--appendonly", "yes", "--appendfsync", "always"
+# Written before each reply, which is enough where only processes die.
+_DURABLE = "--appendonly", "yes", "--appendfsync", "no"
 
 
 class Stage(contextlib.ExitStack):
@@ -22,6 +23,7 @@ class Stage(contextlib.ExitStack):
         self._options = folder, guard, broker, death_rate
         self._seeds = (f"{seed} {number}" for number in itertools.count())
         self.workers, self._roles, self.deaths = {}, {}, Counter()
+        self.charged = processes.CONTEXT.RawValue("i")
 
     def set_up(self):
         folder, guard, broker, death_rate = self._options
@@ -59,7 +61,7 @@ class Stage(contextlib.ExitStack):
             accounts = range(outside.ACCOUNTS)
             opening = {"balance": outside.OPENING_BALANCE, "version": 1}
             db.execute(shop.ACCOUNTS.insert(), [{"id": id_} | opening for id_ in accounts])
-        self.enter_context(processes.child(outside.run_provider, folder, provider))
+        self.enter_context(processes.child(outside.run_provider, folder, provider, self.charged))
         self.callback(self.end_workers)
         for name in ("api 1", "api 2"):
             self._start(name, shop.run_api, api)

@@ -1,5 +1,8 @@
 """Sentinel, and what a Redis failover loses with and without `replicas=`."""
 
+import itertools
+import time
+
 import pytest
 import redis
 
@@ -10,6 +13,7 @@ from tests.conftest import started
 from tests.support.failover import fail_over
 from tests.support.replicated import ReplicatedCluster, Sentinel, SentinelPair, cut_off_replicas
 from tests.support.servers import Redis
+from tests.support.waiting import PATIENCE, until
 
 KINDS = {"sentinel": SentinelPair, "cluster": ReplicatedCluster}
 
@@ -75,3 +79,28 @@ def test_the_primary_and_the_sentinels_have_logins_of_their_own(stack, guarded):
         with pytest.raises(onceward.StoreUnavailable) as caught:
             call(wrong)
         assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.thorough("blocking")
+@pytest.mark.parametrize("kind", ["blocking", "async"])
+async def test_a_deposed_primary_is_left_before_it_knows(stack, kind):
+    pair, orders = started(stack, SentinelPair()), itertools.count()
+    guard = onceward.idempotent(pair.url, key="order", name="n")
+    blocking = guard(lambda order: None)
+
+    @guard
+    async def charge(order):
+        pass
+
+    async def call():
+        return await charge(next(orders)) if kind == "async" else blocking(next(orders))
+
+    await call()
+    # So that Sentinel can neither demote it nor close its connections.
+    pair.primary.client.execute_command("ACL", "SETUSER", "default", "-slaveof", "-client|kill")
+    pair.sentinel.client.execute_command("SENTINEL", "FAILOVER", "shop")
+    until(pair.has_failed_over)
+    before, deadline = pair.replica.client.dbsize(), time.monotonic() + PATIENCE
+    while pair.replica.client.dbsize() == before:
+        assert time.monotonic() < deadline
+        await call()

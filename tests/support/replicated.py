@@ -48,11 +48,18 @@ class SentinelPair(contextlib.ExitStack):
             self.replica = starting.enter_context(Redis(*_QUICK_SYNC, *following))
             until(lambda: is_in_step(self.replica))
             self.sentinel = starting.enter_context(Sentinel(self.primary))
-            until(lambda: self.sentinel.client.sentinel_slaves("shop"))
+            until(self._knows_the_replica)
             self.push(starting.pop_all())
         # The first sentinel is not there.
         self.url = f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{self.sentinel.port}/shop"
         return self
+
+    def _knows_the_replica(self):
+        known = self.sentinel.client.sentinel_slaves("shop")
+        return [each["master-link-status"] for each in known] == ["ok"]
+
+    def has_failed_over(self):
+        return self.sentinel.client.sentinel_master("shop")["port"] == self.replica.port
 
     @contextlib.contextmanager
     def empty(self):
@@ -76,6 +83,9 @@ class ReplicatedCluster(RedisCluster):
             raise
         self.primary, self.replica = self.nodes[1], replicas[1]
         return self
+
+    def has_failed_over(self):
+        return self.replica.client.info("replication")["role"] == "master"
 
     def _add_replica(self, primary):
         def follow():

@@ -1,6 +1,8 @@
 """Ways to send raw commands through redis-py. Error replies come back as values."""
 
 import contextlib
+import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from onceward.storage import jobs
 RawCommand = tuple[Any, ...]
 
 _UNDECODED: dict[str, Any] = {NEVER_DECODE: True}
+_BETWEEN_QUESTIONS = 0.5
 _CLUSTERS = (redis.RedisCluster, redis.asyncio.RedisCluster)
 
 
@@ -32,6 +35,7 @@ class ClientLink:
     def __init__(self, connect: Callable[[], Any]) -> None:
         self._connect = connect
         self._client: Any = None
+        self._ask_sentinels_at = 0.0
 
     @property
     def client(self) -> Any:
@@ -45,12 +49,30 @@ class ClientLink:
         return None
 
     def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
+        yield from self.follow_sentinels()
         if len(commands) == 1:
             try:
                 return [(yield awaiting(self.client.execute_command(*commands[0], **_UNDECODED)))]
             except redis.ResponseError as error:
                 return [error]
         return (yield from self.run_pipeline(self.start_pipeline(commands)))
+
+    def follow_sentinels(self) -> Flow[None]:
+        """A deposed primary takes writes until Sentinel demotes it, and they are all lost.
+
+        redis-py asks only for a new connection, and on news it drops the old ones.
+        """
+        if (now := time.monotonic()) < self._ask_sentinels_at:
+            return
+        ask = getattr(getattr(self.client, "connection_pool", None), "get_master_address", None)
+        self._ask_sentinels_at = now + _BETWEEN_QUESTIONS if ask else math.inf
+        try:
+            if ask:
+                yield awaiting(ask())
+        except (
+            redis.ConnectionError
+        ):  # the primary may well outlive them, and they are slow to fail
+            self._ask_sentinels_at = now + 10 * _BETWEEN_QUESTIONS
 
     def start_pipeline(self, commands: Sequence[RawCommand]) -> Any:
         pipeline = self.client.pipeline(transaction=False)

@@ -22,6 +22,7 @@ class ReplicatedLink(ClientLink):
         self._replicas = replicas
 
     def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
+        yield from self.follow_sentinels()
         yield from self.primaries()  # an async cluster client reads its map at first use
         pipeline = self.start_pipeline(commands)
         keys = [_as_bytes(command[3]) for command in commands]

@@ -115,7 +115,7 @@ def test_a_dead_letter_frees_its_key_and_can_be_retried(bus, command):
 
 
 @pytest.mark.parametrize("delivery", ["effectively-once", "at-least-once"])
-@pytest.mark.thorough("postgresql-at", "rabbitmq-at", "kafka-at", "redis-eff")
+@pytest.mark.thorough("postgresql-at", "rabbitmq-at", "kafka-at", "redis-eff", "rabbitmq", "redis")
 def test_a_handler_slower_than_the_lease_runs_once(delivery, bus, monkeypatch):
     arrivals, job = [], Group.job
     monkeypatch.setattr(Group, "job", lambda *given: arrivals.append(1) or job(*given))
@@ -139,6 +139,7 @@ def test_a_handler_slower_than_the_lease_runs_once(delivery, bus, monkeypatch):
     assert len(arrivals) == 2 or bus.kind in ("kafka", "sqlite")
 
 
+@pytest.mark.thorough("kafka")
 def test_two_consumers_keep_each_keys_order_through_retries_and_handovers(bus):
     ids, failed = [f"{n % 5}.{n}" for n in range(200)], set()
 
@@ -215,6 +216,7 @@ def test_outages_are_waited_out_and_use_up_no_attempts(bus, caplog):
 
 
 @pytest.mark.parametrize("delivery", ["at-least-once", "at-most-once"])
+@pytest.mark.thorough("kafka")
 def test_a_producer_needs_no_database(delivery, bus):
     with Producer(bus.url, delivery=delivery) as producer:
         ids = [producer.send(bus.topic, n, partition_key="k") for n in range(70)]

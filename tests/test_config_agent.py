@@ -104,7 +104,7 @@ def die_while_installing(root, step, failing):
 
 @pytest.mark.parametrize("failing", [(), (2,)], ids=["applied", "rejected"])
 @pytest.mark.parametrize("first", [V1, {}], ids=["second", "first"])
-@pytest.mark.thorough("second-rejected", "first-applied")
+@pytest.mark.thorough("second-rejected", "first-applied", "first-rejected")
 def test_kill_9_at_any_step_leaves_one_whole_version(tmp_path, first, failing):
     start = write(tmp_path / "start", THEIRS)
     install(start, *[config(1, first)] * bool(first))
@@ -315,6 +315,7 @@ def test_a_daemon_that_a_hook_starts_lives_on(edge):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"])
+@pytest.mark.thorough("term")
 def test_a_version_whose_reload_was_cut_short_is_neither_acknowledged_nor_rejected(edge, number):
     wait = "while test -e ../hold; do sleep 0.02; done"
     agent = edge.agent("n1", "--reload", f"cat app.conf >> ../ran; echo >> ../ran; {wait}")
@@ -617,6 +618,7 @@ def test_a_forked_child_does_not_keep_the_folder(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["push", "pull"])
+@pytest.mark.thorough("pull")
 def test_an_agent_outlasts_any_answer_and_says_what_is_wrong(edge, caplog, mode):
     caplog.set_level(logging.INFO)
     gateway = edge.stack.enter_context(Scripted())

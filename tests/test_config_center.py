@@ -17,6 +17,7 @@ from tests.support.edge import NODE
 from tests.support.relay import Relay
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.thorough("mysql")
 V1, V2, V3 = ({"app.conf": f"v{n}"} for n in (1, 2, 3))
 BAD = {"app.conf": "bad"}
 servers = pytest.mark.parametrize("kind", ["postgresql", "mysql"])
@@ -187,7 +188,6 @@ def let_go_quickly():
 
 
 @servers
-@pytest.mark.thorough("mysql")
 def test_a_center_outlasts_its_store(bare_edge, new_store, relayed, kind):
     edge, (relay, store) = bare_edge, relayed(new_store(kind))
     edge.start_center(store, prepare=let_go_quickly)

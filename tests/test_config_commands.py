@@ -242,6 +242,7 @@ def test_the_demo(command, count):
 
 
 @pytest.mark.parametrize("mode", ["push", "pull"])
+@pytest.mark.thorough("pull")
 def test_wait_fails_if_the_version_kills_a_node(edge, mode):
     hook = (
         "if grep -q v2 app.conf; then until test -e ../go; do sleep 0.02; done; kill -9 $PPID; fi"

@@ -101,6 +101,7 @@ def test_the_right_number_with_other_content_is_not_applied(edge):
 
 
 @modes
+@pytest.mark.thorough("pull")
 def test_both_ends_notice_a_half_open_connection(edge, mode):
     relay, url = relay_to(edge)
     agent = edge.agent("n1", "--mode", mode, url=url)
@@ -122,6 +123,7 @@ def test_the_center_closes_a_socket_that_is_silent(edge):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"])
+@pytest.mark.thorough("kill")
 def test_current_nodes_download_nothing_when_the_center_returns(edge, number):
     meddler = Meddler(edge.stack, edge.center)
     pusher = edge.agent("n1", url=meddler.url)
@@ -160,7 +162,7 @@ def test_nodes_stay_due_across_a_stop_so_that_wait_waits_for_them(edge):
 
 @modes
 @pytest.mark.parametrize("again", [0, 2], ids=["lower", "same-number"])
-@pytest.mark.thorough("same-number-pull", "lower-push")
+@pytest.mark.thorough("same-number-pull", "lower-push", "lower-pull")
 def test_a_restored_center_brings_its_nodes_back_in_line_and_says_so(edge, mode, again):
     agents = [edge.agent(node, "--mode", mode) for node in ("n1", "n2")]
     edge.publish(V1)
@@ -214,6 +216,7 @@ def test_a_center_that_never_heard_of_a_config_wipes_nothing(edge, mode):
 
 
 @modes
+@pytest.mark.thorough("pull")
 def test_a_rejected_version_is_not_sent_again_until_it_is_published_again(edge, mode):
     ran, mended = edge.folder / "ran", edge.folder / "mended"
     check = f"echo $ONCEWARD_VERSION >> {ran}; test -e {mended} || {NOT_BAD} || exit 7"
@@ -243,6 +246,7 @@ def test_the_scan_pushes_again_to_a_silent_node_and_not_to_one_that_rejected(edg
 
 
 @modes
+@pytest.mark.thorough("pull")
 def test_a_slow_node_delays_no_other_stays_online_and_skips_to_the_newest(edge, mode):
     ran, gate = edge.folder / "ran", edge.folder / "gate"
     reload = f"echo $ONCEWARD_VERSION >> {ran}; until test -e {gate}; do sleep 0.02; done"

@@ -175,6 +175,7 @@ def a_megabyte(kind):
 @pytest.mark.parametrize("kind", ["lines", "one line", "all alike", "binary"])
 @pytest.mark.parametrize("places", [[0], [500_000], [999_990], range(7, 10**6, 20_000)], ids=str)
 @pytest.mark.parametrize("cut", [0, 20], ids=["inserted", "replaced"])
+@pytest.mark.thorough("inserted")
 def test_small_changes_in_a_megabyte_move_under_two_percent(kind, places, cut):
     old = a_megabyte(kind)
     new = bytearray(old)

@@ -93,6 +93,7 @@ def kills(function, *args):
 @pytest.mark.thorough(
     "sqlite-middleware", "mysql-middleware", "postgresql-decorator", "mysql-decorator"
 )
+@pytest.mark.thorough("sqlite")
 def test_atomic_has_exactly_one_effect(engine, sql_store, surface):
     onceward.migrate(sql_store)
     orders, survived = [], set()

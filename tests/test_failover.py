@@ -28,7 +28,7 @@ def test_a_failover_after_a_cut_doubles_effects_unless_replicas_confirm(stack, k
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.thorough("cluster")
+@pytest.mark.thorough("cluster", "async def")
 def test_nothing_is_acknowledged_that_no_replica_has(stack, kind, guarded):
     servers, runs = started(stack, KINDS[kind]()), []
     url = f"{servers.url}?replicas=1"

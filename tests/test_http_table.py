@@ -30,17 +30,17 @@ USUAL = """
     asgi atomic postgresql
     asgi atomic postgresql+asyncpg
     wsgi-threads leased redis
-    wsgi-sync-preload leased redis
     wsgi-threads-preload atomic postgresql
     wsgi-sync atomic mysql
     django-wsgi leased redis
-    django-wsgi atomic sqlite
     django-wsgi atomic mysql
     django-asgi leased redis
     django-asgi atomic postgresql
     proxy leased redis
 """
 THOROUGH = """
+    wsgi-sync-preload leased redis
+    django-wsgi atomic sqlite
     asgi leased sqlite
     asgi atomic mysql
     asgi leased cluster
@@ -282,7 +282,16 @@ async def flood(addresses, orders):
         )
 
 
-@pytest.mark.thorough("wsgi-sync", "django-asgi leased", "django-wsgi leased", "mysql", "sqlite")
+@pytest.mark.thorough(
+    "wsgi-sync",
+    "django-asgi leased",
+    "django-wsgi leased",
+    "mysql",
+    "sqlite",
+    "asyncpg",
+    "preload",
+    "django",
+)
 async def test_fifty_duplicates_on_two_workers_and_eighty_keys_on_one(shop):
     with shop.another() as one, shop.another() as two:
         await flood([one, two], [f"{shop.order}-warm"] * 2)
@@ -338,6 +347,7 @@ def with_curl(url):
     return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
 
 
+@pytest.mark.thorough("asyncpg", "wsgi-sync", "django", "sqlite")
 def test_clients_through_a_relay_that_loses_every_other_reply(shop):
     clients = [with_httpx, with_async_httpx, with_requests] * 3 + [with_curl]
     orders = [f"{shop.order}-{n}" for n in range(len(clients))]

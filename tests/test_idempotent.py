@@ -338,7 +338,7 @@ def fork_after_use(store):
     work("parent")
 
 
-@pytest.mark.thorough("cluster", "mysql")
+@pytest.mark.thorough("cluster", "mysql", "postgresql")
 def test_a_fork_after_use_is_safe(store):
     assert processes.exit_code(fork_after_use, store) == 0
 

@@ -110,6 +110,7 @@ def test_status_and_dead_letters(bus, command, monkeypatch):
 
 
 @pytest.mark.timeout(200)
+@pytest.mark.thorough
 def test_the_demo(command):
     rows = [line.replace("│", " ").split() for line in command("demo", "messages").splitlines()]
     counts = {row[0]: [*map(int, row[1:])] for row in rows if len(row) == 5 and row[1] == "4"}

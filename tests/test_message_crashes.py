@@ -73,7 +73,7 @@ def relay_to_a_wave(store, url, wave):
 
 
 @pytest.mark.timeout(240)
-@pytest.mark.thorough("sqlite")
+@pytest.mark.thorough("sqlite", "kafka", "postgresql", "rabbitmq")
 def test_kills_cuts_and_duplicates_leave_one_effect_for_each_id_in_each_group(bus):
     chance, groups = random.Random(5), [bus.group, f"other-{bus.group}"]
     bus.join(groups[1])

@@ -156,6 +156,7 @@ def test_a_message_that_is_refused_for_good_blocks_nothing(bus, command):
 
 
 @on("rabbitmq", "kafka", "redis")
+@pytest.mark.thorough("kafka")
 def test_a_topic_that_cannot_take_messages_yet_holds_up_no_other(bus, caplog):
     early = f"a{bus.topic}"
     if bus.kind == "kafka":

@@ -212,6 +212,7 @@ def test_a_full_redis_refuses_a_reserve_whole(own_redis):
     assert (stock.available(), stock.reservations()) == (10, [])
 
 
+@pytest.mark.thorough
 def test_the_flash_sale_example_reconciles_through_kills(new_store):
     example = Path(__file__).parent.parent / "examples/flash_sale.py"
     command = [

@@ -147,12 +147,12 @@ def check_life_cycle(driver, examples):
     run_state_machine_as_test(LifeCycle, settings=steps)
 
 
-@pytest.mark.thorough("engine", "client")
+@pytest.mark.thorough("engine", "client", "mysql", "cluster")
 def test_life_cycle_from_blocking_code(store):
     check_life_cycle(Driver(store, None), settings().max_examples)
 
 
-@pytest.mark.thorough("engine")
+@pytest.mark.thorough("engine", "+", "cluster", "confirmed")
 def test_life_cycle_on_a_loop(on_loop):
     check_life_cycle(on_loop, settings().max_examples // 8)
 
@@ -182,6 +182,7 @@ def test_an_expired_record_is_absent(on_loop):
     assert on_loop.read(key).result == b""
 
 
+@pytest.mark.thorough("engine")
 def test_racing_tasks_have_one_winner_for_each_key(on_loop):
     keys = [identity() for _ in range(12)]
 

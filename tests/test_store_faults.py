@@ -66,7 +66,7 @@ def test_nothing_listens(scheme, guarded):
 
 
 @pytest.mark.parametrize("kind", [*NETWORKED, *stores.ASYNC_DRIVERS[1:]])
-@pytest.mark.thorough("aiomysql", "asyncmy")
+@pytest.mark.thorough("aiomysql", "asyncmy", "psycopg_async", "mysql")
 async def test_a_hung_store_and_its_return(kind, new_store, relayed):
     relay, url = relayed(new_store(kind))
     done = []

@@ -155,6 +155,7 @@ class Edge:
         where = f"ws{(url or self.center.url)[4:]}/config/push?name=app&node={node}"
         headers = {"Authorization": f"Bearer {token}"}
         socket = connect(f"{where}&heartbeat={heartbeat}", additional_headers=headers, proxy=None)
+        socket.close_timeout = 1  # its center may be frozen
         return Raw(self.stack.enter_context(socket))
 
 

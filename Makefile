@@ -32,7 +32,7 @@ servers:
 	@sh scripts/install-servers
 
 test: .venv/ready servers
-	.venv/bin/pytest -n 4 --dist worksteal -q
+	.venv/bin/pytest -n 3 --dist worksteal -q
 
 test-all: .venv/ready servers
 	@sh scripts/install-opensearch || true

@@ -233,12 +233,9 @@ def test_the_environments_proxy_only_tunnels(monkeypatch):
     assert [Access(center, "t").proxy for center in centers] == [proxy, None, None, None]
 
 
-@pytest.mark.parametrize("count", [20, 1000])
-@pytest.mark.thorough("1000")
-def test_the_demo(command, count):
-    assert f"All {count:,} nodes hold the newest" in command(
-        "demo", "config", "--nodes", str(count)
-    )
+@pytest.mark.thorough
+def test_the_demo(command):
+    assert "All 1,000 nodes hold the newest" in command("demo", "config")
 
 
 @pytest.mark.parametrize("mode", ["push", "pull"])

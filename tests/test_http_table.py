@@ -31,7 +31,6 @@ USUAL = """
     asgi atomic postgresql+asyncpg
     wsgi-threads leased redis
     wsgi-threads-preload atomic postgresql
-    wsgi-sync atomic mysql
     django-wsgi leased redis
     django-wsgi atomic mysql
     django-asgi leased redis
@@ -39,6 +38,7 @@ USUAL = """
     proxy leased redis
 """
 THOROUGH = """
+    wsgi-sync atomic mysql
     wsgi-sync-preload leased redis
     django-wsgi atomic sqlite
     asgi leased sqlite

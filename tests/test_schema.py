@@ -225,10 +225,7 @@ def test_the_second_releases_tables_gain_those_of_messages(sql_store, engine):
 def test_the_third_releases_tables_gain_those_of_configs(sql_store, engine, bare_edge):
     with Producer(sql_store) as producer:
         producer.send("t", 1, id="A")
-    with engine.begin() as db:
-        for table in schema._TABLES[schema.CONFIGS]:
-            db.execute(sa.text(f"DROP TABLE {table}"))
-        db.execute(sa.text("UPDATE onceward_version SET version_num = '0003'"))
+    assert not sa.inspect(engine).has_table(CONFIGS.name)
     bare_edge.start_center(sql_store)
     assert "version 1" in bare_edge.publish({"a": "1"})
     Consumer(sql_store, "t", lambda db, message: write(db, message.id), group="g").drain()

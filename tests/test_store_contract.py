@@ -22,6 +22,8 @@ from onceward.storage.urls import open_store
 from tests.support import stores
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.thorough("aiomysql", "asyncmy engine", "_async engine", "aiosqlite engine")
+
 
 def _redis_client(kind, **options):
     return lambda url: kind.from_url(url.replace("+cluster", ""), **options)

@@ -82,14 +82,16 @@ def ensure(connection: Connection, revision: str = KEYS) -> None:
         return
     schema = schema_of(connection)
     if _revision(connection) < revision:
+        # All that a transaction may come to need, as making tables in the midst of one can fail.
+        target = max(revision, MESSAGES)
         try:
             if dialects.family(connection.dialect) == "sqlite":
                 # A second connection would wait for this one, or see another in-memory database.
                 dialects.take_turn(connection)
-                _upgrade(connection)
+                _upgrade(connection, target)
             else:
                 with engines.spare_connection(connection.engine, schema) as spare:
-                    _upgrade_alone(spare)
+                    _upgrade_alone(spare, target)
         except exc.DBAPIError as error:
             if dialects.fault_of(error) is dialects.Fault.DENIED:
                 raise missing("this database user may not create them") from None
@@ -134,29 +136,29 @@ def _revision(connection: Connection) -> str:
     return whole and min(whole, connection.scalar(select(_VERSION.c.version_num)) or "")
 
 
-def _upgrade_alone(spare: Connection) -> None:
+def _upgrade_alone(spare: Connection, target: str) -> None:
     # Whoever had to wait for the lock must see what its holder committed.
     spare.execution_options(isolation_level="READ COMMITTED")
     if dialects.family(spare.dialect) == "postgresql":
         spare.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_POSTGRESQL_LOCK})")
     elif not spare.exec_driver_sql(f"SELECT GET_LOCK({_MYSQL_LOCK}, 600)").scalar():
         raise missing("another process has been making them for ten minutes")
-    _upgrade(spare)
+    _upgrade(spare, target)
     spare.commit()
 
 
-def _upgrade(connection: Connection) -> None:
+def _upgrade(connection: Connection, target: str) -> None:
     from alembic.migration import MigrationContext
     from alembic.operations import Operations
     from alembic.script import ScriptDirectory
 
     current, schema = _revision(connection), schema_of(connection)
-    if current >= HEAD:
+    if current >= target:
         return
     scripts = ScriptDirectory(_MIGRATIONS, version_locations=[str(_MIGRATIONS)])
     context = MigrationContext.configure(
         connection, opts={"version_table": _VERSION.name, "version_table_schema": schema}
     )
-    for script in reversed(list(scripts.iterate_revisions(HEAD, current or "base"))):
+    for script in reversed(list(scripts.iterate_revisions(target, current or "base"))):
         script.module.upgrade(Operations(context), schema)
         context.stamp(scripts, script.revision)

@@ -37,9 +37,7 @@ def test_nothing_is_acknowledged_that_no_replica_has(stack, kind, guarded):
     (stock := Stock(url, "sku")).add(5, key="delivery")
     for primary in getattr(servers, "nodes", [servers.primary]):
         cut_off_replicas(primary)
-    # The second writes nothing, and must not vouch for the first.
-    reserve = lambda: stock.reserve(1, key="order")  # noqa: E731
-    for call in (lambda: charge(2), reserve, reserve):
+    for call in (lambda: charge(2), lambda: stock.reserve(1, key="order")):
         with pytest.raises(onceward.StoreUnavailable, match="0 of 1 replicas"):
             call()
     with Producer(url, attempts=1) as producer, pytest.raises(onceward.BrokerUnavailable):
@@ -104,3 +102,14 @@ async def test_a_deposed_primary_is_left_before_it_knows(stack, kind):
     while pair.replica.client.dbsize() == before:
         assert time.monotonic() < deadline
         await call()
+
+
+def test_a_repeat_on_another_connection_does_not_vouch_for_an_unconfirmed_write(stack):
+    pair = started(stack, SentinelPair())
+    first, second = (Stock(f"{pair.url}?replicas=1&client_name={name}", "sku") for name in "ab")
+    first.add(5, key="delivery")
+    assert second.available() == 5
+    with pair.replica.paused():
+        for stock in (first, second):
+            with pytest.raises(onceward.StoreUnavailable, match="0 of 1 replicas"):
+                stock.reserve(1, key="order")

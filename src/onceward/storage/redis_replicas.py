@@ -28,7 +28,7 @@ class ReplicatedLink(ClientLink):
         keys = [_as_bytes(command[3]) for command in commands]
         nodes = {self.node_of(key): key for key in keys}
         for node, key in nodes.items():
-            # WAIT covers only its connection's own writes, and a repeat may have written nothing.
+            # After Redis 7.0, WAIT covers only its connection's writes, and a repeat makes none.
             tag = found[1] if (found := _HASH_TAG.match(key)) else key
             pipeline.execute_command("SET", b"onceward:wait:{%s}" % tag, b"", "PX", _PATIENCE_MS)
             target = {"target_nodes": self.client.get_node_from_key(key)} if node else {}

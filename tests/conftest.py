@@ -1,3 +1,4 @@
+import ast
 import asyncio
 import contextlib
 import functools
@@ -58,11 +59,22 @@ def pytest_configure(config):
     os.environ.pop("ONCEWARD_STORE", None)
 
 
-def pytest_runtest_setup(item):
-    # Hypothesis parses source, and Python 3.11 fails at that if a finalizer of an earlier test's
-    # connection formats a traceback meanwhile.
-    if item.get_closest_marker("hypothesis") or item.name.startswith("test_life_cycle"):
-        gc.collect()
+@pytest.fixture(scope="session", autouse=True)
+def _parsing_undisturbed():
+    """Hypothesis parses source, and Python 3.11 fails at that if a finalizer runs meanwhile."""
+
+    def parse(*args, usual=ast.parse, **kwargs):
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            return usual(*args, **kwargs)
+        finally:
+            if was_on:
+                gc.enable()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ast, "parse", parse)
+        yield
 
 
 @pytest.hookimpl(tryfirst=True)

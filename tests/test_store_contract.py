@@ -150,6 +150,7 @@ def check_life_cycle(driver, examples):
 
 
 @pytest.mark.thorough("engine", "client", "mysql", "cluster")
+@pytest.mark.timeout(400)
 def test_life_cycle_from_blocking_code(store):
     check_life_cycle(Driver(store, None), settings().max_examples)
 

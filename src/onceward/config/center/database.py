@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, exc, select
+from sqlalchemy import Connection, select
 
-from onceward.errors import ConfigurationError
+from onceward.errors import ConfigurationError, OncewardError
 from onceward.flow import Flow, arun
 from onceward.storage import dialects, engines, schema
 from onceward.storage.sql import SqlStore, Use
@@ -60,9 +60,9 @@ class Database:
         def wary(db: Connection) -> T:
             try:
                 return work(db)
-            except exc.DBAPIError as error:
+            except Exception as error:
                 # After a failover or a restore, this connection may lead to the wrong place.
-                if not dialects.fault_of(error):
+                if not (isinstance(error, OncewardError) or dialects.fault_of(error)):
                     db.invalidate()
                 raise
 

@@ -18,6 +18,7 @@ from tests.support import brokers, replicated, servers, stores
 from tests.support.bus import BROKERS, Bus
 from tests.support.edge import Edge
 from tests.support.relay import Relay
+from tests.support.released import MissingHistory, Released
 
 _SERVERS = {
     "postgresql": servers.Postgres,
@@ -115,6 +116,14 @@ def server():
     """The shared server of a kind, started when it is first asked for."""
     with contextlib.ExitStack() as stack:
         yield functools.cache(lambda kind: started(stack, _SERVERS[kind]()))
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    try:
+        return Released("0.5.0", tmp_path_factory.mktemp("released"))
+    except MissingHistory as missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
 
 
 @pytest.fixture

@@ -1,0 +1,81 @@
+"""The released code writes to real stores, and today's code must open all of it."""
+
+import contextlib
+
+import httpx
+import pytest
+
+from tests.support import released_shop as shop
+from tests.support import stores
+from tests.support.edge import ADMIN, NODE, TOKENS, files_in
+from tests.support.servers import free_port
+from tests.support.waiting import until
+
+OLD, NEW = "0.5.0", "today"
+every_format = stores.only_store(*stores.SQL, "redis")
+
+
+@every_format
+def test_functions_keys_are_compared_and_replayed(released, store):
+    first = released.call(shop.call_functions, store, OLD)
+    assert OLD in first["O-1"]
+    assert shop.call_functions(store, NEW) == first | {"cut short": "OutcomeUnknown"}
+    assert set(shop.call_functions(store, NEW, amount="1").values()) == {"KeyReused"}
+
+
+@every_format
+def test_responses_are_compared_and_replayed(released, store):
+    first = released.call(shop.post, store, OLD)
+    assert {(status, body.split()[0]) for status, body in first.values()} == {(201, OLD)}
+    assert shop.post(store, NEW) == first
+
+
+@every_format
+def test_locks_sequences_and_stock_go_on(released, store):
+    available, token, number = released.call(shop.coordinate, store)
+    later = shop.coordinate(store)
+    assert (available, later[0], later[1] > token, later[2] > number) == (7, 7, True, True)
+
+
+@pytest.mark.parametrize("kind", [*stores.SQL, "redis", "rabbitmq", "kafka"])
+def test_messages_in_flight_have_one_effect(released, kind, new_store, server, command):
+    store = new_store(kind if kind in stores.SQL else "sqlite")
+    if kind in stores.ALL:
+        broker = store if kind in stores.SQL else new_store(kind)
+    else:
+        broker = server(kind).url
+    if kind == "kafka":
+        server(kind).create("paid")
+    assert released.call(shop.leave_messages_in_flight, store, broker) == [_message("handled")]
+    command("dead-letters", "retry", "dead", "--store", store)
+    shop.send_messages(store, broker, ["new"])
+    wanted = ["dead", "in the outbox", "new", "published"]
+    assert sorted(shop.consume(store, broker)) == list(map(_message, wanted))
+
+
+def _message(id_):
+    return [id_, f"k-{id_}", {"n": id_}, "é"]
+
+
+def test_a_center_and_an_agent_go_on(released, sql_store, bare_edge):
+    edge, port = bare_edge, free_port()
+    where = {"ONCEWARD_CENTER": f"http://127.0.0.1:{port}"}
+
+    def is_listening():
+        with contextlib.suppress(httpx.TransportError):
+            return edge.client.get(where["ONCEWARD_CENTER"])
+
+    agent = ("agent", "app", "--node", "n1", "--dir", edge.folder / "n1")
+    with released.command("center", "--store", sql_store, "--port", port, **TOKENS):
+        until(is_listening)
+        publish = ("config", "publish", "app", edge.source({"d/a": "one"}))
+        released.python("-m", "onceward", *publish, **where, ONCEWARD_TOKEN=ADMIN)
+        with released.command(*agent, **where, ONCEWARD_TOKEN=NODE):
+            edge.settle(url=where["ONCEWARD_CENTER"], n1=("applied", 1))
+
+    edge.start_center(sql_store)
+    assert edge.in_memory().wait().files == {"d/a": b"one"}
+    folder = edge.agent("n1").dir
+    edge.publish({"d/a": "one", "b": "two"})
+    edge.settle(n1=("applied", 2))
+    assert files_in(folder) == {"d/a": "one", "b": "two"}

@@ -53,6 +53,9 @@ class SimulatedWire(Wire):
     def peek(self, response):
         raise AssertionError("these responses have no body")
 
+    def is_unsent(self, error):
+        raise AssertionError("this network raises no errors")
+
 
 def steady(chance):
     now = 0.0

@@ -167,6 +167,55 @@ def test_which_replies_are_retried(make, peer):
         assert answer.endswith(response.content) if answer in final else response.text == "ok"
 
 
+@pytest.mark.parametrize("status", [408, 409, 429, 502, 503, 504])
+def test_a_replayed_answer_is_never_retried(make, peer, status):
+    peer.script = [LOST, reply(status, b"stored", Idempotent_Replayed="true", Retry_After=0)]
+    response = make().send(peer.url)
+    assert (response.status_code, response.text, len(peer.requests)) == (status, "stored", 2)
+
+
+def test_another_servers_409_is_retried_if_the_key_may_still_be_running(make, peer):
+    client, busy = make(), reply(409, b'{"error": {"code": "idempotency_key_in_use"}}')
+    for script, status in (
+        ([reply(409, Retry_After=0)], 200),
+        ([LOST, busy, busy], 200),
+        ([CUT, busy], 200),
+        ([reply(504), busy], 200),
+        ([busy], 409),
+        ([reply(429), busy], 409),
+        ([LOST, busy, busy, busy, busy], 409),
+    ):
+        peer.script, peer.requests = list(script), []
+        assert client.send(peer.url).status_code == status, script
+        assert peer.keys == peer.keys[:1] * (len(script) + (status == 200))
+
+
+def test_a_409_follows_a_lost_attempt_of_an_earlier_send_of_its_key(make, peer):
+    client, peer.script = make(attempts=2), [LOST, LOST, reply(409)]
+    with pytest.raises(NETWORK) as raised:
+        client.send(peer.url)
+    assert client.send(peer.url, headers={"Idempotency-Key": key_of(raised.value)}).text == "ok"
+    assert len(peer.requests) == 4
+
+
+def test_a_refused_connection_is_no_lost_attempt(make, stack, monkeypatch):
+    def start_the_server(_):
+        peers.append(stack.enter_context(Scripted(port)))
+        peers[0].script = [reply(409)]
+        return Step(time.sleep, asyncio.sleep, (0,))
+
+    port, peers = free_port(), []
+    monkeypatch.setattr(decisions, "pause", start_the_server)
+    assert make().send(f"http://127.0.0.1:{port}").status_code == 409
+
+
+def test_a_real_conflict_after_a_lost_attempt_is_not_retried_for_ever(make, peer, monkeypatch):
+    monkeypatch.setattr(decisions, "MAX_LOST_ATTEMPT_TIME", 0)
+    for options, status in (({}, 409), ({"deadline": PATIENCE}, 200)):
+        peer.script = [LOST, reply(409)]
+        assert make(attempts=None, **options).send(peer.url).status_code == status
+
+
 def test_a_time_out_is_retried(make, peer):
     peer.script = [then_wait(), then_wait(reply(200, b"ha", Content_Length=4))]
     assert make(attempts=9).send(peer.url, timeout=0.3).text == "ok"

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Unpack
 
 import requests
 from requests.adapters import BaseAdapter, HTTPAdapter
+from urllib3.exceptions import ConnectTimeoutError
 from urllib3.util import Timeout
 
 from onceward.errors import ConfigurationError
@@ -98,6 +99,10 @@ class _Wire(Wire):
 
     def close(self, response: requests.Response) -> Step:
         return Step(response.close, _never)
+
+    def is_unsent(self, error: Exception) -> bool:
+        # A refused connection and a failed lookup are subclasses of this one.
+        return any(isinstance(getattr(x, "reason", None), ConnectTimeoutError) for x in error.args)
 
     def _attempt(self, timeout: Any) -> requests.Response:
         response = self._send(self.request, stream=self._stream, timeout=timeout)

@@ -2,8 +2,10 @@
 
 import math
 import ssl
+import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 from urllib.parse import urlsplit
@@ -18,9 +20,12 @@ from onceward.retry.schedule import RetryOptions, Schedule, Tries
 
 # Without a deadline, a server that asks for more gets its answer passed to the caller.
 LONGEST_RETRY_AFTER = 60.0
+# Without a deadline, a bare 409 this long after a lost attempt is taken for a real conflict.
+MAX_LOST_ATTEMPT_TIME = 60.0
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 _SHORTEST_TIMEOUT = 0.001
+_MAX_LOST_KEYS = 1000
 
 
 class ClientOptions(RetryOptions, total=False):
@@ -52,6 +57,10 @@ class Wire(ABC):
     @abstractmethod
     def close(self, response: Any) -> Step: ...
 
+    @abstractmethod
+    def is_unsent(self, error: Exception) -> bool:
+        """Whether this network error came before any of the request had left."""
+
 
 class Retrier:
     """What the requests of one client share."""
@@ -68,6 +77,8 @@ class Retrier:
         self.schedule = Schedule(**options)
         self.budget = Budget(budget)
         self.keys = Keys(new_key, methods, header)
+        # When each key last lost an attempt, for a caller that sends the key again by itself.
+        self.losses: OrderedDict[str, float] = OrderedDict()
 
 
 class Delivery:
@@ -77,6 +88,8 @@ class Delivery:
         self._keys = retrier.keys
         self._server = urlsplit(str(wire.request.url)).netloc
         self._budget = retrier.budget
+        self._losses = retrier.losses
+        self._lost_at: float | None = None
         self._wire = wire
         self._tries = Tries(retrier.schedule)
         self._charged = 0.0
@@ -85,6 +98,8 @@ class Delivery:
     def begin(self) -> Flow[Any]:
         """The response to pass on. Its body may be unread: report on it to `read` or `cut`."""
         yield from self._keys.give(self._wire.request, self._wire.body)
+        if self._losses:
+            self._lost_at = self._losses.get(key_of(self._wire) or "")
         return (yield from self._attempts())
 
     def cut(self, error: Exception) -> Flow[Any]:
@@ -105,9 +120,12 @@ class Delivery:
             try:
                 response = yield wire.send(self._limit)
                 status, headers, body = response.status_code, response.headers, b""
-                if replies.is_worth_reading(status, headers):
+                if status >= 500:  # a gateway may have lost the reply, or given up waiting
+                    self._note_loss()
+                follows_loss = self._follows_loss()
+                if replies.is_worth_reading(status, headers, follows_loss):
                     body = yield from wire.peek(response)
-                self._is_refused = replies.asks_for_retry(status, body)
+                self._is_refused = replies.asks_for_retry(status, headers, body, follows_loss)
                 if self._is_refused:
                     asked = replies.retry_after(headers)
                     # A server that says "still running" is well.
@@ -126,9 +144,25 @@ class Delivery:
     def _pause_after(self, error: Exception) -> Flow[bool]:
         if not isinstance(error, self._wire.errors) or _is_distrust(error):
             return False
+        if not self._wire.is_unsent(error):
+            self._note_loss()
         if obstacle := (yield from self._pause(0.0, is_outage=True)):
             self.explain(error, obstacle)
         return not obstacle
+
+    def _note_loss(self) -> None:
+        self._lost_at = time.monotonic()
+        if key := key_of(self._wire):
+            self._losses[key] = self._lost_at
+            if len(self._losses) > _MAX_LOST_KEYS:
+                self._losses.popitem(last=False)
+
+    def _follows_loss(self) -> bool:
+        """Whether an attempt whose reply was lost may still be running on the server."""
+        if self._lost_at is None:
+            return False
+        has_deadline = self._tries.time_left < math.inf
+        return has_deadline or time.monotonic() - self._lost_at < MAX_LOST_ATTEMPT_TIME
 
     def explain(self, error: Exception, obstacle: str) -> None:
         note = f"onceward: gave up at attempt {self._tries.failures}, because {obstacle}."

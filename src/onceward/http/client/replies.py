@@ -18,24 +18,35 @@ class _Problem(msgspec.Struct):
     type: str
 
 
-def is_worth_reading(status: int, headers: Mapping[str, str]) -> bool:
+def is_worth_reading(status: int, headers: Mapping[str, str], follows_loss: bool) -> bool:
     """Whether to read the body before judging: for its problem, or to free the connection."""
     is_problem = headers.get("content-type", "").lower().startswith(PROBLEM_TYPE)
-    if not (status in _PASSING or (status == 409 and is_problem)):
+    if not (asks_for_retry(status, headers, b"", follows_loss) or (status == 409 and is_problem)):
         return False
     length = headers.get("content-length", "")
     return float(length) <= _SMALL if _SECONDS.fullmatch(length) else is_problem
 
 
-def asks_for_retry(status: int, body: bytes) -> bool:
+def asks_for_retry(
+    status: int, headers: Mapping[str, str], body: bytes, follows_loss: bool
+) -> bool:
+    """Whether another attempt may get a better answer.
+
+    `follows_loss` says that an earlier attempt may still be running. Other servers report that
+    with a 409 that looks like any other conflict.
+    """
     if status != 409 and status not in _PASSING:
         return False
+    if headers.get("idempotent-replayed", "").strip().lower() == "true":
+        return False  # it is stored, so every attempt would get it again
     try:
         problem = msgspec.json.decode(body, type=_Problem).type
     except (msgspec.DecodeError, ValueError, RecursionError):
         problem = ""
-    if status == 409:
+    if status == 409 and problem.startswith(PROBLEM_PREFIX):
         return problem == PROBLEM_PREFIX + "in-progress"
+    if status == 409:
+        return "retry-after" in headers or follows_loss
     return not problem.endswith("outcome-unknown")  # a gateway may have changed our 500
 
 

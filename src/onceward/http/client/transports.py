@@ -118,6 +118,9 @@ class _Wire(Wire):
     def close(self, response: httpx.Response) -> Step:
         return _closing(response)
 
+    def is_unsent(self, error: Exception) -> bool:
+        return isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout)
+
 
 def _closing(response: httpx.Response) -> Step:
     return Step(httpx.Response.close, httpx.Response.aclose, (response,))

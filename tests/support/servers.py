@@ -134,6 +134,8 @@ class Redis(Server):
 
     def command(self):
         basics = ["--bind", "127.0.0.1", "--port", self.port, "--save", ""]
+        # The file outlives a killed server without any fsync. An option can turn it off again.
+        basics += ["--appendonly", "yes", "--appendfsync", "no"]
         return [program("redis-server"), *basics, *self.options]
 
     def ping(self):

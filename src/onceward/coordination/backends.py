@@ -9,6 +9,7 @@ import msgspec
 
 from onceward.flow import Flow
 from onceward.keys.identity import digest, key_bytes, readable
+from onceward.storage import risks
 from onceward.storage.base import Store
 from onceward.storage.urls import StoreLike, open_store
 
@@ -102,10 +103,10 @@ class Client:
         if not self.is_async:
             self._store.require_sync(f"use onceward.aio.{type(self).__name__}")
         self._backend = backend_of(self._store)
-        self._allow_eviction = allow_eviction
+        self._accepted = risks.accepted(allow_loss=False, allow_eviction=allow_eviction)
 
     def _prepare(self) -> Flow[None]:
-        return self._store.prepare(allow_eviction=self._allow_eviction)
+        return self._store.prepare(self._accepted)
 
 
 def backend_of(store: Store) -> Backend:

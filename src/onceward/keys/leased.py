@@ -64,11 +64,9 @@ class LeasedClaim(Claim):
         self._keepers = leases.keepers
 
     def _take(self, command: Command) -> Flow[Record | None]:
-        records, shard = self._records, None
-        if not records.plain:
-            yield from records.prepare(allow_eviction=self.policy.allow_eviction)
-            shard = records.shard_of(self.identity.id)
-        self._keeper = self._keepers.get()[shard]
+        records = self._records
+        yield from records.store.prepare(self.policy.accepted_risks)
+        self._keeper = self._keepers.get()[records.shard_of(self.identity.id)]
         # Held first: a blocked event loop may not read the claim's reply within the lease.
         self._keeper.hold(self.token, command.lease, command)
         try:

@@ -9,6 +9,7 @@ from onceward.durations import DAY, Duration, seconds
 from onceward.errors import ConfigurationError
 from onceward.keys.attempt import Attempt
 from onceward.options import refuse_unknown
+from onceward.storage import risks
 
 
 class _Retry(enum.Enum):
@@ -43,8 +44,10 @@ class Options(TypedDict, total=False):
     """What a repeat of an unknown attempt does: "hold", "retry", or call this function."""
     retry_on: Retryable | Iterable[Retryable]
     """The exception types and HTTP statuses that mean that the effect did not happen."""
+    allow_loss: bool
+    """Accept a Redis that may forget keys, at a restart or when its memory is full."""
     allow_eviction: bool
-    """Accept a Redis that may drop keys when its memory is full."""
+    """Accept a Redis that may drop keys when its memory is full, but keeps them at a restart."""
 
 
 class Policy:
@@ -56,7 +59,10 @@ class Policy:
         self.unknown_kept = max(self.ttl, UNKNOWN_KEPT)
         self.lease = seconds("lease", options.get("lease", 30))
         self.wait = seconds("wait", options.get("wait", 5), zero=True, forever=True)
-        self.allow_eviction = options.get("allow_eviction", False)
+        self.accepted_risks = risks.accepted(
+            allow_loss=options.get("allow_loss", False),
+            allow_eviction=options.get("allow_eviction", False),
+        )
         self.on_unknown = options.get("on_unknown", "hold")
         if not (callable(self.on_unknown) or self.on_unknown in ("hold", "retry")):
             raise ConfigurationError(

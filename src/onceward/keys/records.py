@@ -87,7 +87,6 @@ class Records(ABC):
     """The keys in one store."""
 
     store: Store
-    plain = False  # True once `prepare` has nothing left to do, and there is one shard
 
     @abstractmethod
     def apply(self, command: Command) -> Flow[Record | None]:
@@ -107,13 +106,9 @@ class Records(ABC):
     def search(self, search: Search, found: Callable[[Record], None]) -> Flow[None]:
         """Report each match once, without its result."""
 
-    @abstractmethod
-    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
-        """Raise if a claim made from here would not be safe."""
-
     def check(self) -> Flow[None]:
         """Raise now what the first claim would, for a store that is down or unfit."""
-        yield from self.prepare(allow_eviction=False)
+        yield from self.store.prepare()
         yield from self.read(bytes(16))
 
     def shard_of(self, id_: bytes) -> str | None:

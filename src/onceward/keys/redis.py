@@ -60,10 +60,6 @@ class RedisRecords(Records):
         evaluator = Evaluator(store, SCRIPT)
         self._now, self._soon = evaluator.now, evaluator.soon
 
-    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
-        yield from self.store.prepare(allow_eviction=allow_eviction)
-        self.plain = self.store.eviction_checked and not self.store.cluster
-
     def shard_of(self, id_: bytes) -> str | None:
         return self.store.node_of(_key(id_))
 

@@ -23,9 +23,6 @@ class SqlRecords(Records):
     def __init__(self, store: SqlStore) -> None:
         self.store = store
 
-    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
-        return self.store.prepare(allow_eviction=allow_eviction)
-
     def apply(self, command: Command) -> Flow[Record | None]:
         # In a burst, what has run is saved before more is started.
         ending = command.event not in STARTING

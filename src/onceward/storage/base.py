@@ -5,6 +5,7 @@ from typing import Any, Self, TypeVar
 
 from onceward.errors import ConfigurationError, StoreUnavailable
 from onceward.flow import Flow
+from onceward.storage.risks import NONE, Risks
 
 T = TypeVar("T")
 
@@ -58,7 +59,7 @@ class Store:
     def silent(self, timeout: float = TIMEOUT) -> StoreUnavailable:
         return self.unavailable(f"no answer within {timeout:.0f} s")
 
-    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
+    def prepare(self, accepted: Risks = NONE) -> Flow[None]:
         """Raise if a write made from here would not be safe."""
         yield from ()
 

@@ -18,6 +18,7 @@ from onceward.flow import Flow, Step
 from onceward.storage import dialects, engines, jobs, schema, write_locks
 from onceward.storage.base import TIMEOUT, Store
 from onceward.storage.lines import Lane, Line
+from onceward.storage.risks import NONE, Risks
 from onceward.storage.scoped import PerLoop, PerProcess
 from onceward.storage.turns import Turnstile
 
@@ -65,7 +66,7 @@ class SqlStore(Store):
         """The engine for users' sessions; with an async driver, its sync face."""
         return self._users_engine or self._our_engine.get()
 
-    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
+    def prepare(self, accepted: Risks = NONE) -> Flow[None]:
         remedy = "give it another file or a Redis"
         self.refuse_own_lock("a leased call, lock, sequence or stock", remedy)
         yield from ()

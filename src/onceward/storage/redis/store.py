@@ -23,6 +23,7 @@ from onceward.storage.redis.links import ClientLink
 from onceward.storage.redis.replicas import ReplicatedLink
 from onceward.storage.redis.scripts import Item, KeyScript
 from onceward.storage.redis.urls import RedisUrl
+from onceward.storage.risks import NONE, Risk, Risks
 from onceward.storage.scoped import PerLoop, PerProcess
 from onceward.storage.turns import Turnstile
 
@@ -100,8 +101,8 @@ class RedisStore(Store):
                 if keys:
                     yield from visit([k.encode() if isinstance(k, str) else k for k in keys])
 
-    def prepare(self, *, allow_eviction: bool) -> Flow[None]:
-        if not (allow_eviction or self.eviction_checked):
+    def prepare(self, accepted: Risks = NONE) -> Flow[None]:
+        if not (Risk.EVICTION in accepted or self.eviction_checked):
             yield from self._call(functools.partial(eviction.refuse, self.label))
             self.eviction_checked = self.mapped = True
         elif not self.mapped:  # learn which of a cluster's nodes has which keys

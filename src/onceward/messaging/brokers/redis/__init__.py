@@ -50,7 +50,7 @@ class Streams(Broker):
         return self._store.describe(cause)
 
     def _connect(self) -> "_Link":
-        run(self._store.prepare(allow_eviction=False))
+        run(self._store.prepare())
         self._store.client.ping()
         return _Link(self._store)
 

@@ -1,0 +1,25 @@
+"""The ways in which a store may forget a write, and which of them a caller accepts."""
+
+import enum
+
+
+class Risk(enum.Enum):
+    EVICTION = enum.auto()  # it drops keys when its memory is full
+    HIDDEN_POLICY = enum.auto()  # it does not say whether it does
+    RESTART = enum.auto()  # it has neither an append-only file nor a replica
+    UNCHECKED = enum.auto()  # it has not been asked yet, which no caller accepts
+
+
+Risks = frozenset[Risk]
+
+NONE: Risks = frozenset()
+# For what stays correct when the store forgets everything at once, such as locks and ids.
+FORGETTING = frozenset({Risk.HIDDEN_POLICY, Risk.RESTART})
+_EVICTION = frozenset({Risk.EVICTION, Risk.HIDDEN_POLICY})
+
+
+def accepted(*, allow_loss: bool, allow_eviction: bool = False) -> Risks:
+    """Return the risks that a user's options accept."""
+    if allow_loss:
+        return _EVICTION | FORGETTING
+    return _EVICTION if allow_eviction else NONE

@@ -15,6 +15,7 @@ import uuid
 from email.utils import formatdate
 
 import httpx
+import httpx2
 import pytest
 import requests
 
@@ -33,13 +34,17 @@ from tests.support.scripted import CUT, LOST, Scripted, problem, reply, then_wai
 from tests.support.servers import free_port
 from tests.support.waiting import PATIENCE
 
-NETWORK = (httpx.TransportError, requests.RequestException)
+NETWORK = (httpx.TransportError, httpx2.TransportError, requests.RequestException)
 
 
 class Httpx:
+    lib = httpx
+
     def __init__(self, stack, **options):
         transport = RetryTransport(**options)
-        self.client = stack.enter_context(httpx.Client(transport=transport, follow_redirects=True))
+        self.client = stack.enter_context(
+            self.lib.Client(transport=transport, follow_redirects=True)
+        )
 
     def send(self, url, method="POST", body=None, timeout=PATIENCE, **more):
         return self.client.request(method, url, content=body, timeout=timeout, **more)
@@ -53,10 +58,12 @@ class Httpx:
 
 
 class AsyncHttpx:
+    lib = httpx
+
     def __init__(self, stack, **options):
         self.run = stack.enter_context(asyncio.Runner()).run
         transport = AsyncRetryTransport(**options)
-        self.client = httpx.AsyncClient(transport=transport, follow_redirects=True)
+        self.client = self.lib.AsyncClient(transport=transport, follow_redirects=True)
         stack.callback(lambda: self.run(self.client.aclose()))
 
     def send(self, url, method="POST", body=None, timeout=PATIENCE, **more):
@@ -79,6 +86,14 @@ class AsyncHttpx:
         return self.run(read())
 
 
+class Httpx2(Httpx):
+    lib = httpx2
+
+
+class AsyncHttpx2(AsyncHttpx):
+    lib = httpx2
+
+
 class Requests:
     def __init__(self, stack, **options):
         self.session = stack.enter_context(requests.Session())
@@ -97,7 +112,7 @@ class Requests:
             return response.status_code, b"".join(response.iter_content(1))
 
 
-@pytest.fixture(params=[Httpx, AsyncHttpx, Requests])
+@pytest.fixture(params=[Httpx, AsyncHttpx, Httpx2, AsyncHttpx2, Requests])
 def make(request, stack):
     return lambda **options: request.param(stack, **{"delay": 0} | options)
 
@@ -238,14 +253,15 @@ def test_a_reply_that_is_cut_every_time(make, peer):
     assert peer.keys == [key_of(raised.value)] * 3
 
 
-@pytest.mark.parametrize("kind", [Httpx, AsyncHttpx])
+@pytest.mark.parametrize("kind", [Httpx, AsyncHttpx, Httpx2, AsyncHttpx2])
 def test_httpx_never_turns_a_status_that_hooks_have_seen_into_a_failure(kind, stack, peer):
     client, peer.script = kind(stack, delay=0), [CUT, reply(500), CUT, reply(201, X_Try=2)]
-    with pytest.raises(httpx.RemoteProtocolError):
+    with pytest.raises(kind.lib.RemoteProtocolError):
         client.send(peer.url)
     response = client.send(peer.url)
     assert (response.status_code, response.headers["x-try"], response.text) == (201, "2", "ok")
     assert response.elapsed
+    assert isinstance(response, kind.lib.Response)
     assert pickle.loads(pickle.dumps(response)).text == "ok"
 
 
@@ -289,7 +305,7 @@ def test_retry_after(make, peer, pauses):
 
 def test_the_deadline_ends_an_attempt_that_has_no_time_out(make, peer):
     peer.usual = lambda _: then_wait()
-    with pytest.raises((httpx.TimeoutException, requests.Timeout)):
+    with pytest.raises((httpx.TimeoutException, httpx2.TimeoutException, requests.Timeout)):
         make(deadline=0.3, attempts=None).send(peer.url, timeout=None)
 
 
@@ -350,6 +366,8 @@ def test_a_discarded_response_gives_its_connection_back(peer, stack):
     for client in (
         Httpx(stack, transport=httpx.HTTPTransport(limits=one), delay=0),
         AsyncHttpx(stack, transport=httpx.AsyncHTTPTransport(limits=one), delay=0),
+        Httpx2(stack, transport=httpx2.HTTPTransport(limits=one), delay=0),
+        AsyncHttpx2(stack, transport=httpx2.AsyncHTTPTransport(limits=one), delay=0),
         Requests(stack, adapter=requests.adapters.HTTPAdapter(1, 1, pool_block=True), delay=0),
     ):
         peer.script = [endless, reply(503), reply(503, bytes(1 << 17))]
@@ -433,13 +451,14 @@ def test_inside_retrying_a_spent_body_is_not_sent_empty(make, peer):
     assert [request.body for request in peer.requests] == [b"the scan"]
 
 
-def test_an_inner_transport_that_reads_its_responses(peer, stack):
-    class Logging(httpx.HTTPTransport):
+@pytest.mark.parametrize("kind", [Httpx, Httpx2])
+def test_an_inner_transport_that_reads_its_responses(kind, peer, stack):
+    class Logging(kind.lib.HTTPTransport):
         def handle_request(self, request):
             (response := super().handle_request(request)).read()
             return response
 
-    client = Httpx(stack, transport=Logging(), delay=0)
+    client = kind(stack, transport=Logging(), delay=0)
     peer.script = [reply(503), problem(409, "in-progress"), problem(409, "sold-out")]
     assert "sold-out" in client.send(peer.url, timeout=2).text
     assert (client.send(peer.url, timeout=2).text, len(peer.requests)) == ("ok", 4)
@@ -489,6 +508,30 @@ def test_bad_options(kind):
         kind(5)
 
 
-def test_httpx_users_need_no_requests():
-    check = "import sys, onceward.http.client; sys.exit('requests' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+def test_an_inner_transport_of_the_other_library_is_refused_before_anything_is_sent(stack, peer):
+    for client in (
+        Httpx(stack, transport=httpx2.HTTPTransport()),
+        AsyncHttpx2(stack, transport=httpx.AsyncHTTPTransport()),
+    ):
+        with pytest.raises(ConfigurationError, match=rf"such as {client.lib.__name__}\."):
+            client.send(peer.url)
+    assert peer.requests == []
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "import httpx; run(httpx); assert not {'requests', 'httpx2'} & sys.modules.keys()",
+        "import httpx2; httpx2.alias_httpx(); run(httpx2)",
+    ],
+    ids=["httpx needs no other library", "httpx2 standing in for httpx"],
+)
+def test_a_program_with_one_library(program, peer):
+    run = f"""import sys
+def run(lib):
+    from onceward.http.client import RetryTransport
+    lib.Client(transport=RetryTransport(delay=0)).post({peer.url!r}).raise_for_status()
+"""
+    peer.script = [LOST]
+    subprocess.run([sys.executable, "-c", run + program], check=True)
+    assert peer.keys == peer.keys[:1] * 2

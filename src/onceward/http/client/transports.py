@@ -1,7 +1,13 @@
-"""The retrying transports for httpx."""
+"""The retrying transports for httpx and httpx2.
 
+The two libraries have one interface but no class in common, so each request shows which of them
+is in use. httpx2 is imported only by a request of its own.
+"""
+
+import functools
+import importlib
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import httpx
 
@@ -10,89 +16,142 @@ from onceward.flow import Flow, Step, arun, run
 from onceward.http.client.bodies import Recording
 from onceward.http.client.decisions import ClientOptions, Delivery, Retrier, Wire
 
+if TYPE_CHECKING:
+    import httpx2  # type: ignore[import-not-found, unused-ignore]
+
+    class _Transport(httpx.BaseTransport, httpx2.BaseTransport): ...  # type: ignore[misc, unused-ignore]
+
+    class _AsyncTransport(httpx.AsyncBaseTransport, httpx2.AsyncBaseTransport): ...  # type: ignore[misc, unused-ignore]
+
+    _AnyResponse = httpx.Response
+else:
+    _Transport, _AsyncTransport = httpx.BaseTransport, httpx.AsyncBaseTransport
+    _AnyResponse = object
+
 _PHASES = ("connect", "read", "write", "pool")
 
 
-class RetryTransport(httpx.BaseTransport):
-    """Gives each POST and PATCH a key, and retries with it.
+class RetryTransport(_Transport):
+    """Gives each POST and PATCH of an httpx or httpx2 client a key, and retries with it.
 
-    httpx ignores a client's `verify`, `cert`, `limits` and `http2` once it has a transport:
-    set them on `transport`, an `httpx.HTTPTransport`.
+    A client ignores its `verify`, `cert`, `limits` and `http2` once it has a transport:
+    set them on `transport`, an `HTTPTransport` of the same library.
     """
 
     def __init__(
-        self, transport: httpx.BaseTransport | None = None, **options: Unpack[ClientOptions]
+        self,
+        transport: "httpx.BaseTransport | httpx2.BaseTransport | None" = None,
+        **options: Unpack[ClientOptions],
     ) -> None:
         self._retrier = Retrier(**options)
-        self._transport = _checked(transport or httpx.HTTPTransport(), httpx.BaseTransport)
+        self._inner = _Inner(transport, "BaseTransport", "HTTPTransport")
 
-    def handle_request(self, request: httpx.Request) -> httpx.Response:
-        return run(_deliver(self._retrier, _Wire(self._transport.handle_request, request)))
+    def handle_request(self, request: Any) -> Any:
+        library = _library_of(request)
+        handle = self._inner.of(library).handle_request
+        return run(_deliver(self._retrier, _Wire(library, handle, request)))
 
     def close(self) -> None:
-        self._transport.close()
+        for transport in self._inner.all():
+            transport.close()
 
 
-class AsyncRetryTransport(httpx.AsyncBaseTransport):
-    """`RetryTransport` for an `httpx.AsyncClient`, on asyncio."""
+class AsyncRetryTransport(_AsyncTransport):
+    """`RetryTransport` for an `AsyncClient`, on asyncio."""
 
     def __init__(
-        self, transport: httpx.AsyncBaseTransport | None = None, **options: Unpack[ClientOptions]
+        self,
+        transport: "httpx.AsyncBaseTransport | httpx2.AsyncBaseTransport | None" = None,
+        **options: Unpack[ClientOptions],
     ) -> None:
         self._retrier = Retrier(**options)
-        self._transport = _checked(
-            transport or httpx.AsyncHTTPTransport(), httpx.AsyncBaseTransport
-        )
+        self._inner = _Inner(transport, "AsyncBaseTransport", "AsyncHTTPTransport")
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        wire = _Wire(self._transport.handle_async_request, request)
-        return await arun(_deliver(self._retrier, wire))
+    async def handle_async_request(self, request: Any) -> Any:
+        library = _library_of(request)
+        handle = self._inner.of(library).handle_async_request
+        return await arun(_deliver(self._retrier, _Wire(library, handle, request)))
 
     async def aclose(self) -> None:
-        await self._transport.aclose()
+        for transport in self._inner.all():
+            await transport.aclose()
 
 
-def _checked(transport: Any, kind: type) -> Any:
-    if not isinstance(transport, kind):
-        raise ConfigurationError(
-            f"transport must be an httpx.{kind.__name__}, not {type(transport).__name__}"
+class _Library:
+    """httpx or httpx2, and our subclasses of its classes."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.module: Any = importlib.import_module(name)
+        lib = self.module
+        self.errors = (
+            lib.TimeoutException,
+            lib.NetworkError,
+            lib.RemoteProtocolError,
+            lib.ProxyError,
         )
-    return transport
+        self.unsent = lib.ConnectError, lib.ConnectTimeout, lib.PoolTimeout
+        self.stream = type("Stream", (Recording, lib.SyncByteStream, lib.AsyncByteStream), {})
+        self.response = type("Response", (_Rereading, lib.Response), {"_module": lib})
 
 
-def _deliver(retrier: Retrier, wire: "_Wire") -> Flow[httpx.Response]:
+_library = functools.cache(_Library)
+
+
+def _library_of(request: object) -> _Library:
+    return _library("httpx" if isinstance(request, httpx.Request) else "httpx2")
+
+
+class _Inner:
+    """The transport that sends each attempt: the one given, or else the library's default."""
+
+    def __init__(self, given: object, base: str, default: str) -> None:
+        if given is not None and base not in (kind.__name__ for kind in type(given).__mro__):
+            raise ConfigurationError(
+                f"transport must be a {base} of httpx or httpx2, not {type(given).__name__}"
+            )
+        self._given, self._base, self._default = given, base, default
+        self._made: dict[str, Any] = {}
+
+    def of(self, library: _Library) -> Any:
+        if self._given is None:
+            return self._made.get(library.name) or self._made.setdefault(
+                library.name, getattr(library.module, self._default)()
+            )
+        fitting = getattr(library.module, self._base), RetryTransport, AsyncRetryTransport
+        if not isinstance(self._given, fitting):
+            raise ConfigurationError(
+                f"the client is {library.name}'s, so the inner transport must be too, "
+                f"such as {library.name}.{self._default}"
+            )
+        return self._given
+
+    def all(self) -> list[Any]:
+        return [*self._made.values()] if self._given is None else [self._given]
+
+
+def _deliver(retrier: Retrier, wire: "_Wire") -> Flow[Any]:
     delivery = Delivery(retrier, wire)
-    response: httpx.Response = yield from delivery.begin()
+    response = yield from delivery.begin()
     if not response.is_closed:
-        return _Response(response, delivery)
+        return wire.library.response(response, delivery)
     delivery.read(response)
     return response
 
 
-class _Stream(Recording, httpx.SyncByteStream, httpx.AsyncByteStream):
-    pass
-
-
 class _Wire(Wire):
-    errors = (
-        httpx.TimeoutException,
-        httpx.NetworkError,
-        httpx.RemoteProtocolError,
-        httpx.ProxyError,
-    )
-
-    def __init__(self, handle: Callable[[httpx.Request], Any], request: httpx.Request) -> None:
-        self._handle = handle
-        self.request = request
+    def __init__(self, library: _Library, handle: Callable[[Any], Any], request: Any) -> None:
+        self.library, self.errors, self.request = library, library.errors, request
+        self._module, self._handle = library.module, handle
         # Kept on the request, so that a redirect or the caller can send it again too.
-        if not isinstance(request.stream, httpx.ByteStream | _Stream):
-            request.stream = _Stream(request.stream)
-        self.body = request.stream if isinstance(request.stream, _Stream) else request.read()
+        if not isinstance(request.stream, self._module.ByteStream | Recording):
+            request.stream = library.stream(request.stream)
+        self.body = request.stream if isinstance(request.stream, Recording) else request.read()
 
     def send(self, limit: Callable[[float | None], float | None]) -> Step:
         request = self.request
         timeouts = request.extensions.get("timeout", {})
-        attempt = httpx.Request(
+        attempt = self._module.Request(
             request.method,
             request.url,
             headers=request.headers,
@@ -109,32 +168,34 @@ class _Wire(Wire):
             return response.content
         raw = yield Step(b"".join, _joined, (response.stream,))
         yield self.close(response)
-        response.stream, response.is_closed = httpx.ByteStream(raw), False
+        response.stream, response.is_closed = self._module.ByteStream(raw), False
         try:
-            return httpx.Response(200, headers=response.headers, content=raw).content
-        except httpx.DecodingError:
+            return bytes(self._module.Response(200, headers=response.headers, content=raw).content)
+        except self._module.DecodingError:
             return b""
 
     def close(self, response: httpx.Response) -> Step:
-        return _closing(response)
+        return _closing(self._module, response)
 
     def is_unsent(self, error: Exception) -> bool:
-        return isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout)
+        return isinstance(error, self.library.unsent)
 
 
-def _closing(response: httpx.Response) -> Step:
-    return Step(httpx.Response.close, httpx.Response.aclose, (response,))
+def _closing(module: Any, response: httpx.Response) -> Step:
+    return Step(module.Response.close, module.Response.aclose, (response,))
 
 
 async def _joined(stream: httpx.AsyncByteStream) -> bytes:
     return b"".join([chunk async for chunk in stream])
 
 
-class _Response(httpx.Response):
-    """Retries a body that is cut short, while the caller has seen none of it.
+class _Rereading(_AnyResponse):
+    """A response that retries a body that is cut short, while the caller has seen none of it.
 
     A transport is not told whether its caller streams. A client calls `read` only if not.
     """
+
+    _module: Any
 
     def __init__(self, inner: httpx.Response, delivery: Delivery) -> None:
         super().__init__(
@@ -163,29 +224,31 @@ class _Response(httpx.Response):
         if delivery := vars(self).pop("_delivery", None):
             delivery.read(self)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_delivery": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as the library's own response, since this class cannot be imported."""
+        return self._module.Response, (self.status_code,), self.__getstate__() | {"_delivery": None}
 
     def _read(self) -> Flow[bytes]:
         delivery, source = vars(self).pop("_delivery", None), self
+        lib = self._module
         while True:
             try:
-                body: bytes = yield Step(httpx.Response.read, httpx.Response.aread, (source,))
+                body: bytes = yield Step(lib.Response.read, lib.Response.aread, (source,))
                 break
             except BaseException as error:
-                yield _closing(source)
+                yield _closing(lib, source)
                 if not (delivery and isinstance(error, Exception)):
                     raise
                 cut = error
             try:
                 source = yield from delivery.cut(cut)
-            except httpx.RequestError as error:
+            except lib.RequestError as error:
                 error.request = self.request
                 raise
             source.request = self.request
             # The client and its hooks have acted on our status: only good news may replace it.
             if source.status_code != self.status_code and not source.is_success:
-                yield _closing(source)
+                yield _closing(lib, source)
                 delivery.explain(cut, f"the retry was answered with {source.status_code}")
                 raise cut
         self.status_code, self.headers = source.status_code, source.headers

@@ -26,13 +26,17 @@ _CLAIM, _DONE = Event.CLAIM, State.DONE  # enum members are slow to look up
 class Claim(ABC):
     """One caller's hold on a key. After `acquire` returns None, exactly one ending must follow."""
 
-    __slots__ = ("identity", "policy", "predecessor", "token")
+    __slots__ = ("compare", "identity", "interim", "policy", "predecessor", "token")
 
     def __init__(self, policy: Policy, identity: Identity) -> None:
         self.policy = policy
         self.identity = identity
         self.token = ""
         self.predecessor: Record | None = None  # the unknown attempt that this one took over
+        self.compare: Callable[[Record], None] | None = None
+        """Gets a record whose digests differ from ours, and raises unless this call repeats it."""
+        self.interim = b""
+        """What the record holds in place of a result, until there is one."""
 
     def acquire(self) -> Flow[Record | None]:
         """Return the done record to replay, or None once the key is ours."""
@@ -47,6 +51,7 @@ class Claim(ABC):
             # A token for each try, so that a late copy of an earlier try can change nothing.
             self.token = new_token()
             command = Command(_CLAIM, self.identity, self.token, policy.unknown_kept, policy.lease)
+            command.result = self.interim
             if self.predecessor:
                 command.event, command.seen = Event.TAKE_OVER, self.predecessor.token
             record = yield from take(command)
@@ -56,7 +61,11 @@ class Claim(ABC):
             first, ours = record.identity, self.identity
             differs = first.fingerprint != ours.fingerprint or first.credentials != ours.credentials
             if differs and record.exists:
-                raise self._reused(first)
+                if not self.compare:
+                    if first.credentials != ours.credentials:
+                        raise OtherCredentials("the key was first used with other credentials")
+                    raise self.reused()
+                self.compare(record)
             if record.state is _DONE:
                 return record
             if record.state in UNSETTLED and not took_over:
@@ -97,12 +106,12 @@ class Claim(ABC):
         """Try once. If this refuses or raises, nothing is left held."""
 
     def _command(self, event: Event, keep: float = 0, **content: Any) -> Command:
+        content.setdefault("result", self.interim)
         return Command(event, self.identity, self.token, keep, **content)
 
-    def _reused(self, first: Identity) -> KeyReused:
+    def reused(self) -> KeyReused:
+        """The error for a call whose arguments differ from the first call's."""
         ours = self.identity
-        if first.credentials != ours.credentials:
-            return OtherCredentials(f"the key {ours.key!r} was first used with other credentials")
         return KeyReused(
             f"{ours.name} was first called with other arguments for the key {ours.key!r}: "
             "use a new key for a new operation, or list arguments that may vary in `ignore`"

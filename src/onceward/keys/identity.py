@@ -14,6 +14,14 @@ from onceward.errors import InvalidKey
 LONGEST_KEY = 8192
 _TEXTUAL = (uuid.UUID, decimal.Decimal, datetime.date)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+# A UUID, 32 hex digits or a ULID. A run of decimal digits is more likely an order's number.
+_RANDOM = re.compile(
+    rb"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}"
+    rb"|(?!\d{32})[0-9a-f]{32}"
+    rb"|(?<![0-9a-z])(?!\d{26})[0-7][0-9a-hjkmnp-tv-z]{25}(?![0-9a-z])",
+    re.IGNORECASE,
+)
+_SHOWN_OF_RANDOM = 8
 _EMPTY = hashlib.blake2b(digest_size=16)
 _pack = msgspec.msgpack.Encoder().encode
 
@@ -67,6 +75,22 @@ def locate(name: str, value: object) -> tuple[bytes, str]:
         return digest(name, raw), readable(raw)
     parts = [key_bytes(part, "a part of the key") for part in value]
     return digest(name, parts), readable(key_bytes(b":".join(parts)))
+
+
+def is_guessable(key: bytes) -> bool:
+    """Whether the key lacks a UUID, a ULID and 32 hex digits."""
+    return not _RANDOM.search(key)
+
+
+def abbreviated(key: bytes) -> str:
+    """Readable text from which an unguessable key cannot be rebuilt. Others are left whole.
+
+    The digest after the prefix tells apart keys that start alike, as UUIDv7s of one minute do.
+    """
+    if not (random := _RANDOM.search(key)):
+        return readable(key)
+    prefix = readable(key[: random.start() + _SHOWN_OF_RANDOM])
+    return f"{prefix}...{digest('abbreviation', key)[:8].hex()}"
 
 
 def text_or_bytes(raw: bytes) -> str | bytes:

@@ -90,5 +90,5 @@ def _parameters(connection: Connection, command: Command) -> dict[str, Any]:
         "p_lease": command.lease,
         "p_life": None if command.keep == math.inf else command.lease + command.keep,
         "p_error": command.error,
-        "p_result": result,
+        "p_result": result or None,
     }

@@ -93,8 +93,11 @@ def _values(event: Event) -> dict[str, Any]:
         "lease_until": clock(bindparam("p_lease", type_=Float)) if running else null(),
         "expires_at": clock(bindparam("p_life", type_=Float)),
         "error": _given("error") if target is State.UNKNOWN else null(),
-        "result": _given("result") if target is State.DONE else null(),
     }
+    if event is not Event.RENEW:
+        values["result"] = null() if target is State.WITHDRAWN else _given("result")
+    if target is State.DONE:  # a stored response may need its key abbreviated
+        values["key"] = _given("key")
     if event not in (Event.RENEW, Event.SEAL):
         values |= {column: _given(column) for column in ("fingerprint", "credentials")}
     return values | ({"started_at": clock()} if event in STARTING else {})

@@ -5,7 +5,8 @@ from onceward.keys.identity import Identity
 
 VALUE = b"v"  # a function's result, as tagged JSON
 JSON = b"j"  # plain JSON that an operator gave
-RESPONSE = b"h"  # an HTTP response
+RESPONSE = b"h"  # an HTTP response in the clear
+SEALED = b"s"  # what an HTTP request stores, with its response encrypted
 NOTHING = b"x"  # the reason that there is no result
 
 LARGEST = 10 << 20

@@ -10,6 +10,8 @@ local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local now_text = string.format('%d', now)
 local HEAD = '^%[' .. FORMAT .. ',"(%a+)","(%x+)",(%d+),%d+,(%d+),%d+,()'
+-- The end of the line, from its two digests on. The key before them may be stored abbreviated.
+local DIGESTS = #'"","",null]]\n' + 2 * 32
 
 local function apply(index)
   local key, argument = KEYS[index], ARGV[index]
@@ -31,9 +33,11 @@ local function apply(index)
   local who = transition and transition.sources[state]
   if not (who and (who[holder == sender and 'OWNER' or 'STRANGER'] or who.SEEN and holder == seen)) then
     if event == 'claim' and state == 'done' then
-      local rest = string.sub(argument, rest_at)
-      if string.sub(record, stored_rest_at, stored_rest_at + #rest - 1) == rest then
-        return string.sub(record, stored_rest_at + #rest)
+      local line_end = string.find(argument, '\n', rest_at, true)
+      local digests = string.sub(argument, math.max(rest_at, line_end - DIGESTS + 1), line_end)
+      line_end = string.find(record, '\n', stored_rest_at, true)
+      if string.sub(record, line_end - #digests + 1, line_end) == digests then
+        return string.sub(record, line_end + 1)
       end
     elseif record and event == 'glance' then
       record = string.sub(record, 1, (string.find(record, '\n', 1, true)))

@@ -19,7 +19,7 @@ import httpx2
 import pytest
 import requests
 
-from onceward import BodyConsumed, ConfigurationError, InvalidKey
+from onceward import BodyConsumed, ConfigurationError, InvalidKey, KeyReused
 from onceward.flow import Step
 from onceward.http.client import (
     AsyncRetryTransport,
@@ -418,6 +418,7 @@ def test_inside_retrying_the_outer_retry_repeats_no_key(make, peer):
         for name in plans.pop(0):
             client.send(peer.url, body=iter([name.encode()]))
         client.send(f"{peer.url}/scans", files={"scan": ("scan.png", b"x")})
+        peer.script = [reply(503)]  # so that its key may go to one with a later timestamp
         client.send(f"{peer.url}/mail", json={"at": len(plans)})
         if plans:
             raise ValueError
@@ -432,6 +433,7 @@ def test_inside_retrying_the_outer_retry_repeats_no_key(make, peer):
 
 def test_inside_retrying_senders_are_told_apart_and_a_new_token_is_no_new_request(make, peer):
     client, plans = make(attempts=1), [["a x", "b x", "a y"], ["b x", "c y"]]
+    peer.script = [reply(), reply(), reply(401)]
 
     @retrying(on=ValueError, delay=0)
     def pay_out():
@@ -444,10 +446,71 @@ def test_inside_retrying_senders_are_told_apart_and_a_new_token_is_no_new_reques
     assert [peer.keys.index(key) for key in peer.keys] == [0, 1, 2, 1, 2]
 
 
-def test_inside_retrying_a_spent_body_is_not_sent_empty(make, peer):
-    client, body, peer.script = make(attempts=1), iter([b"the scan"]), [LOST]
+@pytest.mark.parametrize(
+    "request_for",
+    [
+        lambda who: {"json": {"payee": who}},
+        lambda who: {"body": iter([who.encode()])},
+        lambda who: {"params": {"payee": who}},
+        lambda who: {"headers": {"Stripe-Account": who}},
+        lambda who: {"headers": {"Authorization": f"Bearer {who}"}},
+        lambda who: {"headers": {"Cookie": f"theme=dark; session={who}"}},
+    ],
+    ids=["body", "stream", "query", "account", "token", "cookie"],
+)
+def test_inside_retrying_a_key_that_succeeded_goes_to_no_other_request(make, peer, request_for):
+    client, todo = make(), ["alice", "bob"]
+
+    def payroll(key_for):
+        while todo:
+            given = request_for(todo[0])
+            headers = given.pop("headers", {}) | key_for(todo[0])
+            client.send(peer.url, headers=headers, **given)
+            if todo.pop(0) == "alice":
+                raise ValueError
+
+    with pytest.raises(KeyReused, match="explicit key, in its Idempotency-Key header"):
+        retrying(on=Exception, delay=0)(payroll)(lambda _: {})
+    assert (len(peer.requests), todo) == (1, ["bob"])
+    todo.insert(0, "alice")
+    retrying(on=ValueError, delay=0)(payroll)(lambda who: {"Idempotency-Key": who})
+    assert peer.keys[1:] == ["alice", "bob"]
+
+
+def test_inside_retrying_a_lost_request_keeps_its_key_through_a_new_timestamp(make, peer):
+    client, stamps, peer.script = make(attempts=1), itertools.count(), [LOST]
+    retrying(on=NETWORK, delay=0)(lambda: client.send(peer.url, json={"at": next(stamps)}))()
+    assert peer.keys == peer.keys[:1] * 2
+
+
+def test_inside_retrying_a_cookie_that_the_response_set_makes_no_other_request(make, peer):
+    client = make()
+    expires = "Expires=Wed, 21 Oct 2099 07:28:00 GMT"
+    peer.usual = lambda _: reply(
+        Set_Cookie=f"a={len(peer.keys)}; {expires}\r\nSet-Cookie: b={len(peer.keys)}"
+    )
+
+    @retrying(on=ValueError, delay=0)
+    def checkout():
+        client.send(peer.url)
+        if len(peer.keys) < 3:
+            raise ValueError
+
+    checkout()
+    assert [r.headers["Cookie"] for r in peer.requests] == [None, "a=1; b=1", "a=2; b=2"]
+    assert peer.keys == peer.keys[:1] * 3
+
+
+@pytest.mark.parametrize("first", [LOST, reply()], ids=["lost", "answered"])
+def test_inside_retrying_a_spent_body_is_not_sent_empty(make, peer, first):
+    client, body, peer.script = make(attempts=1), iter([b"the scan"]), [first]
+
+    def upload():
+        client.send(peer.url, body=body)
+        raise ValueError
+
     with pytest.raises(BodyConsumed, match="inside the retried function"):
-        retrying(on=NETWORK, delay=0)(lambda: client.send(peer.url, body=body))()
+        retrying(on=(*NETWORK, ValueError), delay=0)(upload)()
     assert [request.body for request in peer.requests] == [b"the scan"]
 
 

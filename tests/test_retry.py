@@ -1,6 +1,7 @@
 """`@retrying`, its schedule and its keys."""
 
 import asyncio
+import contextlib
 import inspect
 import time
 import uuid
@@ -9,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
+from sqlalchemy.orm import Session
 
-from onceward import ConfigurationError, OutsideAttempt
+from onceward import ConfigurationError, KeyReused, OutsideAttempt
 from onceward.retry import current_key, retrying
 from onceward.retry.schedule import Schedule
 
@@ -157,21 +159,213 @@ def keys_inside(*attempts):
         (["aab", "aab"], ["012", "012"]),
         (["ab", "ba"], ["01", "10"]),
         (["ab", "bc", "cd"], ["01", "12", "23"]),
-        (["ab", "xb", "ay"], ["01", "01", "01"]),
-        ([[object(), object()], [object(), object()]], ["01", "01"]),
+        ([[Session()], [Session()]], ["0", "0"]),
         ([OPAQUE, OPAQUE[1:]], ["01", "1"]),
     ],
     ids=[
         "repeated",
         "reordered",
         "finished ones skipped",
-        "content changed",
-        "made anew",
+        "a session of its own",
         "the same",
     ],
 )
 def test_an_inner_call_keeps_its_key_through_the_outer_retry(attempts, keys):
     assert keys_inside(*attempts) == keys
+
+
+class Unprintable:
+    def __repr__(self):
+        raise ValueError
+
+
+@pytest.mark.parametrize(
+    "attempts",
+    [
+        ["a", "b"],
+        ["ab", "xb"],
+        ["ab", "ay"],
+        [[object()], [object()]],
+        [[Unprintable()] for _ in "ab"],
+    ],
+    ids=["the next item", "first changed", "last changed", "made anew", "no repr"],
+)
+def test_the_key_of_a_call_that_succeeded_is_not_given_to_another(attempts):
+    with pytest.raises(KeyReused, match="explicit key"):
+        keys_inside(*attempts)
+
+
+class Payee:
+    def __init__(self, who, provider):
+        self.who, self.provider = who, provider
+
+    def pay(self):
+        self.provider(self.who)
+
+
+again = retrying(on=Exception, attempts=None, delay=0)
+
+
+def through_a_helper(who, provider):
+    def helper():
+        provider(who)
+
+    again(lambda: helper())()
+
+
+def through_a_retried_helper(who, provider):
+    helper = retrying(**AT_ONCE)(lambda: provider(who))
+    again(lambda: helper())()
+
+
+def in_a_dict(who, provider):
+    order = {"payee": who}
+    again(lambda: provider(order["payee"]))()
+
+
+def by_two_functions(who, provider):
+    again((lambda: provider("ann")) if who == "ann" else (lambda: provider("bob")))()
+
+
+WAYS_TO_PAY = {
+    "an argument": lambda who, provider: again(provider)(who),
+    "a keyword": lambda who, provider: again(provider)(who=who),
+    "a captured name": lambda who, provider: again(lambda: provider(who))(),
+    "a default": lambda who, provider: again(lambda who=who: provider(who))(),
+    "a method's object": lambda who, provider: again(Payee(who, provider).pay)(),
+    "two levels down": lambda who, provider: again(lambda x: again(provider)("x"))(who),
+    "a helper's captured name": through_a_helper,
+    "a callback": lambda who, provider: again(lambda call: call())(lambda: provider(who)),
+    "a retried helper": through_a_retried_helper,
+    "a captured dict": in_a_dict,
+    "another function": by_two_functions,
+}
+
+
+@pytest.mark.parametrize("pay", WAYS_TO_PAY.values(), ids=WAYS_TO_PAY)
+def test_a_loop_that_goes_on_with_the_remaining_work_raises_and_is_not_retried(guarded, pay):
+    todo, keys = ["ann", "bob"], []
+
+    def payroll():
+        pay(todo[0], lambda who: keys.append(current_key()))
+        todo.pop(0)
+        raise ConnectionError
+
+    with pytest.raises(KeyReused, match="explicit key"):
+        guarded(retrying(on=Exception, delay=0))(payroll)()
+    assert (todo, len(keys)) == (["bob"], 1)
+
+
+@pytest.mark.parametrize(
+    "way", ["an argument", "a captured dict", "a callback", "a retried helper"]
+)
+def test_functions_that_each_attempt_defines_anew_keep_their_keys(way):
+    keys = []
+
+    @retrying(**AT_ONCE)
+    def outer():
+        WAYS_TO_PAY[way]("ann", lambda _: keys.append(current_key()))
+        if len(keys) < 2:
+            raise ConnectionError
+
+    outer()
+    assert keys == keys[:1] * 2
+
+
+def test_a_closure_that_counts_and_logs_is_still_the_same_call():
+    count, keys = 0, []
+
+    @retrying(**AT_ONCE)
+    def pay():
+        nonlocal count
+        count += 1
+        keys.append(current_key())
+
+    @retrying(**AT_ONCE)
+    def outer():
+        pay()
+        if len(keys) < 3:
+            raise ConnectionError
+
+    outer()
+    assert keys == keys[:1] * count == keys[:1] * 3
+
+
+def test_a_loop_with_explicit_keys_or_none_goes_on():
+    todo, paid = ["ann", "bob", "cy"], {}
+    pay = retrying(**AT_ONCE)(lambda who, key: paid.setdefault(key, who))
+
+    @retrying(**AT_ONCE)
+    def payroll():
+        pay(todo[0], key=f"{current_key()}-{todo[0]}")
+        if todo.pop(0) != "cy":
+            raise ConnectionError
+
+    payroll()
+    assert list(paid.values()) == ["ann", "bob", "cy"]
+
+
+def test_a_failed_calls_key_goes_to_the_one_in_its_place_and_then_stays_with_that():
+    stamps, keys = [1, 2, 1], []
+
+    @retrying(on=TimeoutError)
+    def pay(stamp):
+        keys.append(current_key())
+        if len(keys) == 1:
+            raise ConnectionError
+
+    @retrying(**AT_ONCE)
+    def outer():
+        pay(stamps.pop(0))
+        raise ConnectionError
+
+    with pytest.raises(KeyReused):
+        outer()
+    assert (keys, stamps) == (keys[:1] * 2, [])
+
+
+def test_two_calls_of_one_attempt_never_share_a_key():
+    plans, keys = ["a", "xa"], []
+
+    @retrying(on=TimeoutError)
+    def pay(_):
+        keys.append(current_key())
+        raise ValueError
+
+    @retrying(**AT_ONCE)
+    def outer():
+        for who in plans.pop(0):
+            with contextlib.suppress(ValueError):
+                pay(who)
+        if plans:
+            raise ConnectionError
+
+    with pytest.raises(KeyReused):
+        outer()
+    assert len(keys) == 2
+
+
+async def test_a_call_that_is_still_running_keeps_its_key():
+    todo, tasks, started = ["ann", "bob"], [], asyncio.Event()
+
+    @retrying(**AT_ONCE)
+    async def pay(who):
+        current_key()
+        if who == "ann":
+            started.set()
+            await asyncio.Future()
+
+    @retrying(**AT_ONCE)
+    async def payroll():
+        if tasks:
+            return await pay(todo.pop(0))
+        tasks.append(asyncio.create_task(pay(todo.pop(0))))
+        await started.wait()
+        raise ConnectionError
+
+    with pytest.raises(KeyReused):
+        await payroll()
+    tasks[0].cancel()
 
 
 async def test_a_task_that_outlives_its_call_gets_keys_of_its_own():

@@ -1,7 +1,6 @@
 """`@retrying`."""
 
 import functools
-import hashlib
 import inspect
 import uuid
 from collections.abc import Callable, Iterable
@@ -10,7 +9,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar, Unpack
 from onceward.errors import ConfigurationError
 from onceward.flow import Flow, Step, arun, run
 from onceward.functions import refuse_coroutine, refuse_unwrappable
-from onceward.retry.calls import Call, Run, current_run
+from onceward.retry.calls import Call, KeyNeeded, Operation, Run, Work, current_run
 from onceward.retry.schedule import RetryOptions, Schedule
 
 P = ParamSpec("P")
@@ -27,24 +26,28 @@ def retrying(
     `on` is an exception type, several, or a function that judges the exception. When the attempts
     or the time run out, the last exception comes out as it is.
     """
-    schedule, is_passing = Schedule(**options), _judge(on)
+    schedule, is_named = Schedule(**options), _judge(on)
+
+    def is_passing(error: Exception) -> bool:
+        return not isinstance(error, KeyNeeded) and is_named(error)
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         refuse_unwrappable(function)
 
         def attempts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flow[Any]:
-            call = _call_for(function, args, kwargs)
+            operation = _start(function, args, kwargs)
             bound: Any = functools.partial(function, *args, **kwargs)
 
             def attempt() -> Flow[Any]:
-                with Run(call).current():
+                with Run(operation).current():
                     return (yield Step(bound, bound))
 
-            call.is_running = True
+            has_succeeded = False
             try:
                 result = yield from schedule.repeat(attempt, is_passing)
+                has_succeeded = True
             finally:
-                call.is_running = False
+                operation.end(has_succeeded=has_succeeded)
             refuse_coroutine(function, result)
             return result
 
@@ -60,19 +63,20 @@ def retrying(
     return decorate
 
 
-def _call_for(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def _start(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Operation:
     outer = current_run()
     if outer is None:
-        return Call(str(uuid.uuid4()))
+        return Operation(Call(str(uuid.uuid4())), Work())
     # With a new key for each outer attempt, the outer retry would repeat this call's effect.
-    try:
-        arguments = ascii((args, kwargs))
-    except Exception:  # then its place among its like must do
-        arguments = ""
-    kind = function.__module__, function.__qualname__
-    call = outer.operation(kind, hashlib.sha256(arguments.encode()).digest())
-    call.arguments.append((args, kwargs))
-    return call
+    return outer.operation(
+        (function.__module__, function.__qualname__),
+        Work(outer.call.descriptions.of_call(function, args, kwargs)),
+        f"this call of {function.__qualname__} stands where another attempt of the @retrying "
+        "function around it made a different one, whose key it cannot have. Give the work an "
+        "explicit key, and use that in place of current_key() and in its requests' headers",
+    )
 
 
 def _judge(on: Passing) -> Callable[[Exception], bool]:

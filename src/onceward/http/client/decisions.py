@@ -13,9 +13,10 @@ from urllib.parse import urlsplit
 from onceward.flow import Flow, Step, pause
 from onceward.http.client import replies
 from onceward.http.client.bodies import Recording
-from onceward.http.client.keys import Keys, key_of
+from onceward.http.client.keys import Keys, conclude, key_of
 from onceward.http.rules import KEY_HEADER, KEYED_METHODS
 from onceward.retry.budget import USUAL_SIZE, Budget
+from onceward.retry.calls import Operation
 from onceward.retry.schedule import RetryOptions, Schedule, Tries
 
 # Without a deadline, a server that asks for more gets its answer passed to the caller.
@@ -90,6 +91,7 @@ class Delivery:
         self._budget = retrier.budget
         self._losses = retrier.losses
         self._lost_at: float | None = None
+        self._operation: Operation | None = None
         self._wire = wire
         self._tries = Tries(retrier.schedule)
         self._charged = 0.0
@@ -97,21 +99,33 @@ class Delivery:
 
     def begin(self) -> Flow[Any]:
         """The response to pass on. Its body may be unread: report on it to `read` or `cut`."""
-        yield from self._keys.give(self._wire.request, self._wire.body)
+        self._operation = yield from self._keys.give(self._wire.request, self._wire.body)
         if self._losses:
             self._lost_at = self._losses.get(key_of(self._wire) or "")
-        return (yield from self._attempts())
+        return (yield from self._response())
 
     def cut(self, error: Exception) -> Flow[Any]:
         """Another response, in place of one whose body failed with `error`."""
         if not (yield from self._pause_after(error)):
             raise error
-        return (yield from self._attempts())
+        return (yield from self._response())
 
     def read(self, response: Any) -> None:
         """The caller has this response."""
         if response.status_code < 500 and not self._is_refused:
             self._budget.reward(self._server, self._charged)
+
+    def _response(self) -> Flow[Any]:
+        if not self._operation:
+            return (yield from self._attempts())
+        try:
+            response = yield from self._attempts()
+        except BaseException:
+            if self._operation.is_running:  # or else a response with a cut body has ended it
+                self._operation.end(has_succeeded=False)
+            raise
+        conclude(self._operation, response)
+        return response
 
     def _attempts(self) -> Flow[Any]:
         wire = self._wire

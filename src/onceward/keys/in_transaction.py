@@ -19,18 +19,25 @@ def take(connection: Connection, command: Command) -> Record | None:
     """Claim the key without waiting for another transaction that has it."""
     match dialects.family(connection.dialect):
         case "postgresql":
-            return rows.apply(connection, command, advisory=_may_lock(connection, command))
+            return _apply(connection, command, advisory=_may_lock(connection, command))
         case "mysql":
             try:
                 with dialects.mysql_without_lock_waits(connection):
                     # Only a locking read sees past the transaction's snapshot.
-                    return rows.apply(connection, command, locking=True)
+                    return _apply(connection, command, locking=True)
             except exc.DBAPIError as error:
                 if faults.fault_of(error) is not faults.Fault.LOCKED:
                     raise
                 return rows.absent(command)
         case _:
-            return rows.apply(connection, command)
+            return _apply(connection, command)
+
+
+def _apply(
+    connection: Connection, command: Command, *, advisory: bool = False, locking: bool = False
+) -> Record | None:
+    refusal = rows.apply(connection, command, advisory=advisory, locking=locking)
+    return refusal and rows.completed(connection, refusal, locking=locking)
 
 
 def _may_lock(connection: Connection, command: Command) -> bool:

@@ -1,18 +1,24 @@
 """The contract between the key rules and a store."""
 
+import functools
 import math
 import os
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 
 from onceward.flow import Flow
 from onceward.keys import lifecycle
 from onceward.keys.identity import Identity
-from onceward.keys.lifecycle import UNSETTLED, Event, State
+from onceward.keys.large_results import SharedResult, Transfers, shared_result
+from onceward.keys.lifecycle import STARTING, UNSETTLED, Event, State
 from onceward.storage.base import Store
+
+T = TypeVar("T")
 
 LEASE_LAPSED = "LeaseLapsed"
 _NOT_THERE = (State.ABSENT, State.WITHDRAWN)
@@ -48,6 +54,8 @@ class Record(msgspec.Struct, gc=False):
     read_at: float = 0.0
     error: str | None = None
     result: bytes = b""
+    large: SharedResult | None = None
+    """Set if the store has left the result out. All readers of the record share this object."""
 
     @property
     def cause(self) -> str | None:
@@ -67,6 +75,20 @@ class Record(msgspec.Struct, gc=False):
         return lifecycle.permits(
             command.event, self.state, holder=self.token, sender=command.token, seen=command.seen
         )
+
+    def mark_large(self) -> None:
+        self.large = shared_result((self.identity.id, self.token, self.updated_at))
+
+    def fetch_result(
+        self, transfers: Transfers, read: Callable[["Record"], Flow[bytes | None]]
+    ) -> Flow[bool]:
+        """Get the result if it was left out. Return False if the record has changed meanwhile."""
+        if self.large:
+            yield from transfers.fetch(self.large, functools.partial(read, self))
+            if self.large.content is None:
+                return False
+            self.result = self.large.content
+        return True
 
 
 @dataclass(frozen=True)
@@ -88,19 +110,29 @@ class Records(ABC):
 
     store: Store
 
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._downloads: dict[str | None, Transfers] = defaultdict(Transfers)  # by shard
+        self._uploads: dict[str | None, Transfers] = defaultdict(Transfers)
+
     @abstractmethod
     def apply(self, command: Command) -> Flow[Record | None]:
         """Apply the command atomically, or else return the record that stands in its way.
 
         A done record that a claim repeats exactly may come without its token and times.
+        Only an event that starts an attempt is sure to get the record's result.
         """
 
     @abstractmethod
     def apply_aside(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         """Apply each command, on a connection that no caller uses."""
 
-    @abstractmethod
-    def read(self, id_: bytes) -> Flow[Record | None]: ...
+    def read(self, id_: bytes) -> Flow[Record | None]:
+        """Return the record with its result, if it exists."""
+        while (record := (yield from self._glance(id_))) and record.exists:
+            if not record.large or (yield from self._fetch_result(record)):
+                return record
+        return None
 
     @abstractmethod
     def search(self, search: Search, found: Callable[[Record], None]) -> Flow[None]:
@@ -115,6 +147,28 @@ class Records(ABC):
         """Keys of different shards can fail apart, and must not wait for each other."""
         return None
 
+    @abstractmethod
+    def _glance(self, id_: bytes) -> Flow[Record | None]:
+        """Read the record, leaving out a large result."""
+
+    @abstractmethod
+    def _read_result(self, record: Record) -> Flow[bytes | None]:
+        """Read the done record's result, unless the key has passed to another token."""
+
+    def _fetch_result(self, record: Record) -> Flow[bool]:
+        downloads = self._downloads[self.shard_of(record.identity.id)]
+        return record.fetch_result(downloads, self._read_result)
+
+    def _completed(self, command: Command, refusal: Record) -> Flow[Record]:
+        """Add a large result to the refusal, if the command's sender may replay it."""
+        if command.event not in STARTING or (yield from self._fetch_result(refusal)):
+            return refusal
+        current = yield from self.read(command.identity.id)
+        return current or Record(command.identity, State.ABSENT)
+
+    def _upload(self, command: Command, transfer: Flow[T]) -> Flow[T]:
+        return self._uploads[self.shard_of(command.identity.id)].run(transfer)
+
 
 def records_of(store: Store) -> Records:
     # Imported late: each kind of store brings its own libraries.
@@ -124,4 +178,4 @@ def records_of(store: Store) -> Records:
         return store.part(RedisRecords)  # type: ignore[arg-type]
     from onceward.keys.sql import SqlRecords
 
-    return store.part(SqlRecords)  # type: ignore[arg-type]
+    return store.part(SqlRecords)

@@ -8,6 +8,7 @@ import msgspec
 
 from onceward.flow import Flow, Step
 from onceward.keys.identity import Identity
+from onceward.keys.large_results import MAX_INLINE
 from onceward.keys.lifecycle import STARTING, TRANSITIONS, State
 from onceward.keys.records import Command, Record, Records, Search
 from onceward.storage.redis.evaluator import Evaluator
@@ -16,8 +17,8 @@ from onceward.storage.redis.store import RedisStore
 
 PREFIX = b"onceward:key:"
 _FORMAT = 1
-# Not events of the life cycle, so the script only reports the record; a glance, less its result.
-_READ, _GLANCE = b'["read","","",0,0,', b'["glance","","",0,0,'
+# Not events of the life cycle, so the script only reports: the record, its first line, its result.
+_READ, _HEAD, _RESULT = b'["read","","",0,0,', b'["head","","",0,0,', b'["result","","%s",0,0,'
 
 _STATES = {state.encode(): state for state in State}
 _DONE = State.DONE
@@ -35,7 +36,8 @@ def _script() -> KeyScript:
         starting = str(event in STARTING).lower()
         rows.append(f"{event}={{sources={{{allowed}}},target='{target}',starting={starting}}}")
     body = lua(__package__, "transition")
-    return KeyScript(f"local FORMAT, TRANSITIONS = '{_FORMAT}', {{{','.join(rows)}}} {body}")
+    constants = f"'{_FORMAT}', {MAX_INLINE}, {{{','.join(rows)}}}"
+    return KeyScript(f"local FORMAT, MAX_INLINE, TRANSITIONS = {constants} {body}")
 
 
 SCRIPT = _script()
@@ -56,7 +58,7 @@ class RedisRecords(Records):
     store: RedisStore
 
     def __init__(self, store: RedisStore) -> None:
-        self.store = store
+        super().__init__(store)
         evaluator = Evaluator(store, SCRIPT)
         self._now, self._soon = evaluator.now, evaluator.soon
 
@@ -64,23 +66,25 @@ class RedisRecords(Records):
         return self.store.node_of(_key(id_))
 
     def apply(self, command: Command) -> Flow[Record | None]:
-        reply = yield Step(self._now, self._soon, (_key(command.identity.id), _argument(command)))
-        return self._refusal(command, reply)
+        who = command.identity
+        if len(command.result) > MAX_INLINE:
+            reply = yield from self._upload(command, self._send_alone(command))
+        else:
+            reply = yield Step(self._now, self._soon, (_key(who.id), _argument(command)))
+        if type(reply) is bytes:
+            return Record(who, _DONE, result=reply)
+        return (yield from self._completed(command, self._record(who.id, reply))) if reply else None
 
     def apply_aside(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         items = [(_key(command.identity.id), _argument(command)) for command in commands]
         replies = yield from self.store.evaluate_all(SCRIPT, items, aside=True)
         return list(map(self._refusal, commands, replies))
 
-    def read(self, id_: bytes) -> Flow[Record | None]:
-        record = self._record(id_, (yield Step(self._now, self._soon, (_key(id_), _READ))))
-        return record if record.exists else None
-
     def search(self, search: Search, found: Callable[[Record], None]) -> Flow[None]:
         reported: set[bytes] = set()
 
         def visit(keys: list[bytes]) -> Flow[None]:
-            replies = yield from self.store.evaluate_all(SCRIPT, [(key, _GLANCE) for key in keys])
+            replies = yield from self.store.evaluate_all(SCRIPT, [(key, _HEAD) for key in keys])
             for key, reply in zip(keys, replies, strict=True):
                 record = self._record(bytes.fromhex(key[len(PREFIX) :].decode()), reply)
                 if search.matches(record) and key not in reported:
@@ -89,19 +93,32 @@ class RedisRecords(Records):
 
         return self.store.scan(PREFIX + b"*", visit)
 
+    def _glance(self, id_: bytes) -> Flow[Record]:
+        return self._record(id_, (yield Step(self._now, self._soon, (_key(id_), _READ))))
+
+    def _read_result(self, record: Record) -> Flow[bytes | None]:
+        item = _key(record.identity.id), _RESULT % record.token.encode()
+        (reply,) = yield from self.store.evaluate_all(SCRIPT, [item])
+        return reply if type(self.store.checked(reply)) is bytes else None
+
+    def _send_alone(self, command: Command) -> Flow[Any]:
+        """Send the command apart from the pipeline that tasks share."""
+        item = _key(command.identity.id), _argument(command)
+        return (yield from self.store.evaluate_all(SCRIPT, [item]))[0]
+
     def _refusal(self, command: Command, reply: Any) -> Record | None:
         if type(reply) is bytes:
             return Record(command.identity, _DONE, result=reply)
         return self._record(command.identity.id, reply) if reply else None
 
     def _record(self, id_: bytes, reply: Any) -> Record:
-        state, now, stored = self.store.checked(reply)
+        state, now, stored, is_large = self.store.checked(reply)
         if not stored:
             return Record(Identity(id_, "", "", ""), State.ABSENT)
         head, _, result = stored.partition(b"\n")
         _, _, token, started, updated, lease_until, expires, about = _decode_head(head)
         name, key, fingerprint, credentials, error = about
-        return Record(
+        record = Record(
             Identity(id_, name, key, fingerprint, credentials),
             _STATES[state],
             token,
@@ -113,3 +130,6 @@ class RedisRecords(Records):
             error,
             result,
         )
+        if is_large:
+            record.mark_large()
+        return record

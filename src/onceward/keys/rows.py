@@ -1,14 +1,19 @@
 """Applying a command to the table of keys, on any connection and in any transaction."""
 
+import functools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, exc
+from sqlalchemy import Connection, Dialect, exc
 from sqlalchemy.sql.dml import UpdateBase
+from sqlalchemy.util import await_only, greenlet_spawn
 
+from onceward.flow import Flow, Step, arun, run
 from onceward.keys import statements
 from onceward.keys.identity import Identity, digest
+from onceward.keys.large_results import Transfers
 from onceward.keys.lifecycle import Event, State
 from onceward.keys.records import Command, Record
 from onceward.keys.stored import not_stored
@@ -16,12 +21,14 @@ from onceward.storage import columns, dialects, faults, prepared, schema
 from onceward.storage.sweep import Sweeper
 
 SWEEPER = Sweeper(statements.KEYS)
+# By dialect object, which an engine shares with its copies and with no other engine.
+_downloads: weakref.WeakKeyDictionary[Dialect, Transfers] = weakref.WeakKeyDictionary()
 
 
 def apply(
     connection: Connection, command: Command, *, advisory: bool = False, locking: bool = False
 ) -> Record | None:
-    """Return None if the command was applied, else the record in its way.
+    """Return None if the command was applied, else the record in its way, as `glance` gives it.
 
     A claim that gets an absent record lost to one that cannot be seen yet. Every write carries
     its own condition, so nothing depends on the reads between them.
@@ -45,7 +52,7 @@ def apply(
 
     if insert() if event is Event.CLAIM else change():
         return None
-    row = read(connection, command.identity.id, locking=locking)
+    row = glance(connection, command.identity.id, locking=locking)
     record = row or absent(command)
     if not record.permits(command):
         return record
@@ -54,22 +61,61 @@ def apply(
     # There was no row, or the sweep has just taken an expired one.
     if absent(command).permits(command) and (insert() or (not row and change())):
         return None
-    return read(connection, command.identity.id, locking=locking) or absent(command)
+    return glance(connection, command.identity.id, locking=locking) or absent(command)
 
 
 def absent(command: Command) -> Record:
     return Record(command.identity, State.ABSENT)
 
 
-def read(connection: Connection, id_: bytes, *, locking: bool = False) -> Record | None:
-    row = connection.execute(statements.reading(locking=locking), {"p_id": id_}).first()
-    return record_of(row) if row else None
+def read(connection: Connection, id_: bytes) -> Record | None:
+    """Read the record with its result."""
+    record = glance(connection, id_)
+    return record and completed(connection, record)
+
+
+def glance(connection: Connection, id_: bytes, *, locking: bool = False) -> Record | None:
+    """Read the record, leaving out a large result."""
+    row: Any = connection.execute(statements.reading(locking=locking), {"p_id": id_}).first()
+    if not row:
+        return None
+    record = record_of(row[:-2])
+    record.result = row[-2] or b""
+    if row[-1]:
+        record.mark_large()
+    return record
+
+
+def completed(connection: Connection, record: Record, *, locking: bool = False) -> Record:
+    """Add a large result to the record. If that has changed meanwhile, return an absent one.
+
+    The read is made on this connection, since only it may be able to see the record yet.
+    """
+    if not record.large:
+        return record
+    read_here = functools.partial(read_result, connection, locking=locking)
+
+    def reading(record: Record) -> Flow[bytes | None]:
+        result: bytes | None = yield Step(
+            read_here, functools.partial(greenlet_spawn, read_here), (record,)
+        )
+        return result
+
+    dialect = connection.dialect
+    fetching = record.fetch_result(_downloads.setdefault(dialect, Transfers()), reading)
+    is_unchanged = await_only(arun(fetching)) if dialect.is_async else run(fetching)
+    return record if is_unchanged else Record(record.identity, State.ABSENT)
+
+
+def read_result(connection: Connection, record: Record, *, locking: bool = False) -> bytes | None:
+    """Read the done record's result, unless the key has passed to another token."""
+    which = {"p_id": record.identity.id, "p_token": record.token}
+    result: bytes | None = connection.scalar(statements.reading_result(locking=locking), which)
+    return result
 
 
 def record_of(row: Sequence[Any]) -> Record:
-    record = Record(Identity(*row[:5]), State(row[5]), *row[6:])
-    record.result = record.result or b""
-    return record
+    return Record(Identity(*row[:5]), State(row[5]), *row[6:])
 
 
 def _parameters(connection: Connection, command: Command) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from sqlalchemy import Connection
 
 from onceward.flow import Flow
 from onceward.keys import rows, statements
+from onceward.keys.large_results import MAX_INLINE
 from onceward.keys.lifecycle import STARTING, Event
 from onceward.keys.records import Command, Record, Records, Search
 from onceward.storage import dialects
@@ -20,13 +21,13 @@ _SEARCH_TIMEOUT = 60.0
 class SqlRecords(Records):
     store: SqlStore
 
-    def __init__(self, store: SqlStore) -> None:
-        self.store = store
-
     def apply(self, command: Command) -> Flow[Record | None]:
         # In a burst, what has run is saved before more is started.
         ending = command.event not in STARTING
-        return self.store.call(functools.partial(self._apply, command), first=ending)
+        call = self.store.call(functools.partial(self._apply, command), first=ending)
+        is_large = len(command.result) > MAX_INLINE
+        refusal = yield from self._upload(command, call) if is_large else call
+        return refusal and (yield from self._completed(command, refusal))
 
     def apply_aside(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         def apply_all(connection: Connection) -> list[Record | None]:
@@ -37,7 +38,7 @@ class SqlRecords(Records):
     def _apply(self, command: Command, connection: Connection) -> Record | None:
         if self.store.family == "sqlite":
             # A repeat only reads, and need not queue for the write lock.
-            record = command.event is Event.CLAIM and rows.read(connection, command.identity.id)
+            record = command.event is Event.CLAIM and rows.glance(connection, command.identity.id)
             if record and not record.permits(command):
                 return record
             dialects.take_turn(connection)
@@ -46,9 +47,11 @@ class SqlRecords(Records):
             rows.SWEEPER.nudge(connection, command.keep)
         return refusal
 
-    def read(self, id_: bytes) -> Flow[Record | None]:
-        record = yield from self.store.call(lambda connection: rows.read(connection, id_))
-        return record if record and record.exists else None
+    def _glance(self, id_: bytes) -> Flow[Record | None]:
+        return self.store.call(lambda connection: rows.glance(connection, id_))
+
+    def _read_result(self, record: Record) -> Flow[bytes | None]:
+        return self.store.call(lambda connection: rows.read_result(connection, record))
 
     def search(self, search: Search, found: Callable[[Record], None]) -> Flow[None]:
         columns = statements.KEYS.c

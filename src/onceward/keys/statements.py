@@ -8,6 +8,7 @@ from sqlalchemy import (
     Column,
     ColumnElement,
     Float,
+    LargeBinary,
     MetaData,
     Select,
     String,
@@ -24,11 +25,13 @@ from sqlalchemy import (
     or_,
     select,
     true,
+    type_coerce,
     update,
 )
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.sql.dml import UpdateBase
 
+from onceward.keys.large_results import MAX_INLINE
 from onceward.keys.lifecycle import STARTING, TRANSITIONS, Event, State, Who
 from onceward.storage.columns import BLOB, Instant, clock
 
@@ -65,6 +68,7 @@ STATE = case(
     else_=KEYS.c.state,
 )
 _THE_ROW = KEYS.c.id == _given("id")
+_IS_DONE = KEYS.c.state == _word(State.DONE)
 # PostgreSQL's INSERT would wait for another transaction's claim; this lock tells of it at once.
 _NOBODY_ELSE = func.pg_try_advisory_xact_lock(bindparam("p_lock", type_=BigInteger))
 
@@ -79,7 +83,16 @@ def listing() -> Select[Any]:
 
 @functools.cache
 def reading(*, locking: bool) -> Select[Any]:
-    query = listing().add_columns(KEYS.c.result).where(_THE_ROW)
+    """A record with its result, and whether that was left out for its size."""
+    is_large = and_(_IS_DONE, func.length(KEYS.c.result) > literal_column(str(MAX_INLINE)))
+    result = case((is_large, null()), else_=KEYS.c.result)
+    query = listing().add_columns(type_coerce(result, LargeBinary), is_large).where(_THE_ROW)
+    return query.with_for_update(read=True) if locking else query
+
+
+@functools.cache
+def reading_result(*, locking: bool) -> Select[Any]:
+    query = select(KEYS.c.result).where(_THE_ROW, _IS_DONE, KEYS.c.token == _given("token"))
     return query.with_for_update(read=True) if locking else query
 
 

@@ -1,0 +1,107 @@
+"""Moving large results to and from a store, a few at a time and with one copy of each in memory.
+
+A small result comes with its record. A large one is left out, and is fetched in a second step.
+Otherwise each duplicate would bring a copy through the connections that other keys need too.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from onceward.errors import StoreUnavailable
+from onceward.flow import Flow, Step
+from onceward.storage import jobs
+from onceward.storage.scoped import PerLoop, PerProcess
+from onceward.storage.turns import Queues, Turnstile
+
+T = TypeVar("T")
+
+MAX_INLINE = 1 << 16
+"""The size in bytes above which a result is large."""
+MAX_TRANSFERS = 2
+# Only a transfer on a caller's own connection has no deadline, and can stand still for this long.
+_STALL_TIMEOUT = 30.0
+
+
+class SharedResult:
+    """The one copy of a stored result. It lasts as long as a record or a waiter refers to it."""
+
+    content: bytes | None = None
+
+
+_shared: PerProcess[tuple[threading.RLock, weakref.WeakValueDictionary[Hashable, SharedResult]]]
+_shared = PerProcess(lambda: (threading.RLock(), weakref.WeakValueDictionary()))
+
+
+def shared_result(version: Hashable) -> SharedResult:
+    """The object that all readers of this version of a record get."""
+    lock, results = _shared.get()
+    with lock:
+        return results.setdefault(version, SharedResult())
+
+
+class Transfers:
+    """The transfers of large results in one direction, between this process and one server."""
+
+    def __init__(self) -> None:
+        # Kept apart, because blocking code on a loop's thread must not wait for that loop's tasks.
+        self._of_threads = PerProcess(_Queue)
+        self._of_tasks = PerLoop(_Queue)
+
+    def run(self, transfer: Flow[T]) -> Flow[T]:
+        """Run the transfer once it is its turn."""
+        queue: _Queue = yield Step(self._of_threads.get, self._of_this_loop)
+        return (yield from queue.run(transfer))
+
+    def fetch(self, shared: SharedResult, read: Callable[[], Flow[bytes | None]]) -> Flow[None]:
+        """Fill `shared` with what `read` returns, unless another reader does so first."""
+        queue: _Queue = yield Step(self._of_threads.get, self._of_this_loop)
+        turn = queue.readers.join(shared)
+        try:
+            if turn:
+                yield from queue.wait_for(turn)
+            if shared.content is None:
+                content = yield from queue.run(read())
+                shared.content = shared.content or content  # another loop may have been faster
+        finally:
+            queue.readers.leave(shared, turn)
+
+    async def _of_this_loop(self) -> "_Queue":
+        return self._of_tasks.get()
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.readers = Queues()
+        self._places = Turnstile(MAX_TRANSFERS)
+        self._ended = 0
+        self._last_failure: list[str] = []
+
+    def run(self, transfer: Flow[T]) -> Flow[T]:
+        ticket = self._places.ask()
+        try:
+            yield from self.wait_for(ticket)
+            try:
+                return (yield from transfer)
+            except StoreUnavailable as error:
+                self._last_failure = [str(error)]
+                raise
+            finally:
+                self._ended += 1
+        finally:
+            self._places.leave(ticket)
+
+    def wait_for(self, ticket: Future[None]) -> Flow[None]:
+        """Wait for as long as the queue moves."""
+        old_failure, stalled = self._last_failure, 0.0
+        while not ticket.done():
+            ended = self._ended
+            yield jobs.finished(ticket, jobs.TICK)
+            # Otherwise each waiter would sit out the same time-out, one after the other.
+            if self._last_failure is not old_failure:
+                raise StoreUnavailable(*self._last_failure)
+            stalled = stalled + jobs.TICK if ended == self._ended else 0.0
+            if stalled >= _STALL_TIMEOUT:
+                raise StoreUnavailable(f"the store has sent no large result for {stalled:.0f} s")

@@ -191,15 +191,49 @@ def test_the_center_reports_nodes_by_state(bare_edge):
     until(lambda: file.exists() and json.loads(file.read_text()) == wanted)
 
 
-def test_unasked_the_library_neither_logs_nor_loads_opentelemetry():
+def test_unasked_the_library_does_not_load_opentelemetry():
     source = """if True:
-        import logging, sys, onceward
+        import sys, onceward
         onceward.idempotent("sqlite://", key="order", name="n")(lambda order: 1)(1)
-        logging.getLogger("onceward").warning("heard")
         assert "opentelemetry" not in sys.modules
     """
     ran = subprocess.run([sys.executable, "-c", source], capture_output=True, check=False)
     assert (ran.returncode, ran.stderr) == (0, b"")
+
+
+FAILING_CONSUMER = """
+import logging, sqlalchemy as sa
+from onceward.messaging import Consumer, send
+{setup}
+engine = sa.create_engine("sqlite:///messages.db")
+with engine.begin() as db:
+    send(db, "paid", "O-1")
+consumer = Consumer(engine, "paid", lambda db, message: 1 / 0, group="billing", attempts=1)
+"""
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "",
+        "logging.basicConfig()",
+        "logging.getLogger('onceward').addHandler(logging.StreamHandler())",
+    ],
+    ids=["no logging", "root handler", "our handler"],
+)
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("-c", "import shop; shop.consumer.drain()"),
+        ("-m", "onceward", "consume", "shop:consumer", "--drain"),
+    ],
+    ids=["program", "command"],
+)
+def test_a_dead_letter_is_reported_once_on_standard_error(tmp_path, setup, words):
+    (tmp_path / "shop.py").write_text(FAILING_CONSUMER.format(setup=setup))
+    ran = subprocess.run([sys.executable, *words], cwd=tmp_path, capture_output=True, text=True)
+    assert (ran.returncode, ran.stdout) == (0, ""), ran.stderr
+    assert ran.stderr.count("it is a dead letter") == 1
 
 
 def sent_with_baggage(sdk):

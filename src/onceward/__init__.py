@@ -1,7 +1,6 @@
 """Make things happen once on networks that lose replies."""
 
 import importlib
-import logging
 from typing import TYPE_CHECKING
 
 from onceward.errors import (
@@ -88,8 +87,6 @@ __all__ = [
     "include_name",
     "migrate",
 ]
-
-logging.getLogger("onceward").addHandler(logging.NullHandler())
 
 # Loaded at first use, so that the command starts quickly and a Redis user loads no SQLAlchemy.
 _HOMES = {

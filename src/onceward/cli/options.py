@@ -31,8 +31,9 @@ def option(metavar: str, help_: str, **more: Any) -> Any:
 
 
 def log_to_stderr() -> logging.Logger:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     ours = logging.getLogger("onceward")
+    if not ours.hasHandlers():  # a consumer's module may have given it one
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     ours.setLevel(ours.level or logging.INFO)
     return ours
 

@@ -14,5 +14,5 @@ def migrate(store: "StoreLike | None" = None) -> None:
 
 
 def include_name(name: str | None, type_: str, parent_names: object) -> bool:
-    """Alembic's `include_name` hook: keeps a project's autogenerate off onceward's tables."""
+    """Alembic's `include_name` hook, for an `env.py` that turns onceward's plugin off."""
     return not (type_ == "table" and (name or "").startswith("onceward_"))

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PIP_INSTALL = -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-all lint bench drill servers
+.PHONY: demo test test-all test-3.14 lint bench drill servers
 
 # Debian ships Python without the part that makes virtual environments.
 define make-venv
@@ -38,6 +38,11 @@ test-all: .venv/ready servers
 	@sh scripts/install-opensearch || true
 	@PYTHON=$(PYTHON) sh scripts/install-flink || true
 	.venv/bin/pytest -n 3 --dist worksteal -q --thorough
+	@$(MAKE) --no-print-directory test-3.14
+
+test-3.14: servers
+	@sh scripts/install-python-3.14
+	.venv-3.14/bin/python -m pytest -n 3 --dist worksteal -q
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -1,10 +1,29 @@
-"""What every decorator of ours checks of the function that it wraps."""
+"""Reading and checking the functions that users give us."""
 
+import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from onceward.errors import ConfigurationError
+
+if sys.version_info >= (3, 14):
+    # Here, reading annotations evaluates them. That fails on a name that is defined later, or
+    # only for type checkers, unless they are read as text.
+    from annotationlib import Format, get_annotations
+
+    signature_of = functools.partial(inspect.signature, annotation_format=Format.STRING)
+
+    def annotations_of(owner: Any) -> dict[str, Any]:
+        try:
+            return get_annotations(owner)
+        except Exception:
+            return get_annotations(owner, format=Format.STRING)
+
+else:
+    signature_of = inspect.signature
+    annotations_of = inspect.get_annotations
 
 
 def refuse_unwrappable(function: object) -> None:

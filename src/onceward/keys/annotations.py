@@ -1,4 +1,4 @@
-"""The classes that a return annotation names. A replay builds objects of these and no others."""
+"""The classes that a return annotation names."""
 
 import contextlib
 import sys
@@ -6,6 +6,7 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from onceward.functions import annotations_of
 from onceward.keys import objects
 
 
@@ -71,5 +72,5 @@ def _parts(hint: Any, home: str) -> Iterator[tuple[Any, str]]:
                 yield field.annotation, hint.__module__
         for base in hint.__mro__:
             if not base.__module__.startswith("pydantic."):
-                for field in getattr(base, "__annotations__", {}).values():
+                for field in annotations_of(base).values():
                     yield field, base.__module__

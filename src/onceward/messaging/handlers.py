@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from onceward.errors import ConfigurationError
-from onceward.functions import is_generator
+from onceward.functions import is_generator, signature_of
 
 
 def check_handler(handler: Callable[..., object], parameters: str) -> None:
     if is_generator(handler):
         raise ConfigurationError("the handler is a generator, whose body would never run")
     try:
-        inspect.signature(handler, follow_wrapped=False).bind(*parameters.split())
+        signature_of(handler, follow_wrapped=False).bind(*parameters.split())
     except TypeError:
         raise ConfigurationError(f"the handler must be a function of ({parameters})") from None
     except ValueError:  # some built-in functions have no signature

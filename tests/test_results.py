@@ -4,19 +4,27 @@ import collections
 import enum
 import functools
 import itertools
+import json
 import pathlib
+import sqlite3
+import subprocess
+import sys
 import uuid
+from contextlib import closing
 from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypedDict, TypeVar
 from zoneinfo import ZoneInfo
 
+import attrs
 import msgspec
 import pydantic
 import pytest
+import stripe
 from hypothesis import given
 from hypothesis import strategies as st
+from werkzeug.datastructures import MultiDict
 
 import onceward
 from onceward import idempotent
@@ -182,6 +190,16 @@ class Struct(msgspec.Struct, frozen=True):
     kind: Literal[Status.PAID]
 
 
+@attrs.define
+class Tip:
+    cents: int = attrs.field(converter=lambda cents: cents + 1)
+
+
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
 class Wrapped(TypedDict):
     receipt: Receipt
 
@@ -206,11 +224,14 @@ MODEL = Model(
         (MODEL, Receipt | Model),
         (pydantic.RootModel[list[int]]([1]), pydantic.RootModel[list[int]]),
         (Struct(Status.PAID), Struct),
+        (Tip(5), Tip),
+        (Access.READ | Access.WRITE, Access),
         (RECEIPT, "Receipt | OnlyForTypeCheckers"),
     ],
 )
-def test_annotated_classes(value, annotation):
-    replayed = replay_of(value, annotation)
+@pytest.mark.parametrize("is_annotated", [True, False])
+def test_classes(value, annotation, is_annotated):
+    replayed = replay_of(value, annotation if is_annotated else Any)
     assert (type(replayed), replayed) == (type(value), value)
 
 
@@ -258,6 +279,79 @@ def test_a_local_class_in_quotes():
     assert pay(1) == pay(1)
 
 
+def test_named_tuples_that_a_driver_makes_for_each_query():
+    @idempotent("sqlite://", key="fields", name="rows")
+    def query(fields):
+        return collections.namedtuple("Row", fields)(*range(len(fields.split())))
+
+    rows = [query("id total"), query("id")]
+    assert [query("id total")._asdict(), query("id")._asdict()] == [row._asdict() for row in rows]
+
+
+class Resource(dict):
+    """As SDKs write them."""
+
+    def __init__(self, values, *, api_key):
+        super().__init__(values)
+        vars(self).update(api_key=api_key, _bearer=api_key, client=Page([api_key]))
+        vars(self).update(request_id="req_1", _unsaved=set())
+
+    def __getattr__(self, name):
+        return self[name] if name in self else super().__getattribute__(name)
+
+    def __setitem__(self, name, value):
+        raise TypeError("it is read-only")
+
+
+class Attributes(dict):
+    def __init__(self, **values):
+        super().__init__(values)
+        self.__dict__ = self
+
+
+class Ordered(collections.OrderedDict):
+    pass
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Resource({"id": "ch_1", 2: Resource({"id": ""}, api_key="k")}, api_key="k"),
+        Attributes(id="ch_1"),
+        Ordered(b=1, a=2),
+        MultiDict([("a", 1), ("a", 2)]),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_dict_subclasses(value):
+    replayed = replay_of(value)
+    assert (exactly(replayed), replayed) == (exactly(value), value)
+    assert getattr(replayed, "id", None) == value.get("id")
+
+
+def test_a_dict_subclass_that_needs_private_state_replays_as_a_dict():
+    class Prefixed(dict):
+        def __getitem__(self, key):
+            return self._prefix and super().__getitem__(key)
+
+    value = Prefixed(a=1)
+    value._prefix = "p"
+    assert exactly(replay_of(value)) == exactly({"a": 1})
+
+
+def test_an_sdks_credentials_are_not_stored(new_store):
+    store = new_store("sqlite")
+    resource = Resource({"id": "ch_1"}, api_key="sk_test_1")
+    data = {"id": "ch_1", "object": "charge", "description": "", "outcome": {"type": "authorized"}}
+    charge = stripe.Charge.construct_from(data, "sk_test_1", stripe_account="acct_1")
+    ours, theirs, outcome = replay_of([resource, charge, charge.outcome], store=store)
+    assert (ours.request_id, ours._unsaved) == ("req_1", set())
+    assert (theirs, theirs.stripe_account, outcome) == (charge, "acct_1", charge.outcome)
+    with closing(sqlite3.connect(store.removeprefix("sqlite:///"))) as db:
+        (result,) = db.execute("SELECT result FROM onceward_keys").fetchone()
+    assert (b"ch_1" in result, b"sk_test_1" in result) == (True, False)
+
+
 def test_a_class_may_move_and_gain_fields_with_defaults():
     def version(*fields):
         return make_dataclass("Paid", fields)
@@ -273,6 +367,13 @@ class Secretive(pydantic.BaseModel):
     password: pydantic.SecretStr
 
 
+class Checked(msgspec.Struct):
+    cents: int
+
+    def __post_init__(self):
+        assert self.cents
+
+
 def looped():
     value = []
     value.append(value)
@@ -282,8 +383,8 @@ def looped():
 @pytest.mark.parametrize(
     ("value", "annotation", "cause"),
     [
-        (object(), Any, "does not name object"),
-        (RECEIPT, Any, "does not name Receipt"),
+        (object(), Any, "object is not a standard type"),
+        (Checked(1), Any, "annotation must name it"),
         (iter([]), type(iter([])), "not a standard type"),
         (Secretive(password="x"), Secretive, "SecretStr"),
         (looped(), Any, "contains itself"),
@@ -294,3 +395,146 @@ def looped():
 def test_an_unstorable_result_still_counts_as_done(value, annotation, cause):
     with pytest.raises(onceward.ResultNotStored, match=cause):
         replay_of(value, annotation)
+
+
+SHAPES = """
+import attrs, dataclasses, enum, msgspec, pydantic, typing
+
+Status = enum.Enum("Status", "PAID")
+
+class Line(typing.NamedTuple):
+    cents: int
+
+@attrs.define
+class Tip:
+    cents: int
+
+class Tax(msgspec.Struct):
+    cents: int
+
+class Resource(dict):
+    pass
+
+class Page(pydantic.BaseModel, typing.Generic[(T := typing.TypeVar("T"))]):
+    items: list[T]
+
+@dataclasses.dataclass(slots=True)
+class Receipt:
+    parts: list
+"""
+PROGRAM = """
+import dataclasses, os, onceward, stripe
+
+@dataclasses.dataclass
+class Local:
+    pid: int
+
+@onceward.idempotent("sqlite:///keys.db", key="order")
+def pay(order):
+    import sqlalchemy as sa
+    from shapes import Line, Page, Receipt, Resource, Status, Tax, Tip
+
+    row = sa.create_engine("sqlite://").connect().execute(sa.text("SELECT 1 AS n")).one()
+    charge = stripe.Charge.construct_from({"id": "ch_1", "object": "charge"}, "sk_test_1")
+    page = Page[int](items=[1])
+    parts = [Local(os.getpid()), Status.PAID, Line(1), Tip(2), Tax(3), Resource(a=1), row]
+    return Receipt(parts), charge, page
+
+receipt, charge, page = pay(1)
+print(receipt, [type(part) for part in receipt.parts], receipt.parts[-1].n)
+print(type(charge), charge.id, page.items)
+"""
+
+
+def test_another_process_replays_results_with_no_annotation(tmp_path):
+    (tmp_path / "shapes.py").write_text(SHAPES)
+    (tmp_path / "shop.py").write_text(PROGRAM)
+    first, again = (
+        subprocess.check_output([sys.executable, "shop.py"], cwd=tmp_path) for _ in range(2)
+    )
+    assert first == again
+
+
+ran = []
+
+
+class Tool:
+    def __init__(self, *args, **kwargs):
+        ran.append("constructor")
+
+    __setstate__ = __init__
+
+
+@dataclass
+class Temporary:
+    path: str
+
+    def __del__(self):
+        ran.append("finalizer")
+
+
+@dataclass
+class Command:
+    line: str
+
+    def __call__(self):
+        ran.append("call")
+
+
+class Hooked(msgspec.Struct):
+    line: str
+
+    def __post_init__(self):
+        ran.append("post_init")
+
+
+class Open(enum.Enum):
+    KNOWN = 1
+
+    @classmethod
+    def _missing_(cls, value):
+        ran.append("missing")
+
+
+@dataclass
+class Setting:
+    def __post_init__(self):
+        ran.append("post_init")
+
+    line = property(lambda self: "", lambda self, value: ran.append("setter"))
+
+
+def replay_of_stored(store, tree):
+    pay, key = idempotent(store, key="key", name="altered")(lambda key: None), next(numbers)
+    pay(key)
+    with closing(sqlite3.connect(store.removeprefix("sqlite:///"))) as db, db:
+        db.execute("UPDATE onceward_keys SET result = ?", [b"v" + json.dumps(tree).encode()])
+    return pay(key)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("this.Anything", {}),
+        ("os.getpid", []),
+        ("pydantic.types.ImportString", '"this"'),
+        (f"{__name__}.Tool", {"line": "x"}),
+        (f"{__name__}.Temporary", {"path": "x"}),
+        (f"{__name__}.Command", {"line": "x"}),
+        (f"{__name__}.Hooked", {"line": "x"}),
+        (f"{__name__}.Open", 2),
+    ],
+)
+def test_an_altered_record_runs_no_code_and_imports_nothing(new_store, name, content):
+    assert pydantic.ImportString
+    store = new_store("sqlite")
+    for tag in ("object", "unannotated", "dict subclass", "mapped"):
+        with pytest.raises(onceward.ResultNotStored):
+            replay_of_stored(store, {"$": tag, "class": name, "v": content})
+    assert (ran, "this" in sys.modules) == ([], False)
+
+
+def test_an_altered_record_calls_no_setter(new_store):
+    tree = {"$": "object", "class": f"{__name__}.Setting", "v": {"line": "x"}}
+    assert type(replay_of_stored(new_store("sqlite"), tree)) is Setting
+    assert ran == []

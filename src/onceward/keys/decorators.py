@@ -15,13 +15,15 @@ from onceward.keys.identity import Identity
 from onceward.keys.leased import LeasedClaim, Leases
 from onceward.keys.naming import full_name
 from onceward.keys.policy import RETRY, Options, Policy
-from onceward.keys.results import Results
+from onceward.keys.results import Results, needs_session
 from onceward.keys.signature import KeySource, Signature
 from onceward.storage.base import Store
 from onceward.storage.urls import StoreLike, open_store
 
 P = ParamSpec("P")
 R = TypeVar("R")
+# From a call's identity and its `db` argument, to its claim and to that db if it is a Session.
+_MakeClaim = Callable[[Identity, object], tuple[Claim, Any]]
 
 
 def idempotent(
@@ -34,7 +36,8 @@ def idempotent(
     """Run the function at most once for each key, and replay its result to repeats.
 
     `key` names a parameter, or is a function of the arguments. The other arguments, but for
-    those in `ignore`, must be equal on a repeat. `store` defaults to $ONCEWARD_STORE.
+    those in `ignore`, must be equal on a repeat. Unless it has a `name`, so must the text, numbers
+    and UUIDs that it captured as a closure. `store` defaults to $ONCEWARD_STORE.
     """
     given = None if store is None else open_store(store)
 
@@ -48,9 +51,9 @@ def idempotent(
 
         fixed = given and checked(given)
 
-        def claim(identity: Identity, _: object) -> Claim:
+        def claim(identity: Identity, _: object) -> tuple[Claim, None]:
             leases = (fixed or checked(open_store(None))).part(Leases)
-            return LeasedClaim(leases, guard.policy, identity)
+            return LeasedClaim(leases, guard.policy, identity), None
 
         return guard.wrap(claim)
 
@@ -64,20 +67,23 @@ def atomic(
 
     The function's first argument is its caller's Session or Connection, and the caller commits.
     """
+    from sqlalchemy.orm import Session
+
     from onceward.keys.savepoint import SavepointClaim
     from onceward.storage.db import Db
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         guard = _Guard(function, key, ignore, options, takes_db=True)
 
-        def claim(identity: Identity, given: object) -> Claim:
+        def claim(identity: Identity, given: object) -> tuple[Claim, Db | None]:
             db = Db(given)
             if db.is_async and not guard.is_async:
                 raise ConfigurationError(
                     f"{function.__qualname__} got an async db: make it an async def, "
                     "or call it through `await db.run_sync(...)`"
                 )
-            return SavepointClaim(db, guard.policy, identity)
+            in_session = db if isinstance(db.blocking, Session) else None
+            return SavepointClaim(db, guard.policy, identity), in_session
 
         return guard.wrap(claim)
 
@@ -94,7 +100,8 @@ class _Guard:
         *,
         takes_db: bool,
     ) -> None:
-        _refuse_unfit(function, named=options.get("name") is not None)
+        named = options.get("name") is not None
+        _refuse_unfit(function, named=named)
         self._function = function
         self.is_async = inspect.iscoroutinefunction(function)
         self.policy = Policy(full_name(function), **options)
@@ -102,13 +109,17 @@ class _Guard:
             raise ConfigurationError(
                 f"on_unknown is an async def, but {function.__qualname__} is not: make them alike"
             )
-        self._signature = Signature(function, key, ignore, takes_db=takes_db)
-        # An annotation in quotes may name a class that is local to where the function stands.
         around = sys._getframe(2)
+        self._signature = Signature(
+            function, key, ignore, takes_db=takes_db, caller=None if named else around
+        )
+        # An annotation in quotes may name a class that is local to where the function stands.
         local = {} if around.f_locals is around.f_globals else around.f_locals
-        self._results = Results(function, {k: v for k, v in local.items() if isinstance(v, type)})
+        self._results = Results(
+            function, {k: v for k, v in local.items() if issubclass(type(v), type)}
+        )
 
-    def wrap(self, make_claim: Callable[[Identity, object], Claim]) -> Callable[..., Any]:
+    def wrap(self, make_claim: _MakeClaim) -> Callable[..., Any]:
         async def awaited(*args: Any, **kwargs: Any) -> Any:
             return await arun(self._call(make_claim, args, kwargs))
 
@@ -119,14 +130,19 @@ class _Guard:
 
     def _call(
         self,
-        make_claim: Callable[[Identity, object], Claim],
+        make_claim: _MakeClaim,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Flow[Any]:
         bound = self._signature.bind(args, kwargs)
         identity = self._signature.identify(self.policy.name, bound)
-        claim = make_claim(identity, bound.arguments.get(self._signature.db_name or ""))
+        claim, db = make_claim(identity, bound.arguments.get(self._signature.db_name or ""))
+        session = db and db.blocking
+        if identity.credentials:
+            claim.compare = functools.partial(self._signature.compare, claim)
         if record := (yield from claim.acquire()):
+            if db and needs_session(record.result):
+                return (yield db.step(self._results.load, identity, record.result, session))
             return self._results.load(identity, record.result)
 
         attempt = Attempt(
@@ -144,10 +160,12 @@ class _Guard:
                         "does: return its result, or onceward.RETRY"
                     )
             refuse_coroutine(self._function, result)  # to call that done would be a silent zero
+            if db and result is not None and (session.new or session.dirty):
+                yield db.step(db.flush)  # a mapped object in the result needs its primary key
         except BaseException as error:
             yield from claim.raised(error)
             raise
-        yield from claim.done(self._results.dump(identity, result))
+        yield from claim.done(self._results.dump(identity, result, session))
         return result
 
 

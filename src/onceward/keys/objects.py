@@ -3,9 +3,13 @@
 A constructor would run validators and `__post_init__` again, and could change the value.
 """
 
+import collections
 import dataclasses
+import enum
 import functools
+import inspect
 import sys
+import types
 from typing import Any
 
 import msgspec
@@ -20,6 +24,23 @@ def is_model(kind: type) -> bool:
 
 def is_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
+def is_plain_data(kind: type) -> bool:
+    """Whether an object of this class can be built, held and dropped without running its code."""
+    # msgspec has no way to make a struct without calling its __post_init__.
+    hooks = ["__del__", "__call__", *["__post_init__"] * issubclass(kind, msgspec.Struct)]
+    return not any(hook in vars(base) for base in kind.__mro__ for hook in hooks)
+
+
+def member_of(kind: type[enum.Enum], value: Any) -> enum.Enum:
+    """The member that has this value, found without the enum's own `_missing_`."""
+    for member in kind.__members__.values():
+        if member.value == value:
+            return member
+    if issubclass(kind, enum.Flag):
+        return enum.Flag._missing_.__func__(kind, value)  # type: ignore[attr-defined, no-any-return]
+    raise LookupError("no such member")
 
 
 def field_names(kind: Any) -> list[str] | None:
@@ -67,7 +88,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     }
 
 
-def rebuild(kind: Any, state: dict[str, Any]) -> Any:
+def rebuild(kind: Any, state: dict[str, Any], *, runs_setters: bool) -> Any:
     """The class may have changed since: new fields get their defaults."""
     if is_model(kind):
         return _rebuild_model(kind, state)
@@ -95,9 +116,27 @@ def rebuild(kind: Any, state: dict[str, Any]) -> Any:
     ]:
         raise KeyError(missing[0])
     for name, part in state.items():
-        if hasattr(value, "__dict__") or hasattr(kind, name):
+        descriptor = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+        if isinstance(descriptor, types.MemberDescriptorType) or (
+            runs_setters and inspect.isdatadescriptor(descriptor)
+        ):
             object.__setattr__(value, name, part)
+        elif kind.__dictoffset__:
+            object.__getattribute__(value, "__dict__")[name] = part
     return value
+
+
+def rebuild_named_tuple(kind: Any, name: str, state: dict[str, Any]) -> Any:
+    """Drivers make a class for each query, all with one name. So one is made if `kind` is unfit."""
+    fields = set(kind._fields) if kind and is_named_tuple(kind) else set()
+    if not (fields and state.keys() <= fields <= state.keys() | kind._field_defaults.keys()):
+        kind = _named_tuple(name.rpartition(".")[2], tuple(state))
+    return rebuild(kind, state, runs_setters=False)
+
+
+@functools.lru_cache(maxsize=256)
+def _named_tuple(name: str, fields: tuple[str, ...]) -> type:
+    return collections.namedtuple(name, fields, rename=True)  # which takes only identifiers
 
 
 def _rebuild_model(kind: Any, state: dict[str, Any]) -> Any:
@@ -120,7 +159,7 @@ def _rebuild_model(kind: Any, state: dict[str, Any]) -> Any:
                 private[name] = (
                     attribute.default_factory() if attribute.default_factory else attribute.default
                 )
-    value = kind.__new__(kind)
+    value = object.__new__(kind)
     parts = {
         "__dict__": fields,
         "__pydantic_fields_set__": given,

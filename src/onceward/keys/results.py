@@ -5,19 +5,23 @@ The form is JSON. What JSON lacks is tagged: `{"$": "Decimal", "v": "9.90"}`.
 
 import collections
 import enum
+import importlib
 import logging
 import math
+import sys
 import types
-import typing
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from onceward.keys import annotations, objects, stored
+from onceward.keys import objects, sdk_objects, stored
+from onceward.keys.classes import Classes
 from onceward.keys.identity import Identity
-from onceward.keys.naming import full_name
 from onceward.keys.scalars import SCALARS, scalar_of
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
 
 logger = logging.getLogger("onceward")
 
@@ -41,17 +45,15 @@ class _Unstorable(Exception):
 
 
 class Results:
-    """The results of one function."""
+    """The results of one function. `session` is that of an atomic call, if it has one."""
 
     def __init__(self, function: Callable[..., Any], local_classes: Mapping[str, type]) -> None:
-        self._function = function
-        self._local_classes = local_classes
-        self._classes: dict[str, type] = {}
+        self._classes = Classes(function, local_classes)
 
-    def dump(self, identity: Identity, value: object) -> bytes:
+    def dump(self, identity: Identity, value: object, session: "Session | None") -> bytes:
         """This cannot fail: the effect has happened, whatever the value is."""
         try:
-            encoded = msgspec.json.encode(self._tree(value, DEEPEST))
+            encoded = msgspec.json.encode(_Encoder(self._classes, session).tree(value, DEEPEST))
             if len(encoded) <= stored.LARGEST:
                 return stored.VALUE + encoded
             reason = f"it is over {stored.LARGEST >> 20} MiB"
@@ -62,29 +64,55 @@ class Results:
         logger.warning("A result of %s cannot be replayed: %s", identity.name, reason)
         return stored.not_stored(reason)
 
-    def load(self, identity: Identity, result: bytes) -> Any:
+    def load(self, identity: Identity, result: bytes, session: "Session | None" = None) -> Any:
         try:
             if result.startswith(stored.VALUE):
-                return self._value(msgspec.json.decode(result[1:]))
+                return _Decoder(self._classes, session).value(msgspec.json.decode(result[1:]))
             if result.startswith(stored.JSON):
                 return self._from_plain_json(result[1:])
             reason = stored.reason_in(result)
         except _Unstorable as error:
             reason = str(error)
         except Exception as error:
+            if session and isinstance(error, _orm().DatabaseError):
+                raise
             reason = f"it no longer fits its class ({type(error).__name__})"
         raise stored.cannot_replay(identity, reason)
 
     def may_be_none(self) -> bool:
-        return any(option in (None, types.NoneType, Any, object) for option in self._options())
+        return any(t in (None, types.NoneType, Any, object) for t in self._classes.return_types())
 
-    def _options(self) -> tuple[Any, ...]:
-        """The members of the return annotation if it is a union, else that annotation alone."""
-        hint = annotations.evaluate(self._annotation, self._home, self._local_classes)
-        is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-        return typing.get_args(hint) if is_union else (hint,)
+    def _from_plain_json(self, text: bytes) -> Any:
+        """An operator's JSON becomes the first annotated type that it fits."""
+        for option in self._classes.return_types():
+            try:
+                if any(map(objects.is_model, self._classes.named_by(option))):
+                    return _adapter(option).validate_json(text)
+                return msgspec.json.decode(text, type=option)
+            except (msgspec.DecodeError, ValueError, TypeError, NameError):
+                continue
+        raise _Unstorable(
+            "the JSON that an operator gave does not fit the return annotation; "
+            "`onceward keys resolve --force` replaces it"
+        )
 
-    def _tree(self, value: Any, depth: int) -> Any:
+
+def needs_session(result: bytes) -> bool:
+    """Whether loading this result with a session would read from the database."""
+    return b'"$":"mapped"' in result
+
+
+class _Encoder:
+    """Turns one result into a tree that JSON can hold."""
+
+    __slots__ = ("_classes", "_mapped", "_names", "_session")
+
+    def __init__(self, classes: Classes, session: "Session | None") -> None:
+        self._classes, self._session = classes, session
+        self._names: dict[type, tuple[str, bool]] = {}
+        self._mapped: dict[int, tuple[int, Any]] = {}  # by id, with the object that keeps its id
+
+    def tree(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if (
             value is None
@@ -100,33 +128,86 @@ class Results:
             raise _Unstorable(f"it is nested over {DEEPEST} deep, or contains itself")
         depth -= 1
         if kind is list:
-            return [self._tree(item, depth) for item in value]
+            return [self.tree(item, depth) for item in value]
         if kind is dict and "$" not in value and all(type(k) is str and k.isascii() for k in value):
-            return {key: self._tree(item, depth) for key, item in value.items()}
+            return {key: self.tree(item, depth) for key, item in value.items()}
         tag = kind.__name__
         if kind is _SEQUENCES.get(tag) or kind is collections.deque:
-            tree = {"$": tag, "v": [self._tree(item, depth) for item in value]}
+            tree = {"$": tag, "v": [self.tree(item, depth) for item in value]}
             return tree | ({"maxlen": value.maxlen} if kind is collections.deque else {})
         if kind is _MAPPINGS.get(tag) or kind is collections.defaultdict:
-            pairs = [[self._tree(k, depth), self._tree(v, depth)] for k, v in value.items()]
+            pairs = [[self.tree(k, depth), self.tree(v, depth)] for k, v in value.items()]
             tree = {"$": tag, "v": pairs}
             return tree | ({"factory": _factory(value)} if kind is collections.defaultdict else {})
-        name = full_name(kind)
-        if self._class(name) is not kind:
-            raise _Unstorable(f"the function's return annotation does not name {kind.__qualname__}")
-        return {"$": "object", "class": name, "v": self._tree(_content(value), depth + 1)}
+        return self._object(value, depth + 1)
 
-    def _value(self, tree: Any) -> Any:
+    def _object(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind.__module__.startswith("sqlalchemy.") and (row := _orm().columns_of(value)):
+            tag, names, values = row
+            return {"$": tag, "names": names, "v": self.tree(values, depth)}
+        if kind not in self._names:
+            self._names[kind] = self._classes.name_of(kind), self._classes.is_annotated(kind)
+        name, is_annotated = self._names[kind]
+        may_be_built = is_annotated or objects.is_plain_data(kind)
+        content: Any
+        if sdk_objects.is_stripes(kind):
+            tag, content = "stripe", sdk_objects.state_of_stripes(value)
+        elif isinstance(value, dict):
+            if not (may_be_built and (state := sdk_objects.state_of_dict(value))):
+                return self.tree(dict(value.items()), depth)
+            tag, content = "dict subclass", state
+        elif _is_mapped(kind) and may_be_built:
+            return self._mapped_object(value, name, depth)
+        elif kind.__module__.startswith("sqlalchemy.") and isinstance(value, list):
+            return self.tree(list(value), depth)  # a relationship, or a column that tracks changes
+        elif objects.is_named_tuple(kind) and may_be_built and not is_annotated:
+            tag, content = "named tuple", objects.fields_of(value)
+        else:
+            tag, content = "object" if is_annotated else "unannotated", _content(value)
+            if not (is_annotated or (may_be_built and _needs_no_validator(kind))):
+                raise _not_annotated(kind)
+        return {"$": tag, "class": name, "v": self.tree(content, depth)}
+
+    def _mapped_object(self, value: Any, name: str, depth: int) -> Any:
+        # Numbered, because relationships lead back to objects that are being written.
+        if id(value) in self._mapped:
+            return {"$": "mapped", "number": self._mapped[id(value)][0]}
+        number, _ = self._mapped[id(value)] = len(self._mapped), value
+        key, in_session = _orm().identity_of(value, self._session)
+        return {
+            "$": "mapped",
+            "number": number,
+            "class": name,
+            "key": self.tree(key, depth),
+            "in_session": in_session,
+            "v": self.tree(list(_orm().attributes_of(value, self._session).items()), depth + 1),
+        }
+
+
+class _Decoder:
+    """Turns one stored tree back into a result. Nothing in the tree can be trusted."""
+
+    __slots__ = ("_classes", "_kinds", "_mapped", "_session")
+
+    def __init__(self, classes: Classes, session: "Session | None") -> None:
+        self._classes, self._session = classes, session
+        self._kinds: dict[str, tuple[type | None, bool]] = {}
+        self._mapped: dict[int, Any] = {}
+
+    def value(self, tree: Any) -> Any:
         if type(tree) is list:
-            return [self._value(item) for item in tree]
+            return [self.value(item) for item in tree]
         if type(tree) is not dict:
             return tree
         if "$" not in tree:
-            return {key: self._value(item) for key, item in tree.items()}
+            return {key: self.value(item) for key, item in tree.items()}
         tag = tree["$"]
         if tag in _SCALAR_LOADERS:
             return _SCALAR_LOADERS[tag](tree["v"])
-        content = self._value(tree["v"])
+        if tag == "mapped":
+            return self._mapped_object(tree)
+        content = self.value(tree["v"])
         if tag in _SEQUENCES:
             return _SEQUENCES[tag](content)
         if tag in _MAPPINGS:
@@ -135,52 +216,66 @@ class Results:
             return collections.deque(content, tree["maxlen"])
         if tag == "defaultdict":
             return collections.defaultdict(_FACTORIES[tree["factory"]], content)
-        kind = self._class(tree["class"]) or self._moved_class(tree["class"])
+        if tag in ("Row", "RowMapping"):
+            return _orm().rebuild_row(tag, tree["names"], content)
+        return self._object(tree, content)
+
+    def _object(self, tree: dict[str, Any], content: Any) -> Any:
+        kind, is_annotated = self._class(tree)
+        if tree["$"] == "stripe" and "stripe" in sys.modules:
+            return sdk_objects.rebuild_stripes(tree["class"], kind, content)
+        if tree["$"] == "dict subclass":
+            return sdk_objects.rebuild_dict(kind, content) if kind else dict(content["items"])
+        if tree["$"] == "named tuple":
+            return objects.rebuild_named_tuple(kind, tree["class"], content)
+        if not kind:
+            raise _not_loaded(tree["class"])
         if issubclass(kind, enum.Enum):
-            return kind(content)
-        if objects.field_names(kind) is None:
-            return _adapter(kind).validate_json(content)
-        return objects.rebuild(kind, content)
+            return kind(content) if is_annotated else objects.member_of(kind, content)
+        if objects.field_names(kind) is not None:
+            return objects.rebuild(kind, content, runs_setters=is_annotated)
+        if not (is_annotated or _needs_no_validator(kind)):
+            raise _not_annotated(kind)
+        return _adapter(kind).validate_json(content)
 
-    def _class(self, name: str) -> type | None:
-        # Looked up late and again: classes may be defined after the function is.
-        if name not in self._classes:
-            # The method's own class is what `Self` stands for.
-            owner = self._function.__qualname__.rpartition(".")[0].rpartition("<locals>.")[2]
-            hint = [self._annotation, *([owner] if "Self" in str(self._annotation) else [])]
-            classes = annotations.classes_in(hint, self._home, self._local_classes)
-            self._classes = {full_name(kind): kind for kind in classes}
-        return self._classes.get(name)
+    def _mapped_object(self, tree: dict[str, Any]) -> Any:
+        if "class" not in tree:
+            return self._mapped[tree["number"]]
+        kind, _ = self._class(tree)
+        if not (kind and _is_mapped(kind)):
+            raise _not_loaded(tree["class"])
+        key, session = self.value(tree["key"]), self._session if tree["in_session"] else None
+        # Stored values must not enter the session, where they could overwrite newer ones.
+        current = session.get(kind, key) if session else None
+        value = self._mapped[tree["number"]] = _orm().blank(kind) if current is None else current
+        attributes = dict(self.value(tree["v"]))
+        if current is None:
+            _orm().fill(value, attributes, has_row=key is not None)
+        else:
+            _orm().load_attributes(value, list(attributes), session)
+        return value
 
-    def _moved_class(self, name: str) -> type:
-        bare = name.rpartition(".")[2]
-        namesakes = [kind for kind in self._classes.values() if kind.__name__ == bare]
-        if len(namesakes) != 1:
-            raise _Unstorable(f"the function's return annotation no longer names {bare}")
-        return namesakes[0]
+    def _class(self, tree: dict[str, Any]) -> tuple[type | None, bool]:
+        """The class that the tree names, if it is loaded, and whether it is annotated."""
+        name = tree["class"]
+        if name not in self._kinds:
+            kind = self._classes.find(name, was_annotated=tree["$"] == "object")
+            is_annotated = kind is not None and self._classes.is_annotated(kind)
+            if kind and not (is_annotated or objects.is_plain_data(kind)):
+                raise _not_annotated(kind)
+            self._kinds[name] = kind, is_annotated
+        return self._kinds[name]
 
-    @property
-    def _annotation(self) -> Any:
-        return getattr(self._function, "__annotations__", {}).get("return", Any)
 
-    @property
-    def _home(self) -> str:
-        return self._function.__module__
+def _not_annotated(kind: type) -> _Unstorable:
+    return _Unstorable(
+        f"building a {kind.__qualname__} could run its code, so the function's return annotation "
+        "must name it"
+    )
 
-    def _from_plain_json(self, text: bytes) -> Any:
-        """An operator's JSON becomes the first annotated type that it fits."""
-        for option in self._options():
-            classes = annotations.classes_in(option, self._home, self._local_classes)
-            try:
-                if any(map(objects.is_model, classes)):
-                    return _adapter(option).validate_json(text)
-                return msgspec.json.decode(text, type=option)
-            except (msgspec.DecodeError, ValueError, TypeError, NameError):
-                continue
-        raise _Unstorable(
-            "the JSON that an operator gave does not fit the return annotation; "
-            "`onceward keys resolve --force` replaces it"
-        )
+
+def _not_loaded(name: str) -> _Unstorable:
+    return _Unstorable(f"this process has not loaded the class {name!r}: import its module")
 
 
 def _content(value: Any) -> Any:
@@ -196,10 +291,25 @@ def _content(value: Any) -> Any:
     raise _Unstorable(f"{kind.__qualname__} is not a standard type, a dataclass or a model")
 
 
+def _needs_no_validator(kind: type) -> bool:
+    """False for pydantic's field types but its URLs: one such as ImportString runs its input."""
+    is_url = kind.__module__ == "pydantic.networks" and kind.__name__.endswith(("Url", "Dsn"))
+    return is_url or issubclass(kind, enum.Enum) or objects.field_names(kind) is not None
+
+
 def _adapter(kind: Any) -> Any:
     import pydantic
 
     return pydantic.TypeAdapter(kind)
+
+
+def _orm() -> Any:
+    """Imported late, so that a Redis user loads no SQLAlchemy."""
+    return importlib.import_module("onceward.keys.orm")
+
+
+def _is_mapped(kind: type) -> bool:
+    return "sqlalchemy.orm" in sys.modules and bool(_orm().is_mapped(kind))
 
 
 def _factory(value: collections.defaultdict[Any, Any]) -> str | None:

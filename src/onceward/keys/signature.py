@@ -4,11 +4,16 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
-from onceward.errors import ConfigurationError, InvalidArgument, InvalidKey
+from onceward.errors import ConfigurationError, InvalidArgument, InvalidKey, KeyReused
+from onceward.functions import signature_of
+from onceward.keys.claim import Claim
+from onceward.keys.closures import Closure
 from onceward.keys.fingerprint import Incomparable, canonical
 from onceward.keys.identity import Identity, digest, locate
+from onceward.keys.records import Record
 
 KeySource = str | Callable[..., Any]
 
@@ -24,8 +29,10 @@ class Signature:
         ignore: str | Iterable[str],
         *,
         takes_db: bool,
+        caller: FrameType | None,
     ) -> None:
-        self._signature = inspect.signature(function)
+        """`caller` is the frame that applies the decorator, if captured values are to count."""
+        self._signature = signature_of(function)
         self._parameters = parameters = self._signature.parameters
         self._label = function.__qualname__
         names = list(parameters)
@@ -33,8 +40,11 @@ class Signature:
         self.db_name = self._db_parameter(names) if takes_db else None
 
         ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+        closure = Closure(function, caller, ignored) if caller else None
+        captured = closure.names if closure else set()
+        self._closure = closure if captured else None
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        if (strangers := ignored - set(parameters)) and not takes_any:
+        if (strangers := ignored - set(parameters) - captured) and not takes_any:
             raise ConfigurationError(
                 f"ignore names {sorted(strangers)[0]!r}, which is not a parameter of {self._label}"
             )
@@ -75,7 +85,23 @@ class Signature:
         except InvalidKey as error:
             raise InvalidKey(f"{self._label}: {error}") from None
         # Salted with the id, so that equal arguments under two keys cannot be matched up.
-        return Identity(id_, name, text, digest(id_, self._compared(arguments, key)).hex())
+        fingerprint = digest(id_, self._compared(arguments, key)).hex()
+        # A function has no credentials, so that digest is free for what a closure captured.
+        captured = self._closure.digest(id_) if self._closure else ""
+        return Identity(id_, name, text, fingerprint, captured)
+
+    def compare(self, claim: Claim, record: Record) -> None:
+        """Raise KeyReused unless a closure's call repeats the record, though a digest differs."""
+        first, ours = record.identity, claim.identity
+        if first.fingerprint != ours.fingerprint:
+            raise claim.reused()
+        if first.credentials:  # 0.5.0 stored none, and compared only the arguments
+            names = ", ".join(self._closure.counted_names()) if self._closure else ""
+            raise KeyReused(
+                f"{ours.name} was first called for the key {ours.key!r} as a closure that had "
+                f"captured other values (this one has {names or 'none'}): put what tells the "
+                "closures apart in the key, or list variables that may vary in `ignore`"
+            )
 
     def _compared(self, arguments: dict[str, Any], key: object) -> list[tuple[str, Any]]:
         compared, parts = [], key if isinstance(key, tuple) else (key,)
@@ -118,7 +144,7 @@ class Signature:
     def _names_wanted_by(self, key: Callable[..., Any]) -> list[str] | None:
         """The parameters that a key function asks for by name; None if it takes them all."""
         try:
-            theirs = inspect.signature(key)
+            theirs = signature_of(key)
         except ValueError:  # a built-in such as str or operator.attrgetter
             return None
         wanted, ours = list(theirs.parameters.values()), list(self._parameters.values())

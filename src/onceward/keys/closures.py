@@ -1,0 +1,172 @@
+"""The values that tell apart the closures of one factory, which all have the same default name."""
+
+import dis
+import enum
+import functools
+import inspect
+import re
+import uuid
+from collections.abc import Callable, Iterator, Set
+from datetime import date
+from decimal import Decimal
+from fractions import Fraction
+from operator import itemgetter
+from types import CellType, CodeType, FrameType, FunctionType
+from typing import Any
+
+from onceward.keys.fingerprint import canonical
+from onceward.keys.identity import digest
+
+# A database's password may be changed, and could be guessed from its digest. In an HTTP URL, it
+# is often the API key that tells one tenant from another.
+_PASSWORD_IN_URL = re.compile(r"\A((?!http)[\w+]{1,40}://[^:/@]*):\S*@")
+_HELPERS = (FunctionType, functools.partial)
+
+
+class Closure:
+    """The variables that a function captured, or that its wrappers and its helpers did."""
+
+    def __init__(self, function: Callable[..., Any], caller: FrameType, ignored: Set[str]) -> None:
+        """`caller` is the frame that is applying the decorator."""
+        inner = inspect.unwrap(function)
+        code = getattr(inner, "__code__", None)
+        maker = _frame_that_defines(code, caller)
+        is_repeated = _is_nested(inner) or bool(maker and _is_in_a_loop(maker))
+        # Literal defaults are the same in every closure. Python keeps them as one constant.
+        constants = maker.f_code.co_consts if maker else ()
+        is_literal = any(constant is inner.__defaults__ for constant in constants)
+
+        self._function, self._inner, self._ignored = function, inner, ignored
+        self._bound_defaults = _defaults(inner, positional=not is_literal) if is_repeated else []
+        is_only_one = not is_repeated and code and maker and _is_at_decorators(maker, code)
+        variables = [] if is_only_one else self._variables()
+        self.names = {name for name, _ in variables}
+        """Empty if no other function of this name could have captured other values."""
+        # A flag that is switched later, such as `is_ready`, does not make another closure.
+        self._flags = [(name, read_cell(cell)) for name, cell in variables if _is_flag(cell)]
+
+    def digest(self, id_: bytes) -> str:
+        """A digest of what the variables hold now, salted with the record's id."""
+        return digest(id_, self._counted()).hex()
+
+    def counted_names(self) -> list[str]:
+        return list(dict.fromkeys(name for name, _ in self._counted()))
+
+    def _counted(self) -> list[tuple[str, Any]]:
+        values = [(name, read_cell(cell)) for name, cell in self._variables() if not _is_flag(cell)]
+        forms = ((n, _form(value)) for n, value in values + self._flags if n not in self._ignored)
+        return sorted((pair for pair in forms if pair[1] is not None), key=itemgetter(0))
+
+    def _variables(self) -> list[tuple[str, CellType]]:
+        """Each variable and its cell. The cell is empty if the functions assign to it."""
+        variables: list[tuple[str, CellType]] = []
+        assigned: set[int] = set()
+        seen: set[int] = set()
+        functions = [self._function]
+        for function in functions:  # which grows
+            if id(function) in seen:
+                continue
+            seen.add(id(function))
+            if wrapped := getattr(function, "__wrapped__", None):
+                functions.append(wrapped)
+            for name, cell, is_assigned in self._captured_by(function):
+                variables.append((name, cell))
+                if is_assigned:
+                    assigned.add(id(cell))
+                elif type(read_cell(cell)) in _HELPERS and name not in self._ignored:
+                    functions.append(read_cell(cell))
+        return [(name, CellType() if id(cell) in assigned else cell) for name, cell in variables]
+
+    def _captured_by(self, function: Any) -> Iterator[tuple[str, CellType, bool]]:
+        """Each variable's name and cell, and whether the function assigns to it."""
+        bound: list[tuple[str, Any]] = []
+        if type(function) is functools.partial:
+            bound = [("func", function.func), ("args", function.args), *function.keywords.items()]
+        elif type(function) is FunctionType:
+            code = function.__code__
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+                yield name, cell, name in _assigned_by(code)
+                # A wrapper without functools.wraps gives its own name to all that it wraps.
+                is_wrapper = function is self._inner and code.co_flags & inspect.CO_VARARGS
+                if is_wrapper and type(wrapped := read_cell(cell)) is FunctionType:
+                    yield name, CellType(wrapped.__qualname__), False
+            if function is self._inner:
+                bound = self._bound_defaults
+            elif _is_nested(function):
+                bound = _defaults(function)
+        for name, value in bound:
+            yield name, CellType(value), False
+
+
+def _form(value: Any) -> Any:
+    """What stands for a value in the digest; None for a value that does not count."""
+    kind = type(value)  # isinstance() would make a lazy proxy load its object
+    if issubclass(kind, str):
+        return canonical(_PASSWORD_IN_URL.sub(r"\1@", value))
+    if issubclass(kind, int) and kind is not bool and value.bit_length() < 256:
+        return b"%d" % value  # 42 and "42" are one key, so they must be one value too
+    if kind is date or issubclass(kind, (int, float, Decimal, Fraction, bytes, uuid.UUID)):
+        return canonical(value)
+    if issubclass(kind, enum.Enum):
+        return canonical(value.name)
+    return [_form(item) for item in value] if issubclass(kind, tuple) else None
+
+
+def read_cell(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return None
+
+
+def _is_flag(cell: CellType) -> bool:
+    return type(read_cell(cell)) is bool
+
+
+def _defaults(function: Any, *, positional: bool = True) -> list[tuple[str, Any]]:
+    if type(function) is not FunctionType:
+        return []
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    values = (positional and function.__defaults__) or ()
+    pairs = zip(reversed(names), reversed(values), strict=False)
+    return [*pairs, *(function.__kwdefaults__ or {}).items()]
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned_by(code: CodeType) -> frozenset[str]:
+    """The `nonlocal` variables that this code, or a function inside it, assigns to."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names |= _assigned_by(constant)
+    return frozenset(names.intersection(code.co_freevars))
+
+
+def _is_nested(function: Any) -> bool:
+    return type(function) is FunctionType and "<locals>" in function.__code__.co_qualname
+
+
+def _frame_that_defines(code: CodeType | None, frame: FrameType | None) -> FrameType | None:
+    """The running frame that holds this code's `def` statement, if there is one."""
+    while code and frame:
+        if any(constant is code for constant in frame.f_code.co_consts):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def _is_at_decorators(frame: FrameType, code: CodeType) -> bool:
+    """Whether the frame is applying the `@` lines of this code's `def` statement."""
+    last_line = max(line or 0 for _, _, line in code.co_lines())
+    return code.co_firstlineno <= frame.f_lineno <= last_line
+
+
+def _is_in_a_loop(frame: FrameType) -> bool:
+    return any(start < frame.f_lasti < end for start, end in _loops_in(frame.f_code))
+
+
+@functools.lru_cache(maxsize=8)
+def _loops_in(code: CodeType) -> list[tuple[int, int]]:
+    """The offsets at which each `for` loop starts and ends."""
+    steps = dis.get_instructions(code)
+    return [(step.offset, step.argval) for step in steps if step.opname == "FOR_ITER"]

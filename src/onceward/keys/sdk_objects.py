@@ -1,0 +1,77 @@
+"""Results that are an SDK's objects: subclasses of dict, and Stripe's, which once were.
+
+Beside its data, such an object often holds the client's credentials. Those are never stored.
+"""
+
+import collections
+import contextlib
+import json
+import re
+import sys
+from typing import Any
+
+_SECRET = re.compile("key|token|secret|passw|auth|credential|cookie|session|url|dsn", re.IGNORECASE)
+
+
+def state_of_dict(value: dict[Any, Any]) -> dict[str, Any] | None:
+    """Its items, and the attributes that cannot hold a secret; None if those do not restore it."""
+    own = getattr(value, "__dict__", {})
+    state = {
+        "items": list(_base_of(type(value)).items(value)),
+        # Some classes give their items as attributes by `self.__dict__ = self`.
+        "attributes": None if own is value else {n: v for n, v in own.items() if _is_safe(n, v)},
+    }
+    with contextlib.suppress(Exception):
+        copy = rebuild_dict(type(value), state)
+        if copy == value and [(k, copy[k]) for k in copy] == [(k, value[k]) for k in value]:
+            return state
+    return None
+
+
+def rebuild_dict(kind: Any, state: dict[str, Any]) -> Any:
+    """Fill an object of this class without calling any of the class's own methods."""
+    value, base = dict.__new__(kind), _base_of(kind)
+    for key, item in state["items"]:
+        base.__setitem__(value, key, item)
+    if state["attributes"] is None:
+        object.__setattr__(value, "__dict__", value)
+    elif state["attributes"]:
+        object.__getattribute__(value, "__dict__").update(state["attributes"])
+    return value
+
+
+def _base_of(kind: type) -> Any:
+    return collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
+
+
+def _is_safe(name: str, value: Any) -> bool:
+    if type(value) in (list, tuple, set, dict):
+        return not value
+    if type(value) in (str, int, float):
+        is_private_text = type(value) is str and name.startswith("_")
+        return not (is_private_text or _SECRET.search(name))
+    return value is None or type(value) is bool
+
+
+def is_stripes(kind: type) -> bool:
+    return any(
+        base.__name__ == "StripeObject" and base.__module__.startswith("stripe.")
+        for base in kind.__mro__
+    )
+
+
+def state_of_stripes(value: Any) -> dict[str, Any]:
+    """What Stripe's API answered, which is the object's text in every version of the SDK."""
+    scope = {"stripe_version": value.stripe_version, "stripe_account": value.stripe_account}
+    return {"data": json.loads(str(value)), **scope}
+
+
+def rebuild_stripes(name: str, kind: type | None, state: dict[str, Any]) -> Any:
+    """Let the SDK read the data as it reads an answer. It loads its classes only as they come."""
+    return sys.modules["stripe"].convert_to_stripe_object(
+        dict(state["data"]),
+        stripe_version=state["stripe_version"],
+        stripe_account=state["stripe_account"],
+        klass_=kind if kind and is_stripes(kind) else None,
+        **({"api_mode": "V2"} if name.startswith("stripe.v2.") else {}),
+    )

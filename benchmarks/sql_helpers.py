@@ -61,7 +61,8 @@ def by_hand(engine):
         is_newer = c.version < new.version
         upserting = start.on_conflict_do_update(index_elements=["id"], set_=changes, where=is_newer)
     the_row = c.id == sa.bindparam("key")
-    paying = ROWS.update().where(the_row, c.status == "CREATED").values(status="PAID")
+    paying = ROWS.update().where(the_row, c.status == "CREATED")
+    paying = paying.values(status="PAID", version=c.version + 1)
     reading = ROWS.select().where(the_row)
     writing = ROWS.update().where(the_row, c.version == sa.bindparam("seen"))
 

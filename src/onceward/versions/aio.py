@@ -7,8 +7,9 @@ from sqlalchemy import Row, Table
 
 from onceward.flow import arun
 from onceward.versions import calls, inserts, upserts
-from onceward.versions.changes import Expected
+from onceward.versions.changes import ANY, Expected
 from onceward.versions.machines import Machine
+from onceward.versions.stamps import VersionOption
 from onceward.versions.targets import Values, target_of
 from onceward.versions.updates import USUAL_ATTEMPTS, USUAL_LOCK_AFTER, VersionedUpdate
 
@@ -19,7 +20,7 @@ async def insert_once(db: Any, table: Table | type, values: Values) -> bool:
 
 
 async def upsert(
-    db: Any, table: Table | type, values: Values, *, version: str | None = None
+    db: Any, table: Table | type, values: Values, *, version: VersionOption = None
 ) -> bool:
     """See `onceward.versions.upsert`."""
     return await calls.awaited(upserts.upsert, db, target_of(table), values, version)
@@ -28,8 +29,16 @@ async def upsert(
 class StateMachine(Machine):
     """See `onceward.versions.StateMachine`."""
 
-    async def advance(self, db: Any, where: Values, to: Any, values: Values | None = None) -> bool:
-        return await calls.awaited(self._advance, db, where, to, values)
+    async def advance(
+        self,
+        db: Any,
+        where: Values,
+        to: Any,
+        values: Values | None = None,
+        *,
+        version: VersionOption = None,
+    ) -> bool:
+        return await calls.awaited(self._advance, db, where, to, values, version)
 
 
 async def update_versioned(
@@ -39,7 +48,7 @@ async def update_versioned(
     change: Callable[[Row[Any]], Values | Awaitable[Values]],
     *,
     version: str | None = None,
-    expect: Expected = None,
+    expect: Expected = ANY,
     attempts: int = USUAL_ATTEMPTS,
     lock_after: int | None = USUAL_LOCK_AFTER,
 ) -> Any:

@@ -7,8 +7,9 @@ from sqlalchemy import Row, Table
 
 from onceward.flow import run
 from onceward.versions import calls, inserts, upserts
-from onceward.versions.changes import Expected
+from onceward.versions.changes import ANY, Expected
 from onceward.versions.machines import Machine
+from onceward.versions.stamps import VersionOption
 from onceward.versions.targets import Values, target_of
 from onceward.versions.updates import USUAL_ATTEMPTS, USUAL_LOCK_AFTER, VersionedUpdate
 
@@ -18,10 +19,11 @@ def insert_once(db: Any, table: Table | type, values: Values) -> bool:
     return inserts.insert_once(calls.blocking(db), target_of(table), values)
 
 
-def upsert(db: Any, table: Table | type, values: Values, *, version: str | None = None) -> bool:
+def upsert(db: Any, table: Table | type, values: Values, *, version: VersionOption = None) -> bool:
     """Insert the row, or update the one with its primary key. True if it was written.
 
-    With `version`, a row whose value in that column is equal or newer is left as it is.
+    An update raises the row's default version column, unless `version` is False. With a column's
+    name in `version`, a row whose value there is equal or newer is left as it is.
     """
     return upserts.upsert(calls.blocking(db), target_of(table), values, version)
 
@@ -29,12 +31,21 @@ def upsert(db: Any, table: Table | type, values: Values, *, version: str | None 
 class StateMachine(Machine):
     """The legal moves of a column."""
 
-    def advance(self, db: Any, where: Values, to: Any, values: Values | None = None) -> bool:
-        """Move one row to a state, and set `values` with it.
+    def advance(
+        self,
+        db: Any,
+        where: Values,
+        to: Any,
+        values: Values | None = None,
+        *,
+        version: VersionOption = None,
+    ) -> bool:
+        """Move one row to a state, set `values` with it, and raise its version.
 
         True if applied, False for a sure repeat. Otherwise `IllegalTransition` or `NotFound`.
+        `version` replaces the machine's own for this move.
         """
-        return self._advance(calls.blocking(db), where, to, values)
+        return self._advance(calls.blocking(db), where, to, values, version)
 
 
 def update_versioned(
@@ -44,15 +55,16 @@ def update_versioned(
     change: Callable[[Row[Any]], Values],
     *,
     version: str | None = None,
-    expect: Expected = None,
+    expect: Expected = ANY,
     attempts: int = USUAL_ATTEMPTS,
     lock_after: int | None = USUAL_LOCK_AFTER,
 ) -> Any:
     """Write what `change` makes of the row, unless another writer came between: then try again.
 
     Returns the new version. `change` may run several times, and what it raises comes out.
-    With `expect`, a row at any other version is a `VersionConflict`. After `lock_after` conflicts
-    the row is locked. Given a Session or Connection, it locks at once, and the caller commits.
+    With `expect`, a row at any other version is a `VersionConflict`. The row is locked after
+    `lock_after` conflicts, or at once while it is hot. Given a Session or Connection, it locks at
+    once, and the caller commits.
     """
     update = VersionedUpdate(target_of(table), where, change, version, expect)
     return run(calls.updating(update, engine, attempts, lock_after, awaited=False))

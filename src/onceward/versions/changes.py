@@ -1,5 +1,6 @@
 """What every read-change-write shares, on SQL and on a search engine."""
 
+import enum
 import functools
 import inspect
 import itertools
@@ -12,8 +13,17 @@ from onceward.retry.schedule import Schedule
 
 T = TypeVar("T")
 
-# A version, or a set of them as `if_match` gives. They compare as text.
+# A version, or a set of them as `if_match` gives. They compare as text. None is a NULL version.
 Expected: TypeAlias = object
+
+
+class AnyVersion(enum.Enum):
+    """No check. It is not None, which may be what a client saw, or a field that it left out."""
+
+    ANY = enum.auto()
+
+
+ANY = AnyVersion.ANY
 
 
 class Conflict(Exception):
@@ -34,13 +44,12 @@ def contending(attempt: Callable[[int], Flow[T]], attempts: int, what: str) -> F
 
 
 def check_expected(expect: Expected, current: object, what: str) -> None:
-    if expect is None:
+    if expect is ANY:
         return
     allowed = expect if isinstance(expect, frozenset | set | list | tuple) else [expect]
     if str(current) not in map(str, allowed):
-        raise VersionConflict(
-            f"{what} is at version {current}, not the expected one: read it again"
-        )
+        remedy = "expect=None matches only NULL" if expect is None else "read it again"
+        raise VersionConflict(f"{what} is at version {current}, not the expected one: {remedy}")
 
 
 def calling(change: Callable[[Any], Any], current: object) -> Step:

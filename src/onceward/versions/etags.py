@@ -3,9 +3,12 @@
 import re
 
 from onceward.errors import InvalidValue, VersionRequired
+from onceward.versions.changes import ANY, AnyVersion
 
 _OPAQUE = r"[\x21\x23-\x7e]*"
-_TAG = re.compile(rf'(W/)?"({_OPAQUE})"')
+_TAG = re.compile(rf'(?:W/)?"({_OPAQUE})"')
+# When they compress a response, nginx makes its tag weak, and Apache adds the coding to it.
+_CODING = re.compile(r"-(?:gzip|br|zstd|deflate)$")
 
 
 def etag(version: object) -> str:
@@ -15,14 +18,15 @@ def etag(version: object) -> str:
     return f'"{text}"'
 
 
-def if_match(header: str | None) -> frozenset[str] | None:
+def if_match(header: str | None) -> frozenset[str] | AnyVersion:
     """A request's If-Match header as `expect=`. Without one, this raises `VersionRequired`.
 
-    Comparison is strong, so a weak or malformed tag matches nothing. `*` matches any version.
+    Our tags name a version and not the response's bytes, so one still matches after a proxy has
+    changed it for compression. A malformed tag matches nothing, and `*` matches any version.
     """
     if not (header := (header or "").strip()):
         raise VersionRequired("send the ETag that you read in an If-Match header")
     if header == "*":
-        return None
+        return ANY
     tags = _TAG.findall(header) if not _TAG.sub("", header).strip(", \t") else []
-    return frozenset(tag for is_weak, tag in tags if not is_weak)
+    return frozenset(form for tag in tags for form in (tag, _CODING.sub("", tag)))

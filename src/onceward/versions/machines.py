@@ -18,6 +18,7 @@ from onceward.errors import (
 from onceward.versions import borrowed, catalog, rows, stamps
 from onceward.versions.graphs import Graph, Moves
 from onceward.versions.mirrors import Mirror
+from onceward.versions.stamps import VersionOption
 from onceward.versions.targets import Values, target_of
 
 _MOST_TRIES = 3
@@ -30,12 +31,13 @@ class Machine:
         moves: Moves,
         *,
         start: object = None,
-        version: str | None = None,
+        version: VersionOption = None,
     ) -> None:
         """`moves` gives each state the states that may follow it.
 
         `start` names the states that rows are made in, where the moves do not show it.
-        `version` is a column to add 1 to with each move: a class's `version_id_col`, if it has one.
+        `version` is the column that each move raises: by default the one that `update_versioned`
+        reads, if the table has it. False raises none.
         """
         if isinstance(column, QueryableAttribute):
             self._target = target = target_of(column.class_)
@@ -49,15 +51,26 @@ class Machine:
         self._column = target.columns[self._name]
         self._part = next(part for part in target.parts if self._name in part.columns)
         self._graph = Graph(self._column, moves, start)
-        if version:
-            stamps.check(target, version)
-        self._versions = {name for name in (version, target.counter) if name}
-        if not self._versions <= self._part.columns.keys():
-            raise ConfigurationError(f"{self._name} and the version must be in one table")
+        self._version, self._counted = version, self._counted_with(version)
         self._statements = functools.lru_cache(maxsize=256)(self._build)
 
+    def _counted_with(self, version: VersionOption) -> tuple[str, ...]:
+        stamps.check_option(version)
+        if version is False:
+            return ()
+        if version:
+            stamps.check(self._target, version)
+        target = self._target
+        names = stamps.counted(target, version or target.version, target.counter)
+        return tuple(name for name in names if name != self._name)
+
     def _advance(
-        self, db: Session | Connection, where: Values, to: Any, values: Values | None
+        self,
+        db: Session | Connection,
+        where: Values,
+        to: Any,
+        values: Values | None,
+        version: VersionOption,
     ) -> bool:
         target, state, values = self._target, self._graph.stored(to), values or {}
         target.check_where(where)
@@ -68,22 +81,22 @@ class Machine:
             raise InvalidValue(f"values cannot set {self._name}, which the move sets")
         if not values.keys() <= self._part.columns.keys():
             raise InvalidValue(f"one UPDATE can set only the columns of {self._part.table.name}")
+        counted = self._counted if version is None else self._counted_with(version)
         connection = borrowed.connection_of(db, target)
-        moving, judging, is_exact = self._statements(tuple(where), state)
+        moving, judging, is_exact = self._statements(tuple(where), state, counted)
         if not is_exact:  # before the write, which could not be taken back
             found = self._judge(connection, judging, where)[3:]
             where = dict(zip(target.key_in(self._part), found, strict=True)) or where
-            moving, judging, _ = self._statements(tuple(where), state)
+            moving, judging, _ = self._statements(tuple(where), state, counted)
         mirror = Mirror(db, connection, target, where)
-        written: dict[str, Any] = {}
-        for name in self._versions:
-            written |= stamps.next_unread(connection, target, name, where)
-        written |= {**values, self._name: state}
+        written = {**values, self._name: state}
+        if (self._version if version is None else version) is not False:
+            written |= stamps.generated(connection, target, where, written)
+        for name in values.keys() & counted:
+            written[name] = stamps.one_more(target.columns[name], values[name])
         for _ in range(_MOST_TRIES):
-            if rows.execute(
-                connection, moving, self._part.take(written), rows.bound(where)
-            ).rowcount:
-                mirror.refresh(written)
+            if self._move(connection, moving, where, written, counted):
+                mirror.refresh([*written, *counted])
                 return True
             current, can_move, is_past, *_ = self._judge(connection, judging, where)
             if can_move:  # it has moved since our UPDATE, and is now locked
@@ -95,6 +108,36 @@ class Machine:
             f"this transaction cannot move the row of {target.name}, which is newer than its "
             "snapshot, or kept by a trigger or a policy: try again in a new transaction"
         )
+
+    def _move(
+        self,
+        connection: Connection,
+        moving: Update,
+        where: Values,
+        written: Values,
+        counted: tuple[str, ...],
+    ) -> bool:
+        target, part = self._target, self._part
+        if part.columns.keys() >= {*written, *counted}:
+            return (
+                rows.execute(connection, moving, part.take(written), rows.bound(where)).rowcount > 0
+            )
+        # With joined-table inheritance, the version is in another table. The row is locked by now.
+        with borrowed.savepoint(connection, target):
+            if not rows.execute(connection, moving, part.take(written), rows.bound(where)).rowcount:
+                return False
+            versions = {name: stamps.one_more(target.columns[name]) for name in counted} | {
+                name: value for name, value in written.items() if name not in part.columns
+            }
+            for other in target.parts:
+                if other is not part and (row := other.take(versions)):
+                    names = tuple(target.key_in(other))
+                    found = rows.first(connection, target, where, names, locking=True)
+                    update = other.table.update().where(*rows.matching(target, names, other))
+                    rows.execute(
+                        connection, update, row, rows.bound(dict(zip(names, found, strict=True)))
+                    )
+        return True
 
     def _judge(self, connection: Connection, judging: Select[Any], where: Values) -> Any:
         """A locking read sees the current row, or else makes the database abort."""
@@ -114,7 +157,9 @@ class Machine:
                     return rows.one(spare, self._target, peek, where)
             raise
 
-    def _build(self, names: tuple[str, ...], state: Any) -> tuple[Update, Select[Any], bool]:
+    def _build(
+        self, names: tuple[str, ...], state: Any, counted: tuple[str, ...]
+    ) -> tuple[Update, Select[Any], bool]:
         target, column = self._target, self._column
         can_move, is_past = (
             column.in_([_constant(column, each) for each in states])
@@ -123,7 +168,8 @@ class Machine:
         facts = type_coerce(column, NullType()), can_move.label("moves"), is_past.label("past")
         key = [self._part.columns[name].label(None) for name in target.key_in(self._part)]
         is_exact = target.is_one_row(names) and len(target.parts) == 1
-        moving = self._part.table.update().where(can_move)
+        raised = self._part.take({name: stamps.one_more(target.columns[name]) for name in counted})
+        moving = self._part.table.update().where(can_move).values(raised)
         if self._part.columns.keys() >= set(names):
             moving = moving.where(*rows.matching(target, names, self._part))
         return moving, rows.selecting(target, names, *facts, *key, locking=True), is_exact

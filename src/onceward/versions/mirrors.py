@@ -20,19 +20,19 @@ class Mirror:
         self._db, self._target = db, target
         self._object = self._find(connection, where) if target.mapper else None
         self._is_stale = False
-        counter = target.counter
-        if self._object is not None and counter and counter in vars(self._object):
-            current = rows.first(connection, target, where, [counter], locking=True)
-            self._is_stale = not current or current[0] != vars(self._object)[counter]
+        version = target.version
+        if self._object is not None and version and version in vars(self._object):
+            current = rows.first(connection, target, where, [version], locking=True)
+            self._is_stale = not current or current[0] != vars(self._object)[version]
 
     def refresh(self, written: Iterable[str]) -> None:
         if self._object is None or isinstance(self._db, Connection):
             return
         target, state = self._target, inspect(self._object)
-        names = {*written, target.counter}
+        names = {*written, target.version}
         names |= {name for name, c in target.columns.items() if c.onupdate or c.server_onupdate}
-        if self._is_stale:  # its other columns are old, so its next flush must still fail
-            names.discard(target.counter)
+        if self._is_stale:  # its other columns are old, so a write based on it must still fail
+            names.discard(target.version)
         # Not those with a change that the caller has yet to flush.
         names = (names & state.dict.keys()) - state.committed_state.keys() - {*target.key}
         if names:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from onceward.flow import run
-from onceward.versions.changes import Expected
+from onceward.versions.changes import ANY, Expected
 from onceward.versions.documents import USUAL_ATTEMPTS, Document, version_of
 
 __all__ = ["create_once", "update_document", "version_of"]
@@ -23,7 +23,7 @@ def update_document(
     id: object,
     change: Callable[[dict[str, Any]], Mapping[str, Any]],
     *,
-    expect: Expected = None,
+    expect: Expected = ANY,
     attempts: int = USUAL_ATTEMPTS,
     **options: Any,
 ) -> str:

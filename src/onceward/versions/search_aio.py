@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from onceward.flow import arun
-from onceward.versions.changes import Expected
+from onceward.versions.changes import ANY, Expected
 from onceward.versions.documents import USUAL_ATTEMPTS, Document
 
 
@@ -21,7 +21,7 @@ async def update_document(
     id: object,
     change: Callable[[dict[str, Any]], Mapping[str, Any] | Awaitable[Mapping[str, Any]]],
     *,
-    expect: Expected = None,
+    expect: Expected = ANY,
     attempts: int = USUAL_ATTEMPTS,
     **options: Any,
 ) -> str:

@@ -76,6 +76,11 @@ class Target:
         }
         counter = self.mapper.version_id_col if self.mapper else None
         self.counter = None if counter is None else self._names.get(counter)
+        # The default version. A `version` that is text or part of the key means something else.
+        named = None if "version" in self.fixed else self.columns.get("version")
+        self.version = self.counter or (
+            "version" if named is not None and holds_numbers(named) else None
+        )
 
     def name_of(self, column: Column[Any]) -> str:
         return self._names[column]
@@ -141,7 +146,7 @@ class Target:
 
     def counting_column(self, name: str) -> Column[Any]:
         column = self.version_column(name)
-        if not isinstance(plain_type(column), Integer | Numeric | NullType):
+        if not holds_numbers(column):
             raise ConfigurationError(f"{self.name}.{name} must be an integer to be a version")
         return column
 
@@ -172,6 +177,10 @@ def plain_type(column: Column[Any]) -> TypeEngine[Any]:
     while isinstance(kind, TypeDecorator):
         kind = kind.impl_instance
     return kind
+
+
+def holds_numbers(column: Column[Any]) -> bool:
+    return isinstance(plain_type(column), Integer | Numeric | NullType)
 
 
 def is_expression(value: object) -> bool:

@@ -23,10 +23,10 @@ from sqlalchemy.orm import Session
 
 from onceward.errors import ConfigurationError, InvalidValue
 from onceward.storage import dialects
-from onceward.versions import borrowed, inserts, rows
+from onceward.versions import borrowed, inserts, rows, stamps
 from onceward.versions.catalog import traits_of
 from onceward.versions.mirrors import Mirror
-from onceward.versions.stamps import next_unread
+from onceward.versions.stamps import VersionOption
 from onceward.versions.targets import Part, Target, Values, is_expression
 
 # MySQL counts one row for an insert and for an update that changes nothing, so the statement
@@ -35,8 +35,10 @@ _WRITTEN, _OLDER, _CLASH = range((1 << 63) - 4, (1 << 63) - 1)
 _KEY = "onceward_key"
 
 
-def upsert(db: Session | Connection, target: Target, values: Values, version: str | None) -> bool:
+def upsert(db: Session | Connection, target: Target, values: Values, option: VersionOption) -> bool:
     target.check(values)
+    stamps.check_option(option)
+    version = option or None
     if not target.key:
         raise ConfigurationError(f"{target.name} has no primary key for upsert to match")
     if version:
@@ -53,13 +55,16 @@ def upsert(db: Session | Connection, target: Target, values: Values, version: st
     changes, where = dict(values), {name: values[name] for name in target.key}
     _refuse_other_class(connection, target, where)
     mirror = Mirror(db, connection, target, where)
-    if target.counter and target.counter not in values:
-        changes |= next_unread(connection, target, target.counter, where)
+    raised: tuple[str, ...] = ()
+    # Given only the key, it updates nothing. A version that guards the write rises with it.
+    if option is not False and len(values) > len(where) and version != target.version:
+        raised = stamps.counted(target, target.version)
+        changes |= stamps.generated(connection, target, where, values)
     if len(target.parts) == 1:
-        is_written = _upsert(connection, target, target.parts[0], new, changes, version)
+        is_written = _upsert(connection, target, target.parts[0], new, changes, version, raised)
     else:
         with borrowed.savepoint(connection, target):
-            is_written = _upsert_parts(connection, target, new, changes, version)
+            is_written = _upsert_parts(connection, target, new, changes, version, raised)
     if is_written:
         mirror.refresh(changes)
     return is_written
@@ -74,19 +79,24 @@ def _refuse_other_class(connection: Connection, target: Target, where: Values) -
 
 
 def _upsert_parts(
-    connection: Connection, target: Target, new: Values, changes: Values, version: str | None
+    connection: Connection,
+    target: Target,
+    new: Values,
+    changes: Values,
+    version: str | None,
+    raised: tuple[str, ...],
 ) -> bool:
     base, *others = target.parts
     if version and version not in base.columns:
         raise ConfigurationError(f"the version of {target.name} must be in its base class's table")
-    is_written = _upsert(connection, target, base, new, changes, version)
+    is_written = _upsert(connection, target, base, new, changes, version, raised)
     if version and not is_written:
         return False
     parent = base.take(new)
     for part in others:
         parent = inserts.with_parents_key(part, new, parent)
         key = {target.name_of(column): parent[column.key] for column in part.table.primary_key}
-        is_written |= _upsert(connection, target, part, {**new, **key}, changes, None)
+        is_written |= _upsert(connection, target, part, {**new, **key}, changes, None, raised)
     return is_written
 
 
@@ -97,6 +107,7 @@ def _upsert(
     new: Values,
     changes: Values,
     version: str | None,
+    raised: tuple[str, ...],
 ) -> bool:
     table, family, row = part.table, dialects.family(connection.dialect), part.take(new)
     key = tuple(c for c in target.key_columns if c.table is table) or tuple(table.primary_key)
@@ -105,11 +116,12 @@ def _upsert(
         changed.pop(column.key, None)
     copied = tuple(name for name, value in changed.items() if row.get(name) is value)
     computed = {name: value for name, value in changed.items() if name not in copied}
-    if changed:
-        computed |= _on_update(table, changed, row)
+    counted = tuple(part.columns[name].key for name in raised if name in part.columns)
+    if changed or counted:
+        computed |= _on_update(table, {*changed, *counted}, row)
     guard = part.columns[version].key if version else None
     build = _statement if computed else _kept_statement
-    statement = build(table, family, tuple(c.key for c in key), copied, guard, **computed)
+    statement = build(table, family, tuple(c.key for c in key), copied, guard, counted, **computed)
 
     if family == "postgresql":
         traits = traits_of(connection, table)
@@ -139,7 +151,7 @@ class _Context:
         return self.current_parameters
 
 
-def _on_update(table: Table, changed: Values, row: Values) -> dict[str, Any]:
+def _on_update(table: Table, changed: set[str], row: Values) -> dict[str, Any]:
     """SQLAlchemy leaves `onupdate` out of an upsert."""
     rules: dict[str, Any] = {
         column.key: column.onupdate for column in _updating(table) if column.key not in changed
@@ -161,6 +173,7 @@ def _statement(
     key: tuple[str, ...],
     copied: tuple[str, ...],
     version: str | None,
+    counted: tuple[str, ...],
     /,
     **computed: Any,
 ) -> Insert:
@@ -170,6 +183,7 @@ def _statement(
         name: value if is_expression(value) else bindparam(None, value, old[name].type)
         for name, value in computed.items()
     }
+    changes |= {name: stamps.one_more(old[name], changes.get(name)) for name in counted}
     is_newer = or_(old[version].is_(None), old[version] < new[version]) if version else None
     if family == "mysql":
         is_same_row = and_(*(old[name] == new[name] for name in key))

@@ -15,7 +15,7 @@ import opensearchpy
 import pytest
 
 from onceward import ConfigurationError, InvalidValue, NotFound, VersionConflict, aio
-from onceward.versions import etag, if_match
+from onceward.versions import documents, etag, if_match
 from onceward.versions.search import create_once, update_document, version_of
 from tests.support import processes
 from tests.support.scripted import LOST, Scripted, reply
@@ -75,6 +75,9 @@ def test_a_write_is_conditional_and_is_never_resent(brand, stack):
     peer = stack.enter_context(Scripted())
     hit = {"_index": "real", "_seq_no": 0, "_primary_term": 3, "_source": {"balance": 5, "a": 1}}
     client = CLIENTS[brand](peer.url)
+    peer.script = [answer(200, hit), answer(200, {"real": {"mappings": {}}}), answer(200, hit)]
+    update_document(client, "alias", 1, debit)
+    assert peer.requests[1].target == "/real/_mapping"  # which the next calls need not read again
     for failure in (LOST, answer(502, {})):
         peer.script, peer.requests = [answer(200, hit), failure], []
         with pytest.raises(REFUSED):
@@ -99,17 +102,101 @@ def test_a_write_is_conditional_and_is_never_resent(brand, stack):
         update_document(client, "real", 1, debit)
 
 
-def test_vectors_that_elasticsearch_leaves_out_by_default_are_kept(stack):
-    peer = stack.enter_context(Scripted())
+class Elasticsearch9(Scripted):
+    """One document, served as Elasticsearch documents it from 9.2 on, or before."""
 
-    def serve(request):
-        vector = {"embedding": [0.5]} if "_source_exclude_vectors=false" in request.target else {}
-        place = {"_index": "i", "_seq_no": 0, "_primary_term": 1}
-        return answer(200, place | {"_source": {"balance": 5} | vector})
+    def __init__(self):
+        super().__init__()
+        self.source, self.has_option = {"balance": 5, "title": "a"}, True
+        self.vectors = {"embedding": [0.5], "_inference_fields": {"title": {}}}
+        self.mapping = answer(200, {"i": {"mappings": {}}})
+        self.usual = self.serve
 
-    peer.usual = serve
-    update_document(elasticsearch.Elasticsearch(peer.url), "i", 1, debit)
-    assert json.loads(peer.requests[-1].body) == {"balance": 4, "embedding": [0.5]}
+    def serve(self, request):
+        is_asked = "_source_exclude_vectors=false" in request.target
+        if request.target.endswith("_mapping"):
+            return self.mapping
+        if is_asked and not self.has_option:
+            reason = "request contains unrecognized parameter: [_source_exclude_vectors]"
+            return answer(400, {"error": {"root_cause": [{"reason": reason}], "type": "illegal"}})
+        source = self.source | (self.vectors if is_asked or not self.has_option else {})
+        return answer(200, {"_index": "i", "_seq_no": 0, "_primary_term": 1, "_source": source})
+
+    @property
+    def written(self):
+        return json.loads(self.requests[-1].body)
+
+
+@pytest.fixture
+def elastic(stack):
+    return stack.enter_context(Elasticsearch9())
+
+
+class OlderClient(elasticsearch.Elasticsearch):
+    def get(self, *, index, id, routing=None):
+        return super().get(index=index, id=id, routing=routing)
+
+
+@pytest.mark.parametrize("kind", [elasticsearch.Elasticsearch, OlderClient])
+def test_vectors_that_elasticsearch_leaves_out_by_default_are_kept(elastic, kind):
+    update_document(kind(elastic.url), "i", 1, debit)
+    assert elastic.written == {"balance": 4, "title": "a"} | elastic.vectors
+
+
+async def test_the_async_client_keeps_vectors(elastic):
+    async with elasticsearch.AsyncElasticsearch(elastic.url) as client:
+        await aio.update_document(client, "i", 1, debit)
+    assert elastic.written["embedding"] == [0.5]
+
+
+def test_vectors_are_kept_through_an_upgrade_of_the_server(elastic, monkeypatch):
+    monkeypatch.setattr(documents, "RECHECK_AFTER", 0)
+    client = elasticsearch.Elasticsearch(elastic.url)
+    for elastic.has_option in (False, True):
+        update_document(client, "i", 1, debit)
+        assert elastic.written["embedding"] == [0.5]
+
+
+def test_changed_text_is_not_sent_with_its_old_embeddings(elastic):
+    update_document(elasticsearch.Elasticsearch(elastic.url), "i", 1, lambda _: {"title": "b"})
+    assert elastic.written == {"balance": 5, "title": "b", "embedding": [0.5]}
+
+
+def test_the_mapping_is_checked_if_the_user_may_read_it(brand, elastic):
+    client = CLIENTS[brand](elastic.url)
+    mapping = {"_source": {"excludes": ["v"]}, "properties": {"v": {"type": "dense_vector"}}}
+    elastic.mapping = answer(200, {"i": {"mappings": mapping}})
+    with pytest.raises(InvalidValue, match="keeps v out of _source"):
+        update_document(client, "i", 1, debit)
+    assert {request.method for request in elastic.requests} == {"GET"}
+    elastic.mapping = answer(403, {})
+    update_document(client, "i", 1, debit)
+    assert elastic.written["balance"] == 4
+
+
+@thorough
+@pytest.mark.parametrize(
+    "rules", [{"excludes": ["text.vec*", "all"]}, {"includes": ["balance", "text.title"]}], ids=str
+)
+def test_a_field_that_the_mapping_keeps_out_of_the_source_is_not_dropped(client, index, rules):
+    text = {"title": {"type": "keyword", "copy_to": "all"}, "vector": {"type": "float"}}
+    fields = {"text": {"properties": text}, "all": {"type": "keyword"}}
+    client.indices.create(index=index, body={"mappings": {"_source": rules, "properties": fields}})
+    whole = {"text": {"title": "a", "vector": [0.5]}}
+    create_once(client, index, 1, {"balance": 2} | whole, refresh=True)
+    with pytest.raises(InvalidValue, match=r"keeps text\.vector out of _source"):
+        update_document(client, index, 1, debit)
+    update_document(client, index, 1, lambda document: debit(document) | whole, refresh=True)
+    terms = [{"term": term} for term in ({"text.vector": 0.5}, {"balance": 1}, {"all": "a"})]
+    assert client.count(index=index, body={"query": {"bool": {"must": terms}}})["count"] == 1
+
+
+@thorough
+def test_an_index_without_a_source_is_refused(client, index):
+    client.indices.create(index=index, body={"mappings": {"_source": {"enabled": False}}})
+    create_once(client, index, 1, {"balance": 2})
+    with pytest.raises(ConfigurationError, match="no _source"):
+        update_document(client, index, 1, debit)
 
 
 def test_the_wrong_client(brand):
@@ -140,6 +227,8 @@ def test_a_conflict_and_an_expected_version(client, index):
     assert seen == [10, 9, 8]
     with pytest.raises(VersionConflict, match="not the expected"):
         update_document(client, index, 1, debit, expect=first)
+    with pytest.raises(VersionConflict, match="expect=None"):
+        update_document(client, index, 1, debit, expect=None)
     update_document(client, index, 1, debit, expect=if_match(etag(latest)))
     with pytest.raises(VersionConflict, match="2 attempts"):
         update_document(client, index, 1, interfering, attempts=2)

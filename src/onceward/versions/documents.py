@@ -4,17 +4,22 @@ import asyncio
 import copy
 import functools
 import inspect
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import quote
 
 from onceward.errors import ConfigurationError, InvalidValue, NotFound
 from onceward.flow import Flow, Step
 from onceward.keys.identity import key_bytes
+from onceward.versions import sources
 from onceward.versions.changes import Conflict, Expected, calling, check_expected, contending
 
 # There is no lock to fall back on, so the pauses must thin a crowd out.
 USUAL_ATTEMPTS = 50
-_WITH_VECTORS = "_onceward_with_vectors"
+# How long an answer about the server or an index is trusted: either may be replaced meanwhile.
+RECHECK_AFTER = 60.0
+_NO_VECTOR_OPTION = "the server has no option for vectors"
 
 
 def version_of(hit: Mapping[str, Any]) -> str:
@@ -35,6 +40,8 @@ class Document:
             raise ConfigurationError("the client is async: await the twin in onceward.aio")
         self._client, self._options = client, options
         self._place = {"index": index, "id": key_bytes(id_, "the id").decode()}
+        # On the transport, which the client shares with its copies.
+        self._known: dict[str, float] = vars(client.transport).setdefault("_onceward_known", {})
         self._what = f"the document of {index}"
 
     def create(self, document: Mapping[str, Any]) -> Flow[bool]:
@@ -50,39 +57,76 @@ class Document:
     def _attempt(self, change: Callable[[Any], Any], expect: Expected) -> Flow[str]:
         routing = {name: value for name, value in self._options.items() if name == "routing"}
         try:
-            hit = yield from self._get(**self._place, **routing)
+            hit = yield from self._get(routing)
         except Exception as error:
             if getattr(error, "status_code", None) != 404:
                 raise
             raise NotFound(f"{self._place['index']} has no document with this id") from error
+        if "_source" not in hit:
+            raise ConfigurationError(f"{hit['_index']} keeps no _source, so it cannot be updated")
         check_expected(expect, version_of(hit), self._what)
         fields = yield calling(change, copy.deepcopy(hit["_source"]))
         if not isinstance(fields, Mapping):
             raise InvalidValue(f"the function must return a dict, not {type(fields).__name__}")
         if not fields:
             return version_of(hit)
+        yield from self._refuse_loss(hit["_index"], fields)
         seen = {"if_seq_no": hit["_seq_no"], "if_primary_term": hit["_primary_term"]}
         if "_routing" in hit and not routing:  # an alias may have given it
             seen["routing"] = hit["_routing"]
         place = self._place | {"index": hit["_index"]}  # not an alias, which may have moved
         return version_of(
-            (yield from self._write("index", place, body={**hit["_source"], **fields}, **seen))
+            (
+                yield from self._write(
+                    "index", place, body=sources.merged(hit["_source"], fields), **seen
+                )
+            )
         )
 
-    def _get(self, **place: Any) -> Flow[Any]:
+    def _get(self, routing: dict[str, Any]) -> Flow[Any]:
         """From 9.2, Elasticsearch leaves out vectors unless asked, which a write would drop."""
-        get, notes = self._client.get, vars(self._client)
-        if _WITH_VECTORS not in notes:
-            notes[_WITH_VECTORS] = "source_exclude_vectors" in inspect.signature(get).parameters
-        if notes[_WITH_VECTORS]:
+        if hasattr(self._client, "perform_request") and not self._knows(_NO_VECTOR_OPTION):
+            # Not through `get`, which lacks this option in older clients.
+            path = "/{}/_doc/{}".format(*(quote(part, safe="") for part in self._place.values()))
+            params = routing | {"_source_exclude_vectors": "false"}
+            get = functools.partial(self._client.perform_request, "GET", path)
             try:
-                return (yield self._step(get, **place, source_exclude_vectors=False))
+                return (
+                    yield self._step(get, params=params, headers={"accept": "application/json"})
+                )
             except Exception as error:
                 is_refused = getattr(error, "status_code", None) == 400
                 if not (is_refused and "exclude_vectors" in str(error)):
                     raise
-                notes[_WITH_VECTORS] = False  # an older server, which sends them anyway
-        return (yield self._step(get, **place))
+                self._learn(_NO_VECTOR_OPTION)  # an older server, which sends them anyway
+        return (yield self._step(self._client.get, **self._place, **routing))
+
+    def _refuse_loss(self, index: str, fields: Mapping[str, Any]) -> Flow[None]:
+        """Vectors are often kept out of `_source` to save space, and then cannot be read back."""
+        if self._knows(is_checked := f"{index} is checked"):
+            return
+        try:
+            answer = yield self._step(self._client.indices.get_mapping, index=index)
+        except Exception as error:
+            if getattr(error, "status_code", None) not in (403, 404):
+                raise
+            answer = {}
+        mapping = answer.get(index, {}).get("mappings", {})
+        if not sources.is_filtered(mapping):
+            self._learn(is_checked)
+        elif lost := [
+            path for path in sources.left_out(mapping) if not sources.is_set(path, fields)
+        ]:
+            raise InvalidValue(
+                f"{index} keeps {', '.join(lost)} out of _source, so an update would drop it: "
+                "return it from the function too, as None if a pipeline fills it"
+            )
+
+    def _knows(self, fact: str) -> bool:
+        return time.monotonic() < self._known.get(fact, 0)
+
+    def _learn(self, fact: str) -> None:
+        self._known[fact] = time.monotonic() + RECHECK_AFTER
 
     def _write(self, method: str, place: Mapping[str, str], **arguments: Any) -> Flow[Any]:
         send = getattr(_without_retries(self._client), method)

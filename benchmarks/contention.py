@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import statistics
 import time
 
 import matplotlib.figure
@@ -11,13 +12,19 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from benchmarks.figures import DOCS, Figure
 from benchmarks.harness import Samples
 from onceward import aio
+from tests.support import processes
 from tests.support.servers import Postgres, Redis
 
 TITLE = "One hot item, sales a second"
 ROUNDS = 5
 SECONDS = 0.7
+SPREAD_SECONDS = 2
 BUYERS = (1, 2, 4, 8, 16, 32, 64)
 TARGET = 10
+VERSIONED_TARGET = 0.9
+# Processes, and engines in each. Buyers with an engine each know as little of one another as
+# single-threaded workers do.
+SPREADS = {"4 processes": (4, 1), "4 processes, an engine for each buyer": (4, 16)}
 PLENTY = 10**9
 CHART = DOCS / "contention.png"
 ITEMS = sa.Table(
@@ -27,7 +34,7 @@ ITEMS = sa.Table(
     sa.Column("remaining", sa.Integer),
     sa.Column("version", sa.Integer),
 )
-PESSIMISTIC, IN_REDIS = "SELECT FOR UPDATE", "Stock on Redis"
+VERSIONED, PESSIMISTIC, IN_REDIS = "update_versioned", "SELECT FOR UPDATE", "Stock on Redis"
 
 
 def contenders(engine, stock):
@@ -47,24 +54,28 @@ def contenders(engine, stock):
 
     return {
         "optimistic only": versioned(lock_after=None, attempts=1000),
-        "update_versioned": versioned(),
+        VERSIONED: versioned(),
         PESSIMISTIC: pessimistic,
         IN_REDIS: lambda: stock.reserve(1, key=next(keys)),
     }
 
 
 async def rate(buy, buyers):
-    """Counts what is sold while all the buyers are at work."""
-    sold, end = 0, time.perf_counter() + SECONDS
+    return await rate_of([buy] * buyers, SECONDS)
 
-    async def buyer():
+
+async def rate_of(buyers, seconds):
+    """Counts what is sold while all the buyers are at work."""
+    sold, end = 0, time.perf_counter() + seconds
+
+    async def buyer(buy):
         nonlocal sold
         while time.perf_counter() < end:
             assert await buy()
             sold += time.perf_counter() < end
 
-    await asyncio.gather(*(buyer() for _ in range(buyers)))
-    return sold / SECONDS
+    await asyncio.gather(*map(buyer, buyers))
+    return sold / seconds
 
 
 async def measure(database, store):
@@ -81,6 +92,29 @@ async def measure(database, store):
         samples.add(name, buyers, value=await rate(buy, buyers))
     await engine.dispose()
     return {name: [samples.median(name, buyers) for buyers in BUYERS] for name in ways}
+
+
+def buy_in_a_process(_, start, url, engines, buyers):
+    async def rounds():
+        pools = [create_async_engine(url, pool_size=buyers // engines) for _ in range(engines)]
+        ways, rates = [contenders(each, None) for each in pools], []
+        for _, name in itertools.product(range(1 + ROUNDS), (VERSIONED, PESSIMISTIC)):
+            start()
+            buying = [each[name] for each in ways] * (buyers // engines)
+            rates.append(await rate_of(buying, SPREAD_SECONDS))
+        for each in pools:
+            await each.dispose()
+        return rates[2:]  # the first round has opened the connections
+
+    return asyncio.run(rounds())
+
+
+def measure_spread(database, count, engines):
+    """The rates of `update_versioned` and of locking, for buyers in several processes."""
+    url, buyers = database.replace("://", "+asyncpg://"), max(BUYERS) // count
+    rates = processes.together(buy_in_a_process, count, url, engines, buyers)
+    totals = [sum(each) for each in zip(*rates, strict=True)]
+    return statistics.median(totals[::2]), statistics.median(totals[1::2])
 
 
 def draw(rates):
@@ -100,10 +134,14 @@ def draw(rates):
 def figures():
     with Postgres(durable=True) as sql, sql.empty() as url, Redis("--appendonly", "yes") as redis:
         rates = asyncio.run(measure(url, redis.url))
+        spread = {what: measure_spread(url, *layout) for what, layout in SPREADS.items()}
     draw(rates)
     locked = rates.pop(PESSIMISTIC)
     for place in (0, -1):
         for name, line in rates.items():
-            target = TARGET if (name, place) == (IN_REDIS, -1) else None
+            target = {IN_REDIS: TARGET, VERSIONED: VERSIONED_TARGET}.get(name) if place else None
             what = f"{name}, {BUYERS[place]} in flight"
             yield Figure(what, line[place], PESSIMISTIC, locked[place], target=target)
+    for layout, (ours, theirs) in spread.items():
+        what = f"{VERSIONED}, {max(BUYERS)} in flight in {layout}"
+        yield Figure(what, ours, PESSIMISTIC, theirs, target=VERSIONED_TARGET)

@@ -2,8 +2,12 @@
 
 import asyncio
 import enum
+import functools
 import random
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
@@ -20,8 +24,18 @@ from onceward import (
     VersionRequired,
     aio,
 )
-from onceward.versions import StateMachine, etag, if_match, insert_once, update_versioned, upsert
+from onceward.versions import (
+    StateMachine,
+    contention,
+    etag,
+    if_match,
+    insert_once,
+    update_versioned,
+    upsert,
+)
 from tests.support import processes, stores
+from tests.support.scripted import Scripted, reply
+from tests.support.servers import free_port
 from tests.support.tables import (
     ACCOUNTS,
     ORDERS,
@@ -36,6 +50,8 @@ from tests.support.tables import (
     column,
     engine_for,
 )
+from tests.support.waiting import PATIENCE, until
+from tests.test_config_docs import end, nginx  # noqa: F401 - a fixture
 
 SNAPSHOT = "postgresql REPEATABLE READ"
 SETUPS = ["sqlite", "postgresql", SNAPSHOT, "mysql", "mysql READ COMMITTED"]
@@ -157,7 +173,7 @@ def test_a_plain_upsert(engine):
         for values in ({"balance": 5, "version": 9}, {"balance": 5}, {"balance": sa.literal(6)}):
             assert upsert(db, ACCOUNTS, ACCOUNT | values) is True
         assert [upsert(db, ACCOUNTS, {"id": id_}) for id_ in (1, 2)] == [False, True]
-        assert db.execute(ACCOUNTS.select().order_by("id")).all() == [(1, 6, 9), (2, None, 0)]
+        assert db.execute(ACCOUNTS.select().order_by("id")).all() == [(1, 6, 11), (2, None, 0)]
 
 
 @pytest.mark.parametrize("version", [None, "version"])
@@ -316,6 +332,109 @@ def test_racing_transitions_have_one_winner(setup, engine):
     assert sorted(n for won in race(setup, move_twenty, 4) for n in won) == list(range(20))
 
 
+def move(table, state, at, to, **options):
+    def write(db, where, **given):
+        machine = StateMachine(getattr(getattr(table, "c", table), state), {at: [to]}, **given)
+        return machine.advance(db, where, to, **options)
+
+    return write
+
+
+def save(table, **values):
+    return lambda db, where, **given: upsert(db, table, where | values, **given)
+
+
+SEAT = {"hall": 1, "number": 1}
+WRITES = {
+    "advance": (PRICES, ACCOUNT, {"cents": 1}, move(PRICES, "cents", 1, 2)),
+    "advance, counter": (Seat, SEAT, {}, move(Seat, "state", "free", "held")),
+    "advance, generator": (Page, ACCOUNT, {"text": "a"}, move(Page, "text", "a", "b")),
+    "advance, class": (Cash, ACCOUNT, {"cents": 1}, move(Cash, "cents", 1, 2)),
+    "advance, second table": (Card, ACCOUNT, {"digits": "a"}, move(Card, "digits", "a", "b")),
+    "upsert": (PRICES, ACCOUNT, {}, save(PRICES, cents=2)),
+    "upsert, counter": (Seat, SEAT, {}, save(Seat, holder="b")),
+    "upsert, generator": (Page, ACCOUNT, {}, save(Page, text="b")),
+    "upsert, class": (Cash, ACCOUNT, {}, save(Cash, cents=2)),
+    "upsert, second table": (Card, ACCOUNT, {}, save(Card, digits="b")),
+}
+
+
+@pytest.mark.parametrize(("table", "where", "first", "write"), WRITES.values(), ids=WRITES)
+def test_a_write_raises_the_version_that_update_versioned_reads(engine, table, where, first, write):
+    def read(db, **expect):
+        return update_versioned(db, table, where, lambda _: {}, **expect)
+
+    put(engine, table, **where, **first)
+    seen = read(engine)
+    with engine.connect() as db:
+        assert write(db, where, version=False)
+        assert read(db) == seen
+    with engine.begin() as db:
+        assert write(db, where)
+    with pytest.raises(VersionConflict):
+        read(engine, expect=seen)
+    assert table is Page or read(engine) == (seen or 0) + 1
+
+
+def test_a_version_among_the_values_is_taken_only_if_it_is_higher(engine):
+    machine, versions = StateMachine(PRICES.c.cents, {1: [1]}), []
+    put(engine, PRICES, id=1, cents=1, version=5)
+    with engine.begin() as db:
+        for write in (
+            lambda: upsert(db, PRICES, {"id": 1, "cents": 1, "version": 1}),
+            lambda: upsert(db, PRICES, {"id": 1, "version": 6}),
+            lambda: upsert(db, PRICES, {"id": 1, "version": 20}),
+            lambda: machine.advance(db, ACCOUNT, 1, {"version": 20}),
+            lambda: machine.advance(db, ACCOUNT, 1, {"version": 30}),
+            lambda: machine.advance(db, ACCOUNT, 1, version=False),
+            lambda: machine.advance(db, ACCOUNT, 1, {"version": 3}, version=False),
+            lambda: upsert(db, PRICES, {"id": 1, "version": 2}, version=False),
+        ):
+            assert write()
+            versions.append(db.scalar(sa.select(PRICES.c.version)))
+    assert versions == [6, 7, 20, 21, 30, 30, 3, 2]
+
+
+def test_only_a_write_that_happens_raises_the_version(engine):
+    machine = StateMachine(Card.digits, {"a": ["b"]})
+    put(engine, PRICES, id=1, cents=5, version=1)
+    put(engine, Card, id=1, digits="b")
+    with engine.begin() as db:
+        guarded = [upsert(db, PRICES, {"id": 1, "cents": n}, version="cents") for n in (5, 6, 4)]
+        assert guarded == [False, True, False]
+        assert upsert(db, PRICES, ACCOUNT) is machine.advance(db, ACCOUNT, "b") is False
+    assert column(engine, PRICES.c.version) + column(engine, Payment.version) == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "is_key"),
+    [(sa.Text, "1.2", False), (sa.Integer, 1, True)],
+    ids=["text", "key"],
+)
+def test_a_column_that_is_only_named_version_is_left_alone(kind, value, is_key):
+    columns = sa.Column("id", sa.Integer, primary_key=True), sa.Column("state", sa.Text)
+    table = sa.Table("t", sa.MetaData(), *columns, sa.Column("version", kind, primary_key=is_key))
+    row = {"id": 1, "version": value}
+    with sa.create_engine("sqlite://").begin() as db:
+        table.create(db)
+        assert all(upsert(db, table, row | {"state": state}) for state in "ab")
+        assert StateMachine(table.c.state, {"b": ["c"]}).advance(db, row, "c")
+        assert db.execute(table.select()).all() == [(1, "c", value)]
+
+
+@only("sqlite")
+def test_a_sessions_object_follows_a_plain_version_unless_it_is_stale(engine):
+    put(engine, Cash, id=1, cents=1)
+    with Session(engine, expire_on_commit=False) as db:
+        cash = db.get(Cash, 1)
+        assert upsert(db, Cash, {"id": 1, "cents": 2})
+        assert (cash.cents, cash.version) == (2, 2)
+        db.commit()
+        update_versioned(engine, Cash, ACCOUNT, lambda _: {"cents": 3})
+        assert StateMachine(Cash.cents, {3: [4]}).advance(db, ACCOUNT, 4)
+        assert (cash.cents, cash.version) == (4, 2)
+
+
 class Overdrawn(Exception):
     pass
 
@@ -407,17 +526,164 @@ def test_expect_never_runs_on_another_version(engine):
     with pytest.raises(VersionConflict, match="at version 1"):
         update_versioned(engine, ACCOUNTS, ACCOUNT, interfering(engine, seen, 1), expect=0)
     assert seen == [0]
-    for header in ('"0"', 'W/"1"', 'w/"1"', "1", '"11"'):
+    for header in ('"0"', 'W/"0"', '"0-gzip"', '"1-x"', 'w/"1"', "1", '"11"'):
         with pytest.raises(VersionConflict) as raised:
             update_versioned(engine, ACCOUNTS, ACCOUNT, debit, expect=if_match(header))
         assert raised.value.status_code == 412
-    for version, header in enumerate([etag(1), '"9", "2"', "*"], start=2):
+    for version, header in enumerate([etag(1), '"9", "2"', "*", 'W/"4"', '"5-gzip"'], start=2):
         assert (
             update_versioned(engine, ACCOUNTS, ACCOUNT, debit, expect=if_match(header)) == version
         )
     with pytest.raises(VersionRequired) as raised:
         if_match(None)
     assert raised.value.status_code == 428
+
+
+@pytest.mark.parametrize("as_seen", [lambda seen: seen, lambda seen: if_match(etag(seen))])
+def test_a_null_version_is_checked_like_any_other(engine, as_seen):
+    put(engine, ACCOUNTS, **ACCOUNT, balance=10, version=None)
+    assert update_versioned(engine, ACCOUNTS, ACCOUNT, debit, expect=as_seen(None)) == 1
+    with engine.connect() as db:
+        for given in (engine, db):
+            with pytest.raises(VersionConflict, match="at version 1"):
+                update_versioned(given, ACCOUNTS, ACCOUNT, debit, expect=as_seen(None))
+    assert column(engine, ACCOUNTS.c.balance) == [9]
+
+
+@only("sqlite")
+def test_an_etag_that_has_been_through_nginx(engine, stack, tmp_path, nginx):  # noqa: F811
+    def serve(request):
+        change = debit if request.method == "PATCH" else lambda _: {}
+        try:
+            expect = if_match(request.headers.get("If-Match", "*"))
+            version = update_versioned(engine, ACCOUNTS, ACCOUNT, change, expect=expect)
+        except VersionConflict as error:
+            return reply(error.status_code)
+        return reply(200, b"text " * 100, ETag=etag(version), Content_Type="text/html")
+
+    put(engine, ACCOUNTS, **ACCOUNT, balance=10)
+    origin, port = stack.enter_context(Scripted()), free_port()
+    origin.usual = serve
+    kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
+    (tmp_path / "nginx.conf").write_text(
+        "pid nginx.pid; events {} http { access_log off; gzip on;"
+        + "".join(f"{kind}_temp_path tmp;" for kind in kinds)
+        + f"server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {origin.url}; }} }} }}"
+    )
+    stack.callback(end, tmp_path / "nginx.pid")
+    subprocess.run([nginx, "-e", "stderr", "-p", tmp_path, "-c", "nginx.conf"], check=True)
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
+        tag = client.get("/").headers["ETag"]
+        statuses = [client.patch("/", headers={"If-Match": tag}).status_code for _ in range(2)]
+    assert (tag, statuses, column(engine, ACCOUNTS.c.balance)) == ('W/"0"', [200, 412], [9])
+
+
+def is_locked(engine):
+    with engine.connect() as other:
+        try:
+            if engine.name == "sqlite":
+                other.exec_driver_sql("PRAGMA busy_timeout = 0")
+                other.exec_driver_sql("BEGIN IMMEDIATE")
+            other.execute(ACCOUNTS.select().with_for_update(nowait=True))
+        except sa.exc.OperationalError:
+            return True
+        finally:
+            other.invalidate()
+    return False
+
+
+def test_a_crowd_throws_no_work_away_and_leaves_the_pool_free(setup, engine, monkeypatch):
+    def change(row):
+        connections.append(crowded.pool.checkedout())
+        until(lambda: len(connections) > 1)
+        return debit(row)
+
+    monkeypatch.setattr(contention, "STALL_TIMEOUT", PATIENCE)
+    put(engine, ACCOUNTS, **ACCOUNT, balance=64)
+    crowded, connections = engine_for(*setup[1]), []
+    with ThreadPoolExecutor(64) as threads:
+        start = functools.partial(threads.submit, update_versioned, crowded, ACCOUNTS, ACCOUNT)
+        debits = [start(change)]
+        until(lambda: connections)
+        debits += [start(change) for _ in range(63)]
+        assert sorted(each.result() for each in debits) == list(range(1, 65))
+    # Only a writer that found itself alone does not lock, and so may have to run again.
+    assert len(connections) < 96
+    assert (max(connections) <= 3, column(engine, ACCOUNTS.c.balance)) == (True, [0])
+    crowded.dispose()
+
+
+def test_a_row_that_other_processes_keep_changing_is_locked_until_it_cools(
+    setup, engine, monkeypatch
+):
+    def change(row):
+        locks.append(is_locked(engine))
+        if len(locks) == 1:
+            for _ in range(3):
+                update_versioned(engine, ACCOUNTS, ACCOUNT, debit)
+        return debit(row)
+
+    monkeypatch.setattr(contention, "CLOSE_READS", PATIENCE)
+    put(engine, ACCOUNTS, **ACCOUNT, balance=100)
+    ours, locks = engine_for(*setup[1]), []
+    for _ in range(20):
+        update_versioned(ours, ACCOUNTS, ACCOUNT, change)
+    ours.dispose()
+    assert (locks, column(engine, ACCOUNTS.c.balance)) == (
+        [False, *[True] * 17, *[False] * 3],
+        [77],
+    )
+
+
+@only("postgresql")
+def test_writers_behind_a_stalled_one_meet_the_databases_time_out_together(
+    setup, engine, monkeypatch
+):
+    monkeypatch.setattr(contention, "STALL_TIMEOUT", 0.01)
+    put(engine, ACCOUNTS, **ACCOUNT, balance=8)
+    ours = engine_for(*setup[1])
+    with ThreadPoolExecutor(8) as threads, engine.connect() as holder:
+        holder.execute(ACCOUNTS.select().with_for_update())
+        for _ in range(8):
+            threads.submit(update_versioned, ours, ACCOUNTS, ACCOUNT, debit)
+        until(lambda: ours.pool.checkedout() == 8)
+    ours.dispose()
+    assert column(engine, ACCOUNTS.c.balance) == [0]
+
+
+def debit_in_eight_threads(engine, _):
+    with ThreadPoolExecutor(8) as threads:
+        debits = threads.map(
+            lambda _: update_versioned(engine, ACCOUNTS, ACCOUNT, debit), range(40)
+        )
+        return list(debits)
+
+
+def test_crowds_in_several_processes_lose_no_update(setup, engine):
+    put(engine, ACCOUNTS, **ACCOUNT, balance=120)
+    versions = [each for some in race(setup, debit_in_eight_threads, 3) for each in some]
+    assert (sorted(versions), column(engine, ACCOUNTS.c.balance)) == (list(range(1, 121)), [0])
+
+
+@only("postgresql")
+async def test_tasks_that_are_cancelled_in_the_queue_hold_nobody_up(engine, monkeypatch):
+    async def stuck(_):
+        began.set()
+        await asyncio.Future()
+
+    monkeypatch.setattr(contention, "STALL_TIMEOUT", 10 * PATIENCE)
+    put(engine, ACCOUNTS, **ACCOUNT, balance=4)
+    ours, began = create_async_engine(engine.url), asyncio.Event()
+    tasks = [
+        asyncio.create_task(aio.update_versioned(ours, ACCOUNTS, ACCOUNT, change))
+        for change in [stuck] * 6 + [debit] * 4
+    ]
+    await began.wait()
+    for task in tasks[:6]:
+        task.cancel()
+    assert sorted(await asyncio.wait_for(asyncio.gather(*tasks[6:]), PATIENCE)) == [1, 2, 3, 4]
+    await asyncio.wait(tasks)
+    await ours.dispose()
 
 
 @only("postgresql")
@@ -445,6 +711,9 @@ def test_bad_input(engine):
             (lambda: FLOW.advance(db, ORDER | {"customer": None}, "PAID"), "NoneType is no key"),
             (lambda: upsert(db, PRICES, ACCOUNT, version="version"), "prices.version"),
             (lambda: upsert(db, PRICES, ACCOUNT, version="seen_at"), "timestamp"),
+            (lambda: upsert(db, PRICES, ACCOUNT, version=True), "name, or False"),
+            (lambda: FLOW.advance(db, ORDER, "PAID", version=1), "name, or False"),
+            (lambda: update_versioned(db, PRICES, ACCOUNT, debit, version=False), "needs a"),
             (lambda: insert_once(db, PRICES, [ACCOUNT]), "dict"),
             (lambda: insert_once(db, PRICES, {"sku": 1}), "no column 'sku'"),
             (lambda: insert_once(db, "prices", ACCOUNT), "Table"),
@@ -657,6 +926,14 @@ async def test_the_async_twins(new_store, kind):
             values = ACCOUNT | {"balance": 40, "version": version}
             assert await aio.upsert(db, ACCOUNTS, values, version="version") is answer
     assert await aio.update_versioned(db, ACCOUNTS, ACCOUNT, debit, expect=2) == 3
+    with pytest.raises(VersionConflict):
+        await aio.update_versioned(db, ACCOUNTS, ACCOUNT, debit, expect=None)
+    pricing = aio.StateMachine(PRICES.c.cents, {1: [1]})
+    for version in (None, False):
+        assert await aio.upsert(db, PRICES, {"id": 1, "cents": 1}, version=version)
+        assert await pricing.advance(db, ACCOUNT, 1, version=version)
+    assert await aio.upsert(db, PRICES, {"id": 1, "cents": 1})
+    assert await aio.update_versioned(db, PRICES, ACCOUNT, lambda _: {}) == 2
     await (db.commit() if "+" in kind else asyncio.to_thread(db.commit))
 
     async def slowly(row):

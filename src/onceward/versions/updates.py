@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, StaticPool, Update, bindparam, exc
 
-from onceward.errors import InvalidValue
+from onceward.errors import ConfigurationError, InvalidValue
 from onceward.flow import Flow
 from onceward.options import whole
 from onceward.storage import dialects, faults
@@ -16,6 +16,7 @@ from onceward.storage.faults import Fault
 from onceward.storage.turns import Turnstile
 from onceward.versions import borrowed, rows, stamps
 from onceward.versions.changes import Conflict, Expected, calling, check_expected, contending
+from onceward.versions.contention import RowWatch
 from onceward.versions.mirrors import Mirror
 from onceward.versions.targets import Part, Target, Values, is_expression
 
@@ -35,7 +36,9 @@ class VersionedUpdate:
         expect: Expected,
     ) -> None:
         self._target, self._where, self._change, self._expect = target, where, change, expect
-        self._version = version or target.counter or "version"
+        self._version = version or target.version or "version"
+        if version is False:  # type: ignore[comparison-overlap]
+            raise ConfigurationError("update_versioned needs a version: it cannot be False")
         target.check_where(where)
         self._names, self._what = tuple(where), f"the row of {target.name}"
         stamps.check(target, self._version)
@@ -45,10 +48,16 @@ class VersionedUpdate:
         if lock_after is not None:
             whole("lock_after", lock_after, 0)
 
+        watch = RowWatch(engine, self._target.parts[0].table, self._where)
+
         def attempt(failures: int) -> Flow[Any]:
-            return self._attempt(engine, lock_after is not None and failures >= lock_after)
+            if lock_after is None:
+                return self._attempt(engine, False, None)
+            return self._attempt(engine, failures >= lock_after or watch.is_hot(), watch)
 
         tries = contending(attempt, attempts, self._what)
+        if lock_after is not None:
+            tries = watch.during(tries)
         if not isinstance(engine.pool, StaticPool):
             return tries
         # All of this pool's connections are one, on which a rollback would undo another's write.
@@ -72,16 +81,22 @@ class VersionedUpdate:
 
         return (yield from contending(attempt, 1 if locking else attempts, self._what))
 
-    def _attempt(self, engine: Engine, locking: bool) -> Flow[Any]:
+    def _attempt(self, engine: Engine, locking: bool, watch: RowWatch | None) -> Flow[Any]:
         opened: list[Connection] = []
 
-        def begin() -> Any:
-            connection = engine.connect()
-            opened.append(connection)
+        def read(connection: Connection, locking: bool) -> Any:
             if locking and _cannot_queue(connection):
                 connection.execution_options(isolation_level="READ COMMITTED")
             with _conflicts(engine):
                 return self._read(connection, locking)
+
+        def begin() -> Any:
+            opened.append(connection := engine.connect())
+            row = read(connection, locking)
+            if watch and watch.has_jumped(row._mapping[self._version]) and not locking:
+                connection.rollback()  # a write without the lock would only meet a conflict
+                return read(connection, True)
+            return row
 
         def end(row: Any, values: Values) -> Any:
             with _conflicts(engine):
@@ -93,6 +108,10 @@ class VersionedUpdate:
         try:
             row = yield step_on(engine, begin)
             return (yield step_on(engine, end, row, (yield from self._changed(row))))
+        except Conflict:
+            if watch:
+                watch.note_conflict()
+            raise
         finally:
             if opened:
                 yield step_on(engine, _abandon, opened[0])
@@ -166,8 +185,10 @@ def _updating(
 
 def _cannot_queue(connection: Connection) -> bool:
     """Under a snapshot PostgreSQL aborts each waiter for a row, and autocommit holds no lock."""
-    name = connection.dialect.name
-    return name == "postgresql" or (name != "sqlite" and dialects.is_autocommit(connection))
+    is_sqlite = connection.dialect.name == "sqlite"
+    return not is_sqlite and (
+        borrowed.has_snapshot(connection) or dialects.is_autocommit(connection)
+    )
 
 
 @contextmanager

@@ -320,7 +320,7 @@ def test_a_redis_that_forgot_the_claim_still_gets_the_result(own_redis, guarded)
 def test_an_evicting_redis_is_refused(own_redis, guarded, policy):
     limits = ("--maxmemory", "64mb", "--maxmemory-policy", policy)
     server, done = own_redis(*limits, "--rename-command", "CONFIG", ""), []
-    with pytest.raises(onceward.UnsafeStore, match=rf"{policy}.*noeviction.*allow_eviction"):
+    with pytest.raises(onceward.UnsafeStore, match=rf"{policy}.*noeviction.*allow_loss"):
         charging(guarded, server.url, done)("A")
     assert (done, server.client.dbsize()) == ([], 0)
     charging(guarded, server.url, done, allow_eviction=True)("A")

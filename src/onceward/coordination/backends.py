@@ -9,8 +9,8 @@ import msgspec
 
 from onceward.flow import Flow
 from onceward.keys.identity import digest, key_bytes, readable
-from onceward.storage import risks
 from onceward.storage.base import Store
+from onceward.storage.risks import Risks
 from onceward.storage.urls import StoreLike, open_store
 
 if TYPE_CHECKING:
@@ -98,12 +98,12 @@ class Client:
 
     is_async = False
 
-    def __init__(self, store: "StoreLike | None", allow_eviction: bool) -> None:
+    def __init__(self, store: "StoreLike | None", accepted: Risks) -> None:
         self._store = open_store(store)
         if not self.is_async:
             self._store.require_sync(f"use onceward.aio.{type(self).__name__}")
         self._backend = backend_of(self._store)
-        self._accepted = risks.accepted(allow_loss=False, allow_eviction=allow_eviction)
+        self._accepted = accepted
 
     def _prepare(self) -> Flow[None]:
         return self._store.prepare(self._accepted)

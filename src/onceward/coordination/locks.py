@@ -10,7 +10,7 @@ from onceward.durations import Duration, seconds
 from onceward.errors import LockTimeout
 from onceward.flow import Flow, pause
 from onceward.retry.schedule import Schedule
-from onceward.storage import jobs
+from onceward.storage import jobs, risks
 from onceward.storage.scoped import PerProcess
 from onceward.storage.turns import Queues
 from onceward.storage.urls import StoreLike
@@ -35,13 +35,15 @@ class BaseLock(Client, Generic[H]):
         lease: Duration = 30,
         wait: Duration | None = 10,
         max_hold: Duration | None = None,
+        allow_loss: bool = False,
         allow_eviction: bool = False,
     ) -> None:
         """`lease` is how long the lock outlasts a dead process; a live one renews it.
 
         `wait=None` waits for ever. After `max_hold`, even a live holder loses the lock.
         """
-        super().__init__(store, allow_eviction)
+        accepted = risks.accepted(allow_loss=allow_loss, allow_eviction=allow_eviction)
+        super().__init__(store, accepted | risks.FORGETTING)
         self._name = Name.of("lock", name)
         self._lease = seconds("lease", lease)
         self._wait = math.inf if wait is None else seconds("wait", wait, zero=True, forever=True)

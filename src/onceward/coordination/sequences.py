@@ -2,14 +2,21 @@
 
 from onceward.coordination.backends import Client, Name
 from onceward.flow import Flow
+from onceward.storage import risks
 from onceward.storage.urls import StoreLike
 
 
 class BaseSequence(Client):
     def __init__(
-        self, store: "StoreLike | None", name: object, *, allow_eviction: bool = False
+        self,
+        store: "StoreLike | None",
+        name: object,
+        *,
+        allow_loss: bool = False,
+        allow_eviction: bool = False,
     ) -> None:
-        super().__init__(store, allow_eviction)
+        accepted = risks.accepted(allow_loss=allow_loss, allow_eviction=allow_eviction)
+        super().__init__(store, accepted | risks.FORGETTING)
         self._name = Name.of("sequence", name)
 
     def _next(self) -> Flow[int]:

@@ -12,6 +12,7 @@ from onceward.coordination.backends import Backend, Client, Window
 from onceward.durations import Duration, seconds
 from onceward.errors import ConfigurationError, StoreUnavailable
 from onceward.flow import Flow, pause
+from onceward.storage import risks
 from onceward.storage.base import Store
 from onceward.storage.scoped import PerProcess
 from onceward.storage.turns import Turnstile
@@ -95,10 +96,16 @@ class _Maker:
 
 class BaseSnowflake(Client):
     def __init__(
-        self, store: "StoreLike | None" = None, *, lease: Duration = 1, allow_eviction: bool = False
+        self,
+        store: "StoreLike | None" = None,
+        *,
+        lease: Duration = 1,
+        allow_loss: bool = False,
+        allow_eviction: bool = False,
     ) -> None:
         """`lease` is how long ids are made without asking the store."""
-        super().__init__(store, allow_eviction)
+        accepted = risks.accepted(allow_loss=allow_loss, allow_eviction=allow_eviction)
+        super().__init__(store, accepted | risks.FORGETTING)
         self._span = max(round(seconds("lease", lease) * 1000), 10)
         if self._span > _LONGEST_LEASE * 1000:
             raise ConfigurationError(

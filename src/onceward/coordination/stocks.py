@@ -6,6 +6,7 @@ from onceward.durations import Duration, seconds
 from onceward.errors import InvalidValue
 from onceward.flow import Flow
 from onceward.keys.identity import key_bytes, text_or_bytes
+from onceward.storage import risks
 from onceward.storage.urls import StoreLike
 
 # Lua counts exactly up to 9e15, which leaves room for many deliveries.
@@ -19,10 +20,12 @@ class BaseStock(Client):
         name: object,
         *,
         lapse: Duration | None = None,
+        allow_loss: bool = False,
         allow_eviction: bool = False,
     ) -> None:
         """After `lapse`, a reservation that is neither confirmed nor cancelled is on sale again."""
-        super().__init__(store, allow_eviction)
+        accepted = risks.accepted(allow_loss=allow_loss, allow_eviction=allow_eviction)
+        super().__init__(store, accepted)
         self._name = Name.of("stock", name)
         self._lapse = 0.0 if lapse is None else seconds("lapse", lapse)
 
@@ -38,8 +41,8 @@ class BaseStock(Client):
         return self._apply(StockCommand(event, b"r" + key_bytes(key)))
 
     def _apply(self, command: StockCommand) -> Flow[bool]:
-        yield from self._prepare()
-        entry = yield from self._backend.stock(self._name, command)
+        write = self._backend.stock(self._name, command)
+        entry = yield from self._store.safely(self._accepted, write)
         return judge(command, entry, self._name.text)
 
     def _available(self) -> Flow[int]:

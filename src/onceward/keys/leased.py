@@ -64,13 +64,18 @@ class LeasedClaim(Claim):
         self._keepers = leases.keepers
 
     def _take(self, command: Command) -> Flow[Record | None]:
-        records = self._records
-        yield from records.store.prepare(self.policy.accepted_risks)
-        self._keeper = self._keepers.get()[records.shard_of(self.identity.id)]
+        records, accepted = self._records, self.policy.accepted_risks
+        store = records.store
+        if not store.is_prepared(accepted):
+            yield from store.prepare(accepted)
+        shard = records.shard_of(self.identity.id) if store.cluster else None
+        self._keeper = self._keepers.get()[shard]
         # Held first: a blocked event loop may not read the claim's reply within the lease.
         self._keeper.hold(self.token, command.lease, command)
         try:
-            record = yield from self._records.apply(command)
+            record = yield from records.apply(command)
+            if not record and not store.is_prepared(accepted):  # the claim met a changed server
+                yield from store.prepare(accepted)
         except BaseException:
             self._keeper.drop(self.token)
             undoing = self._undoing(Event.WITHDRAW)

@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
-from typing import Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
 from onceward.errors import BrokerUnavailable, ConfigurationError
 from onceward.flow import Flow, run
@@ -17,9 +17,12 @@ from onceward.messaging.brokers.base import PATIENCE, Broker, Verdict
 from onceward.messaging.dispatch import Dispatcher
 from onceward.messaging.message import Message
 from onceward.retry.schedule import RetryOptions, Schedule
-from onceward.storage import jobs
+from onceward.storage import jobs, risks
 from onceward.storage.scoped import PerProcess
 from onceward.storage.urls import StoreLike
+
+if TYPE_CHECKING:
+    from onceward.messaging.brokers.redis import Streams
 
 logger = logging.getLogger("onceward")
 
@@ -113,6 +116,16 @@ def _flush_at_exit() -> None:
         run(courier.close())
 
 
+def open_destination(
+    given: "StoreLike", options: Mapping[str, Any] | None, accepted: risks.Risks
+) -> Broker:
+    """Return the broker to publish to. A Redis is refused for any risk that is not `accepted`."""
+    broker = open_broker(given, options)
+    if broker.system == "redis":
+        cast("Streams", broker).accepted = accepted
+    return broker
+
+
 class BaseProducer:
     def __init__(
         self,
@@ -120,17 +133,21 @@ class BaseProducer:
         *,
         delivery: Literal["at-least-once", "at-most-once"] = "at-least-once",
         options: Mapping[str, Any] | None = None,
+        allow_loss: bool = False,
         **retries: Unpack[RetryOptions],
     ) -> None:
         """At least once, `send` waits for the broker's ACK, and retries under the same id.
 
-        At most once, it does neither.
+        At most once, it does neither. `allow_loss` accepts a Redis that may forget messages.
         """
         if delivery not in ("at-least-once", "at-most-once"):
             raise ConfigurationError(
                 f'a producer\'s delivery is "at-least-once" or "at-most-once", not {delivery!r}'
             )
-        self._broker = opened = open_broker(broker, options)
+        accepted = risks.accepted(allow_loss=allow_loss)
+        if delivery == "at-most-once":  # nobody hears its refusal, which would lose every message
+            accepted |= risks.FORGETTING
+        self._broker = opened = open_destination(broker, options, accepted)
         self._schedule = Schedule(**retries) if delivery == "at-least-once" else None
         self._courier = PerProcess(lambda: _Courier(opened))
 

@@ -10,7 +10,6 @@ from onceward.errors import ConfigurationError, StoreUnavailable
 from onceward.flow import Flow, pause, run
 from onceward.keys.records import new_token
 from onceward.messaging import letters, observed
-from onceward.messaging.brokers import open_broker
 from onceward.messaging.brokers.sql import Sql
 from onceward.messaging.database import Database
 from onceward.messaging.dispatch import Dispatcher
@@ -19,8 +18,10 @@ from onceward.messaging.message import check_name
 from onceward.messaging.outbox import log, offers, readers
 from onceward.messaging.outbox.readers import EVERY_TOPIC, RETENTION, Kind
 from onceward.messaging.outbox.wakeups import Wakeups
+from onceward.messaging.producer import open_destination
 from onceward.messaging.service import Service
 from onceward.retry.outages import Outage
+from onceward.storage import risks
 from onceward.storage.engines import database_of
 from onceward.storage.urls import StoreLike
 
@@ -38,14 +39,16 @@ class BaseRelay(Service):
         name: str | None = None,
         retention: Duration = RETENTION,
         options: Mapping[str, Any] | None = None,
+        allow_loss: bool = False,
     ) -> None:
         """Relays of one `name`, by default the broker's address, share their work.
 
-        Without `topics`, it carries all of them.
+        Without `topics`, it carries all of them. `allow_loss` accepts a Redis that may forget
+        messages, which the outbox then counts as sent.
         """
         super().__init__()
         self._database = Database.for_a_thread(store)
-        self._broker = broker = open_broker(to, options)
+        self._broker = broker = open_destination(to, options, risks.accepted(allow_loss=allow_loss))
         if isinstance(broker, Sql) and database_of(broker.url) == database_of(
             self._database.store.url
         ):

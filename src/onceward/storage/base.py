@@ -28,6 +28,7 @@ class Store:
     """One database or Redis, and the connections that we hold to it."""
 
     kind: str
+    cluster = False  # whether it has nodes that can fail apart
 
     def __init__(self, label: str, *secrets: str | None, needs_loop: bool) -> None:
         self.label = label
@@ -61,6 +62,21 @@ class Store:
 
     def prepare(self, accepted: Risks = NONE) -> Flow[None]:
         """Raise if a write made from here would not be safe."""
+        yield from ()
+
+    def is_prepared(self, accepted: Risks) -> bool:
+        """Whether `prepare` is known to have nothing to do. This asks no store."""
+        return False
+
+    def safely(self, accepted: Risks, write: Flow[T]) -> Flow[T]:
+        """Do `write` between two checks, since it may be the first to meet a changed server."""
+        yield from self.prepare(accepted)
+        result = yield from write
+        yield from self.prepare(accepted)
+        return result
+
+    def connect_for_renewals(self, shard: str | None) -> Flow[None]:
+        """Open the connection that renews leases, or make sure that it still works."""
         yield from ()
 
     def require_tables(self, revision: str) -> Flow[None]:

@@ -16,10 +16,11 @@ NONE: Risks = frozenset()
 # For what stays correct when the store forgets everything at once, such as locks and ids.
 FORGETTING = frozenset({Risk.HIDDEN_POLICY, Risk.RESTART})
 _EVICTION = frozenset({Risk.EVICTION, Risk.HIDDEN_POLICY})
+ANY = _EVICTION | FORGETTING
 
 
 def accepted(*, allow_loss: bool, allow_eviction: bool = False) -> Risks:
     """Return the risks that a user's options accept."""
     if allow_loss:
-        return _EVICTION | FORGETTING
+        return ANY
     return _EVICTION if allow_eviction else NONE

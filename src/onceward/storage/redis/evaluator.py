@@ -27,27 +27,32 @@ class Evaluator:
         if not (sockets := store.sockets.get()):
             return run(store.evaluate_all(script, items))[0]
         # A socket's time-outs are deadline enough.
-        began = time.monotonic()
-        try:
-            reply = sockets.ask((b"EVALSHA", script.sha, *script.operands((key,), (argument,))))
-            if type(reply) is list:
-                return reply[0]
-        except FAILURES as error:
-            if not is_stale(error, began):
-                raise store.unavailable(error) from None
-        return run(store.resending(lambda: script.run(sockets, items, cluster=False)))[0]
+        if (began := time.monotonic()) < store.servers.no_wait_until:
+            try:
+                reply = sockets.ask((b"EVALSHA", script.sha, *script.operands((key,), (argument,))))
+                if type(reply) is list:
+                    return reply[0]
+            except FAILURES as error:
+                if not is_stale(error, began):
+                    raise store.unavailable(error) from None
+                store.servers.doubt()
+        return run(store.resending(lambda: store.evaluate_on(sockets, script, items)))[0]
 
     def soon(self, key: bytes, argument: bytes) -> Awaitable[Any]:
         """Concurrent tasks share their round trips."""
         store, batchers = self._store, self._queues.get()
         # A queue for each node, so that one hung node holds up only its own keys.
-        node = store.batch_link().node_of(key) if store.cluster else None  # type: ignore[union-attr]
+        node = store.batch_link().node_of(key) if store.cluster else None
         if node not in batchers:
             batchers[node] = Batcher(store, functools.partial(self._send, store.batch_link()))
         return batchers[node].submit(key, argument)
 
     def _send(self, link: Any, batcher: Batcher, batch: Batch) -> None:
-        if not (wire := getattr(link, "wire", None)):
+        servers = self._store.servers
+        if not (wire := getattr(link, "wire", None)) and hasattr(link, "wire"):
+            servers.doubt()  # a new connection may lead to another server
+        must_split = servers.is_sharded and len(batch.keys) > 1
+        if not wire or must_split or time.monotonic() >= servers.no_wait_until:
             return self._send_with_care(link, batcher, batch)
 
         def on_reply(reply: Any) -> None:
@@ -62,11 +67,11 @@ class Evaluator:
         return None
 
     def _send_with_care(self, link: Any, batcher: Batcher, batch: Batch) -> None:
-        """Send from a task, which can connect, load the script and try again."""
+        """Send from a task, which can connect, load the script, wait for replicas and try again."""
         store, script = self._store, self._script
         items = list(zip(batch.keys, batch.arguments, strict=True))
         if store.has_async_client:
-            flow = store.resending(lambda: script.run(link, items, cluster=store.cluster))
+            flow = store.resending(lambda: store.evaluate_on(link, script, items))
         else:
             flow = store.evaluate_all(script, items)
 

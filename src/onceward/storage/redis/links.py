@@ -1,12 +1,14 @@
-"""Ways to send raw commands through redis-py. Error replies come back as values."""
+"""Ways to send raw commands to Redis. Error replies come back as values."""
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import redis
 import redis.asyncio
 from redis.client import NEVER_DECODE
+from redis.exceptions import ClusterDownError, MovedError
 
 from onceward.flow import Flow, awaiting
 from onceward.storage import jobs
@@ -18,13 +20,36 @@ UNDECODED: dict[str, Any] = {NEVER_DECODE: True}
 _CLUSTERS = (redis.RedisCluster, redis.asyncio.RedisCluster)
 
 
-class ClientLink:
+class Link(ABC):
+    """A node is the name of a cluster's primary, or None where there is one server."""
+
+    @abstractmethod
+    def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]: ...
+
+    def send_to(self, node: str | None, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
+        """Send the commands on one connection to that node, and follow no redirect."""
+        return self.send(commands)
+
+    def locate(self) -> Flow[None]:
+        """Find out where the primaries are, if that is not known or may have changed."""
+        yield from ()
+
+    def primaries(self) -> Flow[list[str | None]]:
+        yield from self.locate()
+        return [None]
+
+    def node_of(self, key: bytes) -> str | None:
+        return None
+
+
+class ClientLink(Link):
     """Any redis-py client, sync or async, for one server or a cluster."""
 
     def __init__(self, connect: Callable[[], Any]) -> None:
         self._connect = connect
         self._client: Any = None
         self._watch: sentinels.Watch | None = None
+        self._is_cluster = False
 
     @property
     def client(self) -> Any:
@@ -32,49 +57,70 @@ class ClientLink:
             client = self._connect()  # a sync cluster client connects as it is made
             if sentinels.manager_of(client):
                 self._watch = sentinels.Watch(client.connection_pool)
-            self._client = client
+            self._is_cluster, self._client = isinstance(client, _CLUSTERS), client
         return self._client
 
     def node_of(self, key: bytes) -> str | None:
-        with contextlib.suppress(Exception):  # not a cluster, or its map is not read yet
-            return str(self._client.get_node_from_key(key).name)
+        if self._is_cluster:
+            with contextlib.suppress(Exception):  # its map is not read yet
+                return str(self._client.get_node_from_key(key).name)
         return None
 
     def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
-        yield from self.follow_sentinels()
-        if len(commands) == 1:
-            try:
-                return [(yield awaiting(self.client.execute_command(*commands[0], **UNDECODED)))]
-            except redis.ResponseError as error:
-                return [error]
-        pipeline = self.client.pipeline(transaction=False)
-        for command in commands:
-            pipeline.execute_command(*command, **UNDECODED)
-        return (yield awaiting(pipeline.execute(raise_on_error=False)))  # type: ignore[no-any-return]
+        yield from self.locate()
+        if len(commands) > 1:
+            return (yield from _pipelined(self.client, commands))
+        try:
+            return [(yield awaiting(self.client.execute_command(*commands[0], **UNDECODED)))]
+        except redis.ResponseError as error:
+            return [error]
 
-    def follow_sentinels(self) -> Flow[None]:
-        if self.client is not None and self._watch:
-            yield from self._watch.follow()
+    def send_to(self, node: str | None, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
+        yield from self.locate()
+        if not self._is_cluster:
+            return (yield from self.send(commands))
+        client = self.client
+        try:
+            if not (target := node and client.get_node(node_name=node)):
+                raise ClusterDownError("no node is known to have this key")
+            if isinstance(client, redis.RedisCluster):  # whose pipeline resends WAIT to any node
+                replies = yield from _pipelined(client.get_redis_connection(target), commands)
+            else:
+                replies = yield from _pipelined(client, commands, target)
+            if redirect := next((each for each in replies if isinstance(each, MovedError)), None):
+                raise redirect
+        except (redis.ConnectionError, redis.TimeoutError, MovedError, ClusterDownError):
+            yield awaiting(client.nodes_manager.initialize())
+            raise
+        return replies
 
-    def primaries(self) -> Flow[list[Any]]:
-        if not isinstance(self.client, _CLUSTERS):
-            return [None]
+    def locate(self) -> Flow[None]:
         if isinstance(self.client, redis.asyncio.RedisCluster):
             yield awaiting(self.client.initialize())
-        return sorted(self.client.get_primaries(), key=lambda node: str(node.name))
+        elif self._watch:
+            yield from self._watch.follow()
 
-    def ask(self, node: Any, *command: Any) -> Flow[Any]:
-        """Send a command that has no key to one of `primaries`, and parse its reply."""
-        target = {"target_nodes": node} if node else {}
-        return (yield awaiting(self.client.execute_command(*command, **target)))
+    def primaries(self) -> Flow[list[str | None]]:
+        yield from self.locate()
+        if not self._is_cluster:
+            return [None]
+        return [*sorted(str(node.name) for node in self.client.get_primaries())]
 
     def disconnect_soon(self) -> None:
         """For an async client."""
         jobs.in_task(self.client.connection_pool.disconnect(inuse_connections=False))
 
-    async def aclose(self) -> None:
+    async def aclose(self, *, with_sentinels: bool = True) -> None:
         if self._client is not None:
             await self._client.aclose()
             manager = sentinels.manager_of(self._client)
-            for sentinel in manager.sentinels if manager else ():
+            for sentinel in manager.sentinels if manager and with_sentinels else ():
                 await sentinel.aclose()
+
+
+def _pipelined(client: Any, commands: Sequence[RawCommand], node: object = None) -> Flow[list[Any]]:
+    target, how = ({"target_nodes": node}, {"allow_redirections": False}) if node else ({}, {})
+    pipeline = client.pipeline(transaction=False)
+    for command in commands:
+        pipeline.execute_command(*command, **UNDECODED, **target)
+    return list((yield awaiting(pipeline.execute(raise_on_error=False, **how))))

@@ -15,7 +15,7 @@ import redis
 from redis.exceptions import NoScriptError
 
 from onceward.flow import Flow, awaiting
-from onceward.storage.redis.links import RawCommand
+from onceward.storage.redis.links import Link, RawCommand
 
 
 def _error(message: str) -> Exception:
@@ -56,19 +56,23 @@ class _Wire(asyncio.Protocol):
         self._waiting.append(on_reply)
         self.transport.write(packed)
 
-    async def ask(self, command: RawCommand) -> Any:
+    async def ask(self, *commands: RawCommand) -> list[Any]:
         if self.transport.is_closing():
             raise redis.ConnectionError("the connection was closed")
+        packed = b"".join(map(hiredis.pack_command, commands))
+        replies: list[Any] = []
         future = asyncio.get_running_loop().create_future()
-        self.request(command, lambda reply: None if future.done() else future.set_result(reply))
+        self._waiting.extend([replies.append] * (len(commands) - 1))
+        self._waiting.append(lambda reply: None if future.done() else future.set_result(reply))
+        self.transport.write(packed)
         try:
-            reply = await future
+            last = await future
         except asyncio.CancelledError:  # the batcher has given up on it
             self.transport.abort()
             raise
-        if isinstance(reply, redis.ConnectionError):
-            raise reply
-        return reply
+        if isinstance(last, redis.ConnectionError):
+            raise last
+        return [*replies, last]
 
     def data_received(self, data: bytes) -> None:
         self._reader.feed(data)
@@ -80,7 +84,7 @@ class _Wire(asyncio.Protocol):
             self._waiting.popleft()(redis.ConnectionError("the connection was closed"))
 
 
-class Pipe:
+class Pipe(Link):
     def __init__(self, settings: Any) -> None:
         """`settings` is an unconnected redis-py connection, made from the URL."""
         self._settings = settings
@@ -93,13 +97,12 @@ class Pipe:
         return self._wire if self._wire and not self._wire.transport.is_closing() else None
 
     def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
-        (command,) = commands
-        return [(yield awaiting(self._ask(command)))]
+        return (yield awaiting(self._ask(commands)))  # type: ignore[no-any-return]
 
-    async def _ask(self, command: RawCommand) -> Any:
+    async def _ask(self, commands: Sequence[RawCommand]) -> list[Any]:
         async with self._connecting:
             wire = self._wire = self.wire or await self._connect()
-        return await wire.ask(command)
+        return await wire.ask(*commands)
 
     async def _connect(self) -> _Wire:
         to = self._settings
@@ -107,7 +110,7 @@ class Pipe:
             _Wire, to.host, to.port, ssl=tls_of(to)
         )
         for command in greeting(to):
-            if isinstance(reply := await wire.ask(command), Exception):
+            if isinstance(reply := (await wire.ask(command))[0], Exception):
                 wire.transport.abort()
                 raise reply
         return wire

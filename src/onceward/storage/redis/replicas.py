@@ -1,84 +1,169 @@
 """Having a write reach the replicas before anyone hears that it was made."""
 
-from collections.abc import Callable, Sequence
+import functools
+import math
+import time
+from collections.abc import Sequence
 from typing import Any
 
 import redis
-import redis.asyncio
-from redis.exceptions import ClusterDownError, MovedError
+from redis.exceptions import MovedError
 
-from onceward.flow import Flow, awaiting
-from onceward.storage.redis.links import UNDECODED, ClientLink, RawCommand
+from onceward.flow import Flow
+from onceward.storage.redis import durability
+from onceward.storage.redis.durability import Server
+from onceward.storage.redis.links import Link, RawCommand
 from onceward.storage.redis.scripts import hash_tag
+from onceward.storage.risks import ANY, NONE, Risk, Risks
 
 # Shorter than a read's time-out.
-_PATIENCE_MS = 1000
+_WAIT_MS = 1000
+# How long what a server said of itself is relied on. A new replica needs longer to be promoted.
+_TRUSTED_FOR = 0.5
 # After Redis 7.0, WAIT covers only its connection's writes, and a repeat makes none.
 # A full Redis allows the DEL, and then lets the script go on.
 _MARK = "redis.call('DEL', KEYS[1]) redis.call('SET', KEYS[1], '', 'PX', 1000)"
+_HISTORY = b"onceward:replicas"
+_ENOUGH_TAGS_FOR_EVERY_SLOT = 110_000
 
 
 class Unconfirmed(redis.RedisError):
     """The write may have been made."""
 
 
-class ReplicatedLink(ClientLink):
-    """It sends scripts, and fails them unless that many replicas confirm."""
+class Promoted(Unconfirmed):
+    """The write waited for a replica that this server turns out not to need. Send it again."""
 
-    def __init__(self, connect: Callable[[], Any], replicas: int) -> None:
-        super().__init__(connect)
-        self._replicas = replicas
+
+class Servers:
+    """What a store's primaries last said of themselves. A node is None but on a cluster."""
+
+    def __init__(self, *, cluster: bool, replicas: int | None, accepted: Risks) -> None:
+        """`replicas` and `accepted` are the URL's. None leaves the wait to each server's state."""
+        self._cluster, self._replicas = cluster, replicas
+        self._accepted = accepted | ({Risk.RESTART} if replicas else NONE)
+        self._known: dict[str | None, tuple[Server, float]] = {}
+        self._is_complete = False
+        self.risks: Risks = frozenset({Risk.UNCHECKED})
+        """Those that the URL does not accept."""
+        self.no_wait_until = 0.0
+        """Until then, a script for the one server needs no `ReplicatedLink`."""
+        self.is_sharded = cluster
+        """Whether the keys of one script must share a hash tag."""
+
+    def check(self, link: Link, label: str, accepted: Risks) -> Flow[None]:
+        """Ask every primary, and raise `UnsafeStore` if one has a risk that is not accepted."""
+        found = {}
+        for node in (yield from link.primaries()):
+            found[node] = yield from self.inspect(link, node)
+        self._known = {node: known for node, known in self._known.copy().items() if node in found}
+        self._is_complete = True
+        self._sum_up()
+        for server in found.values():
+            server.refuse(label, accepted | self._accepted)
+
+    def doubt(self) -> None:
+        """Ask again before the next script, as another server may have taken the address."""
+        self._known = {node: (server, 0.0) for node, (server, _) in self._known.copy().items()}
+        self.no_wait_until = 0.0
+
+    def needed(self, link: Link, node: str | None) -> Flow[int]:
+        """Return how many replicas must confirm a write to this node."""
+        server, until = self._known.get(node, (None, 0.0))
+        if not server or time.monotonic() >= until:
+            server = yield from self.inspect(link, node, server)
+        return self._needed_by(server)
+
+    def inspect(self, link: Link, node: str | None, known: Server | None = None) -> Flow[Server]:
+        if self._replicas is not None and self._accepted == ANY:
+            server, until = Server(), math.inf  # the URL leaves nothing to ask
+        else:
+            send = functools.partial(link.send_to, node)
+            server = yield from durability.inspect(send, history_key(link, node), known)
+            until = 0.0 if server.is_replica else time.monotonic() + _TRUSTED_FOR
+        self._known[node] = server, until
+        self.no_wait_until = 0.0 if node or self._needed_by(server) else until
+        self._sum_up()
+        return server
+
+    def shortfall(self, link: Link, node: str | None, cause: str) -> Flow[Unconfirmed]:
+        """Return the error for a write that too few replicas confirmed."""
+        if self._replicas is not None:
+            return Unconfirmed(cause)
+        if not self._needed_by((yield from self.inspect(link, node))):
+            return Promoted(cause)
+        return Unconfirmed(
+            f"{cause}. To go on without, add ?replicas=0 to the URL, or if the replica is gone "
+            f"for good, run HSET {history_key(link, node).decode()} wait 0"
+        )
+
+    def _needed_by(self, server: Server) -> int:
+        if self._replicas is not None:
+            return self._replicas
+        # A deposed node redirects to one that may have a replica, so that is asked first.
+        return int(server.has_replica or (server.is_replica and self._cluster))
+
+    def _sum_up(self) -> None:
+        if self._is_complete:
+            each = (server.risks for server, _ in self._known.copy().values())
+            self.risks = NONE.union(*each) - self._accepted
+
+
+def history_key(link: Link, node: str | None) -> bytes:
+    """Return a key that lives on this node, and is the same in every process."""
+    if not node:
+        return _HISTORY
+    for tag in range(_ENOUGH_TAGS_FOR_EVERY_SLOT):
+        if link.node_of(key := b"%s:{%d}" % (_HISTORY, tag)) == node:
+            return key
+    raise redis.ConnectionError(f"{node} is no longer a primary")
+
+
+class ReplicatedLink:
+    """Sends scripts, and fails them unless the replicas that their server needs confirm."""
+
+    def __init__(self, link: Link, servers: Servers) -> None:
+        self._link, self._servers = link, servers
 
     def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
-        yield from self.follow_sentinels()
-        yield from self.primaries()  # an async cluster client reads its map at first use
+        yield from self._link.locate()
         try:
             return (yield from self._send_by_node(commands))
         except MovedError:  # the map has been read again
             return (yield from self._send_by_node(commands))
 
     def _send_by_node(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
+        link = self._link
         by_node: dict[str | None, list[int]] = {}
         for index, command in enumerate(commands):
-            by_node.setdefault(self.node_of(command[3]), []).append(index)
+            by_node.setdefault(link.node_of(command[3]), []).append(index)
+        needed = {}
+        for node in by_node:
+            needed[node] = yield from self._servers.needed(link, node)
+        if not any(needed.values()):
+            return (yield from link.send(commands))
         answers: dict[int, Any] = {}
         for node, indexes in by_node.items():
-            replies = yield from self._send_to(node, [commands[index] for index in indexes])
+            replies = yield from self._confirmed(node, [commands[n] for n in indexes], needed[node])
             answers.update(zip(indexes, replies, strict=True))
         return [answers[index] for index in range(len(commands))]
 
-    def _send_to(self, node: str | None, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
-        """No redirect is followed, as WAIT would then ask another node than the one that wrote."""
-        if not node:
-            return (yield from self._confirmed(self.client, commands))
-        client, target = self.client, self.client.get_node_from_key(commands[0][3])
-        try:
-            if isinstance(client, redis.RedisCluster):  # whose pipeline resends WAIT to any node
-                return (yield from self._confirmed(client.get_redis_connection(target), commands))
-            replies = yield from self._confirmed(client, commands, target)
-        except (redis.ConnectionError, redis.TimeoutError, MovedError, ClusterDownError):
-            yield awaiting(client.nodes_manager.initialize())
-            raise
-        if any(self.node_of(command[3]) != node for command in commands):
-            raise Unconfirmed("a key moved while its write was being confirmed")
-        return replies
-
     def _confirmed(
-        self, client: Any, commands: Sequence[RawCommand], node: object = None
+        self, node: str | None, commands: Sequence[RawCommand], needed: int
     ) -> Flow[list[Any]]:
-        pipeline = client.pipeline(transaction=False)
-        mark = ("EVAL", _MARK, 1, b"onceward:wait:{%s}" % hash_tag(commands[0][3]))
-        for command in (*commands, mark):
-            pipeline.execute_command(*command, **UNDECODED)
-        target, how = ({"target_nodes": node}, {"allow_redirections": False}) if node else ({}, {})
-        pipeline.execute_command("WAIT", self._replicas, _PATIENCE_MS, **target)
-        *answers, marked, count = yield awaiting(pipeline.execute(raise_on_error=False, **how))
-        moved = (each for each in (*answers, marked) if isinstance(each, MovedError))
-        if redirect := next(moved, None):
-            raise redirect
-        for reply in (marked, count):
+        # Behind one address, each hash tag may be on a shard of its own.
+        tags = {hash_tag(command[3]) for command in (commands[:1] if node else commands)}
+        marks = [("EVAL", _MARK, 1, b"onceward:wait:{%s}" % tag) for tag in tags]
+        replies = yield from self._link.send_to(
+            node, [*commands, *marks, ("WAIT", needed, _WAIT_MS)]
+        )
+        answers, count = replies[: len(commands)], replies[-1]
+        for reply in replies[len(commands) : -1]:
             if isinstance(reply, Exception):
                 raise Unconfirmed(f"{type(reply).__name__}: {reply}") from reply
-        if count < self._replicas:
-            raise Unconfirmed(f"{count} of {self._replicas} replicas confirmed the write")
-        return list(answers)
+        if isinstance(count, Exception):
+            raise Unconfirmed(f"WAIT, which ?replicas=0 in the URL turns off, failed: {count}")
+        if count < needed:
+            cause = f"{count} of {needed} replicas confirmed the write"
+            raise (yield from self._servers.shortfall(self._link, node, cause))
+        return answers

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from redis.crc import key_slot
 from redis.exceptions import NoScriptError
 
 from onceward.flow import Flow
@@ -62,19 +61,19 @@ class KeyScript(Script):
             keys = [*keys, *(key + self._companion for key in keys)]
         return len(keys), *keys, *arguments
 
-    def run(self, link: Any, items: Sequence[Item], *, cluster: bool) -> Flow[list[Any]]:
-        # On a cluster, the keys of one script must share a slot.
-        by_slot: dict[int, list[int]] = {}
-        if cluster:
+    def run(self, link: Any, items: Sequence[Item], *, sharded: bool) -> Flow[list[Any]]:
+        # By tag and not by slot, since sharded services differ in how they hash a tag.
+        by_tag: dict[bytes, list[int]] = {}
+        if sharded:
             for index, (key, _) in enumerate(items):
-                by_slot.setdefault(key_slot(key), []).append(index)
-        groups = [[items[index] for index in indexes] for indexes in by_slot.values()] or [[*items]]
+                by_tag.setdefault(hash_tag(key), []).append(index)
+        groups = [[items[index] for index in indexes] for indexes in by_tag.values()] or [[*items]]
         operands = [self.operands(*zip(*group, strict=True)) for group in groups]
         replies = yield from self.call(link, operands)
-        if not cluster:
+        if not by_tag:
             return replies[0]  # type: ignore[no-any-return]
         results: list[Any] = [None] * len(items)
-        for indexes, reply in zip(by_slot.values(), replies, strict=True):
+        for indexes, reply in zip(by_tag.values(), replies, strict=True):
             for index, result in zip(indexes, reply, strict=True):
                 results[index] = result
         return results

@@ -12,8 +12,8 @@ from typing import Any
 import hiredis
 import redis
 
-from onceward.flow import Flow, awaiting
-from onceward.storage.redis.links import RawCommand
+from onceward.flow import Flow
+from onceward.storage.redis.links import Link, RawCommand
 from onceward.storage.redis.pipe import greeting, new_reader, tls_of
 
 _BLOCK = 1 << 16
@@ -30,19 +30,23 @@ class _Socket:
             if tls := tls_of(to):
                 self._socket = tls.wrap_socket(self._socket, server_hostname=to.host)
             for command in greeting(to):
-                if isinstance(reply := self.ask(command), Exception):
+                if isinstance(reply := self.ask(hiredis.pack_command(command), 1)[0], Exception):
                     raise reply
         except BaseException:
             self.close()
             raise
 
-    def ask(self, command: RawCommand) -> Any:
+    def ask(self, packed: bytes, count: int) -> list[Any]:
+        """Send `count` packed commands, and return their replies."""
+        replies = []
         try:
-            self._socket.sendall(hiredis.pack_command(command))
+            self._socket.sendall(packed)
             while data := self._socket.recv(_BLOCK):
                 self._reader.feed(data)
-                if (reply := self._reader.gets()) is not False:
-                    return reply
+                while (reply := self._reader.gets()) is not False:
+                    replies.append(reply)
+                    if len(replies) == count:
+                        return replies
         except TimeoutError:
             raise
         except OSError as error:
@@ -53,29 +57,32 @@ class _Socket:
         self._socket.close()
 
 
-class Sockets:
+class Sockets(Link):
     def __init__(self, settings: Any) -> None:
         """`settings` is an unconnected redis-py connection, made from the URL."""
         self._settings = settings
         self._idle: deque[_Socket] = deque()
 
     def ask(self, command: RawCommand) -> Any:
+        return self._ask(hiredis.pack_command(command), 1)[0]
+
+    def _ask(self, packed: bytes, count: int) -> list[Any]:
         try:
             connection = self._idle.pop()
         except IndexError:
             connection = _Socket(self._settings)
         try:
-            reply = connection.ask(command)
+            replies = connection.ask(packed, count)
         except BaseException:
             connection.close()  # or the next caller could get this one's reply
             self.disconnect()  # the others have most likely died with it
             raise
         self._idle.append(connection)
-        return reply
+        return replies
 
     def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
-        (command,) = commands
-        return [(yield awaiting(self.ask(command)))]
+        yield from ()
+        return self._ask(b"".join(map(hiredis.pack_command, commands)), len(commands))
 
     def disconnect(self) -> None:
         with contextlib.suppress(IndexError):

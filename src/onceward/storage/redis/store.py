@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import redis
 import redis.asyncio
 import redis.asyncio.sentinel
-from redis.exceptions import RedisClusterException
+from redis.exceptions import MovedError, RedisClusterException
 from redis.sentinel import MasterNotFoundError
 from redis.utils import HIREDIS_AVAILABLE
 
@@ -18,12 +18,12 @@ from onceward.errors import ConfigurationError, StoreUnavailable
 from onceward.flow import Flow, arun, run
 from onceward.storage import jobs
 from onceward.storage.base import TIMEOUT, Store
-from onceward.storage.redis import eviction, sentinels
-from onceward.storage.redis.links import ClientLink
-from onceward.storage.redis.replicas import ReplicatedLink
+from onceward.storage.redis import sentinels
+from onceward.storage.redis.links import ClientLink, Link
+from onceward.storage.redis.replicas import Promoted, ReplicatedLink, Servers
 from onceward.storage.redis.scripts import Item, KeyScript
 from onceward.storage.redis.urls import RedisUrl
-from onceward.storage.risks import NONE, Risk, Risks
+from onceward.storage.risks import NONE, Risks
 from onceward.storage.scoped import PerLoop, PerProcess
 from onceward.storage.turns import Turnstile
 
@@ -39,6 +39,7 @@ FAILURES = (redis.RedisError, RedisClusterException, OSError)
 _RESEND_WITHIN = 0.4
 _MOST_THREADS = 64
 _READ_ONLY = re.compile("READONLY|read only replica")
+_CROSS_SLOT = re.compile("CROSSSLOT|same slot")
 
 _by_url: dict[RedisUrl, "RedisStore"] = {}
 
@@ -51,7 +52,7 @@ class RedisStore(Store):
         if self._url:
             theirs = source.sentinels and source.sentinels.password
             super().__init__(source.label, source.password, theirs, needs_loop=False)
-            self.cluster: bool = source.cluster
+            self.cluster = source.cluster
             connect, connect_aside = source.client, source.client
         else:
             self.cluster = hasattr(source, "get_primaries")
@@ -63,14 +64,22 @@ class RedisStore(Store):
                 needs_loop=isinstance(source, redis.asyncio.Redis | redis.asyncio.RedisCluster),
             )
             connect = connect_aside = lambda: source
-            if not (self.cluster or self.needs_loop):
+            if not self.cluster:
                 connect_aside = functools.partial(_twin, source)
-        self.eviction_checked = bool(self._url and self._url.allow_eviction)
-        self.mapped = not self.cluster
+        self.servers = Servers(
+            cluster=self.cluster,
+            replicas=self._url.replicas if self._url else None,
+            accepted=self._url.accepted if self._url else NONE,
+        )
         self.has_async_client = bool(self._url or self.needs_loop)
-        self._link = PerProcess(lambda: self._new_link(connect))
+        self._link = PerProcess(lambda: ClientLink(connect))
         self.sockets = PerProcess(self._make_sockets)
-        self._aside = PerProcess(lambda: self._new_link(connect_aside))
+        self._aside: PerProcess[ClientLink] | PerLoop[ClientLink]
+        if self.needs_loop and not self.cluster:  # the sentinels stay the user's
+            close = functools.partial(ClientLink.aclose, with_sentinels=False)
+            self._aside = PerLoop(lambda: ClientLink(connect_aside), close)
+        else:
+            self._aside = PerProcess(lambda: ClientLink(connect_aside))
         self._threads = PerProcess(lambda: Turnstile(_MOST_THREADS))
         self._loop_link = PerLoop(self._make_loop_link, lambda link: link.aclose())
 
@@ -80,15 +89,31 @@ class RedisStore(Store):
         return self._link.get().client
 
     @property
-    def script_link(self) -> ClientLink:
-        """Its scripts wait for replicas, if the URL asks for that."""
-        return self._link.get()
+    def script_link(self) -> ReplicatedLink:
+        """Its scripts wait for replicas, if their server needs that."""
+        return ReplicatedLink(self._link.get(), self.servers)
 
     def evaluate_all(
         self, script: KeyScript, items: Sequence[Item], *, aside: bool = False
     ) -> Flow[list[Any]]:
         """Run `script` for many keys; `aside`, on a connection that no caller waits for."""
-        return self._call(lambda link: script.run(link, items, cluster=self.cluster), aside=aside)
+        work = functools.partial(self.evaluate_on, script=script, items=items)
+        if aside:
+            # If that connection is lost and no new one can be had, the callers' may still work.
+            with contextlib.suppress(StoreUnavailable):
+                return (yield from self._call(work, aside=True))
+        return (yield from self._call(work))
+
+    def evaluate_on(self, link: Link, script: KeyScript, items: Sequence[Item]) -> Flow[list[Any]]:
+        servers, replicated = self.servers, ReplicatedLink(link, self.servers)
+        if not servers.is_sharded:
+            try:
+                return (yield from script.run(replicated, items, sharded=False))
+            except redis.ResponseError as error:
+                if not _CROSS_SLOT.search(str(error)):
+                    raise
+                servers.is_sharded = True  # behind one address; the script has not run
+        return (yield from script.run(replicated, items, sharded=True))
 
     def scan(self, pattern: bytes, visit: Callable[[list[bytes]], Flow[None]]) -> Flow[None]:
         """Pass every matching key to `visit`, a page at a time. A key may come twice."""
@@ -97,17 +122,18 @@ class RedisStore(Store):
             while cursor != 0:
                 command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 500)
                 cursor, keys = yield from self._ask(node, *command)
-                cursor = next(iter(cursor.values())) if isinstance(cursor, dict) else cursor
                 if keys:
-                    yield from visit([k.encode() if isinstance(k, str) else k for k in keys])
+                    yield from visit(keys)
+
+    def is_prepared(self, accepted: Risks) -> bool:
+        return self.servers.risks <= accepted
 
     def prepare(self, accepted: Risks = NONE) -> Flow[None]:
-        if not (Risk.EVICTION in accepted or self.eviction_checked):
-            yield from self._call(functools.partial(eviction.refuse, self.label))
-            self.eviction_checked = self.mapped = True
-        elif not self.mapped:  # learn which of a cluster's nodes has which keys
-            yield from self._call(ClientLink.primaries)
-            self.mapped = True
+        if not self.is_prepared(accepted):
+            yield from self._call(lambda link: self.servers.check(link, self.label, accepted))
+
+    def connect_for_renewals(self, shard: str | None) -> Flow[None]:
+        yield from self._call(lambda link: link.send_to(shard, [("PING",)]), aside=True)
 
     def node_of(self, key: bytes) -> str | None:
         """None but on a cluster, whose nodes can fail apart."""
@@ -122,6 +148,9 @@ class RedisStore(Store):
         return reply
 
     def unavailable(self, cause: BaseException | str) -> StoreUnavailable:
+        self.servers.doubt()
+        if not self.cluster and (isinstance(cause, MovedError) or "MOVED " in str(cause)):
+            cause = "it is a node of a cluster: use redis+cluster://, or a RedisCluster client"
         is_replica = isinstance(cause, redis.ReadOnlyError) or _READ_ONLY.search(str(cause))
         if is_replica and self._url and not self.cluster:
             # A failover has made this server a replica, and the address now leads elsewhere.
@@ -138,8 +167,11 @@ class RedisStore(Store):
     def batch_link(self) -> "ClientLink | Pipe":
         return self._loop_link.get() if self._url else self._link.get()
 
-    def _ask(self, node: object, *command: object) -> Flow[Any]:
-        return self._call(lambda link: link.ask(node, *command))
+    def _ask(self, node: str | None, *command: object) -> Flow[Any]:
+        (reply,) = yield from self._call(lambda link: link.send_to(node, [command]))
+        if isinstance(reply, Exception):
+            raise self.unavailable(reply)
+        return reply
 
     def _call(self, work: Callable[[ClientLink], Flow[T]], *, aside: bool = False) -> Flow[T]:
         """Do `work` beside the caller, who waits no longer than the deadline."""
@@ -174,13 +206,12 @@ class RedisStore(Store):
             except redis.ConnectionError as error:
                 if not is_stale(error, began):
                     raise
+                self.servers.doubt()
+            except Promoted:
+                pass
             return (yield from work())
         except FAILURES as error:
             raise self.unavailable(error) from None
-
-    def _new_link(self, connect: Callable[[], Any]) -> ClientLink:
-        replicas = self._url.replicas if self._url else 0
-        return ReplicatedLink(connect, replicas) if replicas else ClientLink(connect)
 
     def _make_sockets(self) -> "Sockets | None":
         if not (self._url and self._url.is_plain and HIREDIS_AVAILABLE):
@@ -192,7 +223,7 @@ class RedisStore(Store):
     def _make_loop_link(self) -> "ClientLink | Pipe":
         assert self._url
         if not (self._url.is_plain and HIREDIS_AVAILABLE):
-            return self._new_link(self._url.async_client)
+            return ClientLink(self._url.async_client)
         from onceward.storage.redis.pipe import Pipe
 
         return Pipe(self._url.settings())
@@ -202,15 +233,17 @@ def is_stale(error: Exception, began: float) -> bool:
     return isinstance(error, redis.ConnectionError) and time.monotonic() <= began + _RESEND_WITHIN
 
 
-def _twin(client: redis.Redis) -> redis.Redis:
-    pool: Any = client.connection_pool
+def _twin(client: Any) -> Any:
+    """Return a client like this one, with a pool of its own."""
+    pool = client.connection_pool
     if manager := sentinels.manager_of(client):
         settings = {k: v for k, v in pool.connection_kwargs.items() if k != "connection_pool"}
-        return manager.master_for(  # type: ignore[no-any-return]
+        return manager.master_for(
             pool.service_name, connection_class=pool.connection_class, **settings
         )
-    return redis.Redis.from_pool(
-        redis.ConnectionPool(connection_class=pool.connection_class, **pool.connection_kwargs)
+    package: Any = redis if isinstance(client, redis.Redis) else redis.asyncio
+    return package.Redis.from_pool(
+        package.ConnectionPool(connection_class=pool.connection_class, **pool.connection_kwargs)
     )
 
 

@@ -12,6 +12,7 @@ import redis.retry
 from redis.backoff import NoBackoff
 
 from onceward.errors import ConfigurationError
+from onceward.storage import risks
 from onceward.storage.redis.sentinels import Sentinels
 from onceward.storage.urls import MALFORMED
 
@@ -28,8 +29,8 @@ class RedisUrl:
     password: str | None
     cluster: bool
     sentinels: Sentinels | None
-    allow_eviction: bool
-    replicas: int
+    accepted: risks.Risks
+    replicas: int | None
 
     @classmethod
     def parse(cls, text: str) -> "RedisUrl":
@@ -55,10 +56,9 @@ class RedisUrl:
             raise ConfigurationError("a Redis URL's path is a database number, as in /0")
         if kind == "cluster" and database.strip("/0"):
             raise ConfigurationError("Redis Cluster has database 0 only: drop the URL's path")
-        allow_eviction = query.pop("allow_eviction", "false").lower()
-        if allow_eviction not in ("true", "false", "1", "0"):
-            raise ConfigurationError("allow_eviction in a Redis URL is true or false")
-        if not re.fullmatch(r"[0-9]{1,2}", replicas := query.pop("replicas", "0")):
+        flags = {name: _flag(query, name) for name in ("allow_loss", "allow_eviction")}
+        replicas = query.pop("replicas", None)
+        if replicas is not None and not re.fullmatch(r"[0-9]{1,2}", replicas):
             raise ConfigurationError("replicas in a Redis URL is how many must confirm a write")
         parsed = cls(
             url=f"{scheme}://{login}{at}{hosts}{database}?{urlencode(query)}",
@@ -66,8 +66,8 @@ class RedisUrl:
             password=unquote(parts.password or "") or query.get("password"),
             cluster=kind == "cluster",
             sentinels=sentinels,
-            allow_eviction=allow_eviction in ("true", "1"),
-            replicas=int(replicas),
+            accepted=risks.accepted(**flags),
+            replicas=None if replicas is None else int(replicas),
         )
         try:
             parsed.settings()
@@ -81,7 +81,7 @@ class RedisUrl:
     @property
     def is_plain(self) -> bool:
         """One server at a fixed address, to which we can talk without redis-py's client."""
-        return not (self.cluster or self.sentinels or self.replicas)
+        return not (self.cluster or self.sentinels)
 
     def client(self) -> Any:
         if self.sentinels:
@@ -105,6 +105,13 @@ class RedisUrl:
         """An unconnected connection, which holds the URL as redis-py reads it."""
         pool: Any = redis.asyncio.ConnectionPool.from_url(self.url, **_BLOCKING)
         return pool.make_connection()
+
+
+def _flag(query: dict[str, str], name: str) -> bool:
+    """Take a true-or-false option out of `query`."""
+    if (value := query.pop(name, "false").lower()) not in ("true", "false", "1", "0"):
+        raise ConfigurationError(f"{name} in a Redis URL is true or false")
+    return value in ("true", "1")
 
 
 def _address(text: str, usual_port: int) -> tuple[str, int]:

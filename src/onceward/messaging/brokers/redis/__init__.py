@@ -18,6 +18,7 @@ from onceward.messaging.message import (
     headers_as_json,
     raw,
 )
+from onceward.storage import risks
 from onceward.storage.base import Store
 from onceward.storage.redis.links import ClientLink
 from onceward.storage.redis.replicas import ReplicatedLink
@@ -39,25 +40,29 @@ class Streams(Broker):
             )
         super().__init__(store.label)
         self._store = store
+        self.accepted = risks.NONE
+        """The risks of losing a message that its publishers accept."""
 
     def source(self, terms: Terms) -> Source:
-        return _Source(self._connect(), terms)
+        # Refusing to read would only leave messages for longer where they can be lost.
+        return _Source(self._connect(risks.FORGETTING), terms)
 
     def publisher(self) -> Publisher:
-        return _Publisher(self, self._connect())
+        return _Publisher(self, self._connect(self.accepted))
 
     def describe(self, cause: BaseException | str) -> str:
         return self._store.describe(cause)
 
-    def _connect(self) -> "_Link":
-        run(self._store.prepare())
+    def _connect(self, accepted: risks.Risks) -> "_Link":
+        run(self._store.prepare(accepted))
         self._store.client.ping()
-        return _Link(self._store)
+        return _Link(self._store, accepted)
 
 
 class _Link:
-    def __init__(self, store: RedisStore) -> None:
+    def __init__(self, store: RedisStore, accepted: risks.Risks) -> None:
         self._store, self._raw = store, ClientLink(lambda: store.client)
+        self._accepted = accepted
         self._has_replicas = False
 
     def ask(self, *command: Any) -> Any:
@@ -72,19 +77,28 @@ class _Link:
     def evaluate_durably(self, script: Script, keys: Sequence[bytes], *arguments: Any) -> Any:
         """A failover must not undo this. It raises `Postponed` if it surely did nothing."""
         link = self._store.script_link
-        if isinstance(link, ReplicatedLink) and not self._has_replicas:
+        if not self._has_replicas:
             # Or each try would do its work again, for as long as the replicas are away.
             try:
                 self._evaluate(link, _PUBLISH, keys[:1], ())
             except StoreUnavailable as error:
                 raise Postponed(str(error)) from None
         self._has_replicas = False
+        self.check()
         reply = self._evaluate(link, script, keys, arguments)
         self._has_replicas = True
         return reply
 
+    def check(self) -> None:
+        """Raise `UnsafeStore` if the last script met a server that may forget it."""
+        run(self._store.prepare(self._accepted))
+
     def _evaluate(
-        self, link: ClientLink, script: Script, keys: Sequence[bytes], arguments: Sequence[Any]
+        self,
+        link: ClientLink | ReplicatedLink,
+        script: Script,
+        keys: Sequence[bytes],
+        arguments: Sequence[Any],
     ) -> Any:
         try:
             return run(script.call(link, [(len(keys), *keys, *arguments)]))[0]
@@ -113,6 +127,7 @@ class _Publisher(Publisher):
             self._link.evaluate_durably(_PUBLISH, [topic.encode()], *arguments)
         except Postponed as error:
             return [Postponed(str(self._broker.unavailable(error)))] * len(messages)
+        self._link.check()
         return [None] * len(messages)
 
 

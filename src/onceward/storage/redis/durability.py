@@ -1,0 +1,161 @@
+"""Reading from a Redis server how it could lose a write, and whether a write must wait."""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import redis
+
+from onceward.errors import UnsafeStore
+from onceward.flow import Flow
+from onceward.storage.redis.links import RawCommand
+from onceward.storage.risks import NONE, Risk, Risks
+
+Send = Callable[[Sequence[RawCommand]], Flow[list[Any]]]
+Info = dict[str, str]
+
+_FORBIDDEN = re.compile("NOPERM|permission|unknown command|unsupported|not allowed|disabled")
+# While these fields of INFO stay the same, so does all that is concluded from it.
+_DECISIVE = re.compile(
+    r"run_id|role|master_replid|sync_full|sync_partial_ok|aof_enabled|maxmemory(_policy)?$"
+)
+_READ = "return redis.call('HMGET', KEYS[1], 'wait', ARGV[1])"
+# A full Redis allows the HDEL, and then lets the script go on.
+_WRITE = """redis.call('HDEL', KEYS[1], 'wait')
+redis.call('HSET', KEYS[1], 'wait', ARGV[1], ARGV[2], ARGV[3])"""
+
+
+@dataclass(frozen=True)
+class Server:
+    """What is known of one server."""
+
+    risks: Risks = NONE
+    has_replica: bool = False
+    """Whether it has had one since it became a primary, connected now or not."""
+    is_replica: bool = False
+    policy: str = ""
+    decisive: object = None
+
+    def refuse(self, label: str, accepted: Risks) -> None:
+        """Raise `UnsafeStore`, with the fix, for the risks that are not accepted."""
+        faults = {
+            Risk.RESTART: "has neither an append-only file nor a replica, so a restart would "
+            "make it forget: set `appendonly yes` (redis-server --appendonly yes)",
+            Risk.EVICTION: f"has the eviction policy {self.policy}, so it forgets when its "
+            "memory is full: set `maxmemory-policy noeviction`",
+            Risk.HIDDEN_POLICY: "does not show its eviction policy: make sure that it is "
+            "noeviction, then pass allow_eviction=True or add ?allow_eviction=true to the URL",
+        }
+        found = [fault for risk, fault in faults.items() if risk in self.risks - accepted]
+        if found and self is _HIDDEN:
+            found = [
+                "refuses INFO, which shows whether it evicts and has an append-only file or a "
+                "replica: give this Redis user the permission +info"
+            ]
+        if found:
+            raise UnsafeStore(
+                f"{label} {'. It also '.join(found)}. To accept that effects may happen twice and "
+                "messages be lost, pass allow_loss=True or add ?allow_loss=true to the URL"
+            )
+
+
+_HIDDEN = Server(frozenset({Risk.HIDDEN_POLICY, Risk.RESTART}))
+
+
+def inspect(send: Send, history: bytes, known: Server | None) -> Flow[Server]:
+    """Return what the server is now. That takes one round trip if it is still as `known`.
+
+    `history` is the key of the hash in which its replicas are remembered.
+    """
+    # Managed services block CONFIG GET, but not INFO.
+    if not (info := (yield from _info(send))):
+        return _HIDDEN
+    if info.get("loading") == "1":  # meanwhile it shows its append-only file as off
+        raise redis.BusyLoadingError("Redis is loading the dataset in memory")
+    if info.get("role") == "slave":  # it refuses writes itself
+        return Server(is_replica=True)
+    if known and known.decisive == _decisive(info):
+        return known
+    info = (yield from _info(send, "all")) or info
+    has_replica, is_promoted = yield from _recall(send, history, info)
+    risks, policy = set(), info.get("maxmemory_policy", "")
+    if not policy:
+        risks.add(Risk.HIDDEN_POLICY)
+    elif policy != "noeviction" and info.get("maxmemory") != "0":
+        risks.add(Risk.EVICTION)
+    if not (info.get("aof_enabled") == "1" or has_replica or is_promoted):
+        # A replica that is still copying is then the only way to make a write last.
+        has_replica = _replicas(info)[1] > 0
+        risks |= set() if has_replica else {Risk.RESTART}
+    return Server(frozenset(risks), has_replica, policy=policy, decisive=_decisive(info))
+
+
+def _recall(send: Send, history: bytes, info: Info) -> Flow[tuple[bool, bool]]:
+    """Return whether it has had a replica since it became a primary, and whether it was promoted.
+
+    INFO counts the replicas that came since the server's start, in whichever role. So a hash on
+    the server has that count as last seen, for each run, and in `wait` the last conclusion,
+    which outlasts a restart.
+    """
+    run, term = info.get("run_id", "-"), info.get("master_replid", "-")
+    wait, noted = (yield from _ask(send, "EVAL", _READ, 1, history, run)) or (None, None)
+    online, copying = _replicas(info)
+    # PSYNC, since `redis-cli --rdb` takes its backup with SYNC and is no replica.
+    calls = dict(re.findall(r"(\w+)=(\d+)", info.get("cmdstat_psync", "")))
+    joined = int(calls.get("calls", 0)) - int(calls.get("failed_calls", 0)) - copying
+    follows_a_term = int(info.get("second_repl_offset", -1)) > 0
+    # From 7.0, which has this count, a primary that restarts from a snapshot follows a term too.
+    is_promoted = int(info.get("total_net_repl_input_bytes", follows_a_term)) > 0
+    if noted:
+        noted_term, noted_joined, was_promoted = noted.decode().split()
+        is_new_term = follows_a_term and term != noted_term
+        is_promoted |= is_new_term or was_promoted == "1"
+        has_joined = joined > 0 and joined != int(noted_joined)  # CONFIG RESETSTAT lowers it
+    else:
+        is_new_term, has_joined = is_promoted, joined > 0
+    has_replica = bool(online) or has_joined or (wait == b"1" and not is_new_term)
+    now = b"%d" % has_replica, f"{term} {joined} {is_promoted:d}".encode()
+    if (has_replica or is_promoted or wait) and now != (wait, noted):
+        with contextlib.suppress(redis.ResponseError):  # one that refuses writes can still replay
+            yield from _ask(send, "EVAL", _WRITE, 1, history, now[0], run, now[1])
+    return has_replica, is_promoted
+
+
+def _replicas(info: Info) -> tuple[int, int]:
+    """Return how many replicas are online, and how many are still copying the data."""
+    behind = [
+        line
+        for name, line in info.items()
+        if re.fullmatch(r"slave\d+", name) and "state=online" not in line
+    ]
+    online = int(info.get("connected_slaves", 0)) - len(behind)
+    return online, sum("port=0," not in line for line in behind)  # a backup has no port
+
+
+def _decisive(info: Info) -> object:
+    return _replicas(info), {name: value for name, value in info.items() if _DECISIVE.match(name)}
+
+
+def _info(send: Send, *section: str) -> Flow[Info]:
+    reply = yield from _ask(send, "INFO", *section)
+    if isinstance(reply, dict):  # redis-py has parsed it
+        return {name: _as_sent(value) for name, value in reply.items()}
+    return dict(re.findall(r"(?m)^(\w+):([^\r\n]*)", (reply or b"").decode(errors="replace")))
+
+
+def _as_sent(value: object) -> str:
+    if isinstance(value, dict):
+        return ",".join(f"{name}={part}" for name, part in value.items())
+    return str(value)
+
+
+def _ask(send: Send, *command: object) -> Flow[Any]:
+    """Return the reply, or None if this user may not run the command."""
+    (reply,) = yield from send([command])
+    if not isinstance(reply, Exception):
+        return reply
+    if _FORBIDDEN.search(str(reply)):
+        return None
+    raise reply

@@ -68,6 +68,11 @@ def buyers_with(engine, sale, status):
         return set(db.scalars(sa.select(orders.c.buyer).filter_by(sale=sale, status=status)))
 
 
+def open_stock(store, sale):
+    # So that this made-up sale runs on any Redis. For a real one, leave allow_loss out.
+    return Stock(store, sale, allow_loss=True)
+
+
 def maybe_die():
     if random.random() < 0.05:
         os.kill(os.getpid(), signal.SIGKILL)
@@ -75,7 +80,7 @@ def maybe_die():
 
 def work(store, database, sale, buyers, place):
     """Half of the buyers whose request dies send it again; the others walk away."""
-    stock, engine = Stock(store, sale), sa.create_engine(database)
+    stock, engine = open_stock(store, sale), sa.create_engine(database)
     while place.value < len(buyers):
         buyer, is_persistent = buyers[place.value], place.value % 2
         place.value += not is_persistent
@@ -103,7 +108,7 @@ def serve(store, database, sale, buyers):
 def main(store, database):
     sale, engine = uuid.uuid4().hex, sa.create_engine(database)
     orders.create(engine, checkfirst=True)
-    stock, kills = Stock(store, sale), 0
+    stock, kills = open_stock(store, sale), 0
     stock.add(ITEMS, key="delivery")
     for wave in range(20):  # what lapses goes to later buyers
         kills += serve(store, database, sale, [f"{wave}-{n}" for n in range(BUYERS)])

@@ -43,6 +43,7 @@ def everything_in(error):
         ("redis://:hunter2@localhost/orders", "database number"),
         ("redis://localhost?pasword=hunter2", "check pasword"),
         ("redis://localhost?allow_eviction=perhaps", "true or false"),
+        ("redis://localhost?allow_loss=perhaps", "allow_loss .* true or false"),
         ("redis+cluster://localhost/2", "database 0"),
         ("postgresql://u:p@hunter2@localhost/db", "percent-encoded"),
         ("postgresql://u:hunter2@localhost:port/db", "malformed"),

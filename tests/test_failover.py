@@ -1,4 +1,4 @@
-"""Sentinel, and what a Redis failover loses with and without `replicas=`."""
+"""Sentinel, and what a Redis failover loses with and without the wait for replicas."""
 
 import contextlib
 import itertools
@@ -27,12 +27,13 @@ KINDS = {"sentinel": SentinelPair, "cluster": ReplicatedCluster}
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("replicas", [0, 1], ids=["asynchronous", "confirmed"])
-@pytest.mark.thorough("cluster", "confirmed")
+@pytest.mark.parametrize("replicas", [0, None, 1], ids=["asynchronous", "default", "confirmed"])
+@pytest.mark.thorough("cluster", "asynchronous", "confirmed")
 def test_a_failover_after_a_cut_doubles_effects_unless_replicas_confirm(stack, kind, replicas):
     servers = started(stack, KINDS[kind]())
-    losses = fail_over(servers, f"{servers.url}?replicas={replicas}", cut_for=0.3)
-    assert (losses.doubled == 0) == bool(replicas), losses
+    query = "" if replicas is None else f"?replicas={replicas}"
+    losses = fail_over(servers, servers.url + query, cut_for=0.3)
+    assert (losses.doubled == 0) == (replicas != 0), losses
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -310,8 +310,8 @@ async def test_a_restart_with_an_append_only_file(own_redis):
 
 
 def test_a_redis_that_forgot_the_claim_still_gets_the_result(own_redis, guarded):
-    server, done = own_redis(), []
-    charge = charging(guarded, server.url, done, lambda: restart(server))
+    server, done = own_redis("--appendonly", "no"), []
+    charge = charging(guarded, server.url, done, lambda: restart(server), allow_loss=True)
     assert charge("A") == charge("A")
     assert done == ["A"]
 

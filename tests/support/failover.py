@@ -80,7 +80,7 @@ def fail_over(servers, url, cut_for=0.0, before=200):
             servers.primary.stop()
             killed_at = time.monotonic()
             until(servers.has_failed_over)
-            # With `replicas=1`, the new primary takes no call until it has a replica of its own.
+            # With `?replicas=1`, the new primary takes no call until it has a replica of its own.
             servers.primary.start()
             until(lambda: time.monotonic() > max(failed_at, default=0) + 1.5, patience=60)
             so_far = len(acknowledged)

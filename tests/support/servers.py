@@ -179,6 +179,22 @@ class RedisCluster(contextlib.ExitStack):
         yield self.url
 
 
+class ShardedRedis(Redis):
+    """One plain address that refuses a script over several slots, as sharded services do."""
+
+    def __init__(self, *options):
+        super().__init__("--cluster-enabled", "yes", "--cluster-port", free_port(), *options)
+
+    def __enter__(self):
+        with contextlib.ExitStack() as starting:
+            super().__enter__()
+            starting.push(self)
+            self.client.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
+            until(lambda: RedisCluster._is_up(self))
+            starting.pop_all()
+        return self
+
+
 class OpenSearch(Server):
     """From where scripts/install-opensearch puts it. It runs as a copy that its user can read."""
 

@@ -62,6 +62,9 @@ def show(store_url: str | None) -> bool:
     console = Console(highlight=False, markup=False)
     with tempfile.TemporaryDirectory(prefix="onceward-demo-") as folder:
         scratch = f"sqlite:///{os.path.join(folder, 'checkout.db')}"
+        if store_url and open_store(store_url).kind == "redis":
+            # Any Redis will do, since the orders are made up.
+            store_url = f"{store_url.strip()}{'&' if '?' in store_url else '?'}allow_loss=true"
         store = open_store(store_url or scratch)
         ledger = store if isinstance(store, SqlStore) else open_store(scratch)
         assert isinstance(ledger, SqlStore)

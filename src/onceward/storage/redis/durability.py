@@ -105,9 +105,11 @@ def _recall(send: Send, history: bytes, info: Info) -> Flow[tuple[bool, bool]]:
     # PSYNC, since `redis-cli --rdb` takes its backup with SYNC and is no replica.
     calls = dict(re.findall(r"(\w+)=(\d+)", info.get("cmdstat_psync", "")))
     joined = int(calls.get("calls", 0)) - int(calls.get("failed_calls", 0)) - copying
+    # A term is the life of one replication id. A promoted replica shows where its last one ended.
     follows_a_term = int(info.get("second_repl_offset", -1)) > 0
-    # From 7.0, which has this count, a primary that restarts from a snapshot follows a term too.
+    # From 7.0, which counts these bytes, so does a primary that has restarted from a snapshot.
     is_promoted = int(info.get("total_net_repl_input_bytes", follows_a_term)) > 0
+    is_promoted |= follows_a_term and ("cmdstat_replicaof" in info or "cmdstat_slaveof" in info)
     if noted:
         noted_term, noted_joined, was_promoted = noted.decode().split()
         is_new_term = follows_a_term and term != noted_term

@@ -33,6 +33,13 @@ class Relay:
         while self._sockets:
             _shut(self._sockets.pop())
 
+    def cut_newest(self):
+        for _ in range(2):
+            _shut(self._sockets.pop())
+
+    def refuse_new_connections(self):
+        self.mode = "down"
+
     def go_down(self):
         self.mode = "down"
         self.cut()

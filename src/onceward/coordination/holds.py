@@ -53,7 +53,8 @@ class BaseHeld:
 
     def __init__(self, renewals: Renewals, name: Name, lease: float, max_hold: float) -> None:
         self._backend = renewals.backend
-        self._keeper = renewals.keepers.get()[self._backend.shard_of_lock(name)]
+        self._shard = self._backend.shard_of_lock(name)
+        self._keeper = renewals.keepers.get()[self._shard]
         self._name, self._lease, self._owner = name, min(lease, max_hold), new_token()
         self._process = os.getpid()
         self._is_released = False
@@ -78,6 +79,12 @@ class BaseHeld:
         if not self.token or self.lost:  # a reply may take longer than the lease
             return False
         self._keeper.hold(self._owner, min(self._lease, self._until - _clock()), self)
+        try:
+            yield from self._keeper.connect(self._shard)
+        except BaseException:  # cancelled
+            self._keeper.drop(self._owner)
+            self._withdraw()
+            raise
         return True
 
     def _ask(self) -> Flow[int]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Sequence
 
 import msgspec
@@ -76,6 +77,8 @@ class LeasedClaim(Claim):
             record = yield from records.apply(command)
             if not record and not store.is_prepared(accepted):  # the claim met a changed server
                 yield from store.prepare(accepted)
+            if time.monotonic() >= self._keeper.connected_until:  # spares most calls a generator
+                yield from self._keeper.connect(shard)
         except BaseException:
             self._keeper.drop(self.token)
             undoing = self._undoing(Event.WITHDRAW)

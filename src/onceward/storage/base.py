@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from onceward.errors import ConfigurationError, StoreUnavailable
-from onceward.flow import Flow
+from onceward.flow import Flow, arun, run
+from onceward.storage import jobs
 from onceward.storage.risks import NONE, Risks
 
 T = TypeVar("T")
@@ -49,6 +50,10 @@ class Store:
                 f"an async client cannot serve blocking code: {remedy}, "
                 "or give the store as a URL or a sync client"
             )
+
+    def in_background(self, flow: Flow[T]) -> jobs.Job[T]:
+        """Start a flow that uses this store, beside the caller."""
+        return jobs.in_task(arun(flow)) if self.needs_loop else jobs.in_thread(lambda: run(flow))
 
     def unavailable(self, cause: BaseException | str) -> StoreUnavailable:
         """Describe a failure. Raise the result `from None`: drivers' errors quote values."""

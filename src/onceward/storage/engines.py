@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
-from sqlalchemy.pool import NullPool, Pool, QueuePool, StaticPool
+from sqlalchemy.pool import AsyncAdaptedQueuePool, NullPool, Pool, QueuePool, StaticPool
 
 from onceward.errors import ConfigurationError
 from onceward.storage.urls import MALFORMED, missing_driver
@@ -142,6 +142,17 @@ def places(pool: Pool, *, overflow: bool) -> int:
         extra = pool._max_overflow if pool._max_overflow >= 0 else _PLACES_WITHOUT_A_POOL
         return pool.size() + (extra if overflow else 0)
     return _PLACES_WITHOUT_A_POOL if isinstance(pool, QueuePool | NullPool) else 1
+
+
+def one_kept_connection(engine: Engine) -> Pool:
+    """Return a pool that connects as the engine's does, and keeps its one connection open.
+
+    It is kept under NullPool and pool_recycle too, as it might not be possible to replace it.
+    """
+    like, kind = engine.pool, AsyncAdaptedQueuePool if engine.dialect.is_async else QueuePool
+    return kind(
+        like._creator, pool_size=1, max_overflow=0, dialect=like._dialect, _dispatch=like.dispatch
+    )
 
 
 def is_inside(bind: Engine | Connection, pool: Pool) -> bool:

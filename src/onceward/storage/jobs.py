@@ -67,12 +67,32 @@ def _settle(job: Future[T], work: Callable[[], T]) -> None:
         job.set_exception(error)
 
 
+class _OwnLoop:
+    """An event loop in a daemon thread, for async connections that outlive their callers' loops."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        with self._lock:
+            if not (loop := self._loop):
+                loop = self._loop = asyncio.new_event_loop()
+                threading.Thread(target=loop.run_forever, name="onceward-loop", daemon=True).start()
+        return asyncio.run_coroutine_threadsafe(work, loop)
+
+
 _threads = PerProcess(_Threads)
+_own_loop = PerProcess(_OwnLoop)
 _tasks: set[asyncio.Task[Any]] = set()
 
 
 def in_thread(work: Callable[[], T]) -> Future[T]:
     return _threads.get().start(work)
+
+
+def on_own_loop(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return _own_loop.get().start(work)
 
 
 async def off_loop(work: Callable[..., T], *args: Any) -> T:

@@ -17,8 +17,8 @@ import msgspec
 
 from onceward.flow import Flow, arun, pause, run
 from onceward.retry.schedule import Schedule
+from onceward.storage import jobs
 from onceward.storage.base import TIMEOUT, Store
-from onceward.storage.jobs import IDLE_THREAD_LIFE
 from onceward.storage.scoped import PerLoop, PerProcess
 
 logger = logging.getLogger("onceward")
@@ -32,6 +32,9 @@ _AFTER_FAILURES = Schedule(delay=0.1, max_delay=0.5)
 _WITHDRAWALS_AT_EXIT = 1.5
 # Only claims from the start of an outage can have reached the store, and those come first.
 _MOST_WITHDRAWALS = 10_000
+# Servers close idle connections, so the one for renewals is tried again after this long.
+_CONNECTION_TRUSTED_FOR = 30.0
+_CONNECT_WAIT = 1.0
 
 _keepers: PerProcess["weakref.WeakSet[Keeper[Any]]"] = PerProcess(weakref.WeakSet)
 
@@ -54,6 +57,10 @@ class Errands(ABC, Generic[C]):
     def size(self, command: C) -> int:
         return 0
 
+    def connect(self, shard: str | None) -> Flow[None]:
+        """Open the connection that `send` uses."""
+        return self.store.connect_for_renewals(shard)
+
 
 class _Lease(msgspec.Struct, gc=False):
     held: Any
@@ -72,6 +79,24 @@ class Keeper(Generic[C]):
         self._changed = threading.Condition(self._lock)
         self._wake_at = math.inf
         self._running = self._stopped = False
+        self._connecting: jobs.Job[None] | None = None
+        self.connected_until = 0.0
+        """After this time, `connect` has work to do."""
+
+    def connect(self, shard: str | None = None) -> Flow[None]:
+        """Open the connection for renewals before a holder starts its work.
+
+        By the first renewal, the server or this process may be unable to open another. A failure
+        is not raised, since renewals try again, and can use the callers' connections too.
+        """
+        if time.monotonic() < self.connected_until:
+            return
+        with self._lock:
+            if not self._connecting or self._connecting.done():
+                self._connecting = self._errands.store.in_background(self._errands.connect(shard))
+            connecting = self._connecting
+        yield jobs.finished(connecting, _CONNECT_WAIT)
+        self.connected_until = time.monotonic() + _CONNECTION_TRUSTED_FOR
 
     def hold(self, token: str, span: float, held: Any) -> None:
         """Renew a lease that lasts `span`, until `drop`."""
@@ -140,7 +165,7 @@ class Keeper(Generic[C]):
         """Wait for the next piece of work. False ends the thread."""
         with self._lock:
             while not self._stopped and (left := self._wake_at - time.monotonic()) > 0:
-                woken = self._changed.wait(min(left, IDLE_THREAD_LIFE))
+                woken = self._changed.wait(min(left, jobs.IDLE_THREAD_LIFE))
                 if not woken and self._wake_at == math.inf:
                     self._running = False
                     return False

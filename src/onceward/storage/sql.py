@@ -13,9 +13,9 @@ from sqlalchemy import URL, Connection, Engine, event, make_url
 from sqlalchemy.pool import Pool
 from sqlalchemy.util import greenlet_spawn
 
-from onceward.errors import ConfigurationError, SchemaMissing, TransactionMisuse
+from onceward.errors import ConfigurationError, SchemaMissing, StoreUnavailable, TransactionMisuse
 from onceward.flow import Flow, Step
-from onceward.storage import dialects, engines, jobs, schema, write_locks
+from onceward.storage import descriptors, dialects, engines, jobs, schema, write_locks
 from onceward.storage.base import TIMEOUT, Store
 from onceward.storage.lines import Lane, Line
 from onceward.storage.risks import NONE, Risks
@@ -23,6 +23,7 @@ from onceward.storage.scoped import PerLoop, PerProcess
 from onceward.storage.turns import Turnstile
 
 T = TypeVar("T")
+Start = Callable[[Callable[[], Any]], jobs.Job[Any]]
 
 _MIGRATION_TIMEOUT = 600.0
 
@@ -92,7 +93,7 @@ class SqlStore(Store):
         """`revision` is the one that has the tables which the work needs."""
         if self.in_memory and use is not Use.TRANSACTIONS:
             return Line(self._private_memory(), revision)
-        if self.is_async:
+        if self.needs_loop or (self.is_async and use is not Use.RENEWALS):
             return Line((yield Step(self._blocking_lane, self._loop_lane, (use,))), revision)
         return Line(self._blocking_lane(use), revision)
 
@@ -106,6 +107,22 @@ class SqlStore(Store):
         revision: str = schema.KEYS,
     ) -> Flow[T]:
         """Do `work` and commit it. It must be safe to repeat."""
+        if use is Use.RENEWALS:
+            with contextlib.suppress(StoreUnavailable):
+                return (yield from self._call(work, use, timeout, first, revision))
+            # If that connection is lost and no new one can be had, the callers' may still work.
+            use, first = Use.COMMANDS, True
+        return (yield from self._call(work, use, timeout, first, revision))
+
+    def connect_for_renewals(self, shard: str | None) -> Flow[None]:
+        def ping(connection: Connection) -> None:
+            connection.exec_driver_sql("SELECT 1").close()
+
+        return self._call(ping, Use.RENEWALS, TIMEOUT, False, schema.NOTHING)
+
+    def _call(
+        self, work: Callable[[Connection], T], use: Use, timeout: float, first: bool, revision: str
+    ) -> Flow[T]:
         line = yield from self.line(use, revision)
 
         def whole(connection: Connection) -> T:
@@ -133,7 +150,9 @@ class SqlStore(Store):
     def _blocking_lane(self, use: Use) -> Lane:
         lanes = self._blocking.get()
         if use not in lanes:
-            if self.is_async:
+            if self.is_async and use is Use.RENEWALS:
+                lane = self._lane(use, engines.build(self.url), _on_lasting_loop)
+            elif self.is_async:
                 lane = self._lane_on_passing_loops(use)
             else:
                 lane = self._lane(
@@ -148,10 +167,12 @@ class SqlStore(Store):
             lanes[use] = self._lane(use, self.engine, lambda w: jobs.in_task(greenlet_spawn(w)))
         return lanes[use]
 
-    def _lane(
-        self, use: Use, engine: Engine, start: Callable[[Callable[[], Any]], jobs.Job[Any]]
-    ) -> Lane:
-        pool = engine.pool if self.in_memory else engine.pool.recreate()
+    def _lane(self, use: Use, engine: Engine, start: Start) -> Lane:
+        if use is Use.RENEWALS:
+            pool = engines.one_kept_connection(engine)
+            start = _with_spare_descriptors(start) if self.file else start
+        else:
+            pool = engine.pool if self.in_memory else engine.pool.recreate()
         alone = self.family == "sqlite" or use is Use.RENEWALS
         places = 1 if alone else engines.places(pool, overflow=use is Use.TRANSACTIONS)
         if self.file and not self.is_async:
@@ -181,6 +202,15 @@ class SqlStore(Store):
             with contextlib.suppress(RuntimeError):  # no loop, so none of its lanes
                 lanes = self._on_loop.get()
         _dispose_lanes(lanes)
+
+
+def _on_lasting_loop(work: Callable[[], T]) -> jobs.Job[T]:
+    return jobs.on_own_loop(greenlet_spawn(work))
+
+
+def _with_spare_descriptors(start: Start) -> Start:
+    """Outside WAL mode, SQLite opens a journal file for each write."""
+    return lambda work: start(descriptors.spares_freed()(work))
 
 
 def _migrate(connection: Connection) -> None:

@@ -125,6 +125,13 @@ class RedisStore(Store):
                 if keys:
                     yield from visit(keys)
 
+    def count_keys(self) -> Flow[int]:
+        """Return how many keys the database has, ours or not."""
+        count = 0
+        for node in (yield from self._call(ClientLink.primaries)):
+            count += yield from self._ask(node, "DBSIZE")
+        return count
+
     def is_prepared(self, accepted: Risks) -> bool:
         return self.servers.risks <= accepted
 

@@ -32,6 +32,15 @@ class Leases(Errands[Command]):
         self.store = store
         self.records = records_of(store)
         self.keepers = keepers_of(self)
+        self._scan_at = 0.0
+
+    def connect(self, shard: str | None) -> Flow[None]:
+        yield from super().connect(shard)
+        if self.store.kind == "redis" and time.monotonic() >= self._scan_at:
+            from onceward.keys import expiry  # which loads redis-py
+
+            self._scan_at = time.monotonic() + expiry.RETRY_AFTER
+            yield from expiry.keep_unsettled(self.store)  # type: ignore[arg-type]
 
     def send(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         return self.records.apply_aside(commands)

@@ -25,7 +25,8 @@ RETRY: Final = _Retry.RETRY
 OnUnknown: TypeAlias = Literal["hold", "retry"] | Callable[[Attempt], Any]
 Retryable: TypeAlias = type[BaseException] | int
 
-UNKNOWN_KEPT = 30 * DAY
+# Until it is settled: forgetting an unknown key would let its effect happen again.
+UNKNOWN_KEPT = math.inf
 _LONGEST_NAME = 500
 
 
@@ -56,7 +57,7 @@ class Policy:
         name, ttl = options.get("name"), options.get("ttl", DAY)
         self.name = _name(default_name if name is None else name)
         self.ttl = math.inf if ttl is None else seconds("ttl", ttl, forever=True)
-        self.unknown_kept = max(self.ttl, UNKNOWN_KEPT)
+        self.unknown_kept = UNKNOWN_KEPT
         self.lease = seconds("lease", options.get("lease", 30))
         self.wait = seconds("wait", options.get("wait", 5), zero=True, forever=True)
         self.accepted_risks = risks.accepted(

@@ -592,6 +592,20 @@ def is_locked(engine):
     return False
 
 
+def test_a_writer_that_is_not_alone_locks_at_once(engine):
+    def change(row):
+        locks.append(is_locked(engine))
+        if len(locks) == 1:
+            update_versioned(ours, ACCOUNTS, ACCOUNT, change)
+        return debit(row)
+
+    put(engine, ACCOUNTS, **ACCOUNT, balance=2)
+    ours, locks = engine_for(engine.url), []
+    assert update_versioned(ours, ACCOUNTS, ACCOUNT, change) == 2
+    assert locks == [False, True, False]
+    ours.dispose()
+
+
 def test_a_crowd_throws_no_work_away_and_leaves_the_pool_free(setup, engine, monkeypatch):
     def change(row):
         connections.append(crowded.pool.checkedout())

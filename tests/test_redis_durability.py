@@ -81,7 +81,8 @@ def follower(own_redis):
 
 
 def until_confirming(primary):
-    until(lambda: primary.client.publish("hello", "") + primary.client.wait(1, 100))
+    for _ in range(2):  # the first may have been written before there was a replica to send it to
+        until(lambda: primary.client.publish("hello", "") + primary.client.wait(1, 100))
 
 
 def refused(call, error=StoreUnavailable, match="0 of 1 replicas"):
@@ -260,6 +261,37 @@ def test_a_replica_that_joins_later_is_waited_for(own_redis, follower, caller):
     with replica.paused():
         comes_to_be_refused(call)
     assert until(lambda: is_served(call)) == 7
+
+
+async def test_an_absent_replica_costs_no_lease_and_leaves_no_key_behind(own_redis, follower):
+    follower(primary := own_redis(*QUICK_SYNC))
+    url, running, may_end = primary.url, [], {"early": asyncio.Event(), "late": asyncio.Event()}
+
+    @idempotent(url, key="order", name="n", lease=1.5)
+    async def slow(order, ends="late"):
+        running.append(order)
+        await may_end[ends].wait()
+
+    def keys(state):
+        return records(f"{url}?replicas=0", state=state)
+
+    live, early = asyncio.gather(*map(slow, range(150))), asyncio.create_task(slow(-1, "early"))
+    await auntil(lambda: len(running) == 151)
+    cut_off_replicas(primary)
+    may_end["early"].set()
+    refused_claim = slow("written, and withdrawn")
+    # The early one's result is then resent until it is confirmed, which must hold up nothing.
+    _, error = await asyncio.gather(early, refused_claim, return_exceptions=True)
+    assert isinstance(error, StoreUnavailable)
+    await auntil(lambda: len(keys(None)) == 151)
+    cut_at, written = primary.client.time()[0] + 1, len(primary.client.keys("onceward:key:*"))
+    with pytest.raises(StoreUnavailable):
+        await slow("never written")
+    assert len(primary.client.keys("onceward:key:*")) == written
+    await auntil(lambda: sum(each.updated_at > cut_at for each in keys("running")) == 150)
+    may_end["late"].set()
+    primary.client.execute_command("ACL", "SETUSER", "default", "+@all")
+    await live
 
 
 def test_stock_locks_and_messages_wait_too(own_redis, follower):

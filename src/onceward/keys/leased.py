@@ -43,7 +43,11 @@ class Leases(Errands[Command]):
             yield from expiry.keep_unsettled(self.store)  # type: ignore[arg-type]
 
     def send(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
-        return self.records.apply_aside(commands)
+        sending = self.records.apply_aside(commands)
+        # Nobody acts on the answer to these, and a replica that is away must not hold them up.
+        if all(command.event in (Event.RENEW, Event.WITHDRAW) for command in commands):
+            return self.store.unconfirmed(sending)
+        return sending
 
     def renewal(self, held: Command) -> Command:
         return msgspec.structs.replace(held, event=Event.RENEW)
@@ -75,10 +79,12 @@ class LeasedClaim(Claim):
 
     def _take(self, command: Command) -> Flow[Record | None]:
         records, accepted = self._records, self.policy.accepted_risks
-        store = records.store
-        if not store.is_prepared(accepted):
+        store, shard = records.store, None
+        if store.cluster or not store.is_prepared(accepted):
             yield from store.prepare(accepted)
-        shard = records.shard_of(self.identity.id) if store.cluster else None
+            shard = records.shard_of(self.identity.id)
+            # Or each refused claim would be written, and be unknown if this process then ended.
+            yield from store.require_replicas(shard)
         self._keeper = self._keepers.get()[shard]
         # Held first: a blocked event loop may not read the claim's reply within the lease.
         self._keeper.hold(self.token, command.lease, command)

@@ -70,7 +70,7 @@ class Store:
         yield from ()
 
     def is_prepared(self, accepted: Risks) -> bool:
-        """Whether `prepare` is known to have nothing to do. This asks no store."""
+        """Whether `prepare` and `require_replicas` are known to have nothing to do."""
         return False
 
     def safely(self, accepted: Risks, write: Flow[T]) -> Flow[T]:
@@ -79,6 +79,14 @@ class Store:
         result = yield from write
         yield from self.prepare(accepted)
         return result
+
+    def require_replicas(self, shard: str | None) -> Flow[None]:
+        """Raise if this shard's replicas have stopped confirming writes, and still do not."""
+        yield from ()
+
+    def unconfirmed(self, write: Flow[T]) -> Flow[T]:
+        """Do `write` without waiting for replicas."""
+        return write
 
     def connect_for_renewals(self, shard: str | None) -> Flow[None]:
         """Open the connection that renews leases, or make sure that it still works."""

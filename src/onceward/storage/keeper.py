@@ -148,8 +148,11 @@ class Keeper(Generic[C]):
         while self._sleep():
             try:
                 self._renew_due()
-                # One at a time after a failure, so that one which the store rejects stands alone.
-                self._deliver_some(1 if failures else _AT_ONCE)
+                # The queues take turns after a failure, so that neither can block the other.
+                if self._withdrawals and (failures % 2 or not self._outcomes):
+                    self._deliver_some(self._withdrawals, _AT_ONCE)
+                else:  # one at a time after a failure, so that one which is rejected stands alone
+                    self._deliver_some(self._outcomes, 1 if failures else _AT_ONCE)
                 failures = 0
             except Exception as error:
                 logger.info("Will try again: %s", error)
@@ -183,9 +186,8 @@ class Keeper(Generic[C]):
             for lease in leases:
                 lease.due = now + lease.span / _RENEWALS_PER_LEASE
 
-    def _deliver_some(self, most: int) -> None:
+    def _deliver_some(self, queue: deque[C], most: int) -> None:
         with self._lock:
-            queue = self._outcomes or self._withdrawals
             commands = list(itertools.islice(queue, most))
         if sum(map(self._errands.size, commands)) > _MOST_BYTES_AT_ONCE:
             del commands[1:]
@@ -193,7 +195,7 @@ class Keeper(Generic[C]):
             self._send(commands)
         except Exception:
             with self._lock:
-                self._outcomes.rotate(-1)
+                queue.rotate(-1)
             raise
         for _ in commands:
             queue.popleft()

@@ -14,14 +14,13 @@ logger = logging.getLogger("onceward")
 
 SWEPT_AT_ONCE = 500
 _SHORTEST_GAP, _LONGEST_GAP = 1.0, 60.0
-_UNSETTLED = ("running", "unknown")
 
 
 class Sweeper:
     """Sweeps a table that has the columns `id` and `expires_at`.
 
-    It never deletes a row whose `state` is running or unknown. Version 0.5.0 gave such keys an
-    expiry, which is taken off instead.
+    It never deletes a key that is running, or has the `error` that left it unknown. Version 0.5.0
+    gave those an expiry, which is taken off instead.
     """
 
     def __init__(self, table: Table) -> None:
@@ -68,9 +67,10 @@ class Sweeper:
             select(id_).where(self._expired).order_by(self._table.c.expires_at).limit(SWEPT_AT_ONCE)
         )
         ids = connection.scalars(due.with_for_update(skip_locked=True)).all()
-        if ids and (state := self._table.c.get("state")) is not None:
-            unsettled = update(self._table).where(id_.in_(ids), state.in_(_UNSETTLED))
-            connection.execute(unsettled.values(expires_at=None))
+        if ids and "error" in (row := self._table.c):
+            unsettled = (row.state == "running") | row.error.is_not(None)
+            sparing = update(self._table).where(id_.in_(ids), unsettled)
+            connection.execute(sparing.values(expires_at=None))
         if ids:
             connection.execute(delete(self._table).where(id_.in_(ids), self._expired))
         return len(ids)

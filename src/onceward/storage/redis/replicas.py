@@ -1,5 +1,6 @@
 """Having a write reach the replicas before anyone hears that it was made."""
 
+import contextvars
 import functools
 import math
 import time
@@ -16,8 +17,9 @@ from onceward.storage.redis.links import Link, RawCommand
 from onceward.storage.redis.scripts import hash_tag
 from onceward.storage.risks import ANY, NONE, Risk, Risks
 
-# Shorter than a read's time-out.
-_WAIT_MS = 1000
+# Shorter than a read's time-out, and longer than the second for which a replica that has just
+# copied the data may be sent nothing.
+_WAIT_MS = 1500
 # How long what a server said of itself is relied on. A new replica needs longer to be promoted.
 _TRUSTED_FOR = 0.5
 # After Redis 7.0, WAIT covers only its connection's writes, and a repeat makes none.
@@ -25,6 +27,8 @@ _TRUSTED_FOR = 0.5
 _MARK = "redis.call('DEL', KEYS[1]) redis.call('SET', KEYS[1], '', 'PX', 1000)"
 _HISTORY = b"onceward:replicas"
 _ENOUGH_TAGS_FOR_EVERY_SLOT = 110_000
+
+WAITS = contextvars.ContextVar("onceward_waits_for_replicas", default=True)
 
 
 class Unconfirmed(redis.RedisError):
@@ -50,6 +54,8 @@ class Servers:
         """Until then, a script for the one server needs no `ReplicatedLink`."""
         self.is_sharded = cluster
         """Whether the keys of one script must share a hash tag."""
+        self.lagging: set[str | None] = set()
+        """The nodes whose replicas have failed to confirm a write, until a `probe` succeeds."""
 
     def check(self, link: Link, label: str, accepted: Risks) -> Flow[None]:
         """Ask every primary, and raise `UnsafeStore` if one has a risk that is not accepted."""
@@ -88,6 +94,7 @@ class Servers:
 
     def shortfall(self, link: Link, node: str | None, cause: str) -> Flow[Unconfirmed]:
         """Return the error for a write that too few replicas confirmed."""
+        self.lagging.add(node)
         if self._replicas is not None:
             return Unconfirmed(cause)
         if not self._needed_by((yield from self.inspect(link, node))):
@@ -96,6 +103,11 @@ class Servers:
             f"{cause}. To go on without, add ?replicas=0 to the URL, or if the replica is gone "
             f"for good, run HSET {history_key(link, node).decode()} wait 0"
         )
+
+    def probe(self, link: Link, node: str | None) -> Flow[None]:
+        """Raise unless the node's replicas confirm a write that changes nothing."""
+        yield from ReplicatedLink(link, self).send([("EVAL", "", 1, history_key(link, node))])
+        self.lagging.discard(node)
 
     def _needed_by(self, server: Server) -> int:
         if self._replicas is not None:
@@ -126,6 +138,8 @@ class ReplicatedLink:
         self._link, self._servers = link, servers
 
     def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
+        if not WAITS.get():
+            return (yield from self._link.send(commands))
         yield from self._link.locate()
         try:
             return (yield from self._send_by_node(commands))

@@ -15,12 +15,12 @@ from redis.sentinel import MasterNotFoundError
 from redis.utils import HIREDIS_AVAILABLE
 
 from onceward.errors import ConfigurationError, StoreUnavailable
-from onceward.flow import Flow, arun, run
+from onceward.flow import Flow, arun, restore, run
 from onceward.storage import jobs
 from onceward.storage.base import TIMEOUT, Store
 from onceward.storage.redis import sentinels
 from onceward.storage.redis.links import ClientLink, Link
-from onceward.storage.redis.replicas import Promoted, ReplicatedLink, Servers
+from onceward.storage.redis.replicas import WAITS, Promoted, ReplicatedLink, Servers
 from onceward.storage.redis.scripts import Item, KeyScript
 from onceward.storage.redis.urls import RedisUrl
 from onceward.storage.risks import NONE, Risks
@@ -133,11 +133,22 @@ class RedisStore(Store):
         return count
 
     def is_prepared(self, accepted: Risks) -> bool:
-        return self.servers.risks <= accepted
+        return self.servers.risks <= accepted and not self.servers.lagging
 
     def prepare(self, accepted: Risks = NONE) -> Flow[None]:
-        if not self.is_prepared(accepted):
+        if not self.servers.risks <= accepted:
             yield from self._call(lambda link: self.servers.check(link, self.label, accepted))
+
+    def require_replicas(self, shard: str | None) -> Flow[None]:
+        if shard in self.servers.lagging:
+            yield from self._call(lambda link: self.servers.probe(link, shard))
+
+    def unconfirmed(self, write: Flow[T]) -> Flow[T]:
+        token = WAITS.set(False)
+        try:
+            return (yield from write)
+        finally:
+            restore(token)
 
     def connect_for_renewals(self, shard: str | None) -> Flow[None]:
         yield from self._call(lambda link: link.send_to(shard, [("PING",)]), aside=True)

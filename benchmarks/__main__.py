@@ -12,8 +12,8 @@ CHARTED = (
 )
 BENCHMARKS = (
     *CHARTED,
-    *("sql_helpers", "contention", "outage", "upload_memory", "many_keys", "message_latency"),
-    *("backlog", "config_scale", "failover", "startup"),
+    *("sql_helpers", "contention", "outage", "upload_memory", "body_cost", "many_keys"),
+    *("message_latency", "backlog", "config_scale", "failover", "startup"),
 )
 
 if strangers := set(sys.argv[1:]) - set(BENCHMARKS):

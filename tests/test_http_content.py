@@ -1,12 +1,16 @@
 """When two request bodies are the same."""
 
 import json
+import re
+import tracemalloc
+from urllib.parse import unquote_to_bytes
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onceward.http.content import of_body
+from onceward.http import json_content
+from onceward.http.content import of_body, of_body_in_0_5, of_fields
 from onceward.http.spool import Spool
 from onceward.keys.identity import digest
 
@@ -93,6 +97,99 @@ def test_json_is_compared_by_value(one, other):
     assert (form_of(plain(one)) == form_of(plain(other))) == (plain(one) == plain(other))
 
 
+@given(VALUES)
+def test_json_in_pieces_is_rewritten_as_it_would_be_whole(value):
+    text = json.dumps([value, {"b": [value, 1.5], "a": value}], indent=1).encode()
+    whole = json_content.rewrite(text)
+    longest = max(map(len, re.findall(rb'"(?:[^"\\]|\\.)*"|\d+', text)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_content, "PIECE", longest)
+        patch.setattr(json_content, "MAX_SPLITS", 100)
+        assert json_content.rewrite_large(text) == whole
+
+
+@given(st.decimals(-(10**15), 10**15, places=6), st.decimals(-(10**15), 10**15, places=6))
+def test_numbers_are_compared_by_value(one, other):
+    spellings = [f"{one:f}", f"{one:e}", f"{one.normalize():f}", f"{one.normalize():E}"]
+    (form,) = {form_of(text.encode()) for text in spellings}
+    assert (form == form_of(f"{other:f}".encode())) == (one == other)
+
+
+def test_a_large_body_is_still_compared_by_content():
+    lines = [{"sku": f"é-{n}", "price": n / 4, "tags": [n]} for n in range(60_000)]
+    order = {"lines": lines, "id": 1}
+    form = form_of(json.dumps(order).encode())
+    respelt = json.dumps(order, sort_keys=True, indent=1, ensure_ascii=False).replace(".5", ".50")
+    assert form == form_of(respelt.encode())
+    lines[-1]["tags"] = [0]
+    assert form != form_of(json.dumps(order).encode())
+    assert form_of(b'{"a":1,"a":%b}' % json.dumps(lines).encode())[0] == "bytes"
+
+
+def test_past_the_limits_whitespace_and_the_outer_order_still_do_not_count():
+    numbers = b"0.5," * 1_000_000
+    form = form_of(b'{"b":[%b1],"a":1}' % numbers)
+    assert form == form_of(b'{"a": 1, "b": [%b1]}' % numbers.replace(b",", b", "))
+    assert form != form_of(b'{"b":[%b2],"a":1}' % numbers)
+
+
+@pytest.mark.parametrize(
+    ("content_type", "start", "item", "end"),
+    [
+        (JSON, b"[", b"[],", b"0]"),
+        (JSON, b"[", b"0.5,", b"0]"),
+        (JSON, '{"😀'.encode(), b"x", b'":0}'),
+        (FORM, b"a=", b"%41b", b""),
+        (FORM, b"a=", b"%", b""),
+        (FORM, b"a=%41+", b"\\", b"%"),
+    ],
+)
+def test_an_8_mb_body_takes_under_80_mb(content_type, start, item, end):
+    body = start + item * (8_000_000 // len(item)) + end
+    tracemalloc.start()
+    try:
+        form_of(body, content_type)
+        assert tracemalloc.get_traced_memory()[1] < 80_000_000
+    finally:
+        tracemalloc.stop()
+
+
+IN_0_5 = r"""
+import pathlib, sys
+from onceward.http.content import of_body
+from onceward.http.spool import Spool
+from onceward.keys.identity import digest
+for path in sys.argv[1:]:
+    content_type, body = pathlib.Path(path).read_bytes().split(b"\n", 1)
+    print(digest(of_body(content_type, Spool(body))).hex())
+"""
+
+
+def test_the_old_rule_gives_the_digests_of_0_5(released, tmp_path):
+    long_header = b'--b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n\r\n' % (b"n" * 999)
+    bodies = [
+        (JSON, b'{"b": [12.340, 1e2, 0.5, 1e50], "a": "\\u00e9"}'),
+        (JSON, b"[%b1]" % (b'{"b":0.5,"a":1},' * 20_000)),
+        *((JSON, b"[" * n + b"1" + b"]" * n + b" " * 200) for n in (99, 100, 101)),
+        *((JSON, b"[" * n + b"]" * n + b" " * 200) for n in (100, 101)),
+        (JSON, b'{"a":1,"a":2}'),
+        (FORM, b"b=%c3%A9+\\x41%&a&a=100%25%4"),
+        (FORM, b"a=" + b"%" * 150_000),
+        (b"multipart/form-data; boundary=b", long_header * 1100 + b"--b--"),
+    ]
+    paths = [tmp_path / str(number) for number in range(len(bodies))]
+    for path, parts in zip(paths, bodies, strict=True):
+        path.write_bytes(b"\n".join(parts))
+    ours = [digest(of_body_in_0_5(kind, Spool(body))).hex() for kind, body in bodies]
+    assert ours == released.python("-c", IN_0_5, *paths).split()
+
+
+@given(st.lists(st.sampled_from([b"%", b"\\", b"x", b"4", b"F", b"+", b"\xe9", b"\n", b"%5c"])))
+def test_escapes_are_read_as_urllib_reads_them(parts):
+    value = b"".join(parts)
+    assert of_fields(b"a=" + value) == [[b"a", unquote_to_bytes(value.replace(b"+", b" "))]]
+
+
 def test_forms():
     assert form_of(b"a=1+2&b=%C3%A9", FORM) == form_of(b"b=%c3%a9&a=1%202", FORM)
     distinct = [
@@ -130,4 +227,5 @@ def test_multipart():
     assert len(set(distinct)) == len(distinct)
     assert multipart(b"b", note, end=b"\r\ncut")[0] == "bytes"
     assert multipart(b"b", *[note] * 10_001)[0] == "bytes"
+    assert multipart(b"b", *[(b"n" * 999, b"", b"")] * 1100)[0] == "bytes"
     assert form_of(b"anything", b"multipart/form-data")[0] == "bytes"

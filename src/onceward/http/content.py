@@ -1,31 +1,37 @@
-"""Request bodies in a form that is the same when their content is."""
+"""Request bodies in a form that is the same when their content is.
+
+The work for one body is bounded whatever its shape: what would cost more is compared as written.
+"""
 
 import functools
 import hashlib
+import math
 import re
 from decimal import Decimal
 from operator import itemgetter
-from typing import Any
 
 import msgspec
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from onceward.http.json_content import PIECE, rewrite, rewrite_large
 from onceward.http.spool import Spool
-from onceward.keys.fingerprint import DEEPEST, number_text
+from onceward.keys.fingerprint import number_text
 
 # Past these, and when it is malformed, a body is compared as bytes.
 LARGEST_PARSED = 8 << 20
 MOST_FIELDS = 10_000
+MAX_PART_HEADERS = 1 << 20  # bytes in all of a multipart body, each header counting 32 more
 
-_BACKSLASH = ord("\\")
-# Not urllib's unquote, which takes sixty times the size of its input.
-_ESCAPES = re.compile(rb"(?:%[0-9a-fA-F]{2})++")
+_FORM, _MULTIPART = b"application/x-www-form-urlencoded", b"multipart/form-data"
+_MALFORMED = (msgspec.DecodeError, ValueError, ArithmeticError, RecursionError)
+_PERCENT = ord("%")
+_STRAY_PERCENT = re.compile(rb"%(?![0-9a-fA-F]{2})")
+_MAX_STRAYS = 100_000  # percent signs or backslashes that a client should have escaped
 _by_name = itemgetter(0)
 _pack = msgspec.msgpack.Encoder().encode
-_parse_json = msgspec.json.Decoder(
+_parse_json_in_0_5 = msgspec.json.Decoder(
     float_hook=lambda text: msgspec.Raw(number_text(Decimal(text)))
 ).decode
-_write_json = msgspec.json.Encoder(order="deterministic").encode
 
 
 @functools.lru_cache(maxsize=64)
@@ -37,14 +43,35 @@ def _media_type(content_type: bytes) -> tuple[bytes, bool]:
 def of_body(content_type: bytes, body: Spool) -> tuple[object, ...]:
     media_type, is_json = _media_type(content_type)
     try:
+        if is_json and body.size <= PIECE:
+            return "json", media_type, rewrite(body.whole())
         if is_json and body.size <= LARGEST_PARSED:
-            return "json", media_type, _json(body.whole())
-        if media_type == b"application/x-www-form-urlencoded" and body.size <= LARGEST_PARSED:
+            return "json", media_type, rewrite_large(body.whole())
+        if media_type == _FORM and body.size <= LARGEST_PARSED:
             return "form", of_fields(body.whole())
-        if media_type == b"multipart/form-data":
-            return "multipart", _parts(content_type, body)
-    except (msgspec.DecodeError, ValueError, ArithmeticError, RecursionError):
+        if media_type == _MULTIPART:
+            return "multipart", _parts(content_type, body, MAX_PART_HEADERS)
+    except _MALFORMED:
         pass
+    return _as_bytes(media_type, body)
+
+
+def of_body_in_0_5(content_type: bytes, body: Spool) -> tuple[object, ...]:
+    """The form that the digests in 0.5.0's records were made from. Its cost has no such bound."""
+    media_type, is_json = _media_type(content_type)
+    try:
+        if is_json and body.size <= LARGEST_PARSED:
+            return "json", media_type, rewrite(body.whole(), _parse_json_in_0_5)
+        if media_type == _FORM and body.size <= LARGEST_PARSED:
+            return "form", _fields(body.whole(), LARGEST_PARSED)
+        if media_type == _MULTIPART:
+            return "multipart", _parts(content_type, body, math.inf)
+    except _MALFORMED:
+        pass
+    return _as_bytes(media_type, body)
+
+
+def _as_bytes(media_type: bytes, body: Spool) -> tuple[object, ...]:
     hashed = hashlib.sha256()
     for chunk, _ in body.chunks():
         hashed.update(chunk)
@@ -53,49 +80,48 @@ def of_body(content_type: bytes, body: Spool) -> tuple[object, ...]:
 
 def of_fields(encoded: bytes) -> object:
     """A query or a form. Only the order of one name's values counts."""
+    return _fields(encoded, _MAX_STRAYS)
+
+
+def _fields(encoded: bytes, max_strays: int) -> object:
     if encoded.count(b"&") > MOST_FIELDS:
         return encoded
-    fields = (field.replace(b"+", b" ").split(b"=", 1) for field in encoded.split(b"&"))
-    return sorted(
-        ([_ESCAPES.sub(_unescape, part) for part in field] for field in fields), key=_by_name
+    fields = [field.split(b"=", 1) for field in encoded.replace(b"+", b" ").split(b"&")]
+    if _PERCENT in encoded:
+        if encoded.count(b"\\") > max_strays:
+            return encoded
+        try:
+            fields = [[_unescape(part) for part in field] for field in fields]
+        except UnicodeDecodeError:  # a % that starts no escape, and stands for itself
+            del fields
+            mended, strays = _STRAY_PERCENT.subn(b"%25", encoded, max_strays)
+            return _fields(mended, max_strays) if strays < max_strays else encoded
+    fields.sort(key=_by_name)
+    return fields
+
+
+def _unescape(part: bytes) -> bytes:
+    if _PERCENT not in part:
+        return part
+    # As Python's own escapes, which C decodes. urllib's unquote takes sixty times the input's size.
+    return (
+        part.replace(b"\\", b"\\\\")
+        .replace(b"%", b"\\x")
+        .decode("unicode_escape")
+        .encode("latin-1")
     )
 
 
-def _unescape(run: re.Match[bytes]) -> bytes:
-    return bytes.fromhex(run[0].replace(b"%", b"").decode())
-
-
-def _json(text: bytes) -> bytes:
-    tree = _parse_json(text)
-    # A fixed limit: where RecursionError strikes depends on the stack, so a retry could differ.
-    if len(text) > 2 * DEEPEST and text.count(b"[") + text.count(b"{") > DEEPEST:
-        level = [tree]
-        for _ in range(DEEPEST):
-            level = [child for node in level for child in _children(node)]
-        if level:
-            raise ValueError("nested too deeply")
-    written = _write_json(tree)
-    # Parsers disagree on a name that is repeated. Ours drops one, and a colon with it.
-    colons = text.count(b":")
-    if _BACKSLASH in text:
-        unescaped = text.replace(b"\\\\", b"").lower()
-        colons += unescaped.count(b"\\u003a")
-    if written.count(b":") != colons:
-        raise ValueError("a name is repeated")
-    return written
-
-
-def _children(node: Any) -> Any:
-    return node.values() if type(node) is dict else node if type(node) is list else ()
-
-
-def _parts(content_type: bytes, body: Spool) -> list[tuple[bytes, bytes]]:
+def _parts(content_type: bytes, body: Spool, header_room: float) -> list[tuple[bytes, bytes]]:
     """Each part's name and digest. The boundary, which a client makes anew, is left out."""
     parts: list[tuple[bytes, bytes]] = []
     headers: list[tuple[bytes, bytes]] = []
     name, value, content, complete = bytearray(), bytearray(), hashlib.sha256(), False
 
     def on_header_end() -> None:
+        nonlocal header_room
+        if (header_room := header_room - len(name) - len(value) - 32) < 0:
+            raise ValueError("too many headers")
         headers.append((bytes(name).lower(), bytes(value)))
         name.clear()
         value.clear()

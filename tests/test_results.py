@@ -384,7 +384,7 @@ def looped():
     ("value", "annotation", "cause"),
     [
         (object(), Any, "object is not a standard type"),
-        (Checked(1), Any, "annotation must name it"),
+        (Checked(1), Any, "does not name it"),
         (iter([]), type(iter([])), "not a standard type"),
         (Secretive(password="x"), Secretive, "SecretStr"),
         (looped(), Any, "contains itself"),

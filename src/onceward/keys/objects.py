@@ -7,7 +7,6 @@ import collections
 import dataclasses
 import enum
 import functools
-import inspect
 import sys
 import types
 from typing import Any
@@ -115,15 +114,24 @@ def rebuild(kind: Any, state: dict[str, Any], *, runs_setters: bool) -> Any:
         a.name for a in getattr(kind, "__attrs_attrs__", ()) if a.init and a.name not in state
     ]:
         raise KeyError(missing[0])
+    descriptors = _data_descriptors(kind)
     for name, part in state.items():
-        descriptor = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
-        if isinstance(descriptor, types.MemberDescriptorType) or (
-            runs_setters and inspect.isdatadescriptor(descriptor)
-        ):
+        if name in descriptors and (runs_setters or descriptors[name]):
             object.__setattr__(value, name, part)
         elif kind.__dictoffset__:
             object.__getattribute__(value, "__dict__")[name] = part
     return value
+
+
+@functools.lru_cache(maxsize=256)
+def _data_descriptors(kind: type) -> dict[str, bool]:
+    """The attributes that have a setter, and whether each is a mere slot."""
+    attributes = collections.ChainMap(*(dict(vars(base)) for base in kind.__mro__))
+    return {
+        name: isinstance(attribute, types.MemberDescriptorType)
+        for name, attribute in attributes.items()
+        if hasattr(type(attribute), "__set__")
+    }
 
 
 def rebuild_named_tuple(kind: Any, name: str, state: dict[str, Any]) -> Any:

@@ -37,6 +37,7 @@ _FACTORIES: dict[str | None, Any] = {
     None: None,
     **{kind.__name__: kind for kind in (list, dict, set, int, float, str, bool, *SCALARS)},
 }
+_FIELD_TYPE = "__get_pydantic_core_schema__"  # what marks a type such as HttpUrl
 _SCALAR_LOADERS = {scalar.tag: scalar.load for scalar in SCALARS.values()}
 
 
@@ -105,11 +106,11 @@ def needs_session(result: bytes) -> bool:
 class _Encoder:
     """Turns one result into a tree that JSON can hold."""
 
-    __slots__ = ("_classes", "_mapped", "_names", "_session")
+    __slots__ = ("_classes", "_kinds", "_mapped", "_session")
 
     def __init__(self, classes: Classes, session: "Session | None") -> None:
         self._classes, self._session = classes, session
-        self._names: dict[type, tuple[str, bool]] = {}
+        self._kinds: dict[type, tuple[str, str]] = {}  # the name and the tag of each
         self._mapped: dict[int, tuple[int, Any]] = {}  # by id, with the object that keeps its id
 
     def tree(self, value: Any, depth: int) -> Any:
@@ -146,28 +147,42 @@ class _Encoder:
         if kind.__module__.startswith("sqlalchemy.") and (row := _orm().columns_of(value)):
             tag, names, values = row
             return {"$": tag, "names": names, "v": self.tree(values, depth)}
-        if kind not in self._names:
-            self._names[kind] = self._classes.name_of(kind), self._classes.is_annotated(kind)
-        name, is_annotated = self._names[kind]
-        may_be_built = is_annotated or objects.is_plain_data(kind)
-        content: Any
-        if sdk_objects.is_stripes(kind):
-            tag, content = "stripe", sdk_objects.state_of_stripes(value)
-        elif isinstance(value, dict):
-            if not (may_be_built and (state := sdk_objects.state_of_dict(value))):
-                return self.tree(dict(value.items()), depth)
-            tag, content = "dict subclass", state
-        elif _is_mapped(kind) and may_be_built:
+        if kind not in self._kinds:
+            self._kinds[kind] = self._classes.name_of(kind), self._tag_of(kind)
+        name, tag = self._kinds[kind]
+        if tag == "mapped":
             return self._mapped_object(value, name, depth)
-        elif kind.__module__.startswith("sqlalchemy.") and isinstance(value, list):
-            return self.tree(list(value), depth)  # a relationship, or a column that tracks changes
-        elif objects.is_named_tuple(kind) and may_be_built and not is_annotated:
-            tag, content = "named tuple", objects.fields_of(value)
+        if tag == "list":
+            return self.tree(list(value), depth)
+        if tag == "stripe":
+            content = sdk_objects.state_of_stripes(value)
+        elif isinstance(value, dict):
+            if tag == "dict" or not (state := sdk_objects.state_of_dict(value)):
+                return self.tree(dict(value.items()), depth)
+            content = state
         else:
-            tag, content = "object" if is_annotated else "unannotated", _content(value)
-            if not (is_annotated or (may_be_built and _needs_no_validator(kind))):
-                raise _not_annotated(kind)
+            content = _content(value)
         return {"$": tag, "class": name, "v": self.tree(content, depth)}
+
+    def _tag_of(self, kind: type) -> str:
+        """How the objects of this class are stored."""
+        is_annotated = self._classes.is_annotated(kind)
+        may_be_built = is_annotated or objects.is_plain_data(kind)
+        if sdk_objects.is_stripes(kind):
+            return "stripe"
+        if issubclass(kind, dict):
+            return "dict subclass" if may_be_built else "dict"
+        if issubclass(kind, list) and kind.__module__.startswith("sqlalchemy."):
+            return "list"  # a relationship, or a column that tracks changes
+        if not may_be_built:
+            raise _not_annotated(kind)
+        if _is_mapped(kind):
+            return "mapped"
+        if is_annotated:
+            return "object"
+        if hasattr(kind, _FIELD_TYPE) and not _needs_no_validator(kind):
+            raise _not_annotated(kind)
+        return "named tuple" if objects.is_named_tuple(kind) else "unannotated"
 
     def _mapped_object(self, value: Any, name: str, depth: int) -> Any:
         # Numbered, because relationships lead back to objects that are being written.
@@ -269,8 +284,7 @@ class _Decoder:
 
 def _not_annotated(kind: type) -> _Unstorable:
     return _Unstorable(
-        f"building a {kind.__qualname__} could run its code, so the function's return annotation "
-        "must name it"
+        f"{kind.__qualname__} is not plain data, and the return annotation does not name it"
     )
 
 
@@ -284,7 +298,7 @@ def _content(value: Any) -> Any:
         return value.value
     if (state := objects.state_of(value)) is not None:
         return state
-    if hasattr(kind, "__get_pydantic_core_schema__"):  # a field type such as HttpUrl
+    if hasattr(kind, _FIELD_TYPE):
         text = _adapter(kind).dump_json(value).decode()
         if _adapter(kind).validate_json(text) == value:
             return text

@@ -56,7 +56,7 @@ SHAPES = {
     "most lists": lambda: (JSON, padded(filled(b"[" * 90 + b"]" * 90, 590_000))),
     "most elements": lambda: (JSON, b"[" * 4 + padded(filled(b"0", 1_690_000)) + b"]" * 4),
     "most objects": lambda: (JSON, filled(b'{"%d":{"%d":"a"},"%d":0,"%d":0,"%d":0}')),
-    "most members": lambda: (JSON, filled(members(11_000))),
+    "most members": lambda: (JSON, filled(members(2800))),
     "large objects": lambda: (JSON, filled(members(49_000))),
     "one huge object": lambda: (JSON, members(720_000)),
     "one huge name": lambda: (JSON, b'{"\xf0\x9f\x98\x80%b":0}' % (b"x" * SIZE)),

@@ -1,7 +1,6 @@
 """When two request bodies are the same."""
 
 import json
-import re
 import tracemalloc
 from urllib.parse import unquote_to_bytes
 
@@ -101,10 +100,8 @@ def test_json_is_compared_by_value(one, other):
 def test_json_in_pieces_is_rewritten_as_it_would_be_whole(value):
     text = json.dumps([value, {"b": [value, 1.5], "a": value}], indent=1).encode()
     whole = json_content.rewrite(text)
-    longest = max(map(len, re.findall(rb'"(?:[^"\\]|\\.)*"|\d+', text)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_content, "PIECE", longest)
-        patch.setattr(json_content, "MAX_SPLITS", 100)
+        patch.setattr(json_content, "PIECE", 8)
         assert json_content.rewrite_large(text) == whole
 
 

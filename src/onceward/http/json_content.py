@@ -1,9 +1,9 @@
 """JSON in a form that does not depend on whitespace, the order of members, or spelling.
 
-Parsed whole, JSON can take thirty times its size in memory. So a large text is split into pieces,
-without being parsed, and each piece is rewritten alone. Time goes by the number of values, which
-is estimated first. Where a limit below is passed, that part is compared as written, apart from
-whitespace: a repeat may then be refused, but two different texts never become equal.
+Parsed whole, JSON can take over twenty times its size in memory. So a large text is split into
+pieces, without being parsed, and each piece is rewritten alone. Where a limit below is passed, that
+part is compared as written, apart from whitespace: a repeat may then be refused, but two different
+texts never become equal.
 """
 
 import gc
@@ -16,13 +16,16 @@ from msgspec import Raw
 
 from onceward.keys.fingerprint import DEEPEST, number_text
 
-PIECE = 128 << 10  # bytes that are parsed at once
+PIECE = 32 << 10  # bytes that are parsed at once
 # Past either of these two, only the objects that are larger than a piece are sorted.
 MAX_VALUES = 850_000
 MAX_CONTAINERS = 300_000
 MAX_DECIMALS = 100_000  # the pieces after these keep the spelling of their numbers
 MAX_NAMES = 3_500_000  # characters, in all the objects that are larger than a piece
-MAX_SPLITS = 6  # levels of nesting that are larger than a piece
+MAX_STRING = 1 << 20  # bytes; a longer one keeps its escapes
+# Each level of nesting that is larger than a piece is read once more, to split it.
+MAX_SPLITS = 30
+MAX_SPLIT_BYTES = 48 << 20
 
 _EXPONENT_COST = 4  # in decimals
 _NAME_COST = 64  # in characters, beside its own
@@ -79,7 +82,8 @@ def rewrite_large(text: bytes) -> bytes:
     text = msgspec.json.format(text, indent=-1)  # so that no limit depends on whitespace
     if len(text) <= PIECE:
         return rewrite(text)
-    return b"".join(_Splitter(text).pieces(Raw(text), MAX_SPLITS))
+    splits = min(MAX_SPLITS, MAX_SPLIT_BYTES // len(text))
+    return b"".join(_Splitter(text).pieces(Raw(text), splits))
 
 
 def _is_worth_parsing(text: bytes) -> bool:
@@ -106,7 +110,7 @@ class _Splitter:
 
     def pieces(self, value: Raw, splits: int) -> Iterator[bytes | memoryview]:
         text = memoryview(value)
-        if self._parses and len(text) <= PIECE:
+        if self._parses and len(text) <= (MAX_STRING if text[0] == ord('"') else PIECE):
             yield self._rewrite(bytes(text))
         elif splits and self._parses and text[0] == ord("["):
             yield b"["

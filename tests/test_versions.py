@@ -623,7 +623,7 @@ def test_a_crowd_throws_no_work_away_and_leaves_the_pool_free(setup, engine, mon
         assert sorted(each.result() for each in debits) == list(range(1, 65))
     # Only a writer that found itself alone does not lock, and so may have to run again.
     assert len(connections) < 96
-    assert (max(connections) <= 3, column(engine, ACCOUNTS.c.balance)) == (True, [0])
+    assert (max(connections) <= 5, column(engine, ACCOUNTS.c.balance)) == (True, [0])
     crowded.dispose()
 
 

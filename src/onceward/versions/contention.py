@@ -19,9 +19,9 @@ from onceward.versions.targets import Values
 
 T = TypeVar("T")
 
-# One holds the row's lock and one waits for it, so the row is never idle. More would only take
+# One holds the row's lock and a few wait for it, so the row is never idle. More would only take
 # connections from the pool, and PostgreSQL gets slower with each waiter.
-_AT_THE_DATABASE = 2
+_AT_THE_DATABASE = 4
 # After so long with no progress, writers wait at the database instead, where its time-outs apply.
 STALL_TIMEOUT = 1.0
 # When its version jumps by so much between two reads so close, a row is hot for so many more.

@@ -13,7 +13,6 @@ from onceward.versions.targets import Target, Values, holds_numbers
 VersionOption: TypeAlias = str | Literal[False] | None
 
 
-@functools.lru_cache(maxsize=1024)
 def check(target: Target, name: str) -> None:
     target.version_column(name)
     if not (_is_servers(target, name) or _generator(target, name)):

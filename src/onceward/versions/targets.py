@@ -86,7 +86,7 @@ class Target:
         return self._names[column]
 
     def check(self, values: Values, what: str = "values") -> None:
-        if not isinstance(values, Mapping):
+        if type(values) is not dict and not isinstance(values, Mapping):  # the first is faster
             raise InvalidValue(f"{what} must be a dict by column, not {type(values).__name__}")
         if not values.keys() <= self.columns.keys():
             stranger = next(name for name in values if name not in self.columns)
@@ -167,9 +167,9 @@ def _cached(given: Any, columns: int) -> Target:
 
 
 def target_of(given: object) -> Target:
-    if not isinstance(given, Table | type):
-        return Target(given)
-    return _cached(given, len(given.columns) if isinstance(given, Table) else 0)
+    if isinstance(given, Table):
+        return _cached(given, len(given.c))
+    return _cached(given, 0) if isinstance(given, type) else Target(given)
 
 
 def plain_type(column: Column[Any]) -> TypeEngine[Any]:

@@ -1,8 +1,9 @@
 """Read, change, and write if the version is still the one that was read."""
 
+from __future__ import annotations  # or each call would evaluate those of its inner functions
+
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from sqlalchemy import Connection, Engine, StaticPool, Update, bindparam, exc
@@ -41,13 +42,12 @@ class VersionedUpdate:
             raise ConfigurationError("update_versioned needs a version: it cannot be False")
         target.check_where(where)
         self._names, self._what = tuple(where), f"the row of {target.name}"
-        stamps.check(target, self._version)
+        self._place = _place_of_version(target, self._version)
 
     def on(self, engine: Engine, attempts: int, lock_after: int | None) -> Flow[Any]:
         """Each try in a transaction of its own: an old one would read the old version again."""
         if lock_after is not None:
             whole("lock_after", lock_after, 0)
-
         watch = RowWatch(engine, self._target.parts[0].table, self._where)
 
         def attempt(failures: int) -> Flow[Any]:
@@ -87,21 +87,27 @@ class VersionedUpdate:
         def read(connection: Connection, locking: bool) -> Any:
             if locking and _cannot_queue(connection):
                 connection.execution_options(isolation_level="READ COMMITTED")
-            with _conflicts(engine):
+            try:
                 return self._read(connection, locking)
+            except exc.DBAPIError as error:
+                _raise_if_conflict(engine, error)
+                raise
 
         def begin() -> Any:
             opened.append(connection := engine.connect())
             row = read(connection, locking)
-            if watch and watch.has_jumped(row._mapping[self._version]) and not locking:
+            if watch and watch.has_jumped(row[self._place]) and not locking:
                 connection.rollback()  # a write without the lock would only meet a conflict
                 return read(connection, True)
             return row
 
         def end(row: Any, values: Values) -> Any:
-            with _conflicts(engine):
+            try:
                 version, _ = self._write(opened[0], row, values)
                 opened[0].commit()
+            except exc.DBAPIError as error:
+                _raise_if_conflict(engine, error)
+                raise
             opened.pop().close()
             return version
 
@@ -123,7 +129,7 @@ class VersionedUpdate:
         return rows.one(connection, self._target, query, self._where)
 
     def _changed(self, row: Any) -> Flow[Values]:
-        old = row._mapping[self._version]
+        old = row[self._place]
         check_expected(self._expect, old, self._what)
         values: Values = yield calling(self._change, row)
         self._target.check(values, "what the function returns")
@@ -173,6 +179,13 @@ class VersionedUpdate:
 
 
 @functools.lru_cache(maxsize=1024)
+def _place_of_version(target: Target, name: str) -> int:
+    """Check the version column, and return its index in a row that was read."""
+    stamps.check(target, name)
+    return list(target.columns).index(name)
+
+
+@functools.lru_cache(maxsize=1024)
 def _updating(
     target: Target, part: Part, names: tuple[str, ...], version: str | None, was_null: bool
 ) -> Update:
@@ -191,17 +204,12 @@ def _cannot_queue(connection: Connection) -> bool:
     )
 
 
-@contextmanager
-def _conflicts(engine: Engine) -> Iterator[None]:
+def _raise_if_conflict(engine: Engine, error: exc.DBAPIError) -> None:
     """Only these say for sure that nothing was committed. A lost connection does not."""
-    try:
-        yield
-    except exc.DBAPIError as error:
-        # On a server, a lock's time-out is no race; on SQLite it may be a stale snapshot.
-        fault = faults.fault_of(error)
-        if fault is Fault.CONFLICT or (fault is Fault.LOCKED and engine.name == "sqlite"):
-            raise Conflict from error
-        raise
+    # On a server, a lock's time-out is no race; on SQLite it may be a stale snapshot.
+    fault = faults.fault_of(error)
+    if fault is Fault.CONFLICT or (fault is Fault.LOCKED and engine.name == "sqlite"):
+        raise Conflict from error
 
 
 def _abandon(connection: Connection) -> None:

@@ -18,13 +18,13 @@ from onceward import idempotent
 from onceward.cli import app
 from onceward.demo import show
 from onceward.flow import run
-from onceward.keys.identity import Identity
+from onceward.keys.identity import Identity, abbreviated
 from onceward.keys.lifecycle import Event
 from onceward.keys.records import Command, records_of
 from onceward.storage.urls import open_store
 from tests.shops.effects import runs
 from tests.shops.fastapishop import build
-from tests.support import stores
+from tests.support import many_keys, stores
 from tests.support.servers import free_port
 from tests.support.stores import states
 from tests.support.waiting import until
@@ -82,6 +82,39 @@ def test_list_and_show(store, keys):
     shown = keys("show", "A", "--json")
     assert (shown["result"], keys("show", "--id", shown["id"], "--json")["key"]) == ("ran", "A")
     assert "no such key" in keys("show", "a", code=1)
+
+
+@on_sqlite
+def test_a_long_list_is_not_counted(store, keys):
+    many_keys.fill(store, 1001)
+    printed = keys("list").splitlines()
+    assert (len(printed), printed[-1]) == (102, "The first 100 shown; see --limit.")
+    assert len(keys("list", "--json")) == 1001
+
+
+def test_an_abbreviated_key_is_found_by_either_text(store, keys):
+    def finish(name, text):
+        command = Command(Event.FINISH, Identity(os.urandom(16), name, text, ""), "aa")
+        run(records_of(open_store(store)).apply(command))
+
+    key, alike = (f"order-0199c82c-c000-7000-8000-00000000000{n}" for n in (1, 2))
+    for each in (key, alike):
+        finish("http", abbreviated(each.encode()))
+    printed = keys("show", key, "--json")["key"]
+    assert (printed in keys("list"), printed == abbreviated(key.encode())) == (True, True)
+    assert keys("show", printed, "--json")["key"] == printed
+    finish("pay", key)
+    assert "several records" in keys("release", key, "--force", code=1)
+    keys("release", key, "--name=http", "--force")
+    assert set(states(store)) == {key, abbreviated(alike.encode())}
+
+
+def test_filters_that_match_nothing_are_no_errors(store, keys):
+    leave_unknown(store, "A")
+    for option in ("--name=\udcff", "--error=\udcff", "--error=%", "--since=9999-12-30T00:00Z"):
+        assert keys("list", option, "--json") == []
+    for since in ("99999999d", "0001-01-03T00:00Z"):
+        assert len(keys("list", f"--since={since}", "--json")) == 1
 
 
 def test_a_key_that_runs_for_long_stands_out(store, keys):
@@ -162,6 +195,16 @@ def test_resolve_gives_the_annotated_type(store, keys):
     keys("resolve", "C", "--result=[1]", code=1)
     keys("resolve", "C", "--result=[1]", "--force")
     assert repeat(store, "C") == [1]
+
+
+@on_sqlite
+def test_a_resolved_key_is_kept_for_ever_unless_a_ttl_is_given(store, keys):
+    for key in "AB":
+        leave_unknown(store, key)
+    keys("resolve", "A")
+    keys("resolve", "B", "--ttl=2h")
+    a, b = (stores.records(store, key=key)[0] for key in "AB")
+    assert (a.expires_at, round(b.expires_at - b.updated_at)) == (None, 7200)
 
 
 @on_sqlite

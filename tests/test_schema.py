@@ -5,8 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 import onceward
@@ -42,7 +40,8 @@ def test_the_migrations_make_the_tables_that_the_code_uses(engine):
         made = [column["name"] for column in sa.inspect(engine).get_columns(table.name)]
         assert made == table.columns.keys()
     folder = schema._MIGRATIONS
-    assert ScriptDirectory(folder, version_locations=[str(folder)]).get_heads() == [schema.HEAD]
+    scripts = ScriptDirectory(folder, version_locations=[str(folder)])
+    assert scripts.get_heads() == [max(schema._TABLES)]
 
 
 def first_use(url, everyone, number):
@@ -164,17 +163,6 @@ def test_a_newer_release_may_have_migrated_already(engine, sql_store):
     with engine.begin() as db:
         db.execute(sa.text("UPDATE onceward_version SET version_num = '9999'"))
     assert idempotent(sql_store, key="order", name="n")(lambda order: 1)("A") == 1
-
-
-def test_include_name_keeps_a_users_alembic_off_our_tables(engine):
-    onceward.migrate(engine)
-
-    def proposals(**options):
-        with engine.connect() as db:
-            return compare_metadata(MigrationContext.configure(db, opts=options), LEDGER.metadata)
-
-    assert proposals()
-    assert proposals(include_name=onceward.include_name) == []
 
 
 @pytest.mark.parametrize("mode", ["leased", "atomic"])

@@ -1,6 +1,5 @@
 """What `onceward keys` does."""
 
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -18,7 +17,6 @@ from onceward.http import responses
 from onceward.keys import admin, stored
 from onceward.keys.identity import readable
 from onceward.keys.lifecycle import State
-from onceward.keys.policy import UNKNOWN_KEPT
 from onceward.keys.records import Record, records_of
 from onceward.storage import schema
 from onceward.storage.urls import open_store
@@ -34,22 +32,24 @@ class KeyDesk:
         self._as_json = as_json
 
     def list(self, **filters: Any) -> None:
-        found = run(admin.find(self._records, **filters))
+        found = self._find(**filters)
         if self._as_json:
             print_json([key_views.summary(record) for record in found.records])
         elif found.records:
             key_views.print_table(found.records)
         else:
             typer.echo("No keys match.")
-        if found.total > len(found.records):
-            typer.echo(f"{len(found.records)} of {found.total} shown; see --limit.", err=True)
+        shown = len(found.records)
+        if found.total is None:
+            typer.echo(f"The first {shown} shown; see --limit.", err=True)
+        elif found.total > shown:
+            typer.echo(f"{shown} of {found.total} shown; see --limit.", err=True)
 
     def one(self, key: str | None, name: str | None, id_: str | None) -> Record:
         if (key is None) == (id_ is None):
             raise typer.BadParameter("give either KEY or --id")
         if key is not None:
-            text = readable(os.fsencode(key))
-            matches = run(admin.find(self._records, name=name, key=text, limit=20)).records
+            matches = self._find(name=name, key=os.fsencode(key), limit=20).records
             if len(matches) > 1:
                 choices = "".join(f"\n  {key_views.choice(record)}" for record in matches)
                 fail(f"several records have this key; choose with --name or --id:{choices}")
@@ -72,7 +72,7 @@ class KeyDesk:
         self._report("released", [record])
 
     def release_many(self, *, ask: bool, **filters: Any) -> None:
-        matches = run(admin.find(self._records, state="unknown", **filters)).records
+        matches = self._find(state="unknown", **filters).records
         if matches:
             typer.echo(f"Found {counted(len(matches), 'unknown key')}:", err=True)
             typer.echo(key_views.tally(matches), err=True)
@@ -89,19 +89,22 @@ class KeyDesk:
         record: Record,
         result: str | None,
         status: int | None,
-        ttl: float | None,
+        ttl: float,
         *,
         force: bool,
     ) -> None:
         content = _content(result, status)
         _require_unknown(record, force, "replaces its result")
-        if ttl is None:  # the handler's own ttl is not stored, but is no longer than this
-            left = (record.expires_at or math.inf) - record.updated_at
-            ttl = max(left, UNKNOWN_KEPT)
         ttl = seconds("--ttl", ttl, forever=True)
         if not run(admin.resolve(self._records, record, content, ttl, force=force)):
             fail(_CHANGED)
         self._report("resolved", [record])
+
+    def _find(self, **filters: Any) -> admin.Found:
+        for option in ("name", "error"):
+            if filters.get(option):  # an argument need not be valid UTF-8
+                filters[option] = readable(os.fsencode(filters[option]))
+        return run(admin.find(self._records, **filters))
 
     def _report(self, verb: str, records: Sequence[Record]) -> None:
         if self._as_json:

@@ -23,7 +23,7 @@ class Shown(enum.StrEnum):
     unknown = enum.auto()
 
 
-Key = Annotated[str | None, typer.Argument(help="The key, as `list` prints it.")]
+Key = Annotated[str | None, typer.Argument(help="The key, whole or as `list` prints it.")]
 Id = Annotated[str | None, typer.Option("--id", help="The record's id, in place of KEY.")]
 Name = Annotated[str | None, typer.Option(help="Only keys of this function or middleware.")]
 Error = Annotated[str | None, typer.Option(help="Only unknown keys whose error contains this.")]
@@ -119,16 +119,16 @@ def resolve(
     ] = None,
     ttl: Annotated[
         str, typer.Option(metavar="SPAN", help="How long to replay it: 7d, or forever.")
-    ] = "",
+    ] = "forever",  # the handler's own ttl is not stored, and a shorter one would let the key run
     force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Say that an unknown key's effect DID happen.
 
     It then never runs again. Without --result or --status, repeats are told that the result is not
-    stored. Without --ttl, the key is kept as long as it would have been while unknown.
+    stored.
     """
-    keep = float("inf") if ttl == "forever" else span(ttl, "--ttl").total_seconds() if ttl else None
+    keep = float("inf") if ttl == "forever" else span(ttl, "--ttl").total_seconds()
     if keep == 0:
         raise typer.BadParameter("give a span of more than 0", param_hint="--ttl")
     desk = _desk(store, as_json)

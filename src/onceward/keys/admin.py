@@ -1,6 +1,5 @@
 """An operator's view of the keys, and the settling of unknown ones."""
 
-import heapq
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,58 +10,41 @@ from onceward.keys.lifecycle import UNSETTLED, Event, State
 from onceward.keys.records import Command, Record, Records, Search, new_token
 
 _AT_ONCE = 100
+# To count all matches would cost as much as to read them.
+_MAX_COUNTED = 1000
 _STATES: dict[str | None, tuple[State, ...]] = {
     None: Search().states,
     "running": (State.RUNNING,),
     "done": (State.DONE,),
     "unknown": UNSETTLED,
 }
-_URGENCY = {State.RUNNING: 0, State.UNKNOWN: 1, State.DONE: 2}
 
 
 @dataclass(frozen=True)
 class Found:
     records: list[Record]
-    total: int
+    total: int | None
+    """How many keys match, or None if they are too many to count."""
 
 
 def find(
     records: Records,
     *,
     name: str | None = None,
-    key: str | None = None,
+    key: str | bytes | None = None,
     state: str | None = None,
     error: str | None = None,
     since: datetime | timedelta | None = None,
     limit: int | None = None,
 ) -> Flow[Found]:
     """The matching keys: running ones, oldest first, then unknown and done ones, newest first."""
-    kept: list[Record] = []
-    counter = itertools.count()
-
-    def consider(record: Record) -> None:
-        if error is not None and error not in (record.cause or ""):
-            return
-        if since is not None and record.updated_at < _cutoff(since, record):
-            return
-        next(counter)
-        kept.append(record)
-        if limit and len(kept) > 2 * limit + 1000:
-            kept[:] = heapq.nsmallest(limit, kept, key=_rank)
-
-    yield from records.search(Search(name, key, _STATES[state]), consider)
-    return Found(sorted(kept, key=_rank)[:limit], next(counter))
-
-
-def _cutoff(since: datetime | timedelta, record: Record) -> float:
-    if isinstance(since, timedelta):
-        return record.read_at - since.total_seconds()
-    return since.timestamp()
-
-
-def _rank(record: Record) -> tuple[int, float]:
-    running = record.state is State.RUNNING
-    return _URGENCY[record.outcome], record.started_at if running else -record.updated_at
+    too_many = limit and max(limit, _MAX_COUNTED) + 1
+    found: list[Record] = []
+    yield from records.search(
+        Search(name, key, _STATES[state], error, since, too_many), found.append
+    )
+    found.sort(key=lambda record: record.rank)
+    return Found(found[:limit], None if too_many and len(found) >= too_many else len(found))
 
 
 def release(records: Records, seen: Iterable[Record], *, force: bool = False) -> Flow[list[Record]]:

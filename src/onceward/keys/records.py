@@ -7,13 +7,14 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import TypeVar
 
 import msgspec
 
 from onceward.flow import Flow
 from onceward.keys import lifecycle
-from onceward.keys.identity import Identity
+from onceward.keys.identity import Identity, abbreviated, readable
 from onceward.keys.large_results import SharedResult, Transfers, shared_result
 from onceward.keys.lifecycle import STARTING, UNSETTLED, Event, State
 from onceward.storage.base import Store
@@ -21,6 +22,7 @@ from onceward.storage.base import Store
 T = TypeVar("T")
 
 LEASE_LAPSED = "LeaseLapsed"
+URGENCY = {State.RUNNING: 0, State.UNKNOWN: 1, State.LAPSED: 1, State.DONE: 2}
 _NOT_THERE = (State.ABSENT, State.WITHDRAWN)
 
 
@@ -71,6 +73,12 @@ class Record(msgspec.Struct, gc=False):
     def exists(self) -> bool:
         return self.state not in _NOT_THERE
 
+    @property
+    def rank(self) -> tuple[int, float]:
+        """Sorts running keys first, oldest first, then unknown and done ones, newest first."""
+        is_running = self.state is State.RUNNING
+        return URGENCY[self.state], self.started_at if is_running else -self.updated_at
+
     def permits(self, command: Command) -> bool:
         return lifecycle.permits(
             command.event, self.state, holder=self.token, sender=command.token, seen=command.seen
@@ -93,15 +101,32 @@ class Record(msgspec.Struct, gc=False):
 
 @dataclass(frozen=True)
 class Search:
+    """Which records an operator wants. Each store applies these filters on its own side."""
+
     name: str | None = None
-    key: str | None = None
-    states: tuple[State, ...] = (State.RUNNING, State.DONE, *UNSETTLED)
+    key: str | bytes | None = None
+    states: tuple[State, ...] = tuple(URGENCY)
+    error: str | None = None
+    """Text that the record's `cause` contains."""
+    since: datetime | timedelta | None = None
+    """The earliest last change. A span is counted back by the store's clock."""
+    limit: int | None = None
+
+    @functools.cached_property
+    def key_texts(self) -> frozenset[str]:
+        """What a record may have as its key: that of a stored response may be abbreviated."""
+        if self.key is None:
+            return frozenset()
+        raw = self.key.encode("utf-8", "surrogatepass") if isinstance(self.key, str) else self.key
+        return frozenset((readable(raw), abbreviated(raw)))
 
     def matches(self, record: Record) -> bool:
+        """Check the filters that text and state decide."""
         return (
             record.state in self.states
             and self.name in (None, record.identity.name)
-            and self.key in (None, record.identity.key)
+            and (self.key is None or record.identity.key in self.key_texts)
+            and (not self.error or self.error in (record.cause or ""))
         )
 
 
@@ -136,7 +161,11 @@ class Records(ABC):
 
     @abstractmethod
     def search(self, search: Search, found: Callable[[Record], None]) -> Flow[None]:
-        """Report each match once, without its result."""
+        """Report each match once, in any order and without its result.
+
+        Matches that do not rank among the first `limit` may be left out. If more than `limit`
+        records have the search's key, any of them may.
+        """
 
     def check(self) -> Flow[None]:
         """Raise now what the first claim would, for a store that is down or unfit."""

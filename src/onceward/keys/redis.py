@@ -2,6 +2,7 @@
 
 from binascii import hexlify
 from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
 from typing import Any
 
 import msgspec
@@ -10,15 +11,16 @@ from onceward.flow import Flow, Step
 from onceward.keys.identity import Identity
 from onceward.keys.large_results import MAX_INLINE
 from onceward.keys.lifecycle import STARTING, TRANSITIONS, State
-from onceward.keys.records import Command, Record, Records, Search
+from onceward.keys.records import LEASE_LAPSED, URGENCY, Command, Record, Records, Search
 from onceward.storage.redis.evaluator import Evaluator
+from onceward.storage.redis.links import ClientLink
 from onceward.storage.redis.scripts import KeyScript, lua
 from onceward.storage.redis.store import RedisStore
 
 PREFIX = b"onceward:key:"
 _FORMAT = 1
-# Not events of the life cycle, so the script only reports: the record, its first line, its result.
-_READ, _HEAD, _RESULT = b'["read","","",0,0,', b'["head","","",0,0,', b'["result","","%s",0,0,'
+# Not events of the life cycle, so the script only reports the record, or its result.
+_READ, _RESULT = b'["read","","",0,0,', b'["result","","%s",0,0,'
 
 _STATES = {state.encode(): state for state in State}
 _DONE = State.DONE
@@ -41,6 +43,10 @@ def _script() -> KeyScript:
 
 
 SCRIPT = _script()
+_SEARCH = f"local FORMAT, LEASE_LAPSED = '{_FORMAT}', '{LEASE_LAPSED}' {lua(__package__, 'search')}"
+_MATCH, _SCAN = KeyScript(_SEARCH), f"{_SEARCH} return scan(unpack(ARGV, 2))"
+# Other clients wait for a script, and this many keys take it about 2 ms.
+_SCANNED_AT_ONCE = 500
 
 
 def _key(id_: bytes) -> bytes:
@@ -52,6 +58,32 @@ def _argument(command: Command) -> bytes:
     about = (who.name, who.key, who.fingerprint, who.credentials, command.error)
     head = (command.event, command.token, command.seen, command.lease, command.keep, about)
     return b"\n".join((_encode(head), command.result))
+
+
+class _Best:
+    """The matches so far, and what search.lua is told so that it sends only better ones."""
+
+    def __init__(self, search: Search) -> None:
+        self.records: dict[bytes, Record] = {}  # by id, since a scan may meet a key twice
+        self._limit, since = search.limit, search.since
+        filters = {
+            "urgency": {str(state): URGENCY[state] for state in search.states},
+            "name": search.name,
+            "keys": dict.fromkeys(search.key_texts, True) or None,
+            "error": search.error or None,
+            "since": since.timestamp() * 1000 if isinstance(since, datetime) else None,
+            "within": since.total_seconds() * 1000 if isinstance(since, timedelta) else None,
+        }
+        self._filters = {name: value for name, value in filters.items() if value is not None}
+        self.wanted = _encode(self._filters)
+
+    def add(self, record: Record) -> None:
+        self.records[record.identity.id] = record
+        if self._limit and len(self.records) >= self._limit * 3 // 2:
+            first = sorted(self.records.values(), key=lambda each: each.rank)[: self._limit]
+            self.records = {each.identity.id: each for each in first}
+            urgency, order = first[-1].rank
+            self.wanted = _encode(self._filters | {"worst": (urgency, round(order * 1000))})
 
 
 class RedisRecords(Records):
@@ -81,17 +113,41 @@ class RedisRecords(Records):
         return list(map(self._refusal, commands, replies))
 
     def search(self, search: Search, found: Callable[[Record], None]) -> Flow[None]:
-        reported: set[bytes] = set()
+        """Redis has no index, so each node filters its own keys, in many short scripts."""
+        store, best = self.store, _Best(search)
 
-        def visit(keys: list[bytes]) -> Flow[None]:
-            replies = yield from self.store.evaluate_all(SCRIPT, [(key, _HEAD) for key in keys])
+        def keep(key: bytes, reply: Any) -> None:
+            best.add(self._record(bytes.fromhex(key[len(PREFIX) :].decode()), reply))
+
+        def ask_for(keys: list[bytes]) -> Flow[None]:
+            replies = yield from store.evaluate_all(_MATCH, [(key, best.wanted) for key in keys])
             for key, reply in zip(keys, replies, strict=True):
-                record = self._record(bytes.fromhex(key[len(PREFIX) :].decode()), reply)
-                if search.matches(record) and key not in reported:
-                    reported.add(key)
-                    found(record)
+                if reply:
+                    keep(key, reply)
 
-        return self.store.scan(PREFIX + b"*", visit)
+        if (yield from self._is_behind_a_proxy()):
+            yield from store.scan(PREFIX + b"*", ask_for)
+        else:
+            for node in (yield from store._call(ClientLink.primaries)):
+                cursor = None
+                while cursor != b"0":
+                    operands = (0, best.wanted, cursor or 0, PREFIX + b"*", _SCANNED_AT_ONCE)
+                    cursor, *matches = yield from store._ask(node, "EVAL", _SCAN, *operands)
+                    for key, reply in matches:
+                        if reply:
+                            keep(key, reply)
+                    if unread := [key for key, reply in matches if not reply]:
+                        yield from ask_for(unread)
+        for record in best.records.values():
+            found(record)
+
+    def _is_behind_a_proxy(self) -> Flow[bool]:
+        """Whether one address stands for several shards, of which a script sees only one."""
+        if self.store.cluster:
+            return False
+        # Such a service refuses a script over two slots, and the store takes note of that.
+        yield from self.store.evaluate_all(SCRIPT, [(_key(id_), _READ) for id_ in (b"a", b"b")])
+        return self.store.servers.is_sharded
 
     def _glance(self, id_: bytes) -> Flow[Record]:
         return self._record(id_, (yield Step(self._now, self._soon, (_key(id_), _READ))))

@@ -1,6 +1,7 @@
 """Keys in a SQL database, each command committed on its own."""
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 
 from sqlalchemy import Connection
@@ -10,12 +11,14 @@ from onceward.keys import rows, statements
 from onceward.keys.large_results import MAX_INLINE
 from onceward.keys.lifecycle import STARTING, Event
 from onceward.keys.records import Command, Record, Records, Search
-from onceward.storage import dialects
+from onceward.storage import columns, dialects, schema, search_indexes
 from onceward.storage.sql import SqlStore, Use
 
-_PAGE = 2000
-# A filter has no index, so one page may have to read the whole table.
-_SEARCH_TIMEOUT = 60.0
+logger = logging.getLogger("onceward")
+
+_PAGE = 500
+# Without its indexes, a search reads the whole table.
+_SEARCH_TIMEOUT = 600.0
 
 
 class SqlRecords(Records):
@@ -54,22 +57,29 @@ class SqlRecords(Records):
         return self.store.call(lambda connection: rows.read_result(connection, record))
 
     def search(self, search: Search, found: Callable[[Record], None]) -> Flow[None]:
-        columns = statements.KEYS.c
-        query = statements.listing().where(statements.STATE.in_(list(map(str, search.states))))
-        for column, wanted in ((columns.name, search.name), (columns.key, search.key)):
-            if wanted is not None:
-                query = query.where(column == wanted)
-
-        def page(after: bytes, connection: Connection) -> list[Record]:
-            rest = query.where(columns.id > after).order_by(columns.id).limit(_PAGE)
-            return [rows.record_of(row) for row in connection.execute(rest)]
-
-        yield from self.store.call(lambda _: None)  # so that a hung store fails in the usual time
-        after = b""
-        while records := (
-            yield from self.store.call(functools.partial(page, after), timeout=_SEARCH_TIMEOUT)
-        ):
-            for record in records:
-                if search.matches(record):  # MySQL's = ignores trailing spaces
+        # The first call has the usual time-out, so that a hung store fails as early as ever.
+        if (yield from self.store.call(_lacks_indexes)):
+            logger.warning(
+                "This search reads every key, because the table has no indexes for it. "
+                "`onceward migrate` adds them while the table is in use"
+            )
+        matching = statements.matching(search, self.store.family)
+        ids = yield from self.store.call(
+            lambda connection: connection.scalars(matching).all(), timeout=_SEARCH_TIMEOUT
+        )
+        # In pages, because SQLite's writers wait for each statement.
+        for start in range(0, len(ids), _PAGE):
+            page = functools.partial(_listed, ids[start : start + _PAGE])
+            for record in (yield from self.store.call(page)):
+                # It may have changed meanwhile, and MySQL's = ignores trailing spaces.
+                if search.matches(record):
                     found(record)
-            after = records[-1].identity.id
+
+
+def _lacks_indexes(connection: Connection) -> bool:
+    return bool(search_indexes.missing(connection, schema.schema_of(connection)))
+
+
+def _listed(ids: Sequence[bytes], connection: Connection) -> list[Record]:
+    query = statements.listing().where(columns.blob_in(statements.KEYS.c.id, ids))
+    return [rows.record_of(row) for row in connection.execute(query)]

@@ -1,12 +1,15 @@
 """The table of keys, and the life cycle's transitions as SQL."""
 
 import functools
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from sqlalchemy import (
     BigInteger,
     Column,
     ColumnElement,
+    DateTime,
+    Executable,
     Float,
     LargeBinary,
     MetaData,
@@ -18,14 +21,17 @@ from sqlalchemy import (
     bindparam,
     case,
     delete,
+    false,
     func,
     insert,
+    literal,
     literal_column,
     null,
     or_,
     select,
     true,
     type_coerce,
+    union_all,
     update,
 )
 from sqlalchemy.dialects import postgresql, sqlite
@@ -33,7 +39,11 @@ from sqlalchemy.sql.dml import UpdateBase
 
 from onceward.keys.large_results import MAX_INLINE
 from onceward.keys.lifecycle import STARTING, TRANSITIONS, Event, State, Who
+from onceward.keys.records import LEASE_LAPSED, Search
 from onceward.storage.columns import BLOB, Instant, clock
+
+# Further off than any record's times, and within every database's range.
+_MAX_SPAN, _MAX_TIMESTAMP = 1e10, 1e11
 
 KEYS = Table(
     "onceward_keys",
@@ -79,6 +89,51 @@ def listing() -> Select[Any]:
     identity = (c.id, c.name, c.key, c.fingerprint, c.credentials)
     times = (c.started_at, c.updated_at, c.lease_until, c.expires_at, clock())
     return select(*identity, STATE, c.token, *times, c.error)
+
+
+def matching(search: Search, family: str) -> Executable:
+    """The ids of the records that a search wants, in a form that lets it use its indexes."""
+    c, filters = KEYS.c, []
+    if search.since is not None:
+        filters.append(c.updated_at >= _moment(search.since, family))
+    if search.key is not None:
+        texts = sorted(search.key_texts)
+        filters += [c.key.in_(texts), STATE.in_(list(map(_word, search.states)))]
+        if family == "postgresql":
+            filters.append(func.hashtext(c.key).in_([func.hashtext(text) for text in texts]))
+        if search.name is not None:  # not the bare column, whose index would be the wrong one
+            filters.append(c.name.concat("") == search.name)
+        return select(c.id).where(*filters).limit(search.limit)
+    if search.name is not None:
+        filters.append(c.name == search.name)
+
+    def first_in(state: State) -> Select[Any]:
+        stored = State.RUNNING if state is State.LAPSED else state
+        # A planner takes `STATE = x` to hold for few rows, and would then sort the whole table.
+        not_another = STATE.not_in([_word(other) for other in State if other is not state])
+        query = select(c.id).where(c.state == _word(stored), *filters, not_another)
+        if search.error and state is State.UNKNOWN:
+            position = func.strpos if family == "postgresql" else func.instr
+            query = query.where(position(c.error, search.error) > 0)
+        elif search.error and not (state is State.LAPSED and search.error in LEASE_LAPSED):
+            query = query.where(false())
+        if search.limit:
+            order = c.started_at if state is State.RUNNING else c.updated_at.desc()
+            query = query.order_by(order).limit(search.limit)
+        return select(query.subquery())
+
+    # One statement, so that a key which changes its state meanwhile is found exactly once.
+    return union_all(*map(first_in, search.states))
+
+
+def _moment(since: datetime | timedelta, family: str) -> ColumnElement[Any]:
+    if isinstance(since, timedelta):
+        return clock(literal(-min(since.total_seconds(), _MAX_SPAN), Float))
+    moment = datetime.fromtimestamp(min(max(since.timestamp(), 0), _MAX_TIMESTAMP), UTC)
+    if family == "postgresql":
+        return literal(moment, DateTime(timezone=True))
+    precision = "milliseconds" if family == "sqlite" else "microseconds"
+    return literal(moment.replace(tzinfo=None).isoformat(" ", precision))
 
 
 @functools.cache

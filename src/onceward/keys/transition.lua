@@ -35,7 +35,7 @@ local function apply(index)
   local transition = TRANSITIONS[event]
   local who = transition and transition.sources[state]
   if not (who and (who[holder == sender and 'OWNER' or 'STRANGER'] or who.SEEN and holder == seen)) then
-    if #record > MAX_INLINE or event == 'result' or event == 'head' then
+    if #record > MAX_INLINE or event == 'result' then
       local line_end = string.find(record, '\n', 1, true)
       if #record > MAX_INLINE and not (line_end and state == 'done') then
         record = redis.call('GET', key)
@@ -43,8 +43,8 @@ local function apply(index)
       end
       if event == 'result' and state == 'done' and holder == seen then
         return redis.call('GETRANGE', key, line_end, -1)
-      elseif state == 'done' or event == 'head' then
-        return {state, now, string.sub(record, 1, line_end or 0), 1}
+      elseif state == 'done' then
+        return {state, now, string.sub(record, 1, line_end), 1}
       end
     elseif event == 'claim' and state == 'done' then
       local line_end = string.find(argument, '\n', rest_at, true)

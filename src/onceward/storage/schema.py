@@ -11,12 +11,13 @@ from pathlib import Path
 from sqlalchemy import Column, Connection, Dialect, MetaData, String, Table, exc, inspect, select
 
 from onceward.errors import SchemaMissing
-from onceward.storage import dialects, engines, faults
+from onceward.storage import dialects, engines, faults, search_indexes
 
 # Each capability asks only for its own revision, so that an upgrade needs no migration of those
 # who use nothing new.
 NOTHING, KEYS, COORDINATION, MESSAGES, CONFIGS = "", "0001", "0002", "0003", "0004"
-HEAD = CONFIGS
+HEAD = "head"
+"""What `migrate` asks for: every revision, and the indexes for searching keys."""
 _TABLES = {
     KEYS: ("onceward_version", "onceward_keys"),
     COORDINATION: ("onceward_locks", "onceward_counters", "onceward_stock_entries"),
@@ -63,10 +64,14 @@ def is_ensured(connection: Connection, revision: str = KEYS) -> bool:
 
 
 def ensure(connection: Connection, revision: str = KEYS) -> None:
-    """Have the tables ready for `connection`, leaving its transaction open."""
+    """Have the tables ready for `connection`. Except for HEAD, its transaction stays open."""
     if is_ensured(connection, revision):
         return
     schema = schema_of(connection)
+    if revision == HEAD:
+        ensure(connection, max(_TABLES))
+        search_indexes.add_to_live_table(connection, schema)
+        return
     if revision_of(connection) < revision:
         # All that a transaction may come to need, as making tables in the midst of one can fail.
         target = max(revision, MESSAGES)
@@ -123,6 +128,9 @@ def _upgrade(connection: Connection, target: str) -> None:
     context = MigrationContext.configure(
         connection, opts={"version_table": _VERSION.name, "version_table_schema": schema}
     )
+    had_keys = inspect(connection).has_table("onceward_keys", schema)
     for script in reversed(list(scripts.iterate_revisions(target, current or "base"))):
         script.module.upgrade(Operations(context), schema)
+        if script.revision == KEYS and not had_keys:
+            search_indexes.add_to_new_table(connection, schema)
         context.stamp(scripts, script.revision)

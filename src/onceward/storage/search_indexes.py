@@ -1,0 +1,128 @@
+"""The indexes that operators' searches use on the table of keys.
+
+They are no revision, because no worker needs them and none may stop to build them. A new table
+gets them as it is made. One that is in use gets them from `migrate`, while its claims go on.
+"""
+
+import logging
+
+from sqlalchemy import Connection, exc, inspect, text
+
+from onceward.storage import dialects, engines, faults
+
+logger = logging.getLogger("onceward")
+
+_TABLE = "onceward_keys"
+_NAMES = ("onceward_keys_by_state", "onceward_keys_by_name", "onceward_keys_by_key")
+# A key may be too long for an index entry, so PostgreSQL has its hash and MySQL its start.
+_COLUMNS = {
+    "sqlite": ("state, updated_at", "name, state, updated_at", '"key"'),
+    "postgresql": ("state, updated_at", "name, state, updated_at", "hashtext(key)"),
+    "mysql": ("state, updated_at", "name(191), state, updated_at", "`key`(191)"),
+}
+_VALID_ON_POSTGRESQL = text(
+    "SELECT relname FROM pg_index JOIN pg_class ON oid = indexrelid "
+    "WHERE indrelid = to_regclass(:table) AND indisvalid"
+)
+_TRY_LOCK = {
+    "postgresql": f"SELECT pg_try_advisory_xact_lock({int.from_bytes(b'oncewidx')})",
+    "mysql": "SELECT GET_LOCK(CONCAT('onceward:indexes:', CRC32(COALESCE(DATABASE(), ''))), 0)",
+}
+_MYSQL_TRIES = 20
+
+
+def missing(connection: Connection, schema: str | None) -> dict[str, str]:
+    """Return the columns of each index that the table lacks, by the index's name."""
+    family = dialects.family(connection.dialect)
+    if family == "postgresql":
+        table = _qualified(connection, schema, _TABLE)
+        present = set(connection.scalars(_VALID_ON_POSTGRESQL, {"table": table}))
+    else:
+        present = {index["name"] for index in inspect(connection).get_indexes(_TABLE, schema)}
+    wanted = zip(_NAMES, _COLUMNS[family], strict=True)
+    return {name: columns for name, columns in wanted if name not in present}
+
+
+def add_to_new_table(connection: Connection, schema: str | None) -> None:
+    for name, columns in missing(connection, schema).items():
+        _create(connection, schema, name, columns)
+
+
+def add_to_live_table(connection: Connection, schema: str | None) -> None:
+    """Build what is missing, if the user may. This commits the transaction of `connection`."""
+    lacking = missing(connection, schema)
+    connection.commit()  # or the build would wait for it
+    try:
+        if dialects.family(connection.dialect) == "sqlite":
+            for name in lacking:  # each in a transaction of its own, so claims can come between
+                dialects.take_turn(connection)
+                if columns := missing(connection, schema).get(name):
+                    _create(connection, schema, name, columns)
+                connection.commit()
+        elif lacking:
+            _build_unless_another_does(connection, schema)
+    except exc.DBAPIError as error:
+        if faults.fault_of(error) is not faults.Fault.DENIED:
+            raise
+        logger.warning(
+            "This database user may not index %s. Keys work all the same, but `onceward keys` "
+            "reads the whole table until its owner runs `onceward migrate`",
+            _TABLE,
+        )
+
+
+def _build_unless_another_does(connection: Connection, schema: str | None) -> None:
+    engine, family = connection.engine, dialects.family(connection.dialect)
+    # The lock lasts for a transaction, which a pooler keeps whole. The build cannot be in one.
+    with engines.spare_connection(engine) as guard, engines.spare_connection(engine) as builder:
+        guard.execution_options(isolation_level="READ COMMITTED")
+        builder.execution_options(isolation_level="AUTOCOMMIT")
+        if not guard.exec_driver_sql(_TRY_LOCK[family]).scalar():
+            return
+        if family == "mysql":
+            _build_on_mysql(builder, schema)
+            return
+        # This ends the last query's snapshot, which the build would wait for.
+        guard.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+        for name, columns in missing(builder, schema).items():
+            # A build that was cut short has left an invalid index.
+            index = _qualified(builder, schema, name)
+            builder.exec_driver_sql(f"DROP INDEX CONCURRENTLY IF EXISTS {index}")
+            _create(builder, schema, name, columns, "CONCURRENTLY")
+
+
+def _build_on_mysql(builder: Connection, schema: str | None) -> None:
+    # At its start and its end, a build waits for open transactions, and new claims wait behind it.
+    builder.exec_driver_sql("SET lock_wait_timeout = 1")
+    table = _qualified(builder, schema, _TABLE)
+    for _ in range(_MYSQL_TRIES):
+        try:
+            for name, columns in missing(builder, schema).items():
+                change = f"ADD INDEX {name} ({columns}), ALGORITHM=INPLACE, LOCK=NONE"
+                builder.exec_driver_sql(f"ALTER TABLE {table} {change}")
+            return
+        except exc.DBAPIError as error:
+            if faults.fault_of(error) is not faults.Fault.LOCKED:
+                raise
+        builder.exec_driver_sql("DO SLEEP(1)")  # which holds up no event loop
+    logger.warning(
+        "Long transactions kept %s from being indexed. Keys work all the same, but `onceward keys` "
+        "reads the whole table until you run `onceward migrate` again",
+        _TABLE,
+    )
+
+
+def _create(
+    connection: Connection, schema: str | None, name: str, columns: str, how: str = ""
+) -> None:
+    if connection.dialect.name == "sqlite":  # where the schema goes with the index
+        name, table = _qualified(connection, schema, name), _TABLE
+    else:
+        table = _qualified(connection, schema, _TABLE)
+    connection.exec_driver_sql(f"CREATE INDEX {how} {name} ON {table} ({columns})")
+
+
+def _qualified(connection: Connection, schema: str | None, name: str) -> str:
+    return (
+        f"{connection.dialect.identifier_preparer.quote_schema(schema)}.{name}" if schema else name
+    )

@@ -117,13 +117,14 @@ def _upgrade_alone(spare: Connection, target: str) -> None:
 
 
 def _upgrade(connection: Connection, target: str) -> None:
+    current, schema = revision_of(connection), schema_of(connection)
+    if current >= target:
+        return
+    # Only now: each process that has waited for the lock would hold it through these imports.
     from alembic.migration import MigrationContext
     from alembic.operations import Operations
     from alembic.script import ScriptDirectory
 
-    current, schema = revision_of(connection), schema_of(connection)
-    if current >= target:
-        return
     scripts = ScriptDirectory(_MIGRATIONS, version_locations=[str(_MIGRATIONS)])
     context = MigrationContext.configure(
         connection, opts={"version_table": _VERSION.name, "version_table_schema": schema}

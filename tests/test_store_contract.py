@@ -185,6 +185,17 @@ def test_an_expired_record_is_absent(on_loop):
     assert on_loop.read(key).result == b""
 
 
+def test_an_unsettled_row_outlasts_the_expiry_that_a_release_gave_it(sql_store):
+    driver, died, failed, done = Driver(sql_store, None), identity(), identity(), identity()
+    driver.apply(Event.FINISH, identity(), "aa")  # so that the next sweep is a minute away
+    driver.apply(Event.CLAIM, died, "aa", lease=0.001, keep=0.001)
+    driver.apply(Event.FAIL, failed, "aa", keep=0.001, error="Timeout")
+    driver.apply(Event.FINISH, done, "aa", keep=0.005)
+    until(lambda: driver.read(done) is None)
+    refusals = [driver.apply(Event.CLAIM, key, "bb") for key in (died, failed)]
+    assert [refusal and refusal.state for refusal in refusals] == [State.LAPSED, State.UNKNOWN]
+
+
 @pytest.mark.thorough("engine")
 def test_racing_tasks_have_one_winner_for_each_key(on_loop):
     keys = [identity() for _ in range(12)]

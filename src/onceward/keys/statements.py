@@ -72,8 +72,10 @@ def _given(column: str) -> ColumnElement[Any]:
     return bindparam(f"p_{column}", type_=KEYS.c[column].type)
 
 
+# 0.5.0 gave running and unknown records an expiry too, but they are kept until they are settled.
+_MAY_EXPIRE = or_(*(KEYS.c.state == _word(state) for state in (State.DONE, State.WITHDRAWN)))
 STATE = case(
-    (KEYS.c.expires_at <= clock(), _word(State.ABSENT)),
+    (and_(KEYS.c.expires_at <= clock(), _MAY_EXPIRE), _word(State.ABSENT)),
     (KEYS.c.lease_until <= clock(), _word(State.LAPSED)),
     else_=KEYS.c.state,
 )

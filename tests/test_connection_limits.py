@@ -13,7 +13,7 @@ import redis.asyncio
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from onceward import aio, idempotent
+from onceward import aio, idempotent, migrate
 from onceward.coordination import Lock
 from tests.support import stores
 from tests.support.processes import CONTEXT, child
@@ -57,13 +57,14 @@ def recycling(url):
         ("redis", redis.Redis.from_url),
     ],
 )
-@pytest.mark.thorough("mysql")
+@pytest.mark.thorough("mysql", "async def")
 def test_the_first_call_is_renewed_and_saved_with_no_new_connection(
     kind, given, new_store, relayed, guarded
 ):
     relay, url = relayed(store := new_store(kind))
+    migrate(store)  # or the claim may take so long that a renewal connects first
 
-    @guarded(idempotent(given(url), key="order", name="n", lease=0.6))
+    @guarded(idempotent(given(url), key="order", name="n", lease=1.5))
     def charge(order):
         relay.refuse_new_connections()
         until(renewal_of(store))
@@ -88,8 +89,9 @@ def test_a_lost_connection_for_renewals_is_replaced_by_the_callers(kind, new_sto
 
 async def test_an_async_engine_with_no_pool(new_store, relayed):
     relay, url = relayed(store := new_store("postgresql+asyncpg"))
+    await aio.migrate(store)
 
-    @idempotent(create_async_engine(url, poolclass=sa.NullPool), key="order", lease=0.6)
+    @idempotent(create_async_engine(url, poolclass=sa.NullPool), key="order", lease=1.5)
     async def charge(order):
         relay.refuse_new_connections()
         await auntil(renewal_of(store))
@@ -127,7 +129,7 @@ def run_out_of_descriptors(store, started, may_end, may_exit):
             while True:
                 os.open(os.devnull, os.O_RDONLY)
 
-    @idempotent(store, key="order", name="n", lease=0.6)
+    @idempotent(store, key="order", name="n", lease=1.5)
     def charge(order):
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         take_all()
@@ -144,6 +146,7 @@ def run_out_of_descriptors(store, started, may_end, may_exit):
 @pytest.mark.thorough("mysql", "sentinel", "psycopg_async")
 def test_a_process_with_no_free_descriptor(kind, new_store):
     store, (started, may_end, may_exit) = new_store(kind), (CONTEXT.Event() for _ in range(3))
+    migrate(store)
     with child(run_out_of_descriptors, store, started, may_end, may_exit):
         assert started.wait(PATIENCE)
         for _ in range(2):

@@ -279,10 +279,10 @@ async def test_an_absent_replica_costs_no_lease_and_leaves_no_key_behind(own_red
     await auntil(lambda: len(running) == 151)
     cut_off_replicas(primary)
     may_end["early"].set()
-    refused_claim = slow("written, and withdrawn")
-    # The early one's result is then resent until it is confirmed, which must hold up nothing.
-    _, error = await asyncio.gather(early, refused_claim, return_exceptions=True)
-    assert isinstance(error, StoreUnavailable)
+    await asyncio.sleep(0.1)
+    # That result is resent until it is confirmed, which must not hold up this claim's withdrawal.
+    await asyncio.to_thread(refused, lambda: charge(url))
+    await early
     await auntil(lambda: len(keys(None)) == 151)
     cut_at, written = primary.client.time()[0] + 1, len(primary.client.keys("onceward:key:*"))
     with pytest.raises(StoreUnavailable):

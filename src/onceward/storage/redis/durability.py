@@ -18,8 +18,9 @@ Info = dict[str, str]
 
 _FORBIDDEN = re.compile("NOPERM|permission|unknown command|unsupported|not allowed|disabled")
 # While these fields of INFO stay the same, so does all that is concluded from it.
-_DECISIVE = re.compile(
-    r"run_id|role|master_replid|sync_full|sync_partial_ok|aof_enabled|maxmemory(_policy)?$"
+_DECISIVE = (
+    *("run_id", "role", "master_replid", "sync_full", "sync_partial_ok"),
+    *("aof_enabled", "maxmemory", "maxmemory_policy"),
 )
 _READ = "return redis.call('HMGET', KEYS[1], 'wait', ARGV[1])"
 # A full Redis allows the HDEL, and then lets the script go on.
@@ -72,13 +73,12 @@ def inspect(send: Send, history: bytes, known: Server | None) -> Flow[Server]:
     # Managed services block CONFIG GET, but not INFO.
     if not (info := (yield from _info(send))):
         return _HIDDEN
-    if info.get("loading") == "1":  # meanwhile it shows its append-only file as off
-        raise redis.BusyLoadingError("Redis is loading the dataset in memory")
     if info.get("role") == "slave":  # it refuses writes itself
         return Server(is_replica=True)
     if known and known.decisive == _decisive(info):
         return known
     info = (yield from _info(send, "all")) or info
+    # This also fails while the server loads its append-only file, which it then shows as off.
     has_replica, is_promoted = yield from _recall(send, history, info)
     risks, policy = set(), info.get("maxmemory_policy", "")
     if not policy:
@@ -127,17 +127,15 @@ def _recall(send: Send, history: bytes, info: Info) -> Flow[tuple[bool, bool]]:
 
 def _replicas(info: Info) -> tuple[int, int]:
     """Return how many replicas are online, and how many are still copying the data."""
-    behind = [
-        line
-        for name, line in info.items()
-        if re.fullmatch(r"slave\d+", name) and "state=online" not in line
-    ]
-    online = int(info.get("connected_slaves", 0)) - len(behind)
+    connected = int(info.get("connected_slaves", 0))
+    lines = filter(None, (info.get(f"slave{number}") for number in range(connected)))
+    behind = [line for line in lines if "state=online" not in line]
+    online = connected - len(behind)
     return online, sum("port=0," not in line for line in behind)  # a backup has no port
 
 
 def _decisive(info: Info) -> object:
-    return _replicas(info), {name: value for name, value in info.items() if _DECISIVE.match(name)}
+    return _replicas(info), [info.get(name) for name in _DECISIVE]
 
 
 def _info(send: Send, *section: str) -> Flow[Info]:

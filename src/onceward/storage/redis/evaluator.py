@@ -29,7 +29,8 @@ class Evaluator:
         # A socket's time-outs are deadline enough.
         if (began := time.monotonic()) < store.servers.no_wait_until:
             try:
-                reply = sockets.ask((b"EVALSHA", script.sha, *script.operands((key,), (argument,))))
+                command = (b"EVALSHA", script.sha, *script.operands((key,), (argument,)))
+                (reply,) = sockets.ask(command)
                 if type(reply) is list:
                     return reply[0]
             except FAILURES as error:

@@ -30,22 +30,21 @@ class _Socket:
             if tls := tls_of(to):
                 self._socket = tls.wrap_socket(self._socket, server_hostname=to.host)
             for command in greeting(to):
-                if isinstance(reply := self.ask(hiredis.pack_command(command), 1)[0], Exception):
+                if isinstance(reply := self.ask([command])[0], Exception):
                     raise reply
         except BaseException:
             self.close()
             raise
 
-    def ask(self, packed: bytes, count: int) -> list[Any]:
-        """Send `count` packed commands, and return their replies."""
+    def ask(self, commands: Sequence[RawCommand]) -> list[Any]:
         replies = []
         try:
-            self._socket.sendall(packed)
+            self._socket.sendall(b"".join(map(hiredis.pack_command, commands)))
             while data := self._socket.recv(_BLOCK):
                 self._reader.feed(data)
                 while (reply := self._reader.gets()) is not False:
                     replies.append(reply)
-                    if len(replies) == count:
+                    if len(replies) == len(commands):
                         return replies
         except TimeoutError:
             raise
@@ -63,16 +62,13 @@ class Sockets(Link):
         self._settings = settings
         self._idle: deque[_Socket] = deque()
 
-    def ask(self, command: RawCommand) -> Any:
-        return self._ask(hiredis.pack_command(command), 1)[0]
-
-    def _ask(self, packed: bytes, count: int) -> list[Any]:
+    def ask(self, *commands: RawCommand) -> list[Any]:
         try:
             connection = self._idle.pop()
         except IndexError:
             connection = _Socket(self._settings)
         try:
-            replies = connection.ask(packed, count)
+            replies = connection.ask(commands)
         except BaseException:
             connection.close()  # or the next caller could get this one's reply
             self.disconnect()  # the others have most likely died with it
@@ -82,7 +78,7 @@ class Sockets(Link):
 
     def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
         yield from ()
-        return self._ask(b"".join(map(hiredis.pack_command, commands)), len(commands))
+        return self.ask(*commands)
 
     def disconnect(self) -> None:
         with contextlib.suppress(IndexError):

@@ -123,7 +123,10 @@ async def test_a_lock_outlasts_its_lease_with_no_new_connection(kind, new_store,
         relay.come_up()
 
 
-def run_out_of_descriptors(store, started, may_end, may_exit):
+ROUNDS = 3
+
+
+def run_out_of_descriptors(store, exhausted, renewed):
     def take_all():
         with contextlib.suppress(OSError):
             while True:
@@ -132,12 +135,14 @@ def run_out_of_descriptors(store, started, may_end, may_exit):
     @idempotent(store, key="order", name="n", lease=1.5)
     def charge(order):
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        for _ in range(ROUNDS):  # as a server's waiting clients take any that come free
+            take_all()
+            exhausted.release()
+            renewed.acquire(timeout=PATIENCE)
         take_all()
-        started.set()
-        may_end.wait(PATIENCE)
 
     charge("A")
-    may_exit.wait(PATIENCE)
+    renewed.acquire(timeout=PATIENCE)  # it stays alive until it is killed
 
 
 @pytest.mark.parametrize(
@@ -145,13 +150,13 @@ def run_out_of_descriptors(store, started, may_end, may_exit):
 )
 @pytest.mark.thorough("mysql", "sentinel", "psycopg_async")
 def test_a_process_with_no_free_descriptor(kind, new_store):
-    store, (started, may_end, may_exit) = new_store(kind), (CONTEXT.Event() for _ in range(3))
+    store, exhausted, renewed = new_store(kind), CONTEXT.Semaphore(0), CONTEXT.Semaphore(0)
     migrate(store)
-    with child(run_out_of_descriptors, store, started, may_end, may_exit):
-        assert started.wait(PATIENCE)
-        for _ in range(2):
+    with child(run_out_of_descriptors, store, exhausted, renewed):
+        for _ in range(ROUNDS):
+            assert exhausted.acquire(timeout=PATIENCE)
             until(renewal_of(store))
-        may_end.set()
+            renewed.release()
         until(is_saved(store))
 
 

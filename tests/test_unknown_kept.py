@@ -59,6 +59,8 @@ def test_the_sweep_spares_those_of_the_release(sql_store, engine, released):
     with engine.begin() as db:  # 30 days later
         assert db.execute(sa.text("UPDATE onceward_keys SET expires_at = started_at")).rowcount == 3
 
+    assert_never_run_again(sql_store)
+
     def kept():
         with engine.connect() as db:
             return set(db.scalars(sa.text("SELECT k.key FROM onceward_keys AS k")))

@@ -25,8 +25,6 @@ RETRY: Final = _Retry.RETRY
 OnUnknown: TypeAlias = Literal["hold", "retry"] | Callable[[Attempt], Any]
 Retryable: TypeAlias = type[BaseException] | int
 
-# Until it is settled: forgetting an unknown key would let its effect happen again.
-UNKNOWN_KEPT = math.inf
 _LONGEST_NAME = 500
 
 
@@ -57,7 +55,8 @@ class Policy:
         name, ttl = options.get("name"), options.get("ttl", DAY)
         self.name = _name(default_name if name is None else name)
         self.ttl = math.inf if ttl is None else seconds("ttl", ttl, forever=True)
-        self.unknown_kept = UNKNOWN_KEPT
+        # Until it is settled: forgetting an unknown key would let its effect happen again.
+        self.unknown_kept = math.inf
         self.lease = seconds("lease", options.get("lease", 30))
         self.wait = seconds("wait", options.get("wait", 5), zero=True, forever=True)
         self.accepted_risks = risks.accepted(

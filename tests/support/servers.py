@@ -134,8 +134,8 @@ class Redis(Server):
 
     def command(self):
         basics = ["--bind", "127.0.0.1", "--port", self.port, "--save", ""]
-        # The file outlives a killed server without any fsync. An option can turn it off again.
-        basics += ["--appendonly", "yes", "--appendfsync", "no"]
+        if "--appendonly" not in self.options:  # the file outlives a killed server with no fsync
+            basics += ["--appendonly", "yes", "--appendfsync", "no"]
         return [program("redis-server"), *basics, *self.options]
 
     def ping(self):

@@ -153,12 +153,13 @@ def rows_read(db, statement):
 
 def test_a_sql_search_reads_little_more_than_it_finds(sql_store, engine):
     many_keys.fill(sql_store, STORED)
+    leave(sql_store, Event.FINISH, "bulk", random := "c0ffee00" * 4)
     leave(sql_store, Event.FINISH, "rare", "done")
     leave(sql_store, Event.FAIL, "bulk", "unknown", error="Timeout")
     searches = [
         *({}, {"states": (State.DONE,)}, {"name": "bulk"}, {"name": "rare"}),
         *({"since": timedelta(seconds=30)}, {"since": timedelta(days=1), "name": "bulk"}),
-        *({"key": f"k{STORED}"}, {"key": f"k{STORED}", "name": "bulk"}),
+        *({"key": f"k{STORED}"}, {"key": random, "name": "bulk"}),
         *({"error": "Time"}, {"states": UNSETTLED, "name": "bulk", "limit": None}),
     ]
     with engine.connect() as db:
@@ -166,7 +167,7 @@ def test_a_sql_search_reads_little_more_than_it_finds(sql_store, engine):
             statement = statements.matching(Search(**{"limit": 20} | filters), engine.name)
             assert db.execute(statement).all(), filters
             assert rows_read(db, statement) < STORED / 40, filters
-    assert listed(sql_store, limit=4) == ["unknown", "done", "k1", "k2"]
+    assert listed(sql_store, limit=5) == ["unknown", "done", random, "k1", "k2"]
 
 
 @only_store("redis", "cluster")

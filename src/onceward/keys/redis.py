@@ -45,7 +45,7 @@ def _script() -> KeyScript:
 SCRIPT = _script()
 _SEARCH = f"local FORMAT, LEASE_LAPSED = '{_FORMAT}', '{LEASE_LAPSED}' {lua(__package__, 'search')}"
 _MATCH, _SCAN = KeyScript(_SEARCH), f"{_SEARCH} return scan(unpack(ARGV, 2))"
-# Other clients wait for a script, and this many keys take it about 2 ms.
+# Other clients wait for a script, and this many keys take it about 4 ms.
 _SCANNED_AT_ONCE = 500
 
 

@@ -55,7 +55,7 @@ def test_an_exception_leaves_the_key_unknown(store, guarded):
         charge("A")
     (record,) = records(store)
     assert (runs, record.error) == (["A"], "TimeoutError")
-    assert record.expires_at - record.updated_at == pytest.approx(30 * DAY)
+    assert record.expires_at is None
 
 
 def test_retry_on_frees_the_key(store, guarded):

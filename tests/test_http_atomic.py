@@ -42,7 +42,8 @@ async def post(app, key="k", path="/", **options):
     [
         (201, ["committed", "left"], {"k": "done"}),
         (402, ["committed"], {"k": "done"}),
-        (401, ["committed"], {}),
+        (401, ["committed"], {"k": "done"}),
+        (429, [], {}),
         (500, [], {}),
     ],
 )
@@ -59,6 +60,76 @@ async def test_what_each_status_commits(app, engine, status, kept, key):
 
     assert (await post(app)).status_code == status
     assert (entries(engine), states(engine)) == (kept, key)
+
+
+def only_read(db):
+    db.scalar(sa.select(sa.func.count()).select_from(LEDGER))
+    db.execute(LEDGER.update().where(LEDGER.c.entry == "no such").values(entry="changed"))
+    db.commit()
+
+
+def never_commit(db):
+    write(db, "undone")
+    with db.begin_nested():
+        write(db, "undone too")
+
+
+def roll_back(db):
+    with contextlib.suppress(KeyError), db.begin_nested():
+        write(db, "undone")
+        raise KeyError
+    db.commit()
+
+
+def commit_first(db):
+    db.add(Entry(entry="kept"))
+    db.commit()
+    never_commit(db)
+
+
+@pytest.mark.parametrize("work", [only_read, never_commit, roll_back, commit_first])
+async def test_a_404_keeps_the_key_only_with_a_committed_write(app, engine, work):
+    @app.post("/", status_code=404)
+    def create(db: Db):
+        work(db)
+
+    is_kept = work is commit_first
+    assert [replayed(await post(app)) for _ in range(2)] == [False, is_kept]
+    assert entries(engine) == ["kept"] * is_kept
+
+
+@only("postgresql")
+async def test_a_function_that_writes_counts_as_a_write(app, engine):
+    body = "INSERT INTO ledger (entry) VALUES ('failed login')"
+    with engine.begin() as db:
+        db.execute(sa.text(f"CREATE FUNCTION note() RETURNS void LANGUAGE sql AS $${body}$$"))
+
+    @app.post("/", status_code=401)
+    def log_in(db: Db):
+        db.execute(sa.select(sa.func.note()))
+        db.commit()
+
+    assert [replayed(await post(app)) for _ in range(2)] == [False, True]
+    assert entries(engine) == ["failed login"]
+
+
+@pytest.mark.parametrize("status", [425, 429, 402])
+async def test_a_status_that_asks_for_a_retry_commits_nothing_later_either(engine, status):
+    app = FastAPI()
+    app.add_middleware(IdempotencyMiddleware, store=engine, atomic=True, retry_on=402)
+
+    def later(db):
+        write(db, "background")
+        db.commit()
+
+    @app.post("/", status_code=status)
+    def create(db: Db, tasks: BackgroundTasks):
+        commit_first(db)
+        tasks.add_task(later, db)
+
+    with pytest.raises(onceward.TransactionMisuse, match="second time"):
+        await post(app)
+    assert (entries(engine), states(engine)) == ([], {})
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import gc
 import importlib
 import io
 import threading
+import uuid
 
 import pytest
 from django.core.handlers.asgi import ASGIHandler
@@ -110,11 +111,11 @@ def test_csrf_and_sessions(serve, users, others, atomic):
     send = serve(view, [*theirs, OURS] if others == "before" else [OURS, *theirs], ATOMIC=atomic)
     page = send("GET")
     headers = keyed("k", Cookie="; ".join(map("=".join, page.cookies.items())))
-    assert send(headers=headers).status_code == 403
+    assert send(headers=headers | keyed("no token")).status_code == 403
     form = {"data": {"csrfmiddlewaretoken": page.json()["token"]}, "files": {"scan": b"x"}}
     first, second = (send(headers=headers, **form) for _ in range(2))
     assert (first.json()["visits"], second.content) == (2, first.content)
-    assert ("sessionid" in first.cookies, "sessionid" in second.cookies) == (True, False)
+    assert ("sessionid" in first.cookies, "sessionid" in second.cookies) == (True, True)
     assert send("GET", headers=headers).json()["visits"] == 3
 
 
@@ -136,6 +137,50 @@ def test_each_signed_in_user_has_keys_of_their_own(serve, users):
         ("alice", True),
     ]
     assert send(headers=keyed("k")).text == ""
+
+
+@pytest.mark.parametrize("atomic", [False, True])
+def test_a_guests_replay_brings_the_session_that_holds_the_basket(serve, users, atomic):
+    def view(request):
+        if request.method == "POST":
+            request.session["basket"] = [*request.session.get("basket", []), "tea"]
+        return JsonResponse(request.session.get("basket"), safe=False)
+
+    send, key = serve(view, [SESSIONS, AUTH, OURS], ATOMIC=atomic), keyed(str(uuid.uuid4()))
+    send(headers=key)  # whose reply is lost
+    cookie = {"Cookie": "sessionid=" + send(headers=key).cookies["sessionid"]}
+    assert replayed(send(headers=key | cookie))
+    assert send("GET", headers=cookie).json() == ["tea"]
+
+
+def by_token(get_response):
+    def sign_in(request):
+        request.user = importlib.import_module("django.contrib.auth.models").User(pk=1)
+        return get_response(request)
+
+    return sign_in
+
+
+@pytest.mark.parametrize("login", ["session", "token"])
+def test_one_tenants_user_never_gets_anothers_response(serve, users, login):
+    def view(request):
+        if request.method == "GET":
+            importlib.import_module("django.contrib.auth").login(request, users["alice"])
+        return HttpResponse()
+
+    send = serve(
+        view, [SESSIONS, AUTH, OURS] if login == "session" else [f"{__name__}.by_token", OURS]
+    )
+    cookie = "sessionid=" + send("GET").cookies["sessionid"] if login == "session" else ""
+    for key, name in ((uuid.uuid4().hex, "Host"), (uuid.uuid4().hex, "X-Tenant"), ("1", "X-Site")):
+        answers = [send(headers=keyed(key, Cookie=cookie, **{name: who})) for who in "aba"]
+        assert [(r.status_code, replayed(r)) for r in answers] == [
+            (200, False),
+            (422, False),
+            (200, True),
+        ]
+    refreshed = [send(headers=keyed("2", Cookie=cookie, Authorization=token)) for token in "ab"]
+    assert replayed(refreshed[1]) == (login == "token")
 
 
 def test_a_view_that_signs_in_and_headers_beside_a_session(serve, users):
@@ -179,7 +224,7 @@ def test_rest_framework(serve, users, atomic):
         return send(headers=keyed(key, Authorization=user), **body)
 
     runs, send = [], serve(Orders.as_view(), [SESSIONS, CSRF, AUTH, OURS], ATOMIC=atomic)
-    assert post("1", "nobody", json={"sku": "A"}).status_code == 403
+    assert post("1" if atomic else "0", "nobody", json={"sku": "A"}).status_code == 403
     for _ in range(2):
         assert post("1", "alice", json={"sku": "A"}).json() == {"sku": "A"}
         assert post("2", "alice", data={"sku": "B"}, files={"scan": b"x"}).json() == {"sku": "B"}
@@ -274,7 +319,8 @@ async def hang_up(when, send):
         return messages.pop() if messages else await when.wait() and {"type": "http.disconnect"}
 
     scope = {"type": "http", "method": "POST", "path": "/", "query_string": b""}
-    await ASGIHandler()({**scope, "headers": [(b"idempotency-key", b"k")]}, receive, send)
+    headers = [(b"host", b"shop.test"), (b"idempotency-key", b"k")]
+    await ASGIHandler()({**scope, "headers": headers}, receive, send)
 
 
 @pytest.mark.parametrize("middleware", [[OURS], [BLOCKING, OURS], [OURS, BLOCKING]], ids=str)

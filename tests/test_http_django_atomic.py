@@ -63,10 +63,11 @@ def test_nested_blocks_and_on_commit(serve, engine, sql_store, atomic_requests):
     ("ending", "atomic_requests", "kept", "is_done"),
     [
         (409, False, True, True),
-        (429, False, True, False),
+        (408, False, False, False),
+        (429, False, False, False),
         (503, False, False, False),
         (KeyError, False, False, False),
-        (Http404, False, True, False),
+        (Http404, False, True, True),
         (Http404, True, False, False),
     ],
 )
@@ -85,6 +86,44 @@ def test_what_is_committed(serve, engine, sql_store, ending, atomic_requests, ke
     assert serve(view, ATOMIC_REQUESTS=atomic_requests)().status_code == status
     assert entries(engine) == hooks == ["tried"] * kept
     assert states(sql_store) == ({"k": "done"} if is_done else {})
+
+
+def read_only():
+    Entry.objects.count()
+    Entry.objects.filter(entry="no such").update(entry="changed")
+
+
+def undone():
+    with contextlib.suppress(KeyError), transaction.atomic():
+        with transaction.atomic():
+            add("undone")
+        raise KeyError
+
+
+def broken():
+    with contextlib.suppress(IntegrityError):
+        clash_in_the_orm(add("undone").id)
+
+
+def written_before_a_rollback():
+    add("kept")
+    undone()
+
+
+def hooked():
+    transaction.on_commit(lambda: add("kept"))
+
+
+@pytest.mark.parametrize("work", [read_only, undone, broken, written_before_a_rollback, hooked])
+@pytest.mark.thorough("ASGIHandler")
+def test_a_403_keeps_the_key_only_with_an_effect(serve, engine, work):
+    post = serve(lambda _: work() or HttpResponse(status=403))
+    is_kept = work in (written_before_a_rollback, hooked)
+    assert [(r.status_code, replayed(r)) for r in (post(), post())] == [
+        (403, False),
+        (403, is_kept),
+    ]
+    assert entries(engine) == ["kept"] * is_kept
 
 
 def test_rest_frameworks_rollback_under_atomic_requests(serve, engine):

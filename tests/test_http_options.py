@@ -33,8 +33,9 @@ async def call(app, send, path="/", **extra):
     async def receive():
         return {"type": "http.request"}
 
+    headers = [(b"host", b"shop.test"), (b"idempotency-key", b"k")]
     scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
-    await app({**scope, "headers": [(b"idempotency-key", b"k")], **extra}, receive, send)
+    await app({**scope, "headers": headers, **extra}, receive, send)
 
 
 async def test_required_methods_and_header(shop):
@@ -115,7 +116,7 @@ async def test_a_function_settles_an_unknown(shop, tmp_path, found, status):
 async def test_derive_works_with_a_key_or_without(store):
     async def app(scope, receive, send):
         assert current().derive("psp") == current().derive("psp")
-        await PlainTextResponse(current().derive("psp"), 429)(scope, receive, send)
+        await PlainTextResponse(current().derive("psp"), 425)(scope, receive, send)
 
     client = client_of(IdempotencyMiddleware(app, store))
     assert len({(await post(client)).text for _ in range(2)}) == 1

@@ -103,15 +103,15 @@ def shop(setup):
         )
 
 
-def test_a_repeat_gets_the_same_response_less_its_cookies(shop):
+def test_a_repeat_gets_the_same_response(shop):
     first, second = shop.post(json={"a": 1}), shop.post(json={"a": 1})
     assert (second.status_code, second.content) == (first.status_code, first.content)
     assert (first.status_code, replayed(first), replayed(second)) == (201, False, True)
-    varying = ("date", "set-cookie", "idempotent-replayed")
+    varying = ("date", "idempotent-replayed")
     same = [[h for h in r.headers.multi_items() if h[0] not in varying] for r in (first, second)]
     assert same[0] == same[1]
-    assert "set-cookie" in first.headers
-    assert "set-cookie" not in second.headers
+    assert second.cookies["session"] == "secret-cookie"
+    assert replayed(shop.post(json={"a": 1}, headers={"Cookie": "session=secret-cookie"}))
     assert shop.runs() == 1
 
 
@@ -136,7 +136,7 @@ def test_equal_content_is_the_same_request(shop):
     assert replayed(shop.post(**upload))  # httpx makes a new boundary each time
 
 
-@pytest.mark.parametrize("header", ["Authorization", "Cookie", "X-API-Key", "X-Tenant-ID"])
+@pytest.mark.parametrize("header", ["Authorization", "Cookie", "X-API-Key", "X-Tenant-ID", "Host"])
 def test_other_credentials_get_no_replay_and_no_second_run(shop, header):
     receipt = shop.post(headers={header: "alice"}).json()["receipt"]
     for headers in ({header: "mallory"}, {}):
@@ -198,11 +198,34 @@ def test_a_body_over_the_limit(shop):
 
 
 def test_which_statuses_are_done(shop):
-    not_done, done = (401, 403, 404, 405, 408, 425, 429), (200, 400, 402, 409, 422)
-    for status in not_done + done:
-        options = {"key": f"{shop.order}{status}", "params": {"status": status}}
-        assert shop.post(**options).status_code == status
-        assert replayed(shop.post(**options)) == (status in done)
+    """In atomic mode each of these handlers has committed a write."""
+    stored, free = (200, 400, 402, 403, 404, 409, 422), (425, "429 with Retry-After")
+    outcomes = dict.fromkeys(stored, "stored") | dict.fromkeys(free, "free")
+    if shop.atomic:
+        outcomes |= {401: "stored", 405: "stored", 408: "free", 429: "free"}
+    else:
+        outcomes |= {401: "free", 405: "free", 408: "unknown", 429: "stored"}
+    for case, wanted in outcomes.items():
+        status, order = int(str(case)[:3]), f"{shop.order}-{case}".replace(" ", "-")
+        params = {"status": status, "commit": 1} | ({} if status == case else {"retry_after": 1})
+        first, second = (shop.post(f"/orders/{order}", key=order, params=params) for _ in range(2))
+        seen = (first.status_code, second.status_code, replayed(second), runs(shop.folder, order))
+        assert (
+            seen
+            == {
+                "stored": (status, status, True, 1),
+                "free": (status, status, False, 2),
+                "unknown": (status, 500, False, 1),
+            }[wanted]
+        )
+        assert not shop.atomic or stores.entries(shop.engine).count(order) == (wanted == "stored")
+
+
+def test_our_client_causes_one_effect_of_a_handler_that_answers_429(shop):
+    with httpx.Client(transport=RetryTransport(delay=0.01), timeout=PATIENCE) as client:
+        response = client.post(f"{shop.address}/orders/{shop.order}?status=429&commit=1")
+    assert response.status_code == 429
+    assert shop.rows() == 0 if shop.atomic else shop.runs() == 1
 
 
 def test_redirects(shop):
@@ -211,6 +234,7 @@ def test_redirects(shop):
         options = {"key": f"{shop.order}{status}", "params": {"status": status, "to": to}}
         shop.post(here, **options)
         assert replayed(shop.post(here, **options)) == done
+    assert not shop.atomic or shop.rows() == 2
     first = shop.post("/orders/{}/", follow_redirects=True)
     assert (first.status_code, shop.post("/orders/{}/").content) == (201, first.content)
 
@@ -234,7 +258,7 @@ def test_a_stream_that_fails_halfway(shop):
 
 
 def send_raw(shop, target, length, body):
-    head = f"POST {target} HTTP/1.1\r\nHost: x\r\nIdempotency-Key: {shop.order}\r\n"
+    head = f"POST {target} HTTP/1.1\r\nHost: 127.0.0.1\r\nIdempotency-Key: {shop.order}\r\n"
     connection = socket.create_connection(("127.0.0.1", httpx.URL(shop.address).port))
     connection.sendall(f"{head}Content-Length: {length}\r\n\r\n{body}".encode())
     return connection

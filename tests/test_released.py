@@ -1,6 +1,8 @@
 """The released code writes to real stores, and today's code must open all of it."""
 
 import contextlib
+import subprocess
+import sys
 
 import httpx
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from tests.support import released_shop as shop
 from tests.support import stores
 from tests.support.edge import ADMIN, NODE, TOKENS, files_in
+from tests.support.released import ROOT
 from tests.support.servers import free_port
 from tests.support.waiting import until
 
@@ -28,6 +31,54 @@ def test_responses_are_compared_and_replayed(released, store):
     first = released.call(shop.post, store, OLD)
     assert {(status, body.split()[0]) for status, body in first.values()} == {(201, OLD)}
     assert shop.post(store, NEW) == first
+
+
+def changed(key, **headers):
+    request = shop.REQUESTS[key]
+    return {key: request | {"headers": request.get("headers", {}) | headers}}
+
+
+@stores.only_store("sqlite", "redis")
+def test_old_responses_go_by_the_old_rule(released, store):
+    first = released.call(shop.post, store, OLD)
+    assert shop.post(store, NEW, changed("credentials", **{"X-Site": "south"})) == {
+        "credentials": first["credentials"]
+    }
+    for request, problem in [
+        (changed("credentials", Authorization="Bearer b"), "other-credentials"),
+        (changed("credentials", Cookie="sid=1"), "other-credentials"),
+        (changed("anonymous", Cookie="sid=1"), "other-credentials"),
+        ({"anonymous": {"json": {"b": 2}}}, "key-reused"),
+    ]:
+        ((status, body),) = shop.post(store, NEW, request).values()
+        assert (status, problem in body) == (422, True)
+
+
+@stores.only_store("postgresql", "redis")
+def test_old_and_new_workers_never_both_run_a_key(released, store):
+    requests = {key: {"json": 1} for key in ("guessable", shop.RANDOM_KEY)}
+    assert {status for status, _ in shop.post(store, NEW, requests).values()} == {201}
+    assert {status for status, _ in released.call(shop.post, store, OLD, requests).values()} == {
+        422
+    }
+
+
+@stores.only_store("mysql", "redis")
+def test_an_old_unknown_request_is_taken_over_with_the_same_derived_key(released, store):
+    requests = {"k": {"params": {"fail": OLD}}}
+    ((status, body),) = released.call(shop.post, store, OLD, requests).values()
+    assert (status, shop.post(store, NEW, requests)["k"][0]) == (502, 500)
+    for _ in range(2):
+        retried = shop.post(store, NEW, requests, {"on_unknown": "retry"})
+        assert retried == {"k": [201, body.replace(OLD, NEW)]}
+
+
+def test_a_django_users_response_is_replayed(released, tmp_path):
+    first = released.call(shop.post_to_django, str(tmp_path), OLD)
+    assert first == [OLD, 422, 422]
+    script = "import sys, tests.support.released_shop as s; print(s.post_to_django(*sys.argv[1:]))"
+    command = [sys.executable, "-c", script, tmp_path, NEW]
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == f"{first}\n"
 
 
 @every_format

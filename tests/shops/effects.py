@@ -53,6 +53,10 @@ def happen(folder, order, query, write):
     die_if_doomed(folder, order)
 
 
+def retry_after(query):
+    return {"Retry-After": query["retry_after"]} if "retry_after" in query else {}
+
+
 def receipt(size=0):
     return {"receipt": uuid.uuid4().hex, "size": size}
 

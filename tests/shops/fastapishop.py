@@ -27,10 +27,13 @@ def build(store, folder, atomic=False, **options):
         order: str,
         db: Annotated[Any, Depends(current_session if atomic else lambda: None)],
         gate: bool = False,
+        commit: bool = False,
     ):
         effects.count_run(folder, order)
         if atomic:
             await (write(db, order) if is_async else run_in_threadpool(write, db, order))
+            if commit:
+                await (db.commit() if is_async else run_in_threadpool(db.commit))
         while gate and not effects.is_open(folder, order):
             await asyncio.sleep(0.01)
         effects.die_if_doomed(folder, order)
@@ -41,6 +44,7 @@ def build(store, folder, atomic=False, **options):
     @app.post("/other/{order}", dependencies=effective)
     async def create(request: Request, response: Response, status: int = 201):
         response.status_code = status
+        response.headers.update(effects.retry_after(request.query_params))
         response.set_cookie("session", "secret-cookie")
         response.headers.append("X-Twice", "one")
         response.headers.append("X-Twice", "two")

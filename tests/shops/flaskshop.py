@@ -22,6 +22,8 @@ def build(store, folder, atomic=False, **options):
             effects.happen(
                 folder, order, request.args, lambda: atomic and write(current_session(), order)
             )
+            if atomic and request.args.get("commit"):
+                current_session().commit()
 
     @app.route("/orders/<order>", methods=["POST", "PATCH", "PUT"])
     @app.post("/other/<order>")
@@ -29,6 +31,7 @@ def build(store, folder, atomic=False, **options):
     def create(order):
         response = jsonify(effects.receipt(len(request.get_data())))
         response.status_code = int(request.args.get("status", 201))
+        response.headers.update(effects.retry_after(request.args))
         response.set_cookie("session", "secret-cookie")
         response.headers.extend([("X-Twice", "one"), ("X-Twice", "two")])
         return response

@@ -94,6 +94,37 @@ def post(store, version, requests=REQUESTS, options=None):
     return asyncio.run(post_all())
 
 
+def post_to_django(folder, version):
+    """The body for a signed-in user, then the statuses of two repeats. Run it in a new process."""
+    import django
+    from django.conf import settings
+    from django.core.management import call_command
+    from django.http import HttpResponse
+    from django.test import Client
+    from django.urls import path
+
+    settings.configure(
+        SECRET_KEY="only for tests",
+        ALLOWED_HOSTS=["*"],
+        DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": f"{folder}/d.db"}},
+        INSTALLED_APPS=[f"django.contrib.{app}" for app in ("auth", "contenttypes", "sessions")],
+        MIDDLEWARE=[
+            "django.contrib.sessions.middleware.SessionMiddleware",
+            "django.contrib.auth.middleware.AuthenticationMiddleware",
+            "onceward.http.django.IdempotencyMiddleware",
+        ],
+        ONCEWARD={"ATOMIC": True, "CREDENTIALS": ["X-Site"]},
+        ROOT_URLCONF=(path("", lambda _: HttpResponse(version)),),
+    )
+    django.setup()
+    call_command("migrate", verbosity=0)
+    client = Client(headers={"Idempotency-Key": "k", "Authorization": "a", "X-Site": "north"})
+    client.force_login(django.contrib.auth.get_user_model().objects.get_or_create(username="a")[0])
+    body = client.post("/", {"sku": "A"}).content.decode()
+    others = [{"Authorization": "b"}, {"X-Site": "south"}]
+    return [body, *(client.post("/", {"sku": "A"}, headers=other).status_code for other in others)]
+
+
 def coordinate(store):
     (stock := Stock(store, "sku")).add(10, key="delivery")
     stock.reserve(3, key="basket")

@@ -8,7 +8,7 @@ import msgspec
 
 from onceward.cli.printing import print_rows, short_span
 from onceward.durations import iso
-from onceward.http import responses
+from onceward.http import responses, sealing
 from onceward.keys import stored
 from onceward.keys.lifecycle import State
 from onceward.keys.records import Record
@@ -37,6 +37,9 @@ def details(record: Record) -> dict[str, Any]:
     fields, result = summary(record), record.result
     if result[:1] in (stored.VALUE, stored.JSON):
         return fields | {"result": msgspec.json.decode(result[1:])}
+    if envelope := sealing.envelope_in(result):  # which only a repeat of the request can open
+        sealed = {"result": {"status": envelope.status, "sealed": True}}
+        return fields | (sealed if record.state is State.DONE else {})
     if response := responses.load(result):
         headers = [[part.decode("latin-1") for part in pair] for pair in response.headers]
         body = response.body.decode(errors="backslashreplace")

@@ -23,6 +23,10 @@ def proxy(
     credentials: Annotated[
         list[str] | None, option("FIELD", "Another header that tells who is calling; repeat it.")
     ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        option("NAME", "A header or cookie that retries may change; repeat it."),
+    ] = None,
     caller_header: Annotated[
         str | None, option("FIELD", "An identity that a gateway in front has verified.")
     ] = None,
@@ -77,6 +81,7 @@ def proxy(
         methods=method or KEYED_METHODS,
         header=header,
         credentials=credentials or (),
+        ignore=ignore or (),
         on_unknown=on_unknown,
         ttl=None if ttl == "forever" else lasting(ttl, "--ttl"),
         lease=lasting(lease, "--lease"),

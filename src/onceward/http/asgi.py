@@ -6,11 +6,14 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from onceward.flow import arun
+from onceward.http import certificates
 from onceward.http.guard import CLAIMED, COMPARED_ON_THE_LOOP, Guard
+from onceward.http.identity import KeyedRequest
 from onceward.http.relay import Message, Receive, Relay, Send, answer, starts_framed
-from onceward.http.responses import Refusal
+from onceward.http.responses import IncompleteResponse, Refusal
 from onceward.http.rules import HttpOptions, KeyedHead, Rules
 from onceward.http.spool import Spool
+from onceward.http.starlette import watch_streams
 from onceward.keys.attempt import Attempt
 from onceward.storage.urls import StoreLike
 
@@ -26,10 +29,6 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 _BYPASSES = frozenset(
     {"http.response.pathsend", "http.response.zerocopysend", "http.response.trailers"}
 )
-
-
-class IncompleteResponse(RuntimeError):
-    """The application returned before its response's last byte."""
 
 
 class IdempotencyMiddleware:
@@ -53,6 +52,7 @@ class IdempotencyMiddleware:
         self.app = app
         self._guard = Guard.of(Rules(**options), caller, store, atomic=atomic, session=session)
         self._rules, self._sessions = self._guard.rules, self._guard.sessions
+        watch_streams()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -60,7 +60,7 @@ class IdempotencyMiddleware:
         if scope["method"] not in self._rules.methods:
             return await self._unkeyed(scope, receive, send)
         try:
-            head = self._rules.read_head(scope["headers"])
+            head = self._rules.read_head(scope["headers"], certificates.in_scope(scope))
         except Refusal as refusal:
             return await answer(refusal.response, send)
         if head is None:
@@ -86,6 +86,7 @@ class IdempotencyMiddleware:
         if caller is not None and inspect.isawaitable(caller):
             caller = await caller
         request = (
+            self._rules,
             head,
             caller,
             scope["method"],
@@ -94,16 +95,16 @@ class IdempotencyMiddleware:
             body,
         )
         if body.size <= COMPARED_ON_THE_LOOP:
-            identity = self._rules.identify(*request)
+            keyed = KeyedRequest(*request)
         else:
-            identity = await asyncio.to_thread(self._rules.identify, *request)
+            keyed = await asyncio.to_thread(KeyedRequest, *request)
 
-        exchange = self._guard.exchange(identity, scope, scope["path"], scope)
+        exchange = self._guard.exchange(keyed, scope, scope)
         if instead := await arun(exchange.admit()):
             return await answer(instead, send)
         if (extensions := scope.get("extensions")) and not _BYPASSES.isdisjoint(extensions):
             scope["extensions"] = {k: v for k, v in extensions.items() if k not in _BYPASSES}
-        scope[CLAIMED] = self._guard.store, identity.id
+        scope[CLAIMED] = self._guard.store, exchange
         relay = Relay(exchange, body, receive, send)
         try:
             with exchange:

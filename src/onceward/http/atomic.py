@@ -3,42 +3,43 @@
 import contextlib
 from typing import Any
 
-from sqlalchemy import exc
+from sqlalchemy import Connection, Engine, event, exc
 
 from onceward.errors import StoreUnavailable
 from onceward.flow import Flow
 from onceward.http import stalls
 from onceward.http.exchange import IN_DOUBT, Exchange, unavailable
+from onceward.http.identity import KeyedRequest
 from onceward.http.responses import Headers, Response
-from onceward.http.rules import Rules
+from onceward.http.rules import Outcome, Rules, is_failure
 from onceward.http.sessions import Sessions
 from onceward.http.strays import StrayWatch, has_unflushed
-from onceward.keys.identity import Identity
+from onceward.http.writes import WriteTracker
 from onceward.keys.transaction import TransactionClaim
 from onceward.storage import faults, jobs
 from onceward.storage.base import TIMEOUT
 from onceward.storage.write_locks import holding_write_lock
 
+_TRACKER = "onceward_writes"
+
 
 class AtomicExchange(Exchange):
-    __slots__ = ("_context", "_lock", "_session", "_store", "_watch")
+    __slots__ = ("_context", "_lock", "_session", "_store", "_watch", "_writes")
 
     claim: TransactionClaim
     holds_whole_response = True
 
-    def __init__(
-        self, rules: Rules, sessions: Sessions, identity: Identity, request: Any, path: str
-    ) -> None:
+    def __init__(self, rules: Rules, sessions: Sessions, keyed: KeyedRequest, request: Any) -> None:
         self._store = sessions.store
-        super().__init__(
-            rules, TransactionClaim(self._store, rules.policy, identity), request, path
-        )
+        claim = TransactionClaim(self._store, rules.policy, keyed.identity)
+        super().__init__(rules, claim, keyed, request)
         self._session = sessions.for_request()
         self._watch = StrayWatch(self._store)
 
     def __enter__(self) -> None:
         connection = self.claim.connection
         self._session.join(connection)
+        self._writes = _track_writes(connection)
         self._context = contextlib.ExitStack()
         for part in (self._attempt, self._session, self._watch, stalls.holding_locks(connection)):
             self._context.enter_context(part)
@@ -50,12 +51,14 @@ class AtomicExchange(Exchange):
     def settle(self, status: int, headers: Headers, body: bytes | None) -> Flow[Response | None]:
         # A time-out middleware answers while the handler is still at work, and the key is then
         # free: so after a failure, the session stays shut and the watch stays on.
+        path, has_written = self.keyed.path, self._writes.has_committed
+        outcome = self.rules.atomic_outcome(status, headers, path, has_written=has_written)
         try:
-            if status >= 500:
+            if is_failure(status):
                 yield from self._abandon()
                 return None
-            self._plan_last_work(keep=status < 400)
-            yield from super().settle(status, headers, body)
+            self._plan_last_work(keep=status < 400 and outcome is Outcome.DONE)
+            yield from self._end(outcome, status, headers, body)
         except BaseException as error:
             yield from self.raised(error)
             if isinstance(error, StoreUnavailable):
@@ -63,7 +66,7 @@ class AtomicExchange(Exchange):
             raise
         finally:
             self._lock.clear()
-        if status == 408:
+        if outcome is Outcome.FAILED:
             self._session.retire()
         else:
             self._session.leave()
@@ -72,7 +75,7 @@ class AtomicExchange(Exchange):
 
     def raised(self, error: BaseException) -> Flow[Response | None]:
         self._session.retire()
-        yield from self.claim.raised(error)
+        yield from super().raised(error)
         # The handler rolled back after a deadlock, which had taken the claim with it.
         if faults.fault_of(error) is faults.Fault.NO_SAVEPOINT:
             return unavailable(self._store.unavailable(error), IN_DOUBT)
@@ -97,3 +100,16 @@ class AtomicExchange(Exchange):
         if (yield jobs.finished(self.claim.abandon(), TIMEOUT)) and self._session.in_use:
             with contextlib.suppress(exc.SQLAlchemyError):
                 self._session.blocking.close()
+
+
+def _track_writes(connection: Connection) -> WriteTracker:
+    # One listener for all: adding one to each request's connection costs more than it saves.
+    if not event.contains(Engine, "after_cursor_execute", _note_statement):
+        event.listen(Engine, "after_cursor_execute", _note_statement)
+    tracker = vars(connection)[_TRACKER] = WriteTracker()
+    return tracker
+
+
+def _note_statement(connection: Connection, cursor: Any, statement: str, *_: object) -> None:
+    if tracker := vars(connection).get(_TRACKER):
+        tracker.note(statement, cursor.rowcount)

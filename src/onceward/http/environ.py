@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from onceward.http import certificates
 from onceward.http.responses import Refusal
 from onceward.http.rules import KeyedHead, Rules
 from onceward.http.spool import CHUNK, Spool
@@ -23,11 +24,13 @@ class Heads:
         self._rules = rules
         self._key = _variable(rules.header)
         # A variable's name does not tell a header's dashes from its underscores.
-        named = [*rules.credentials, rules.header]
+        named = [*rules.credentials, *rules.ignore, rules.header]
         self._headers = {_variable(name): name.lower().encode() for name in named}
 
-    def read(self, environ: Mapping[str, Any]) -> KeyedHead | None:
-        """None for a request that has no key."""
+    def read(
+        self, environ: Mapping[str, Any], scope: Mapping[str, Any] | None = None
+    ) -> KeyedHead | None:
+        """None for a request that has no key. Django has a `scope` too, under ASGI."""
         if self._key not in environ:
             return self._rules.read_head(())
         known, headers = self._headers, []
@@ -38,7 +41,8 @@ class Heads:
                 if variable == self._key and b"," in headers[-1][1]:
                     # The server has joined the values of a header that was sent twice.
                     headers += [(name, each) for each in _VALUES.findall(headers.pop()[1])]
-        return self._rules.read_head(headers)
+        certificate = certificates.in_scope(scope) if scope else certificates.in_environ(environ)
+        return self._rules.read_head(headers, certificate)
 
     def _header_of(self, variable: str) -> bytes:
         """Empty for a variable that is no header, or none that matters."""

@@ -1,6 +1,7 @@
 """One keyed request, from its claim to its outcome, under any kind of server."""
 
 import logging
+import os
 import sys
 from typing import Any
 
@@ -13,9 +14,10 @@ from onceward.errors import (
 )
 from onceward.flow import Flow
 from onceward.http import responses
+from onceward.http.cookies import SET_COOKIE, set_cookies, without_cookies
+from onceward.http.identity import KeyedRequest
 from onceward.http.responses import Headers, Response, problem
 from onceward.http.rules import Outcome, Rules
-from onceward.keys import stored
 from onceward.keys.attempt import Attempt
 from onceward.keys.claim import Claim
 from onceward.keys.leased import LeasedClaim
@@ -24,6 +26,7 @@ from onceward.keys.policy import RETRY
 logger = logging.getLogger("onceward")
 
 IN_DOUBT = "The request took effect once or not at all."
+_DONE, _FAILED = Outcome.DONE, Outcome.FAILED  # enum members are slow to look up
 
 
 class Exchange:
@@ -32,25 +35,39 @@ class Exchange:
     A flow that returns a response gives the answer to send in place of the handler's.
     """
 
-    __slots__ = ("_attempt", "_outer_error", "_path", "_request", "claim", "error", "rules")
+    __slots__ = (
+        "_attempt",
+        "_outer_error",
+        "_request",
+        "_stored",
+        "claim",
+        "cut_short_by",
+        "error",
+        "keyed",
+        "rules",
+    )
 
     holds_whole_response = False
 
-    def __init__(self, rules: Rules, claim: Claim, request: Any, path: str) -> None:
+    def __init__(self, rules: Rules, claim: Claim, keyed: KeyedRequest, request: Any) -> None:
         self.rules = rules
         self.claim = claim
+        self.keyed = keyed
         self._request = request
-        self._path = path
+        claim.compare, claim.interim = keyed.compare, keyed.interim
+        self._stored: tuple[int, Headers, bytes | None] | None = None
         self.error: BaseException | None = None  # one that a framework has made a response of
+        self.cut_short_by: BaseException | None = None  # one that inner middleware has hidden
 
     def admit(self) -> Flow[Response | None]:
         try:
             record = yield from self.claim.acquire()
-        except OtherCredentials:
+        except OtherCredentials as error:
+            culprit = f" ({error} differs)" if str(error) else ""
             return problem(
                 "other-credentials",
-                "This key was first used with other credentials. Its request is not run again, "
-                "and its response is replayed only to the credentials that made it.",
+                f"This key was first used with other credentials{culprit}. Its request is not run "
+                "again, and its response is replayed only to the credentials that made it.",
             )
         except KeyReused:
             return problem(
@@ -70,7 +87,7 @@ class Exchange:
         except StoreUnavailable as error:
             return unavailable(error, "The request was not run.")
         if record:
-            return responses.replay(record.result)
+            return self.keyed.replay(record.result)
         identity, unknown = self.claim.identity, self.claim.predecessor
         self._attempt = Attempt(identity.name, identity, request=self._request, unknown=unknown)
         return (yield from self._recover()) if unknown else None
@@ -82,7 +99,7 @@ class Exchange:
             if result is RETRY:
                 return None
             found = responses.as_response(result)
-            saved = responses.dump(found.status, found.headers, found.body)
+            saved = self._seal(found.status, found.headers, found.body)
         except BaseException as error:
             yield from self.claim.raised(error)
             raise
@@ -90,7 +107,7 @@ class Exchange:
             yield from self.claim.done(saved)
         except StoreUnavailable as error:
             return unavailable(error, "The request was not run.")
-        return responses.replay(saved)
+        return self.keyed.replay(saved)
 
     def __enter__(self) -> None:
         self._attempt.__enter__()
@@ -101,30 +118,52 @@ class Exchange:
 
     def settle(self, status: int, headers: Headers, body: bytes | None) -> Flow[Response | None]:
         """`body` is None if it was too large to keep."""
-        outcome = self.rules.outcome(status, headers, self._path)
-        if outcome is Outcome.DONE:
-            return self.claim.done(self._result(status, headers, body))
-        if outcome is Outcome.NOT_DONE:
-            return self.claim.not_done()
-        assert isinstance(self.claim, LeasedClaim)  # an atomic one is rolled back instead
+        outcome = self.rules.leased_outcome(status, headers, self.keyed.path)
+        if outcome is not _FAILED:
+            return self._end(outcome, status, headers, body)
+        assert isinstance(self.claim, LeasedClaim)
         # A framework sends the 500 for an exception while it is handling that exception.
         error = self.error or sys.exception()
         if error is not self._outer_error and isinstance(error, self.rules.policy.retry_errors):
             return self.claim.not_done()
+        self.claim.interim = self.keyed.interim_after(headers)
         return self.claim.unknown(type(self.error).__qualname__ if self.error else f"HTTP {status}")
 
+    def add_cookies(self, sent: Headers) -> Flow[None]:
+        """Store the cookies that outer middleware has added to the settled response."""
+        if not self._stored:
+            return
+        status, headers, body = self._stored
+        if (cookies := set_cookies(sent)) == set_cookies(headers):
+            return
+        headers = [*without_cookies(headers), *((SET_COOKIE, cookie) for cookie in cookies)]
+        result = self._seal(status, headers, body)
+        try:
+            yield from getattr(self.claim, "amend", self.claim.done)(result)
+        except StoreUnavailable as error:
+            logger.warning("A replay will lack the cookies that outer middleware set: %s", error)
+
     def raised(self, error: BaseException) -> Flow[Response | None]:
+        self._stored = None
         return self.claim.raised(error)
 
     def close(self) -> Flow[None]:
         """Clean up after the handler and its background tasks."""
         yield from ()
 
-    def _result(self, status: int, headers: Headers, body: bytes | None) -> bytes:
-        limit = self.rules.max_response
-        if body is None or len(body) > limit:
-            return stored.not_stored(f"its status was {status} and it was over {limit} bytes")
-        return responses.dump(status, headers, body)
+    def _end(
+        self, outcome: Outcome, status: int, headers: Headers, body: bytes | None
+    ) -> Flow[None]:
+        if outcome is _DONE:
+            return self.claim.done(self._seal(status, headers, body))
+        return self.claim.not_done()
+
+    def _seal(self, status: int, headers: Headers, body: bytes | None) -> bytes:
+        # The claim's token is random, and saves a system call. It serves only once.
+        nonce = os.urandom(12) if self._stored else bytes.fromhex(self.claim.token)
+        self._stored = status, list(headers), body  # a copy, which outer middleware cannot change
+        self.claim.identity, result = self.keyed.seal(status, headers, body, nonce)
+        return result
 
 
 def unavailable(error: StoreUnavailable, consequence: str) -> Response:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from onceward.errors import ConfigurationError
 from onceward.http.exchange import Exchange
+from onceward.http.identity import KeyedRequest
 from onceward.http.rules import Rules
-from onceward.keys.identity import Identity
 from onceward.keys.leased import LeasedClaim, Leases
 from onceward.storage.base import Store
 from onceward.storage.urls import StoreLike, open_store
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from onceward.http.sessions import Sessions
     from onceward.storage.makers import Maker
 
-# Set on a request, to its store and its key's id, while its handler runs.
+# Set on a request, to its store and its exchange, while its handler runs.
 CLAIMED = "onceward.claimed"
 # A larger body is read and compared in a thread.
 COMPARED_ON_THE_LOOP = 1 << 17
@@ -28,7 +28,7 @@ class Guard:
     rules: Rules
     caller: Callable[[Any], Any] | None
     store: Store
-    start: Callable[[Identity, Any, str], Exchange]
+    start: Callable[[KeyedRequest, Any], Exchange]
     sessions: "Sessions | None" = None
 
     def __post_init__(self) -> None:
@@ -57,17 +57,18 @@ class Guard:
         opened = open_store(store)
         leases = opened.part(Leases)
 
-        def leased(identity: Identity, request: Any, path: str) -> Exchange:
-            return Exchange(rules, LeasedClaim(leases, rules.policy, identity), request, path)
+        def leased(keyed: KeyedRequest, request: Any) -> Exchange:
+            return Exchange(
+                rules, LeasedClaim(leases, rules.policy, keyed.identity), keyed, request
+            )
 
         return cls(rules, caller, opened, leased)
 
-    def exchange(
-        self, identity: Identity, request: Any, path: str, marks: Mapping[str, Any]
-    ) -> Exchange:
-        if CLAIMED in marks and marks[CLAIMED] == (self.store, identity.id):
+    def exchange(self, keyed: KeyedRequest, request: Any, marks: Mapping[str, Any]) -> Exchange:
+        store, outer = marks.get(CLAIMED, (None, None))
+        if store is self.store and outer.keyed.identity.id == keyed.identity.id:
             raise ConfigurationError(
                 "two IdempotencyMiddleware layers claim this request's key in one store: "
                 "remove one, or give it another name"
             )
-        return self.start(identity, request, path)
+        return self.start(keyed, request)

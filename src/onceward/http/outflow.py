@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from onceward.http.exchange import Exchange
+from onceward.http.responses import Headers, IncompleteResponse, header, is_framed
 from onceward.http.spool import Spool
 
 # An endless stream would fill the disk while its transaction waits for the last byte.
@@ -12,13 +13,24 @@ LARGEST_HELD = 1 << 30
 class Outflow:
     """The client must not be able to tell that it has the whole before the outcome is settled."""
 
-    __slots__ = ("_is_framed", "_kept", "_limit", "_must_hold", "_withheld", "is_holding")
+    __slots__ = (
+        "_is_framed",
+        "_kept",
+        "_limit",
+        "_missing",
+        "_must_hold",
+        "_withheld",
+        "is_holding",
+    )
 
-    def __init__(self, exchange: Exchange, is_framed: bool) -> None:
+    def __init__(self, exchange: Exchange, status: int, headers: Headers) -> None:
         self._limit = exchange.rules.max_response
         self._must_hold = exchange.holds_whole_response
-        self._is_framed = is_framed
-        self.is_holding = is_framed or self._must_hold
+        self._is_framed = is_framed(status, headers)
+        self.is_holding = self._is_framed or self._must_hold
+        length = (header(headers, b"content-length") or b"").strip()
+        has_body = status not in (204, 304) and exchange.keyed.method != "HEAD"
+        self._missing = int(length) if has_body and length.isdigit() else 0
         self._kept = Spool()
         self._withheld = b""
 
@@ -38,6 +50,8 @@ class Outflow:
     def finish(self, last: bytes = b"") -> bytes | None:
         """The whole body, unless it is too large to store."""
         self._keep(last)
+        if self._missing > 0:
+            raise IncompleteResponse("the response ended before its Content-Length was reached")
         if not self.is_holding:
             self._withheld += last
         return self._kept.whole() if self._kept.size <= self._limit else None
@@ -50,6 +64,7 @@ class Outflow:
         self._kept.close()
 
     def _keep(self, chunk: bytes) -> None:
+        self._missing -= len(chunk)
         if self.is_holding or self._kept.size <= self._limit:
             self._kept.write(chunk)
 

@@ -2,18 +2,30 @@
 
 import asyncio
 import itertools
+import sys
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
 from onceward.flow import arun
 from onceward.http.exchange import Exchange
 from onceward.http.outflow import Outflow
-from onceward.http.responses import Response, is_framed
+from onceward.http.responses import IncompleteResponse, Response, is_framed
 from onceward.http.spool import Spool
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
+
+_PIECE = 1 << 18
+# The names of exceptions by which an iterator, a file or a queue tells of its normal end.
+_ENDS_OF_DATA = (
+    "StopIteration",
+    "StopAsyncIteration",
+    "EOFError",
+    "EndOfStream",
+    "Empty",
+    "QueueEmpty",
+)
 
 
 def starts_framed(start: Message) -> bool:
@@ -24,15 +36,23 @@ def starts_framed(start: Message) -> bool:
 
 
 async def answer(response: Response, send: Send) -> None:
-    status, headers = response.status, response.headers
+    # A copy: duplicates may share the response, and outer middleware adds headers in place.
+    status, headers, body = response.status, response.headers.copy(), response.body
     await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": response.body})
+    if len(body) <= _PIECE:
+        return await send({"type": "http.response.body", "body": body})
+    # In pieces, so that the server does not buffer a copy of the whole for each slow client.
+    for at in range(0, len(body), _PIECE):
+        piece, more = body[at : at + _PIECE], at + _PIECE < len(body)
+        await send({"type": "http.response.body", "body": piece, "more_body": more})
+    return None
 
 
 class Relay:
     """The client sees the end of the response only after the outcome is settled."""
 
     __slots__ = (
+        "_error_at_start",
         "_exchange",
         "_gone",
         "_outflow",
@@ -41,8 +61,8 @@ class Relay:
         "_receive",
         "_request",
         "_send",
+        "_sent_start",
         "_start",
-        "_started",
         "replaced",
         "settled",
     )
@@ -55,7 +75,8 @@ class Relay:
         self._send = send
         self._start: Message | None = None
         self._outflow: Outflow | None = None  # only for a response that comes in pieces
-        self._started = self._gone = False
+        self._sent_start: Message | None = None  # as outer middleware has it
+        self._gone = False
         self._over: asyncio.Event | bool = False
         self.settled = self.replaced = False
 
@@ -72,52 +93,79 @@ class Relay:
     async def send(self, message: Message) -> None:
         start = self._start
         if start is None and message["type"] == "http.response.start":
-            self._start = message
+            self._start, self._error_at_start = message, sys.exception()
             if not (starts_framed(message) or self._exchange.holds_whole_response):
                 await self._pass_chunks(())
         elif start is None or self.settled or message["type"] != "http.response.body":
             await self._pass(message)
         elif message.get("more_body"):
-            outflow = self._outflow = self._outflow or Outflow(self._exchange, not self._started)
+            outflow = self._outflow or self._start_outflow(start)
             chunks = outflow.take(message.get("body", b""))
             if not outflow.is_holding:
                 await self._pass_chunks(chunks)
         else:
-            last = message.get("body", b"")
-            body = self._outflow.finish(last) if self._outflow else last
-            self.settled = True
-            if instead := await arun(
-                self._exchange.settle(start["status"], start["headers"], body)
-            ):
-                await answer(instead, self._pass)
-                # Or the application would go on to the background tasks of a failed request.
-                self.replaced = True
-                raise RuntimeError("the response was replaced, because its commit failed")
-            if self._outflow:
-                await self._pass_chunks(self._outflow.rest(), ending=True)
-            else:
-                await (self._pass(message) if self._started else self._pass(start, message))
-            if isinstance(self._over, asyncio.Event):
-                self._over.set()
-            self._over = True
+            await self._end(start, message)
 
     def close(self) -> None:
         if self._outflow:
             self._outflow.close()
 
+    def _start_outflow(self, start: Message) -> Outflow:
+        self._outflow = Outflow(self._exchange, start["status"], start["headers"])
+        return self._outflow
+
+    async def _end(self, start: Message, message: Message) -> None:
+        exchange, headers = self._exchange, start["headers"]
+        if exchange.cut_short_by:
+            raise exchange.cut_short_by
+        body = last = message.get("body", b"")
+        if self._outflow or not last:
+            self._refuse_an_end_by_error()
+            body = (self._outflow or self._start_outflow(start)).finish(last)
+        ending = exchange.settle(start["status"], headers, body)
+        self.settled = True
+        if instead := await arun(ending):
+            await answer(instead, self._pass)
+            # Or the application would go on to the background tasks of a failed request.
+            self.replaced = True
+            raise RuntimeError("the response was replaced, because its commit failed")
+        known = len(headers)
+        if not (sent := self._sent_start):
+            sent = self._sent_start = start
+            await self._pass(start)
+        # Outer middleware adds cookies as the head passes, or else before it takes the body.
+        if len(sent["headers"]) != known:
+            known = len(sent["headers"])
+            await arun(exchange.add_cookies(sent["headers"]))
+        if self._outflow:
+            await self._pass_chunks(self._outflow.rest(), ending=True)
+        else:
+            await self._pass(message)
+        if len(sent["headers"]) != known:
+            await arun(exchange.add_cookies(sent["headers"]))
+        if isinstance(self._over, asyncio.Event):
+            self._over.set()
+        self._over = True
+
+    def _refuse_an_end_by_error(self) -> None:
+        """Middleware that ends a stream in its `except` or `finally` has only half of it."""
+        error = sys.exception()
+        if error not in (None, self._error_at_start) and type(error).__name__ not in _ENDS_OF_DATA:
+            raise IncompleteResponse("the response was ended after an exception") from error
+
     async def _pass_chunks(self, chunks: Iterable[bytes], *, ending: bool = False) -> None:
         assert self._start is not None
-        if not self._started:
-            self._started = True
+        if not self._sent_start:
             # A copy: outer middleware adds to the headers in place, and would again on a replay.
-            await self._pass({**self._start, "headers": list(self._start["headers"])})
+            self._sent_start = {**self._start, "headers": list(self._start["headers"])}
+            await self._pass(self._sent_start)
         for chunk, following in itertools.pairwise(itertools.chain(chunks, [None])):
             more = following is not None or not ending
             await self._pass({"type": "http.response.body", "body": chunk, "more_body": more})
 
-    async def _pass(self, *messages: Message) -> None:
+    async def _pass(self, message: Message) -> None:
         try:
-            for message in () if self._gone else messages:
+            if not self._gone:
                 await self._send(message)
         except OSError:  # how a server tells that the client has hung up
             self._gone = True

@@ -1,5 +1,6 @@
 """Whole responses: those that we store and replay, and our own problem reports."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
@@ -33,7 +34,7 @@ _PROBLEMS = {
 }
 
 
-class Response(msgspec.Struct, array_like=True):
+class Response(msgspec.Struct, array_like=True, weakref=True):
     """A response as ASGI has it: header names are lower case."""
 
     status: int
@@ -64,6 +65,10 @@ class Refusal(Exception):
         self.response = problem(kind, detail)
 
 
+class IncompleteResponse(RuntimeError):
+    """The application ended its response before the last byte."""
+
+
 def problem(kind: str, detail: str) -> Response:
     status = _PROBLEMS[kind]
     report = {
@@ -88,8 +93,16 @@ def as_response(result: Any) -> Response:
         return Response(result.status_code, result.raw_headers, bytes(result.body))
     if hasattr(result, "status_code"):  # Flask's or Django's
         body = result.get_data() if hasattr(result, "get_data") else result.content
-        return Response(result.status_code, encoded(result.headers.items()), body)
+        return Response(result.status_code, headers_of(result), body)
     return Response.json(200, result)
+
+
+def headers_of(response: Any) -> list[tuple[bytes, bytes]]:
+    """The headers of Flask's response, or of Django's, which keeps its cookies apart."""
+    cookies = getattr(response, "cookies", {}).values()
+    return encoded(
+        [*response.headers.items(), *(("set-cookie", c.OutputString()) for c in cookies)]
+    )
 
 
 def encoded(fields: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
@@ -116,14 +129,16 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Response).decode
 
 
-def dump(status: int, headers: Headers, body: bytes) -> bytes:
-    kept = [field for field in headers if field[0].lower() != b"set-cookie"]
-    return stored.RESPONSE + _encode((status, kept, body))
+def dump(status: int, headers: Headers, body: bytes | None, limit: float = math.inf) -> bytes:
+    """`body` is None if it was too large to keep."""
+    if body is None or len(body) > limit:
+        return stored.not_stored(f"its status was {status} and it was over {limit} bytes")
+    return stored.RESPONSE + _encode((status, headers, body))
 
 
 def load(result: bytes) -> Response | None:
     if result[:1] == stored.RESPONSE:
-        return _decode(result[1:])
+        return _decode(memoryview(result)[1:])
     if result[:1] == stored.JSON:
         return Response.json(200, msgspec.Raw(result[1:]))
     return None

@@ -1,6 +1,7 @@
-"""The HTTP rules: which requests are the same, and what a response means. No I/O."""
+"""The HTTP rules: what counts in a request's head, and what a status means. No I/O."""
 
 import enum
+import functools
 import re
 from collections.abc import Iterable
 from typing import Unpack
@@ -9,10 +10,10 @@ from urllib.parse import unquote, urljoin, urlsplit
 import msgspec
 
 from onceward.errors import ConfigurationError
-from onceward.http import content
+from onceward.http import credentials as kinds
+from onceward.http.credentials import is_identifying as is_identifying
 from onceward.http.responses import Headers, Refusal, header
-from onceward.http.spool import Spool
-from onceward.keys.identity import Identity, digest, key_bytes, readable
+from onceward.keys.identity import is_guessable
 from onceward.keys.policy import Options, Policy
 from onceward.options import whole
 
@@ -20,35 +21,41 @@ KEY_HEADER = "Idempotency-Key"
 KEYED_METHODS = ("POST", "PATCH")
 LONGEST_KEY = 255
 
-_NOT_DONE = frozenset({401, 403, 404, 405, 408, 425, 429})
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _QUOTED = re.compile(rb'"((?:[^"\\]|\\["\\])*)"')
-# By the words in a header's name, since each gateway has its own: X-Api-Key, X-Tenant-ID.
-_IDENTIFYING = re.compile(
-    rb"auth|cookie|token|jwt|secret|passw|credential|session|oidc|identity|principal|user|tenant"
-    rb"|account|customer|merchant|organi[sz]ation|company|workspace|consumer|e-?mail|client-?cert"
-    rb"|key(?:$|[-_]|id)|(?:^|[-_])(?:org|team|project|uid|sub|subject|login)(?:$|[-_]|id)"
-    rb"|(?:client|app|application|shop|store|member|partner|seller)[-_]?id"
-)
-# These match too, but describe the request, and may change on a retry.
-_INCIDENTAL = re.compile(rb"user-agent|^sec-|[cx]srf|idempoten|captcha|^proxy-|timestamp|nonce")
+# The name under which a server's own word on the client's certificate is compared.
+_CERTIFICATE_OF_TLS = b"client certificate"
 
 
 class Outcome(enum.Enum):
     DONE = enum.auto()
     NOT_DONE = enum.auto()
     FAILED = enum.auto()
+    """A leased attempt is unknown. An atomic one is not done, and its session is shut."""
+
+
+class User(enum.Enum):
+    """How Django's default caller was authenticated."""
+
+    OF_A_SESSION = enum.auto()
+    OF_OTHER_MIDDLEWARE = enum.auto()
 
 
 class KeyedHead(msgspec.Struct, gc=False):
     key: bytes
+    is_guessable: bool
     content_type: bytes
+    tenancy: list[tuple[bytes, bytes]]
+    """Hosts and client certificates, which count whoever the caller is."""
     credentials: list[tuple[bytes, bytes]]
-    beside_caller: list[tuple[bytes, bytes]] | None = None  # those that count even with a caller
+    """The other headers that count, apart from cookies."""
+    cookies: list[bytes]
+    headers: Headers
+    user: User | None = None
 
 
 # What a request header is to us. Not an enum, whose members are slow to look up in a loop.
-_OTHER, _KEY, _CREDENTIAL, _COOKIE, _TYPE, _LENGTH = range(6)
+_OTHER, _KEY, _TYPE, _LENGTH, _HOST, _CREDENTIAL, _COOKIE, _CUSTOM, _CERTIFICATE = range(9)
 _MOST_NAMES_REMEMBERED = 1000
 
 
@@ -61,6 +68,8 @@ class HttpOptions(Options, total=False):
     """Where the key is: Idempotency-Key."""
     credentials: Iterable[str]
     """More headers that tell who is calling."""
+    ignore: Iterable[str]
+    """Headers and cookies that may differ on a repeat."""
     max_body: int
     """The largest keyed request body, in bytes: 100 MiB."""
     max_response: int
@@ -75,6 +84,7 @@ class Rules:
         required: bool = False,
         header: str = KEY_HEADER,
         credentials: Iterable[str] = (),
+        ignore: Iterable[str] = (),
         max_body: int = 100 << 20,
         max_response: int = 10 << 20,
         **options: Unpack[Options],
@@ -86,29 +96,45 @@ class Rules:
         self._required = required
         (self.header,) = tokens("header", [header])
         self.credentials = tokens("credentials", credentials)
-        self._roles = {
-            **{name.lower().encode(): _CREDENTIAL for name in self.credentials},
-            b"cookie": _COOKIE,
-            b"content-type": _TYPE,
-            b"content-length": _LENGTH,
-            header.lower().encode(): _KEY,
-        }
+        self.named_credentials = {name.lower().encode() for name in self.credentials}
+        self.ignore = tokens("ignore", ignore)
+        self.ignored = {name.lower().encode() for name in self.ignore}
+        if both := self.named_credentials & self.ignored:
+            raise ConfigurationError(f"{min(both).decode()} is in both credentials and ignore")
+        self._roles = {b"content-type": _TYPE, b"content-length": _LENGTH}
+        self._roles[header.lower().encode()] = _KEY
+        self.is_secret = functools.lru_cache(_MOST_NAMES_REMEMBERED)(kinds.is_secret)
 
     def matters(self, name: bytes) -> bool:
-        """Whether `read_head` looks at this header."""
-        return self._find_role(name) != _OTHER
+        """Whether a comparison may look at this header, by today's rule or that of 0.5."""
+        return self._find_role(name) != _OTHER or kinds.is_identifying(name)
 
     def _find_role(self, name: bytes) -> int:
         lower = name.lower()
-        role = self._roles.get(lower, _CREDENTIAL if is_identifying(lower) else _OTHER)
+        role = self._roles[lower] if lower in self._roles else self._role_of(lower)
         if len(self._roles) < _MOST_NAMES_REMEMBERED and len(name) < 100:
             self._roles[name] = role
         return role
 
-    def read_head(self, headers: Headers) -> KeyedHead | None:
-        """None for a request that has no key."""
+    def _role_of(self, name: bytes) -> int:
+        is_named, dashed = name in self.named_credentials, name.replace(b"_", b"-")
+        if name in self.ignored:
+            return _OTHER
+        if name == b"cookie":
+            return _COOKIE
+        if dashed in kinds.HOSTS:  # one that the user named counts with its port or address
+            return _CERTIFICATE if is_named else _HOST
+        if kinds.is_certificate(dashed):
+            return _CERTIFICATE
+        if is_named or kinds.is_credential(dashed):
+            return _CREDENTIAL
+        return _CUSTOM if kinds.is_custom(dashed) else _OTHER
+
+    def read_head(self, headers: Headers, certificate: bytes = b"") -> KeyedHead | None:
+        """None for a request that has no key. `certificate` is what the server knows of one."""
         key: bytes | None = None
-        roles, credentials, content_type, length = self._roles, [], b"", b""
+        roles, content_type, length = self._roles, b"", b""
+        tenancy, credentials, cookies, custom = [], [], [], []
         for name, value in headers:
             role = roles[name] if name in roles else self._find_role(name)
             if role == _OTHER:
@@ -124,10 +150,16 @@ class Rules:
                 content_type = content_type or value
             elif role == _LENGTH:
                 length = value
+            elif role == _HOST:
+                tenancy += kinds.hosts_in(name, value)
             elif role == _CREDENTIAL:
                 credentials.append((name.lower(), value))
-            else:  # a proxy may split or join cookies
-                credentials += [(b"cookie", crumb.strip()) for crumb in value.split(b";")]
+            elif role == _COOKIE:
+                cookies.append(value)
+            elif role == _CUSTOM:
+                custom.append((name.lower(), value))
+            else:
+                tenancy.append((name.lower(), kinds.certificate_in(value)))
         if key is None:
             if self._required:
                 raise Refusal("key-missing", f"Send a unique {self.header} header.")
@@ -136,61 +168,65 @@ class Rules:
             raise Refusal("key-invalid", f"{self.header} must be 1 to {LONGEST_KEY} characters.")
         if length.isdigit() and int(length[:30]) > self.max_body:
             raise self.too_large()
-        if len(credentials) > 1:
-            credentials.sort(key=_credential_name)
-        return KeyedHead(key, content_type, credentials)
+        if certificate:
+            tenancy.append((_CERTIFICATE_OF_TLS, certificate))
+        # Two callers may well choose the same guessable key, so anything may tell them apart.
+        if is_strict := is_guessable(key):
+            credentials += custom
+        return KeyedHead(key, is_strict, content_type, tenancy, credentials, cookies, headers)
+
+    def beside_caller(self, head: KeyedHead) -> list[tuple[bytes, bytes]]:
+        """The credentials that still count when the caller is known.
+
+        A `caller` of the user's stands for all of them. Django's user says nothing of a tenant,
+        and beside a session, nothing of a token either.
+        """
+        if head.user is not User.OF_OTHER_MIDDLEWARE:
+            return head.credentials if head.user else []
+        named = self.named_credentials
+        return [
+            pair for pair in head.credentials if pair[0] in named or not self.is_secret(pair[0])
+        ]
 
     def too_large(self) -> Refusal:
         detail = f"A request with a key may have up to {self.max_body} bytes."
         return Refusal("body-too-large", detail)
 
-    def identify(
-        self, head: KeyedHead, caller: object, method: str, path: str, query: bytes, body: Spool
-    ) -> Identity:
-        name = self.policy.name
-        # Every digest is salted with the id, so no table of guesses serves two records.
-        if caller is None or caller == "":
-            id_ = digest(name, head.key)
-            credentials = digest(id_, head.credentials).hex() if head.credentials else ""
-        else:
-            parts = caller if isinstance(caller, tuple) else (caller,)
-            id_ = digest(name, head.key, [key_bytes(p, "what `caller` returned") for p in parts])
-            credentials = digest(id_, head.beside_caller).hex() if head.beside_caller else ""
-        request = digest(
-            id_,
-            method,
-            path.rstrip("/").encode("utf-8", "surrogatepass"),
-            query and content.of_fields(query),
-            content.of_body(head.content_type, body),
-        )
-        return Identity(id_, name, readable(head.key), request.hex(), credentials)
-
-    def outcome(self, status: int, headers: Headers, path: str) -> Outcome:
+    def leased_outcome(self, status: int, headers: Headers, path: str) -> Outcome:
+        """Only a response that says that nothing was done frees the key."""
         if status < 300:
             return Outcome.DONE
-        if status in _NOT_DONE or status in self.policy.retry_statuses:
+        if (
+            status in (401, 405, 425)
+            or status in self.policy.retry_statuses
+            or (status == 429 and header(headers, b"retry-after") is not None)
+            or _redirects_to(path, status, headers)
+        ):
             return Outcome.NOT_DONE
-        if status >= 500:
+        if is_failure(status):
             # A framework may have made it from any exception, so it takes one that covers all.
             covered = issubclass(Exception, self.policy.retry_errors)
             return Outcome.NOT_DONE if covered else Outcome.FAILED
-        if status in (307, 308) and _leads_to(path, header(headers, b"location")):
-            return Outcome.NOT_DONE
         return Outcome.DONE
 
+    def atomic_outcome(
+        self, status: int, headers: Headers, path: str, *, has_written: bool
+    ) -> Outcome:
+        """The writes are committed only if this is DONE, and so only with the key."""
+        if is_failure(status) or status in (425, 429) or status in self.policy.retry_statuses:
+            return Outcome.FAILED
+        if status in (401, 403, 404, 405):
+            return Outcome.DONE if has_written else Outcome.NOT_DONE
+        return Outcome.NOT_DONE if _redirects_to(path, status, headers) else Outcome.DONE
 
-def is_identifying(lower_name: bytes) -> bool:
-    return bool(_IDENTIFYING.search(lower_name)) and not _INCIDENTAL.search(lower_name)
+
+def is_failure(status: int) -> bool:
+    """Whether the handler may have been stopped halfway, or may still be running."""
+    return status >= 500 or status == 408
 
 
-def _credential_name(credential: tuple[bytes, bytes]) -> tuple[bytes, bytes]:
-    # Not by value: where a name is repeated, the order may decide who the caller is.
-    name, value = credential
-    return name, value.partition(b"=")[0] if name == b"cookie" else b""
-
-
-def _leads_to(path: str, location: bytes | None) -> bool:
-    if location is None:
+def _redirects_to(path: str, status: int, headers: Headers) -> bool:
+    if status not in (307, 308) or (location := header(headers, b"location")) is None:
         return False
     try:
         target = unquote(urlsplit(location.decode("latin-1")).path)

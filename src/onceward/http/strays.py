@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import re
 from typing import Any
 
 from sqlalchemy import Connection, Engine, event, exc
@@ -10,15 +9,9 @@ from sqlalchemy.orm import Session
 
 from onceward.errors import TransactionMisuse
 from onceward.flow import restore
+from onceward.http.writes import is_write
 from onceward.storage.engines import OUTSIDE, database_of
 from onceward.storage.sql import SqlStore
-
-_COMMENTS_AND_STRINGS = re.compile(r"--[^\n]*|/\*.*?\*/|'[^']*'", re.DOTALL)
-_WRITE = re.compile(
-    r"(?:^|;)[\s(]*(?:insert|update|delete|merge|replace|call|do|truncate|create|alter|drop)\b"
-    r"|^\s*with\b.*[()]\s*(?:insert\s+into|update|delete\s+from|merge\s+into)\s",
-    re.IGNORECASE | re.DOTALL,
-)
 
 _current: contextvars.ContextVar["StrayWatch | None"]
 _current = contextvars.ContextVar("onceward_strays", default=None)
@@ -65,10 +58,6 @@ class StrayWatch:
                     session.flush()
         if self.caught:
             raise self.caught
-
-
-def is_write(statement: str) -> bool:
-    return bool(_WRITE.search(_COMMENTS_AND_STRINGS.sub(" ", statement)))
 
 
 def has_unflushed(session: Session) -> bool:

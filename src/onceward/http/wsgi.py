@@ -14,6 +14,7 @@ from onceward.http import environ as cgi
 from onceward.http import responses
 from onceward.http.exchange import Exchange
 from onceward.http.guard import CLAIMED, Guard
+from onceward.http.identity import KeyedRequest
 from onceward.http.outflow import Outflow
 from onceward.http.responses import Refusal, Response
 from onceward.http.rules import HttpOptions, KeyedHead, Rules
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
     from onceward.storage.makers import Maker
 
 __all__ = ["IdempotencyMiddleware"]
-
-_EXCHANGE = "onceward.exchange"
 
 
 class IdempotencyMiddleware:
@@ -91,13 +90,13 @@ class IdempotencyMiddleware:
         # Rewound for each who may read it: `caller`, `on_unknown` and the application.
         environ["wsgi.input"] = body.reader()
         caller = guard.caller and guard.caller(environ)
-        identity = guard.rules.identify(head, caller, method, path, query, body)
-        exchange = guard.exchange(identity, environ, path, environ)
+        keyed = KeyedRequest(guard.rules, head, caller, method, path, query, body)
+        exchange = guard.exchange(keyed, environ, environ)
         environ["wsgi.input"] = body.reader()
         if instead := run(exchange.admit()):
             return _answer(instead, start_response)
         environ["wsgi.input"] = body.reader()
-        environ[CLAIMED], environ[_EXCHANGE] = (guard.store, identity.id), exchange
+        environ[CLAIMED] = guard.store, exchange
         chunks = self._handle(exchange, environ, start_response)
         return Started(within([exchange], chunks), run_out=True)
 
@@ -109,7 +108,7 @@ class IdempotencyMiddleware:
             with closing(call):  # after the outcome, since that runs background work
                 try:
                     chunks = call.begin(self.app, environ)
-                    outflow = Outflow(exchange, call.is_framed)
+                    outflow = Outflow(exchange, call.status, call.headers)
                     for chunk in chunks:
                         passing = outflow.take(chunk)
                         if not outflow.is_holding:
@@ -124,10 +123,12 @@ class IdempotencyMiddleware:
                 if instead:
                     yield from (b"", *_answer(instead, start_response))
                 else:
+                    call.send_head()
+                    if sent := call.headers_if_added_to():
+                        run(exchange.add_cookies(sent))
                     yield from call.pass_on(outflow.rest())
         finally:
             environ.pop(CLAIMED, None)
-            environ.pop(_EXCHANGE, None)
             if self._guard.sessions:
                 run(exchange.close())
 
@@ -172,5 +173,6 @@ def _answer(response: Response, start_response: StartResponse) -> list[bytes]:
 
 def _note_flask_error(_: object, exception: BaseException, **__: object) -> None:
     """Flask makes a 500 of an exception before we can see it, and `retry_on` needs its type."""
-    if exchange := sys.modules["flask"].request.environ.get(_EXCHANGE):
+    if claimed := sys.modules["flask"].request.environ.get(CLAIMED):
+        _, exchange = claimed
         exchange.error = exception

@@ -17,7 +17,8 @@ class Call:
         self._head: tuple[str, list[tuple[str, str]]] | None = None
         self._written: deque[bytes] = deque()
         self._result: Iterable[bytes] = ()
-        self._is_fixed = self._is_sent = False
+        self._is_fixed = self._is_sent = self._has_yielded = False
+        self._cut_short_by: BaseException | None = None
         self.error: BaseException | None = None
 
     def begin(self, app: WSGIApplication, environ: WSGIEnvironment) -> Iterator[bytes]:
@@ -35,11 +36,21 @@ class Call:
         self.is_framed = responses.is_framed(self.status, self.headers)
         return self._body(chunks)
 
-    def pass_on(self, chunks: Iterable[bytes]) -> Chunks:
+    def send_head(self) -> None:
         if not self._is_sent:
             assert self._head
             self._is_sent = True
             self._start_response(*self._head)
+
+    def headers_if_added_to(self) -> responses.Headers:
+        """The headers that were sent, if outer middleware has added some in place."""
+        assert self._head
+        return responses.encoded(self._head[1]) if len(self._head[1]) != len(self.headers) else ()
+
+    def pass_on(self, chunks: Iterable[bytes]) -> Chunks:
+        self.send_head()
+        if not self._has_yielded:
+            self._has_yielded = True
             yield b""  # which `Started` takes
         yield from chunks
 
@@ -52,13 +63,20 @@ class Call:
             while self._written:
                 yield self._written.popleft()
             if (chunk := next(chunks, None)) is None and not self._written:
+                if self._cut_short_by:  # inner middleware has caught it, and ended the body
+                    raise self._cut_short_by
                 return
             self._written.append(chunk or b"")
 
     def _start(
         self, status: str, headers: list[tuple[str, str]], exc_info: Any = None
     ) -> Callable[[bytes], object]:
-        if exc_info and self._is_fixed:
-            raise exc_info[1].with_traceback(exc_info[2])
+        if self._is_fixed:
+            self._cut_short_by = (
+                exc_info[1].with_traceback(exc_info[2])
+                if exc_info
+                else responses.IncompleteResponse("the application started a second response")
+            )
+            raise self._cut_short_by
         self._head, self.error = (status, list(headers)), exc_info and exc_info[1]
         return self._written.append

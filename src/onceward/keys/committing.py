@@ -21,12 +21,12 @@ class CommittingClaim(Claim):
     def done(self, result: bytes) -> Flow[None]:
         return self._commit(self._command(Event.SEAL, self.policy.ttl, result=result))
 
-    def not_done(self) -> Flow[None]:
-        """Commit what the handler committed, without the key."""
-        if self.predecessor:
-            cause = self.predecessor.cause
-            return self._commit(self._command(Event.FAIL, self.policy.unknown_kept, error=cause))
-        return self._commit(self._command(Event.RELEASE))
+    def amend(self, result: bytes) -> Flow[None]:
+        return self._apply_alone(self._command(Event.FINISH, self.policy.ttl, result=result))
+
+    @abstractmethod
+    def _apply_alone(self, command: Command) -> Flow[None]:
+        """Apply the command in a new transaction."""
 
     @abstractmethod
     def _commit(self, command: Command) -> Flow[None]:

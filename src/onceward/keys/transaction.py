@@ -79,15 +79,32 @@ class TransactionClaim(CommittingClaim):
         self._line.give_up()
         return self._close()
 
+    def not_done(self) -> Flow[None]:
+        """Roll back the claim, and with it all that the handler wrote."""
+        return self._end(Connection.rollback)
+
     def _commit(self, command: Command) -> Flow[None]:
+        def seal(connection: Connection) -> None:
+            self._restore()
+            in_transaction.end(connection, command)
+
+        return self._end(seal)
+
+    def _apply_alone(self, command: Command) -> Flow[None]:
+        def apply(connection: Connection) -> None:
+            dialects.take_turn(connection)
+            rows.apply(connection, command)
+
+        return self._store.call(apply, Use.TRANSACTIONS, first=True)
+
+    def _end(self, ending: Callable[[Connection], None]) -> Flow[None]:
         work, writes = self.last_work
 
         def commit(connection: Connection) -> None:
             if self._reclaim:
                 self._reclaim()
             work()
-            self._restore()
-            in_transaction.end(connection, command)
+            ending(connection)
             del vars(connection)["commit"]
             self._line.finish()
 

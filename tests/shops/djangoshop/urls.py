@@ -31,7 +31,9 @@ def with_effect(view):
 
 def create(request):
     status = int(request.GET.get("status", 201))
-    response = JsonResponse(effects.receipt(len(request.body)), status=status)
+    response = JsonResponse(
+        effects.receipt(len(request.body)), status=status, headers=effects.retry_after(request.GET)
+    )
     response.set_cookie("session", "secret-cookie")
     return response
 

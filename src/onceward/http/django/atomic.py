@@ -15,8 +15,8 @@ from onceward.http.django.database import database_of
 from onceward.http.exchange import IN_DOUBT, Exchange, unavailable
 from onceward.http.guard import Guard
 from onceward.http.responses import Headers, Response
-from onceward.http.rules import Rules
-from onceward.http.strays import is_write
+from onceward.http.rules import Rules, is_failure
+from onceward.http.writes import WriteTracker, is_write
 from onceward.storage.write_locks import holding_write_lock
 
 _current: contextvars.ContextVar["DjangoExchange | None"]
@@ -29,8 +29,8 @@ def guard(rules: Rules, caller: Callable[[Any], Any] | None, alias: str) -> Guar
         rules,
         caller,
         database_of(connections[alias]),
-        lambda identity, request, path: DjangoExchange(
-            rules, DjangoClaim(alias, rules.policy, identity), request, path
+        lambda keyed, request: DjangoExchange(
+            rules, DjangoClaim(alias, rules.policy, keyed.identity), keyed, request
         ),
     )
 
@@ -44,23 +44,37 @@ class DjangoExchange(Exchange):
         self._context = contextlib.ExitStack()
         self._context.enter_context(self._attempt)
         self._context.callback(_current.reset, _current.set(self))
+        self._writes = WriteTracker()
+        self._context.enter_context(self.claim.wrapper.execute_wrapper(self._note_statement))
         self._lock = self._context.enter_context(holding_write_lock(self.claim.database.file))
 
     def __exit__(self, *_: object) -> None:
         self._context.close()
 
     def settle(self, status: int, headers: Headers, body: bytes | None) -> Flow[Response | None]:
-        if status >= 500:
+        if is_failure(status):
             return (yield from self.raised(self.error or RuntimeError(f"HTTP {status}")))
         if self.stray:  # the view caught it, and has answered without that write
             yield from self.raised(self.stray)
             raise self.stray
         self.claim.may_drop_writes = status >= 400
         self.claim.after_commit = self._lock.clear
+        # An on_commit function is an effect too, which only a commit lets happen.
+        has_written = self._writes.has_committed or self.claim.has_commit_hooks
+        has_written = has_written and not self.claim.wrapper.needs_rollback
+        outcome = self.rules.atomic_outcome(
+            status, headers, self.keyed.path, has_written=has_written
+        )
         try:
-            return (yield from super().settle(status, headers, body))
+            yield from self._end(outcome, status, headers, body)
         except StoreUnavailable as error:
-            return unavailable(error, IN_DOUBT)
+            return (yield from self.raised(error)) or unavailable(error, IN_DOUBT)
+        return None
+
+    def _note_statement(self, execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
+        result = execute(sql, params, many, context)
+        self._writes.note(str(sql), context["cursor"].rowcount)
+        return result
 
 
 def _watch(connection: Any, **_: object) -> None:

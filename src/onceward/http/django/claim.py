@@ -101,6 +101,7 @@ class DjangoClaim(CommittingClaim):
                 return record
             if is_outermost:
                 transaction.on_commit(self._note_commit, alias)
+            self._hooks_before_the_view = len(self.wrapper.run_on_commit)
             self._view.enter_context(transaction.atomic(alias))
             held.push(begun.pop_all())
         return None
@@ -110,6 +111,21 @@ class DjangoClaim(CommittingClaim):
         with contextlib.suppress(db.Error):
             self._held.push(self._view.pop_all())
             self._held.__exit__(type(error), error, error.__traceback__)
+
+    def not_done(self) -> Flow[None]:
+        """Roll back the claim, and with it all that the view wrote."""
+        return self.raised(RuntimeError("the request is not done"))
+
+    @property
+    def has_commit_hooks(self) -> bool:
+        return len(self.wrapper.run_on_commit) > self._hooks_before_the_view
+
+    def _apply_alone(self, command: Command) -> Flow[None]:
+        def apply() -> None:
+            with transaction.atomic(self.wrapper.alias):
+                rows.apply(self._connect(), command)
+
+        yield from self._outlast(apply)
 
     def _commit(self, command: Command) -> Flow[None]:
         yield from ()

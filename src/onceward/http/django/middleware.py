@@ -12,10 +12,10 @@ from onceward.http import environ
 from onceward.http.django import bodies, replies, settings, streaming, users
 from onceward.http.exchange import Exchange
 from onceward.http.guard import CLAIMED, COMPARED_ON_THE_LOOP, Guard
+from onceward.http.identity import KeyedRequest
 from onceward.http.responses import Refusal
 from onceward.http.rules import KeyedHead, Rules
 from onceward.keys.attempt import Attempt
-from onceward.keys.identity import Identity
 from onceward.storage import jobs
 
 
@@ -76,7 +76,7 @@ class IdempotencyMiddleware:
 
     def _guarded(self, request: HttpRequest) -> Flow[HttpResponseBase]:
         try:
-            head = self._heads.read(request.META)
+            head = self._heads.read(request.META, getattr(request, "scope", None))
         except Refusal as refusal:
             return replies.of(refusal.response)
         if head is None:
@@ -99,14 +99,14 @@ class IdempotencyMiddleware:
 
     def _keyed(self, request: HttpRequest, head: KeyedHead) -> Flow[HttpResponseBase]:
         try:
-            identity = yield from self._identify(request, head)
+            keyed = yield from self._identify(request, head)
         except Refusal as refusal:
             return replies.of(refusal.response)
         marks = getattr(request, "scope", request.META)
-        exchange = self._guard.exchange(identity, request, request.path, marks)
+        exchange = self._guard.exchange(keyed, request, marks)
         if instead := (yield from exchange.admit()):
             return replies.of(instead)
-        marks[CLAIMED] = self._guard.store, identity.id
+        marks[CLAIMED] = self._guard.store, exchange
         vars(request)["_onceward_exchange"] = exchange
         try:
             return (yield from self._handle(request, exchange))
@@ -123,9 +123,11 @@ class IdempotencyMiddleware:
             except BaseException as error:
                 yield from exchange.raised(error)
                 raise
-            return (yield from ending)
+            response = yield from ending
+        replies.add_cookies_at_close(exchange, response)
+        return response
 
-    def _identify(self, request: HttpRequest, head: KeyedHead) -> Flow[Identity]:
+    def _identify(self, request: HttpRequest, head: KeyedHead) -> Flow[KeyedRequest]:
         length = environ.declared_length(request.META)
         is_small = length is not None and length <= COMPARED_ON_THE_LOOP
 
@@ -137,9 +139,9 @@ class IdempotencyMiddleware:
         if self._guard.caller is not users.signed_in_user:
             caller = self._caller and (yield self._caller.step(request))
         elif hasattr(request, "user"):
-            caller = yield _DEFAULT_CALLER.step(request, head, self._rules)
+            caller = yield _DEFAULT_CALLER.step(request, head)
         query = request.META.get("QUERY_STRING", "").encode("latin-1", "backslashreplace")
-        identify = functools.partial(self._rules.identify, head, caller, str(request.method))
-        identity: Identity = yield from work(identify, request.path, query, body)
+        identify = functools.partial(KeyedRequest, self._rules, head, caller, str(request.method))
+        keyed: KeyedRequest = yield from work(identify, request.path, query, body)
         bodies.rewind(request)
-        return identity
+        return keyed

@@ -7,7 +7,7 @@ from typing import Any
 from asgiref.sync import async_to_sync
 from django.http import HttpResponse, HttpResponseBase
 
-from onceward.flow import Flow
+from onceward.flow import Flow, run
 from onceward.http import responses
 from onceward.http.django.streaming import Stream
 from onceward.http.exchange import Exchange
@@ -17,9 +17,15 @@ from onceward.http.responses import Response
 
 def of(ours: Response) -> HttpResponse:
     fields: dict[str, str] = {}
+    cookies = []
     for name, value in responses.decoded(ours.headers):  # Django keeps one value for a name
-        fields[name] = f"{fields[name]}, {value}" if name in fields else value
+        if name == "set-cookie":
+            cookies.append(value)
+        else:
+            fields[name] = f"{fields[name]}, {value}" if name in fields else value
     response = HttpResponse(ours.body, status=ours.status, headers=fields)
+    for cookie in cookies:
+        response.cookies.load(cookie)
     if "content-type" not in fields:
         del response["content-type"]
     return response
@@ -27,11 +33,11 @@ def of(ours: Response) -> HttpResponse:
 
 def settling(exchange: Exchange, response: Any) -> Flow[HttpResponseBase]:
     """What raises here has settled nothing; the flow that is returned does, now or at its end."""
-    status, headers = response.status_code, responses.encoded(response.items())
+    status, headers = response.status_code, responses.headers_of(response)
     settle = functools.partial(exchange.settle, status, headers)
     if not response.streaming:
         return _at_once(response, settle(response.content))
-    outflow = Outflow(exchange, responses.is_framed(status, headers))
+    outflow = Outflow(exchange, status, headers)
     if not exchange.holds_whole_response:
         return Stream(exchange, outflow, settle, response).attach()
     source = response.streaming_content
@@ -43,6 +49,16 @@ def settling(exchange: Exchange, response: Any) -> Flow[HttpResponseBase]:
     body = outflow.finish()
     response.streaming_content = _awaited(outflow.rest()) if response.is_async else outflow.rest()
     return _at_once(response, settle(body))
+
+
+def add_cookies_at_close(exchange: Exchange, response: Any) -> None:
+    """Outer middleware, as that of sessions, has set its cookies by the time of the close."""
+
+    def add() -> None:
+        if response.cookies:
+            run(exchange.add_cookies(responses.headers_of(response)))
+
+    response._resource_closers.append(add)
 
 
 async def _hold(outflow: Outflow, source: AsyncIterator[bytes]) -> None:

@@ -84,10 +84,11 @@ class Stream:
                 yield b""
                 for chunk in _each_within(self._exchange, self._source):
                     yield from self._outflow.take(chunk)
+                ending = self._settle(self._outflow.finish())
             except BaseException as error:
                 run(self._exchange.raised(error))
                 raise
-            run(self._settle(self._outflow.finish()))
+            run(ending)
             yield from self._outflow.rest()
 
     async def _awaited_chunks(self) -> AsyncIterator[bytes]:
@@ -97,10 +98,11 @@ class Stream:
                 async for chunk in _each_awaited_within(self._exchange, self._source):
                     for piece in self._outflow.take(chunk):
                         yield piece
+                ending = self._settle(self._outflow.finish())
             except BaseException as error:
                 await arun(self._exchange.raised(error))
                 raise
-            await arun(self._settle(self._outflow.finish()))
+            await arun(ending)
             for piece in self._outflow.rest():
                 yield piece
 

@@ -6,7 +6,7 @@ from django.contrib.auth import SESSION_KEY
 from django.contrib.auth.signals import user_logged_in
 
 from onceward.http.responses import Refusal
-from onceward.http.rules import KeyedHead, Rules
+from onceward.http.rules import KeyedHead, User
 from onceward.keys.identity import digest
 
 _SIGNED_IN_BY = "_onceward_signed_in_by"
@@ -19,8 +19,8 @@ def signed_in_user(request: Any) -> tuple[str, str] | None:
     return user.__class__.__name__, str(user.pk)  # a project may have several kinds of user
 
 
-def default_caller(request: Any, head: KeyedHead, rules: Rules) -> tuple[str, str] | None:
-    """Also leaves in `head` the credentials that the user does not stand for."""
+def default_caller(request: Any, head: KeyedHead) -> tuple[str, str] | None:
+    """The signed-in user, if there is one. This notes in `head` how they were authenticated."""
     request._onceward_key = digest(head.key).hex()
     if not (caller := signed_in_user(request)):
         return None
@@ -30,14 +30,8 @@ def default_caller(request: Any, head: KeyedHead, rules: Rules) -> tuple[str, st
             "other-credentials",
             "This key was first used by the request that signed you in, which is not run again.",
         )
-    # Beside a session, the view may go by a token or a tenant that the user says nothing of.
     is_by_session = str(session.get(SESSION_KEY)) == caller[1]
-    named = {name.lower().encode() for name in rules.credentials}
-    head.beside_caller = [
-        (name, value)
-        for name, value in head.credentials
-        if name in named or (is_by_session and name != b"cookie")
-    ]
+    head.user = User.OF_A_SESSION if is_by_session else User.OF_OTHER_MIDDLEWARE
     return caller
 
 

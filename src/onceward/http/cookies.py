@@ -1,0 +1,90 @@
+"""The cookies of a request and of its response, as far as they tell who is calling."""
+
+import re
+import time
+from collections.abc import Container, Iterable
+from email.utils import parsedate
+
+from onceward.http.responses import Headers
+
+SET_COOKIE = b"set-cookie"
+
+# These change by themselves between retries, and no application goes by them.
+_INCIDENTAL = re.compile(
+    rb"""
+    # Analytics and advertising.
+      _g(?:a|id|at|ac|cl)(?:_.*)?|_dc_gtm_.*|__utm[a-z]+|__g(?:ads|pi)|__eoi|FP(?:ID|LC|AU)
+    | _fb[pc]|_hj[A-Z].*|_cl[cs]k|_uet[sv]id|ajs_(?:anonymous|user|group)_id|_dd_s|_hp2_.*
+    | (?:amp|AMP|AMP_MKTG)_[0-9a-f]{6,10}|amplitude_id.*|mp_.*_mixpanel|ph_.*_posthog|_pk_.*
+    | __hs(?:tc|sc|src|fp)|hubspotutk|_mkto_trk|_pin_unauth|_ttp|_tt_.*|ttcsid.*|_scid.*|_rdt_.*
+    | s_(?:cc|sq|vi|fid|ecid)|AMCVS?_.*|_ym_.*|Hm_lp?vt_.*|sensorsdata.*|ai_(?:user|session)
+    | fs_(?:uid|lua)|_vwo.*|_vis_opt_.*|optimizely.*|_sp_(?:id|ses)\..*|intercom-.*|sbjs_.*
+    | __stripe_[ms]id|_shopify_[sy]|__kla_id|rl_(?:anonymous_id|session|page_init_.*)
+    # Consent.
+    | (?i:(?!.*(?:sess|auth|csrf)).*consent.*)|Optanon.*|cookielawinfo-.*|cmplz_.*|_iub_cs.*
+    | didomi_token|usprivacy|cc_cookie|notice_(?:behavior|preferences|gdpr_prefs)
+    # Bot checks.
+    | __cf_bm|cf_clearance|cf_chl_.*|_cfuvid|__cfruid|__cfwaitingroom.*|datadome|_abck|ak_bmsc
+    | bm_(?:s|sv|sz|mi)|_px(?:\d?|vid|hd|de|ff_.*)|pxcts|incap_ses_.*|visid_incap_.*|nlbi_.*
+    | reese84|aws-waf-token|_GRECAPTCHA|TS01[0-9a-f]{6}
+    # Load balancers.
+    | AWSALB(?:TG)?(?:CORS)?|AWSALBAPP-\d|AWSELB(?:CORS)?|__cflb|GCI?LB|ARRAffinity(?:SameSite)?
+    | ApplicationGatewayAffinity(?:CORS)?|ASLBSA(?:CORS)?|BIGipServer.*|SERVERID|ROUTEID|route
+    | INGRESSCOOKIE|DO-LB|heroku-session-affinity|x-ms-routing-name|TiPMix
+    """,
+    re.VERBOSE,
+)
+_SECRET_NAME = re.compile(rb"sess|sid$|token|auth|jwt", re.IGNORECASE)
+_RANDOM_VALUE = re.compile(rb"(?=[A-Za-z_-]{0,19}\d)[\w-]{20}")
+
+
+def received(headers: Iterable[bytes], ignored: Container[bytes]) -> dict[bytes, list[bytes]]:
+    """The values of each cookie that counts in these Cookie headers, by its name."""
+    cookies: dict[bytes, list[bytes]] = {}
+    for pair in b";".join(headers).split(b";"):
+        name, value = _split(pair)
+        if (name or value) and _counts(name, ignored):
+            cookies.setdefault(name, []).append(value)
+    return cookies
+
+
+def set_cookies(headers: Headers) -> list[bytes]:
+    """The values of a response's Set-Cookie headers."""
+    return [value for name, value in headers if name.lower() == SET_COOKIE]
+
+
+def without_cookies(headers: Headers) -> Headers:
+    return [field for field in headers if field[0].lower() != SET_COOKIE]
+
+
+def changed_by(headers: Iterable[bytes], ignored: Container[bytes]) -> dict[bytes, bytes]:
+    """The value that these Set-Cookie headers give each cookie that counts; empty if deleted."""
+    changes = {}
+    for header in headers:
+        pair, *attributes = header.split(b";")
+        name, value = _split(pair)
+        if _counts(name, ignored):
+            changes[name] = b"" if value == b'""' or _has_expired(attributes) else value
+    return changes
+
+
+def is_secret(name: bytes, value: bytes) -> bool:
+    """Whether the cookie looks like a session, and not like a setting such as `lang=en`."""
+    return bool(value and (_SECRET_NAME.search(name) or _RANDOM_VALUE.search(value)))
+
+
+def _split(pair: bytes) -> tuple[bytes, bytes]:
+    name, equals, value = pair.partition(b"=")
+    return (name.strip(), value.strip()) if equals else (b"", name.strip())
+
+
+def _counts(name: bytes, ignored: Container[bytes]) -> bool:
+    return not (_INCIDENTAL.fullmatch(name) or name.lower() in ignored)
+
+
+def _has_expired(attributes: Iterable[bytes]) -> bool:
+    given = {name.lower(): value for name, value in map(_split, attributes)}
+    if age := given.get(b"max-age"):  # which takes precedence: RFC 6265, 5.3
+        return age.startswith(b"-") or not age.strip(b"0")
+    expiry = parsedate(given.get(b"expires", b"").decode("latin-1"))
+    return bool(expiry and expiry[:6] <= time.gmtime()[:6])

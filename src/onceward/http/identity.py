@@ -1,0 +1,247 @@
+"""Whether a request repeats the one in a record, and the key that seals its response.
+
+The request's content and its credentials are each hashed to 32 bytes, with the idempotency key.
+The record holds the first half of each, to compare. The second halves make the encryption key,
+so only a true repeat can read the response.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from operator import itemgetter
+
+import msgspec
+
+from onceward.errors import KeyReused, OtherCredentials
+from onceward.http import content, cookies, identity_in_0_5, responses, sealing
+from onceward.http.responses import Headers, Response
+from onceward.http.rules import KeyedHead, Rules
+from onceward.http.sealing import Envelope
+from onceward.http.spool import Spool
+from onceward.keys.identity import Identity, abbreviated, digest, key_bytes, readable
+from onceward.keys.lifecycle import State
+from onceward.keys.records import Record
+
+# Starts the fingerprint. Those of 0.5 are all hex digits.
+_RULE = "2:"
+_COOKIE = b"cookie"
+_WIDE = hashlib.blake2b(digest_size=32)
+_HINT = hashlib.blake2b(digest_size=4)
+_by_name = itemgetter(0)
+_pack = msgspec.msgpack.Encoder().encode
+
+
+def _hashed(start: "hashlib.blake2b", parts: object) -> bytes:
+    hashed = start.copy()
+    hashed.update(_pack(parts))
+    return hashed.digest()
+
+
+class KeyedRequest:
+    """One request with an idempotency key, read to the end of its body."""
+
+    __slots__ = (
+        "_body",
+        "_cookies",
+        "_has_caller",
+        "_head",
+        "_headers",
+        "_hints",
+        "_in_0_5",
+        "_query",
+        "_replayed",
+        "_rules",
+        "_salt",
+        "_secret",
+        "identity",
+        "interim",
+        "method",
+        "path",
+    )
+
+    def __init__(
+        self,
+        rules: Rules,
+        head: KeyedHead,
+        caller: object,
+        method: str,
+        path: str,
+        query: bytes,
+        body: Spool,
+    ) -> None:
+        self._rules, self._head, self._query, self._body = rules, head, query, body
+        self.method, self.path = method, path
+        self._in_0_5: tuple[str, str] | None = None
+        name, key = rules.policy.name, head.key
+        self._has_caller = has_caller = not (caller is None or caller == "")
+        if has_caller:
+            given = caller if isinstance(caller, tuple) else (caller,)
+            parts = [key_bytes(part, "what `caller` returned") for part in given]
+            id_ = digest(name, key, parts)
+            salt, headers = _pack((id_, key, parts)), head.tenancy + rules.beside_caller(head)
+        else:
+            id_ = digest(name, key)
+            salt, headers = id_ + key, head.tenancy + head.credentials
+        headers.sort(key=_by_name)  # not by value: the order of those may decide who calls
+        self._salt, self._headers = salt, headers
+        self._cookies: dict[bytes, list[bytes]] = {}
+        cookie_digests: Sequence[bytes] = ()
+        if head.cookies and self._counts_cookies:
+            self._cookies = cookies.received(head.cookies, rules.ignored)
+            cookie_digests = sorted(map(self._cookie_digest, self._cookies))
+
+        fields, of_body = (
+            query and content.of_fields(query),
+            content.of_body(head.content_type, body),
+        )
+        of_content = _hashed(_WIDE, (salt, method, _comparable(path), fields, of_body))
+        of_credentials = _hashed(_WIDE, (salt, headers, cookie_digests))
+        self._secret = of_content[16:] + of_credentials[16:]
+        fingerprint = _RULE + of_content[:15].hex()
+        self.identity = Identity(id_, name, readable(key), fingerprint, of_credentials[:16].hex())
+        # A client with an unguessable key is nearly always the first one, and knows what it sent.
+        self._hints = self._hints_with(cookie_digests) if head.is_guessable else None
+        self.interim = Envelope(self._hints).dump() if head.is_guessable else b""
+        """What the record holds while the request runs."""
+
+    def compare(self, record: Record) -> None:
+        """Raise unless this request repeats the record's, although their digests differ.
+
+        The text of an OtherCredentials names the header that differs, or those that may.
+        """
+        first, fingerprint = record.identity, self.identity.fingerprint
+        if not first.fingerprint.startswith(_RULE):
+            fingerprint, credentials = self._in_0_5 = self._in_0_5 or self._digests_in_0_5()
+            if first.credentials != credentials:
+                raise OtherCredentials
+        elif first.credentials != self.identity.credentials:
+            self._compare_credentials(record)
+        if first.fingerprint != fingerprint:
+            raise KeyReused
+
+    def replay(self, result: bytes) -> Response:
+        """The answer to this request, which repeats the one that stored `result`."""
+        if not (envelope := sealing.envelope_in(result)):
+            return responses.replay(result)
+        # Held here, so that duplicates can share it while this one is being sent.
+        self._replayed = sealing.unseal(self._secret, envelope)
+        return self._replayed
+
+    def seal(
+        self, status: int, headers: Headers, body: bytes | None, nonce: bytes
+    ) -> tuple[Identity, bytes]:
+        """The record's identity and result once it is done."""
+        identity, set_cookies = self.identity, cookies.set_cookies(headers)
+        changes = self._cookie_changes(set_cookies) if set_cookies else {}
+        if self._head.is_guessable:
+            if set_cookies and not self._has_secret(changes):  # a reader of the store could unseal
+                headers = cookies.without_cookies(headers)
+        elif set_cookies or not self._has_secret(changes):  # the key has to be the secret
+            identity = msgspec.structs.replace(identity, key=abbreviated(self._head.key))
+        result = responses.dump(status, headers, body, self._rules.max_response)
+        envelope = Envelope(self._hints, status, nonce, sealing.seal(self._secret, nonce, result))
+        if changes:
+            self._allow(changes, envelope)
+        return identity, envelope.dump()
+
+    def interim_after(self, headers: Headers) -> bytes:
+        """What the record holds after a response that leaves the outcome unknown."""
+        envelope = Envelope(self._hints)
+        self._allow(self._cookie_changes(cookies.set_cookies(headers)), envelope)
+        return envelope.dump()
+
+    def _allow(self, changes: dict[bytes, bytes], envelope: Envelope) -> None:
+        """Let a repeat that has the changed cookies work out the digests of the first ones."""
+        replaced, deleted = {}, []
+        for name, value in changes.items():
+            first = self._cookie_digest(name) if name in self._cookies else b""
+            if value:
+                tag, mask = self._tag_and_mask(name, [value])
+                replaced[tag] = _masked(first, mask)
+            elif first:
+                deleted.append(first)
+        envelope.replaced_cookies, envelope.deleted_cookies = replaced, deleted
+
+    def _cookie_changes(self, set_cookies: Sequence[bytes]) -> dict[bytes, bytes]:
+        """The values that a repeat may bring in place of this request's. Empty means none."""
+        if not self._counts_cookies:
+            return {}
+        changes = cookies.changed_by(set_cookies, self._rules.ignored)
+        if self._head.is_guessable and not self._has_secret(changes):
+            # Anyone can come without a cookie, and would then lack nothing but this key.
+            return {name: value for name, value in changes.items() if value}
+        return changes
+
+    @property
+    def _counts_cookies(self) -> bool:
+        if self._has_caller:
+            return bool(self._head.user) and _COOKIE in self._rules.named_credentials
+        return True
+
+    def _has_secret(self, changes: dict[bytes, bytes]) -> bool:
+        """Whether each repeat that is accepted must bring a secret credential."""
+        for name, _ in self._headers:
+            if self._rules.is_secret(name):
+                return True
+        return any(
+            cookies.is_secret(name, values[0])
+            and cookies.is_secret(name, changes.get(name, values[0]))
+            for name, values in self._cookies.items()
+        )
+
+    def _compare_credentials(self, record: Record) -> None:
+        envelope = sealing.envelope_in(record.result) or Envelope(None)
+        as_at_first, replaced = set(envelope.deleted_cookies or ()), envelope.replaced_cookies or {}
+        for name, values in self._cookies.items():
+            tag, mask = self._tag_and_mask(name, values)
+            is_new = tag in replaced
+            as_at_first.add(_masked(replaced[tag], mask) if is_new else self._cookie_digest(name))
+        cookie_digests = sorted(as_at_first - {b""})
+        of_credentials = _hashed(_WIDE, (self._salt, self._headers, cookie_digests))
+        if of_credentials[:16].hex() == record.identity.credentials:
+            if record.state is State.DONE:
+                self._secret = self._secret[:16] + of_credentials[16:]
+            return
+        hints = self._hints_with(cookie_digests)
+        if envelope.hints is None:
+            suspects = [*sorted(hints), b"a missing header"]
+        else:
+            differing = sorted({name for name, _ in hints.items() ^ envelope.hints.items()})
+            # Only one, and a secret first, so that a stranger cannot test guesses at the others.
+            secret = [name for name in differing if name == _COOKIE or self._rules.is_secret(name)]
+            suspects = (secret or differing)[:1]
+        if record.state is State.RUNNING and self._cookies and _COOKIE in suspects:
+            return  # a stream's head may have set them; the record will tell once it is settled
+        raise OtherCredentials(readable(b" or ".join(suspects)))
+
+    def _hints_with(self, cookie_digests: Sequence[bytes]) -> dict[bytes, bytes]:
+        hints: dict[bytes, bytes] = {}
+        for name, value in self._headers:
+            hints[name] = _hashed(_HINT, (self._salt, hints.get(name), value))
+        if cookie_digests:
+            hints[_COOKIE] = _hashed(_HINT, (self._salt, cookie_digests))
+        return hints
+
+    def _cookie_digest(self, name: bytes) -> bytes:
+        return digest("cookie", self._salt, name, self._cookies[name])
+
+    def _tag_and_mask(self, name: bytes, values: list[bytes]) -> tuple[bytes, bytes]:
+        """Only a request that has this cookie can find its entry, and unmask it."""
+        hashed = _hashed(_WIDE, ("set-cookie", self._salt, name, values))
+        return hashed[:16], hashed[16:]
+
+    def _digests_in_0_5(self) -> tuple[str, str]:
+        id_, head = self.identity.id, self._head
+        request = (self.method, _comparable(self.path), self._query, head.content_type, self._body)
+        return (
+            identity_in_0_5.fingerprint(id_, *request),
+            identity_in_0_5.credentials(id_, head, self._rules, has_caller=self._has_caller),
+        )
+
+
+def _comparable(path: str) -> bytes:
+    return path.rstrip("/").encode("utf-8", "surrogatepass")
+
+
+def _masked(digest: bytes, mask: bytes) -> bytes:
+    """Masking twice gives the digest back. An empty one stays empty."""
+    return bytes(a ^ b for a, b in zip(digest, mask, strict=False))

@@ -452,11 +452,12 @@ def test_inside_retrying_senders_are_told_apart_and_a_new_token_is_no_new_reques
         lambda who: {"json": {"payee": who}},
         lambda who: {"body": iter([who.encode()])},
         lambda who: {"params": {"payee": who}},
+        lambda who: {"headers": {"X-Payee": who}},
         lambda who: {"headers": {"Stripe-Account": who}},
         lambda who: {"headers": {"Authorization": f"Bearer {who}"}},
         lambda who: {"headers": {"Cookie": f"theme=dark; session={who}"}},
     ],
-    ids=["body", "stream", "query", "account", "token", "cookie"],
+    ids=["body", "stream", "query", "header", "account", "token", "cookie"],
 )
 def test_inside_retrying_a_key_that_succeeded_goes_to_no_other_request(make, peer, request_for):
     client, todo = make(), ["alice", "bob"]

@@ -10,7 +10,7 @@ from onceward.keys.identity import digest
 def fingerprint(
     id_: bytes, method: str, path: bytes, query: bytes, type_: bytes, body: Spool
 ) -> str:
-    of_body = content.of_body(type_, body)
+    of_body = content.of_body_in_0_5(type_, body)
     body.reader()  # which rewinds its file for `on_unknown`
     return digest(id_, method, path, query and content.of_fields(query), of_body).hex()
 

@@ -11,7 +11,6 @@ import msgspec
 
 from onceward.errors import ConfigurationError
 from onceward.http import credentials as kinds
-from onceward.http.credentials import is_identifying as is_identifying
 from onceward.http.responses import Headers, Refusal, header
 from onceward.keys.identity import is_guessable
 from onceward.keys.policy import Options, Policy

@@ -11,7 +11,8 @@ from onceward.errors import BodyConsumed, ConfigurationError, InvalidKey
 from onceward.flow import Flow
 from onceward.http import content
 from onceward.http.client.bodies import Recording
-from onceward.http.rules import LONGEST_KEY, is_identifying, tokens
+from onceward.http.credentials import is_credential, is_custom
+from onceward.http.rules import LONGEST_KEY, tokens
 from onceward.http.spool import Spool
 from onceward.keys.identity import digest, key_bytes
 from onceward.retry.calls import Operation, Run, Work, current_run
@@ -100,7 +101,7 @@ def _sender(fields: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
         if name == "cookie":
             for crumb in _text(value).split(";"):
                 yield f"cookie {crumb.partition('=')[0].strip()}", digest(crumb.strip())
-        elif is_identifying(name.encode()):
+        elif is_credential(name.encode()) or is_custom(name.encode()):
             yield name, digest(_text(value))
 
 

@@ -12,7 +12,15 @@ CHARTED = (
 )
 BENCHMARKS = (
     *CHARTED,
-    *("sql_helpers", "contention", "outage", "upload_memory", "body_cost", "many_keys"),
+    *(
+        "sql_helpers",
+        "contention",
+        "outage",
+        "upload_memory",
+        "body_cost",
+        "many_keys",
+        "key_search",
+    ),
     *("message_latency", "backlog", "config_scale", "failover", "startup"),
 )
 

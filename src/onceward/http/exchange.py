@@ -139,7 +139,7 @@ class Exchange:
         headers = [*without_cookies(headers), *((SET_COOKIE, cookie) for cookie in cookies)]
         result = self._seal(status, headers, body)
         try:
-            yield from getattr(self.claim, "amend", self.claim.done)(result)
+            yield from self.claim.amend(result)
         except StoreUnavailable as error:
             logger.warning("A replay will lack the cookies that outer middleware set: %s", error)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onceward import telemetry
-from onceward.errors import InProgress, KeyReused, OtherCredentials, OutcomeUnknown
+from onceward.errors import InProgress, KeyReused, OutcomeUnknown
 from onceward.flow import Flow, Twins, pause
 from onceward.keys import observed
 from onceward.keys.attempt import Attempt
@@ -62,8 +62,6 @@ class Claim(ABC):
             differs = first.fingerprint != ours.fingerprint or first.credentials != ours.credentials
             if differs and record.exists:
                 if not self.compare:
-                    if first.credentials != ours.credentials:
-                        raise OtherCredentials("the key was first used with other credentials")
                     raise self.reused()
                 self.compare(record)
             if record.state is _DONE:
@@ -93,6 +91,10 @@ class Claim(ABC):
 
     @abstractmethod
     def done(self, result: bytes) -> Flow[None]: ...
+
+    def amend(self, result: bytes) -> Flow[None]:
+        """Replace the result after `done`."""
+        return self.done(result)
 
     @abstractmethod
     def not_done(self) -> Flow[None]: ...

@@ -15,7 +15,9 @@ import sqlalchemy as sa
 import onceward
 from onceward import StoreUnavailable, UnsafeStore, aio, idempotent
 from onceward.coordination import Lock, Sequence, Snowflake, Stock
+from onceward.flow import run
 from onceward.messaging import Consumer, Producer, Relay, send
+from onceward.storage.urls import open_store
 from tests.conftest import started
 from tests.support.replicated import ReplicatedCluster, SentinelPair, cut_off_replicas
 from tests.support.servers import ShardedRedis, program
@@ -386,6 +388,13 @@ def test_a_failover_needs_no_option(stack, kind, caller):
     servers.primary.stop()
     until(servers.has_failed_over)
     until(lambda: all(is_served(call) for _ in range(20)))
+
+
+def test_a_node_that_lagged_and_was_replaced_is_not_probed_for_ever(new_store):
+    store = open_store(anew(new_store("cluster")))
+    store.servers.lagging.add("127.0.0.1:1")
+    run(store.require_replicas("127.0.0.1:1"))
+    assert not store.servers.lagging
 
 
 def test_a_plain_url_to_a_cluster_names_the_fix(new_store):

@@ -18,6 +18,8 @@ RawCommand = tuple[Any, ...]
 
 UNDECODED: dict[str, Any] = {NEVER_DECODE: True}
 _CLUSTERS = (redis.RedisCluster, redis.asyncio.RedisCluster)
+# After these, a cluster's map may be out of date.
+_WRONG_NODE = (redis.ConnectionError, redis.TimeoutError, MovedError)
 
 
 class Link(ABC):
@@ -87,9 +89,10 @@ class ClientLink(Link):
                 replies = yield from _pipelined(client.get_redis_connection(target), commands)
             else:
                 replies = yield from _pipelined(client, commands, target)
-            if redirect := next((each for each in replies if isinstance(each, MovedError)), None):
-                raise redirect
-        except (redis.ConnectionError, redis.TimeoutError, MovedError, ClusterDownError):
+            # An async pipeline returns a failed connection's error as each command's reply.
+            if fault := next((each for each in replies if isinstance(each, _WRONG_NODE)), None):
+                raise fault
+        except (*_WRONG_NODE, ClusterDownError):
             yield awaiting(client.nodes_manager.initialize())
             raise
         return replies

@@ -106,7 +106,8 @@ class Servers:
 
     def probe(self, link: Link, node: str | None) -> Flow[None]:
         """Raise unless the node's replicas confirm a write that changes nothing."""
-        yield from ReplicatedLink(link, self).send([("EVAL", "", 1, history_key(link, node))])
+        if node in (yield from link.primaries()):  # the caller's map may be older than a failover
+            yield from ReplicatedLink(link, self).send([("EVAL", "", 1, history_key(link, node))])
         self.lagging.discard(node)
 
     def _needed_by(self, server: Server) -> int:

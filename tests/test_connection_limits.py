@@ -15,6 +15,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from onceward import aio, idempotent, migrate
 from onceward.coordination import Lock
+from onceward.messaging import Consumer, Producer
 from tests.support import stores
 from tests.support.processes import CONTEXT, child
 from tests.support.stores import records, states
@@ -121,6 +122,28 @@ async def test_a_lock_outlasts_its_lease_with_no_new_connection(kind, new_store,
         await asyncio.sleep(KEPT_LEASE + 0.2)
         assert not held.lost
         relay.come_up()
+
+
+def test_a_consumers_heartbeat_needs_no_new_connection(new_store, relayed):
+    relay, url = relayed(store := new_store("postgresql"))
+    broker, watch, marks = new_store("redis"), pool_less(store), set()
+
+    def is_marked_again():
+        with watch.connect() as db:
+            marks.add(db.scalar(sa.text("SELECT marked_at FROM onceward_inbox")))
+        return len(marks) > 1
+
+    def handler(message):
+        relay.refuse_new_connections()
+        with contextlib.suppress(AssertionError):
+            until(is_marked_again, patience=10)
+        relay.come_up()
+
+    with Producer(broker) as producer:
+        producer.send("t", 1)
+    options = {"store": pool_less(url), "delivery": "at-least-once", "lease": KEPT_LEASE}
+    Consumer(broker, "t", handler, group="g", **options).drain()
+    assert len(marks) > 1
 
 
 ROUNDS = 3

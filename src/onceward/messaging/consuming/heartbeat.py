@@ -9,6 +9,7 @@ from onceward.messaging import letters
 from onceward.messaging.consuming import inbox_rows
 from onceward.messaging.database import Database
 from onceward.storage.keeper import Errands
+from onceward.storage.sql import Use
 
 # The marks of a handler that has no transaction, and the dead letters that are being retried.
 Held = tuple[list[bytes], list[bytes]]
@@ -25,7 +26,7 @@ class Heartbeat(Errands[Held]):
     def send(self, commands: Sequence[Held]) -> Flow[list[None]]:
         for marks, retried in commands:
             if marks or retried:
-                yield from self._database.write(self._renew, marks, retried)
+                yield from self._database.write(self._renew, marks, retried, use=Use.RENEWALS)
         return [None] * len(commands)
 
     def report(self, command: Held, reply: None) -> None:

@@ -43,6 +43,8 @@ class Worker(ABC):
             keeper = keepers_of(self.heartbeat).get()[None]
             keeper.hold(self.token, min(RENEWED_WITHIN, self.group.lease), self.lineup.letters)
         try:
+            if keeper:
+                yield from keeper.connect()
             yield from self._loop()
         finally:
             if keeper:

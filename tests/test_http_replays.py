@@ -434,7 +434,7 @@ async def test_duplicates_of_a_large_response_share_one_copy_and_get_it_in_piece
             if "status" in message:
                 message["headers"].append((b"outer", b"1"))
                 await everyone.wait()
-            pieces.append((len(message.get("body", b"")), len(sealing._opened)))
+            pieces.append((len(message.get("body", b"")), len(sealing._shared)))
             await send(message)
 
         await guarded(scope, receive, slowly)
@@ -443,7 +443,7 @@ async def test_duplicates_of_a_large_response_share_one_copy_and_get_it_in_piece
     await client_of(guarded).post("/", headers=keyed(RANDOM))
     posts = (client_of(slow_server).post("/", headers=keyed(RANDOM)) for _ in range(3))
     assert {(r.content, r.headers["outer"]) for r in await asyncio.gather(*posts)} == {(body, "1")}
-    assert (set(pieces), len(sealing._opened)) == ({(0, 1), (1 << 18, 1)}, 0)
+    assert (set(pieces), len(sealing._shared)) == ({(0, 1), (1 << 18, 1)}, 0)
 
 
 @pytest.mark.parametrize("setup", ["redis", "sqlite atomic", "postgresql atomic", "memory atomic"])

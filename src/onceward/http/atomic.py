@@ -24,8 +24,6 @@ _TRACKER = "onceward_writes"
 
 
 class AtomicExchange(Exchange):
-    __slots__ = ("_context", "_lock", "_session", "_store", "_watch", "_writes")
-
     claim: TransactionClaim
     holds_whole_response = True
 

@@ -100,7 +100,6 @@ def hosts_in(name: bytes, value: bytes) -> list[tuple[bytes, bytes]]:
 
     Ports and addresses are left out, because they differ between the servers of one service.
     """
-    name = name.lower()
     given = _FORWARDED_HOST.findall(value) if name == b"forwarded" else value.split(b",")
     hosts = (re.sub(rb"\.?(?::\d*)?$", b"", each.strip(b' \t"').lower()) for each in given)
     return [(name, host) for host in hosts if not _is_address(host)]

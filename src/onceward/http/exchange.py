@@ -18,6 +18,7 @@ from onceward.http.cookies import SET_COOKIE, set_cookies, without_cookies
 from onceward.http.identity import KeyedRequest
 from onceward.http.responses import Headers, Response, problem
 from onceward.http.rules import Outcome, Rules
+from onceward.http.sealing import NONCE_SIZE
 from onceward.keys.attempt import Attempt
 from onceward.keys.claim import Claim
 from onceward.keys.leased import LeasedClaim
@@ -35,19 +36,12 @@ class Exchange:
     A flow that returns a response gives the answer to send in place of the handler's.
     """
 
-    __slots__ = (
-        "_attempt",
-        "_outer_error",
-        "_request",
-        "_stored",
-        "claim",
-        "cut_short_by",
-        "error",
-        "keyed",
-        "rules",
-    )
-
     holds_whole_response = False
+    error: BaseException | None = None
+    """An exception that a framework has made a response of."""
+    cut_short_by: BaseException | None = None
+    """An exception that inner middleware has hidden by ending the response."""
+    _stored: tuple[int, Headers, bytes | None] | None = None
 
     def __init__(self, rules: Rules, claim: Claim, keyed: KeyedRequest, request: Any) -> None:
         self.rules = rules
@@ -55,9 +49,6 @@ class Exchange:
         self.keyed = keyed
         self._request = request
         claim.compare, claim.interim = keyed.compare, keyed.interim
-        self._stored: tuple[int, Headers, bytes | None] | None = None
-        self.error: BaseException | None = None  # one that a framework has made a response of
-        self.cut_short_by: BaseException | None = None  # one that inner middleware has hidden
 
     def admit(self) -> Flow[Response | None]:
         try:
@@ -160,7 +151,7 @@ class Exchange:
 
     def _seal(self, status: int, headers: Headers, body: bytes | None) -> bytes:
         # The claim's token is random, and saves a system call. It serves only once.
-        nonce = os.urandom(12) if self._stored else bytes.fromhex(self.claim.token)
+        nonce = os.urandom(NONCE_SIZE) if self._stored else bytes.fromhex(self.claim.token)
         self._stored = status, list(headers), body  # a copy, which outer middleware cannot change
         self.claim.identity, result = self.keyed.seal(status, headers, body, nonce)
         return result

@@ -65,10 +65,13 @@ class Guard:
         return cls(rules, caller, opened, leased)
 
     def exchange(self, keyed: KeyedRequest, request: Any, marks: Mapping[str, Any]) -> Exchange:
-        store, outer = marks.get(CLAIMED, (None, None))
-        if store is self.store and outer.keyed.identity.id == keyed.identity.id:
+        if CLAIMED in marks and self._is_same_claim(marks[CLAIMED], keyed):
             raise ConfigurationError(
                 "two IdempotencyMiddleware layers claim this request's key in one store: "
                 "remove one, or give it another name"
             )
         return self.start(keyed, request)
+
+    def _is_same_claim(self, claimed: tuple[Store, Exchange], keyed: KeyedRequest) -> bool:
+        store, outer = claimed
+        return store is self.store and outer.keyed.identity.id == keyed.identity.id

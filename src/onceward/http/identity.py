@@ -6,8 +6,8 @@ so only a true repeat can read the response.
 """
 
 import hashlib
-from collections.abc import Sequence
-from operator import itemgetter
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 
 import msgspec
 
@@ -18,6 +18,7 @@ from onceward.http.rules import KeyedHead, Rules
 from onceward.http.sealing import Envelope
 from onceward.http.spool import Spool
 from onceward.keys.identity import Identity, abbreviated, digest, key_bytes, readable
+from onceward.keys.large_results import MAX_INLINE
 from onceward.keys.lifecycle import State
 from onceward.keys.records import Record
 
@@ -26,7 +27,6 @@ _RULE = "2:"
 _COOKIE = b"cookie"
 _WIDE = hashlib.blake2b(digest_size=32)
 _HINT = hashlib.blake2b(digest_size=4)
-_by_name = itemgetter(0)
 _pack = msgspec.msgpack.Encoder().encode
 
 
@@ -39,24 +39,13 @@ def _hashed(start: "hashlib.blake2b", parts: object) -> bytes:
 class KeyedRequest:
     """One request with an idempotency key, read to the end of its body."""
 
-    __slots__ = (
-        "_body",
-        "_cookies",
-        "_has_caller",
-        "_head",
-        "_headers",
-        "_hints",
-        "_in_0_5",
-        "_query",
-        "_replayed",
-        "_rules",
-        "_salt",
-        "_secret",
-        "identity",
-        "interim",
-        "method",
-        "path",
-    )
+    # The usual values, which most requests are spared from setting.
+    interim = b""
+    """What the record holds while the request runs."""
+    _has_caller = False
+    _cookies: Mapping[bytes, list[bytes]] = MappingProxyType({})
+    _hints: dict[bytes, bytes] | None = None
+    _in_0_5: tuple[str, str] | None = None
 
     def __init__(
         self,
@@ -68,40 +57,35 @@ class KeyedRequest:
         query: bytes,
         body: Spool,
     ) -> None:
-        self._rules, self._head, self._query, self._body = rules, head, query, body
-        self.method, self.path = method, path
-        self._in_0_5: tuple[str, str] | None = None
         name, key = rules.policy.name, head.key
-        self._has_caller = has_caller = not (caller is None or caller == "")
-        if has_caller:
+        self._rules, self._head = rules, head
+        self.method, self.path = method, path
+        self._query, self._body = query, body
+        if caller is None or caller == "":
+            id_ = digest(name, key)
+            self._salt = salt = id_ + key
+            self._headers = head.tenancy + head.credentials
+        else:
             given = caller if isinstance(caller, tuple) else (caller,)
             parts = [key_bytes(part, "what `caller` returned") for part in given]
-            id_ = digest(name, key, parts)
-            salt, headers = _pack((id_, key, parts)), head.tenancy + rules.beside_caller(head)
-        else:
-            id_ = digest(name, key)
-            salt, headers = id_ + key, head.tenancy + head.credentials
-        headers.sort(key=_by_name)  # not by value: the order of those may decide who calls
-        self._salt, self._headers = salt, headers
-        self._cookies: dict[bytes, list[bytes]] = {}
+            id_, self._has_caller = digest(name, key, parts), True
+            self._salt = salt = _pack((id_, key, parts))
+            self._headers = head.tenancy + rules.beside_caller(head)
         cookie_digests: Sequence[bytes] = ()
         if head.cookies and self._counts_cookies:
             self._cookies = cookies.received(head.cookies, rules.ignored)
             cookie_digests = sorted(map(self._cookie_digest, self._cookies))
+        if head.is_guessable:  # otherwise a repeat is the same client, who knows what it sent
+            self._hints = self._hints_with(cookie_digests)
+            self.interim = sealing.dump(Envelope(hints=self._hints))
 
-        fields, of_body = (
-            query and content.of_fields(query),
-            content.of_body(head.content_type, body),
-        )
+        fields = query and content.of_fields(query)
+        of_body = content.of_body(head.content_type, body)
         of_content = _hashed(_WIDE, (salt, method, _comparable(path), fields, of_body))
-        of_credentials = _hashed(_WIDE, (salt, headers, cookie_digests))
+        of_credentials = _hashed(_WIDE, (salt, self._headers, cookie_digests))
         self._secret = of_content[16:] + of_credentials[16:]
         fingerprint = _RULE + of_content[:15].hex()
         self.identity = Identity(id_, name, readable(key), fingerprint, of_credentials[:16].hex())
-        # A client with an unguessable key is nearly always the first one, and knows what it sent.
-        self._hints = self._hints_with(cookie_digests) if head.is_guessable else None
-        self.interim = Envelope(self._hints).dump() if head.is_guessable else b""
-        """What the record holds while the request runs."""
 
     def compare(self, record: Record) -> None:
         """Raise unless this request repeats the record's, although their digests differ.
@@ -120,11 +104,11 @@ class KeyedRequest:
 
     def replay(self, result: bytes) -> Response:
         """The answer to this request, which repeats the one that stored `result`."""
-        if not (envelope := sealing.envelope_in(result)):
-            return responses.replay(result)
+        if len(result) <= MAX_INLINE:
+            return responses.replay(sealing.unseal(self._secret, result))
         # Held here, so that duplicates can share it while this one is being sent.
-        self._replayed = sealing.unseal(self._secret, envelope)
-        return self._replayed
+        self._shared = shared = sealing.shared_response(self._secret, result)
+        return Response(shared.status, shared.headers.copy(), shared.body)
 
     def seal(
         self, status: int, headers: Headers, body: bytes | None, nonce: bytes
@@ -138,16 +122,16 @@ class KeyedRequest:
         elif set_cookies or not self._has_secret(changes):  # the key has to be the secret
             identity = msgspec.structs.replace(identity, key=abbreviated(self._head.key))
         result = responses.dump(status, headers, body, self._rules.max_response)
-        envelope = Envelope(self._hints, status, nonce, sealing.seal(self._secret, nonce, result))
+        envelope = Envelope(status, self._hints)
         if changes:
             self._allow(changes, envelope)
-        return identity, envelope.dump()
+        return identity, sealing.seal(self._secret, nonce, result, envelope)
 
     def interim_after(self, headers: Headers) -> bytes:
         """What the record holds after a response that leaves the outcome unknown."""
-        envelope = Envelope(self._hints)
+        envelope = Envelope(hints=self._hints)
         self._allow(self._cookie_changes(cookies.set_cookies(headers)), envelope)
-        return envelope.dump()
+        return sealing.dump(envelope)
 
     def _allow(self, changes: dict[bytes, bytes], envelope: Envelope) -> None:
         """Let a repeat that has the changed cookies work out the digests of the first ones."""
@@ -189,7 +173,7 @@ class KeyedRequest:
         )
 
     def _compare_credentials(self, record: Record) -> None:
-        envelope = sealing.envelope_in(record.result) or Envelope(None)
+        envelope = sealing.envelope_in(record.result) or Envelope()
         as_at_first, replaced = set(envelope.deleted_cookies or ()), envelope.replaced_cookies or {}
         for name, values in self._cookies.items():
             tag, mask = self._tag_and_mask(name, values)

@@ -36,8 +36,7 @@ def starts_framed(start: Message) -> bool:
 
 
 async def answer(response: Response, send: Send) -> None:
-    # A copy: duplicates may share the response, and outer middleware adds headers in place.
-    status, headers, body = response.status, response.headers.copy(), response.body
+    status, headers, body = response.status, response.headers, response.body
     await send({"type": "http.response.start", "status": status, "headers": headers})
     if len(body) <= _PIECE:
         return await send({"type": "http.response.body", "body": body})

@@ -138,7 +138,7 @@ def dump(status: int, headers: Headers, body: bytes | None, limit: float = math.
 
 def load(result: bytes) -> Response | None:
     if result[:1] == stored.RESPONSE:
-        return _decode(memoryview(result)[1:])
+        return _decode(result[1:])
     if result[:1] == stored.JSON:
         return Response.json(200, msgspec.Raw(result[1:]))
     return None

@@ -4,6 +4,7 @@ import enum
 import functools
 import re
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import Unpack
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -20,6 +21,8 @@ KEY_HEADER = "Idempotency-Key"
 KEYED_METHODS = ("POST", "PATCH")
 LONGEST_KEY = 255
 
+_QUOTE = ord('"')
+_name_of = itemgetter(0)
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _QUOTED = re.compile(rb'"((?:[^"\\]|\\["\\])*)"')
 # The name under which a server's own word on the client's certificate is compared.
@@ -53,9 +56,38 @@ class KeyedHead(msgspec.Struct, gc=False):
     user: User | None = None
 
 
-# What a request header is to us. Not an enum, whose members are slow to look up in a loop.
-_OTHER, _KEY, _TYPE, _LENGTH, _HOST, _CREDENTIAL, _COOKIE, _CUSTOM, _CERTIFICATE = range(9)
-_MOST_NAMES_REMEMBERED = 1000
+class _Role(enum.Enum):
+    """What a request header is to us."""
+
+    KEY = enum.auto()
+    TYPE = enum.auto()
+    LENGTH = enum.auto()
+    HOST = enum.auto()
+    CERTIFICATE = enum.auto()
+    CREDENTIAL = enum.auto()
+    COOKIE = enum.auto()
+    CUSTOM = enum.auto()
+    OTHER = enum.auto()
+
+
+class _Layout(msgspec.Struct, gc=False):
+    """Where the headers that matter stand among a request's. A client keeps to one order.
+
+    Those with names are sorted by name, and not by value, whose order may decide who calls.
+    """
+
+    keys: list[int]
+    content_type: int | None
+    length: int | None
+    cookies: list[int]
+    hosts: list[tuple[bytes, int]]
+    certificates: list[tuple[bytes, int]]
+    credentials: list[tuple[bytes, int]]
+    credentials_and_custom: list[tuple[bytes, int]]
+
+
+_MAX_REMEMBERED = 1000
+_MAX_NAMES_REMEMBERED = 2000  # bytes of one request's header names
 
 
 class HttpOptions(Options, total=False):
@@ -100,78 +132,92 @@ class Rules:
         self.ignored = {name.lower().encode() for name in self.ignore}
         if both := self.named_credentials & self.ignored:
             raise ConfigurationError(f"{min(both).decode()} is in both credentials and ignore")
-        self._roles = {b"content-type": _TYPE, b"content-length": _LENGTH}
-        self._roles[header.lower().encode()] = _KEY
-        self.is_secret = functools.lru_cache(_MOST_NAMES_REMEMBERED)(kinds.is_secret)
+        self._max_body_digits = len(str(max_body))
+        self._layouts: dict[tuple[bytes, ...], _Layout] = {}
+        self._role = functools.lru_cache(_MAX_REMEMBERED)(self._role_of)
+        self.is_secret = functools.lru_cache(_MAX_REMEMBERED)(kinds.is_secret)
 
     def matters(self, name: bytes) -> bool:
         """Whether a comparison may look at this header, by today's rule or that of 0.5."""
-        return self._find_role(name) != _OTHER or kinds.is_identifying(name)
+        return self._role(name) is not _Role.OTHER or kinds.is_identifying(name)
 
-    def _find_role(self, name: bytes) -> int:
-        lower = name.lower()
-        role = self._roles[lower] if lower in self._roles else self._role_of(lower)
-        if len(self._roles) < _MOST_NAMES_REMEMBERED and len(name) < 100:
-            self._roles[name] = role
-        return role
-
-    def _role_of(self, name: bytes) -> int:
+    def _role_of(self, name: bytes) -> _Role:
         is_named, dashed = name in self.named_credentials, name.replace(b"_", b"-")
-        if name in self.ignored:
-            return _OTHER
-        if name == b"cookie":
-            return _COOKIE
+        fixed = {
+            b"content-type": _Role.TYPE,
+            b"content-length": _Role.LENGTH,
+            b"cookie": _Role.COOKIE,
+            **dict.fromkeys(self.ignored, _Role.OTHER),
+            self.header.lower().encode(): _Role.KEY,
+        }
+        if name in fixed:
+            return fixed[name]
         if dashed in kinds.HOSTS:  # one that the user named counts with its port or address
-            return _CERTIFICATE if is_named else _HOST
+            return _Role.CERTIFICATE if is_named else _Role.HOST
         if kinds.is_certificate(dashed):
-            return _CERTIFICATE
+            return _Role.CERTIFICATE
         if is_named or kinds.is_credential(dashed):
-            return _CREDENTIAL
-        return _CUSTOM if kinds.is_custom(dashed) else _OTHER
+            return _Role.CREDENTIAL
+        return _Role.CUSTOM if kinds.is_custom(dashed) else _Role.OTHER
+
+    def _layout_of(self, names: tuple[bytes, ...]) -> _Layout:
+        found: dict[_Role, list[tuple[bytes, int]]] = {role: [] for role in _Role}
+        for name, at in sorted((name.lower(), at) for at, name in enumerate(names)):
+            found[self._role(name)].append((name, at))
+        places = {role: [at for _, at in pairs] for role, pairs in found.items()}
+        layout = _Layout(
+            places[_Role.KEY],
+            next(iter(places[_Role.TYPE]), None),
+            next(iter(places[_Role.LENGTH]), None),
+            places[_Role.COOKIE],
+            found[_Role.HOST],
+            found[_Role.CERTIFICATE],
+            found[_Role.CREDENTIAL],
+            found[_Role.CREDENTIAL] + found[_Role.CUSTOM],
+        )
+        if sum(map(len, names)) <= _MAX_NAMES_REMEMBERED:
+            if len(self._layouts) >= _MAX_REMEMBERED:
+                self._layouts.clear()
+            self._layouts[names] = layout
+        return layout
 
     def read_head(self, headers: Headers, certificate: bytes = b"") -> KeyedHead | None:
         """None for a request that has no key. `certificate` is what the server knows of one."""
+        names = tuple(map(_name_of, headers))
+        layout = self._layouts.get(names) or self._layout_of(names)
         key: bytes | None = None
-        roles, content_type, length = self._roles, b"", b""
-        tenancy, credentials, cookies, custom = [], [], [], []
-        for name, value in headers:
-            role = roles[name] if name in roles else self._find_role(name)
-            if role == _OTHER:
-                continue
-            if role == _KEY:
-                earlier, key = key, value.strip()
-                if key[:1] == b'"':
-                    key = _unquoted(key)
-                if earlier is not None and earlier != key:
-                    detail = "has two values: send one, in quotes if it has a comma."
-                    raise Refusal("key-invalid", f"{self.header} {detail}")
-            elif role == _TYPE:
-                content_type = content_type or value
-            elif role == _LENGTH:
-                length = value
-            elif role == _HOST:
-                tenancy += kinds.hosts_in(name, value)
-            elif role == _CREDENTIAL:
-                credentials.append((name.lower(), value))
-            elif role == _COOKIE:
-                cookies.append(value)
-            elif role == _CUSTOM:
-                custom.append((name.lower(), value))
-            else:
-                tenancy.append((name.lower(), kinds.certificate_in(value)))
+        for at in layout.keys:
+            earlier, key = key, headers[at][1].strip()
+            if _QUOTE in key:
+                key = _unquoted(key)
+            if earlier is not None and earlier != key:
+                detail = "has two values: send one, in quotes if it has a comma."
+                raise Refusal("key-invalid", f"{self.header} {detail}")
         if key is None:
             if self._required:
                 raise Refusal("key-missing", f"Send a unique {self.header} header.")
             return None
-        if not 0 < len(key) <= LONGEST_KEY:
+        if not key or len(key) > LONGEST_KEY:
             raise Refusal("key-invalid", f"{self.header} must be 1 to {LONGEST_KEY} characters.")
-        if length.isdigit() and int(length[:30]) > self.max_body:
+        length = b"" if layout.length is None else headers[layout.length][1]
+        is_long = len(length) >= self._max_body_digits
+        if is_long and length.isdigit() and int(length[:30]) > self.max_body:
             raise self.too_large()
+
+        tenancy, credentials, cookies = [], [], []
+        for name, at in layout.hosts:
+            tenancy += kinds.hosts_in(name, headers[at][1])
+        for name, at in layout.certificates:
+            tenancy.append((name, kinds.certificate_in(headers[at][1])))
         if certificate:
             tenancy.append((_CERTIFICATE_OF_TLS, certificate))
         # Two callers may well choose the same guessable key, so anything may tell them apart.
-        if is_strict := is_guessable(key):
-            credentials += custom
+        is_strict = is_guessable(key)
+        for name, at in layout.credentials_and_custom if is_strict else layout.credentials:
+            credentials.append((name, headers[at][1]))
+        for at in layout.cookies:
+            cookies.append(headers[at][1])
+        content_type = b"" if layout.content_type is None else headers[layout.content_type][1]
         return KeyedHead(key, is_strict, content_type, tenancy, credentials, cookies, headers)
 
     def beside_caller(self, head: KeyedHead) -> list[tuple[bytes, bytes]]:

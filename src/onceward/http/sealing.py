@@ -1,4 +1,9 @@
-"""What an HTTP request stores, with its response encrypted under a key that a repeat derives."""
+"""What an HTTP request stores, with its response encrypted under a key that a repeat derives.
+
+After its first byte, a sealed result has the envelope's size in 4 bytes, the envelope as
+MessagePack, a nonce of 12 bytes, and a result of another kind, encrypted with AES-256-GCM.
+A record that is not done has only the envelope.
+"""
 
 import weakref
 
@@ -10,53 +15,65 @@ from onceward.http import responses
 from onceward.http.responses import Response
 from onceward.keys import stored
 
-# Duplicates that are answered at the same time share one copy of a response larger than this.
-_SHARED_ABOVE = 1 << 16
+NONCE_SIZE = 12
+_ENVELOPE_AT = 5
+_KIND = stored.SEALED[0]
 
 
 class Envelope(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """The record's result. Until there is a response, it has only `hints`."""
+    """The part of a sealed result that is in the clear."""
 
-    hints: dict[bytes, bytes] | None
-    """For a guessable key, a short digest of each header, so that a refusal can name one."""
     status: int = 0
-    nonce: bytes = b""
-    ciphertext: bytes = b""
-    """A stored result of another kind, encrypted with AES-256-GCM."""
+    hints: dict[bytes, bytes] | None = None
+    """For a guessable key, a short digest of each header, so that a refusal can name one."""
     replaced_cookies: dict[bytes, bytes] | None = None
     """For each cookie that the response set: its tag, and the masked digest of its first value."""
     deleted_cookies: list[bytes] | None = None
     """The digests of the request's cookies that the response deleted."""
 
-    def dump(self) -> bytes:
-        return stored.SEALED + _encode(self)
-
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Envelope).decode
-_opened: weakref.WeakValueDictionary[bytes, Response] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[bytes, Response] = weakref.WeakValueDictionary()
 
 
-def seal(key: bytes, nonce: bytes, result: bytes) -> bytes:
-    """`nonce` is 12 random bytes."""
-    return AESGCM(key).encrypt(nonce, result, None)
+def dump(envelope: Envelope, nonce: bytes = b"", ciphertext: bytes = b"") -> bytes:
+    packed = _encode(envelope)
+    return b"".join((stored.SEALED, len(packed).to_bytes(4), packed, nonce, ciphertext))
+
+
+def seal(key: bytes, nonce: bytes, result: bytes, envelope: Envelope) -> bytes:
+    return dump(envelope, nonce, AESGCM(key).encrypt(nonce, result, None))
 
 
 def envelope_in(result: bytes) -> Envelope | None:
     """None for a result in the clear, as an operator or 0.5 stored it."""
-    return _decode(memoryview(result)[1:]) if result[:1] == stored.SEALED else None
+    return (
+        _decode(result[_ENVELOPE_AT : _nonce_at(result)]) if result[:1] == stored.SEALED else None
+    )
 
 
-def unseal(key: bytes, envelope: Envelope) -> Response:
-    """The response to replay. A large one is shared for as long as anyone holds it."""
-    is_shared = len(envelope.ciphertext) > _SHARED_ABOVE
-    if is_shared and (response := _opened.get(key + envelope.nonce)):
-        return response
+def unseal(key: bytes, result: bytes) -> bytes:
+    """The result inside, or this one if it is in the clear."""
+    if not result or result[0] != _KIND:
+        return result
+    start = _nonce_at(result)
+    end = start + NONCE_SIZE
     try:
-        result = AESGCM(key).decrypt(envelope.nonce, envelope.ciphertext, None)
+        return AESGCM(key).decrypt(result[start:end], result[end:], None)
     except (InvalidTag, ValueError):
-        result = stored.not_stored("its record has been altered")
-    response = responses.replay(result)
-    if is_shared:
-        _opened[key + envelope.nonce] = response
-    return response
+        return stored.not_stored("its record has been altered")
+
+
+def shared_response(key: bytes, result: bytes) -> Response:
+    """The response to replay, in one copy for all duplicates that hold it at the same time."""
+    if result[0] != _KIND:
+        return responses.replay(result)
+    version = key + result[_nonce_at(result) : _nonce_at(result) + NONCE_SIZE]
+    return _shared.get(version) or _shared.setdefault(
+        version, responses.replay(unseal(key, result))
+    )
+
+
+def _nonce_at(result: bytes) -> int:
+    return _ENVELOPE_AT + int.from_bytes(result[1:_ENVELOPE_AT])

@@ -55,8 +55,8 @@ class Claim(ABC):
             if self.predecessor:
                 command.event, command.seen = Event.TAKE_OVER, self.predecessor.token
             record = yield from take(command)
-            if record is None:
-                return None
+            if record is None or (record.state is _DONE and record.identity is self.identity):
+                return record
             took_over, self.predecessor = self.predecessor, None
             first, ours = record.identity, self.identity
             differs = first.fingerprint != ours.fingerprint or first.credentials != ours.credentials

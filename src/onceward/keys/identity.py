@@ -21,6 +21,8 @@ _RANDOM = re.compile(
     rb"|(?<![0-9a-z])(?!\d{26})[0-7][0-9a-hjkmnp-tv-z]{25}(?![0-9a-z])",
     re.IGNORECASE,
 )
+_HEX_AS_ZERO = bytes.maketrans(b"123456789abcdef", b"0" * 15)
+_UUID_SHAPE = str(uuid.UUID(int=0)).encode()
 _SHOWN_OF_RANDOM = 8
 _EMPTY = hashlib.blake2b(digest_size=16)
 _pack = msgspec.msgpack.Encoder().encode
@@ -79,7 +81,8 @@ def locate(name: str, value: object) -> tuple[bytes, str]:
 
 def is_guessable(key: bytes) -> bool:
     """Whether the key lacks a UUID, a ULID and 32 hex digits."""
-    return not _RANDOM.search(key)
+    # A plain UUID is told without the pattern, which costs each request three times as much.
+    return key.translate(_HEX_AS_ZERO) != _UUID_SHAPE and not _RANDOM.search(key)
 
 
 def abbreviated(key: bytes) -> str:

@@ -113,8 +113,8 @@ async def test_a_function_that_writes_counts_as_a_write(app, engine):
     assert entries(engine) == ["failed login"]
 
 
-@pytest.mark.parametrize("status", [425, 429, 402])
-async def test_a_status_that_asks_for_a_retry_commits_nothing_later_either(engine, status):
+@pytest.mark.parametrize("status", [425, 429, 402, 403])
+async def test_a_status_that_frees_the_key_commits_nothing_later_either(engine, status):
     app = FastAPI()
     app.add_middleware(IdempotencyMiddleware, store=engine, atomic=True, retry_on=402)
 
@@ -124,7 +124,7 @@ async def test_a_status_that_asks_for_a_retry_commits_nothing_later_either(engin
 
     @app.post("/", status_code=status)
     def create(db: Db, tasks: BackgroundTasks):
-        commit_first(db)
+        (never_commit if status == 403 else commit_first)(db)
         tasks.add_task(later, db)
 
     with pytest.raises(onceward.TransactionMisuse, match="second time"):

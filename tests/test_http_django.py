@@ -8,6 +8,7 @@ import threading
 import uuid
 
 import pytest
+from asgiref.sync import sync_to_async
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.wsgi import WSGIHandler
 from django.core.management import call_command
@@ -139,18 +140,68 @@ def test_each_signed_in_user_has_keys_of_their_own(serve, users):
     assert send(headers=keyed("k")).text == ""
 
 
-@pytest.mark.parametrize("atomic", [False, True])
-def test_a_guests_replay_brings_the_session_that_holds_the_basket(serve, users, atomic):
-    def view(request):
-        if request.method == "POST":
-            request.session["basket"] = [*request.session.get("basket", []), "tea"]
-        return JsonResponse(request.session.get("basket"), safe=False)
+def add_tea(request):
+    if request.method == "POST":
+        request.session["basket"] = [*request.session.get("basket", []), "tea"]
+    return JsonResponse(request.session.get("basket"), safe=False)
 
-    send, key = serve(view, [SESSIONS, AUTH, OURS], ATOMIC=atomic), keyed(str(uuid.uuid4()))
-    send(headers=key)  # whose reply is lost
-    cookie = {"Cookie": "sessionid=" + send(headers=key).cookies["sessionid"]}
+
+def giving_guests_an_id(get_response):
+    def give(request):
+        response = get_response(request)
+        if "guest" not in request.COOKIES:
+            response.set_cookie("guest", uuid.uuid4().hex)
+        return response
+
+    return give
+
+
+@pytest.mark.parametrize("atomic", [False, True])
+@pytest.mark.parametrize("before", ["", "sessionid=expired0expired0"])
+def test_a_guests_replay_brings_the_session_that_holds_the_basket(serve, users, atomic, before):
+    middleware = [f"{__name__}.giving_guests_an_id", SESSIONS, AUTH, OURS]
+    send, key = serve(add_tea, middleware, ATOMIC=atomic), keyed(str(uuid.uuid4()))
+    lost, repeat = (send(headers=key | {"Cookie": before}) for _ in range(2))
+    assert dict(repeat.cookies) == dict(lost.cookies)
+    cookie = {"Cookie": "; ".join(map("=".join, repeat.cookies.items()))}
     assert replayed(send(headers=key | cookie))
     assert send("GET", headers=cookie).json() == ["tea"]
+
+
+@pytest.mark.parametrize("atomic", [False, True])
+def test_a_session_is_saved_although_its_client_hangs_up(stack, store, users, atomic):
+    began, loop = asyncio.Event(), asyncio.new_event_loop()
+
+    async def view(request):
+        loop.call_soon_threadsafe(began.set)
+        for _ in range(100):  # turns enough for a cancellation to arrive
+            await asyncio.sleep(0)
+        return await sync_to_async(add_tea)(request)
+
+    options = {"ATOMIC": True} if atomic else {"STORE": store}
+    stack.enter_context(harness.site(view, [SESSIONS, OURS], **options))
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.run(hang_up(began, None))
+    (session,) = importlib.import_module("django.contrib.sessions.models").Session.objects.all()
+    assert session.get_decoded() == {"basket": ["tea"]}
+
+
+@pytest.mark.parametrize("atomic", [False, True])
+def test_a_view_that_signs_out_is_not_run_again_for_nobody(serve, users, atomic):
+    auth, runs = importlib.import_module("django.contrib.auth"), []
+
+    def view(request):
+        if request.method == "GET":
+            auth.login(request, users["alice"])
+        else:
+            runs.append(len(request.body))
+            auth.logout(request)
+        return HttpResponse(len(runs))
+
+    send = serve(view, [SESSIONS, AUTH, OURS], ATOMIC=atomic)
+    headers = keyed("k", Cookie="sessionid=" + send("GET").cookies["sessionid"])
+    assert [send(headers=headers, content=bytes(2 << 20)).text for _ in range(2)] == ["1", "1"]
+    assert problem_of(send(headers=keyed("k"))) == (422, "other-credentials")
 
 
 def by_token(get_response):
@@ -172,7 +223,11 @@ def test_one_tenants_user_never_gets_anothers_response(serve, users, login):
         view, [SESSIONS, AUTH, OURS] if login == "session" else [f"{__name__}.by_token", OURS]
     )
     cookie = "sessionid=" + send("GET").cookies["sessionid"] if login == "session" else ""
-    for key, name in ((uuid.uuid4().hex, "Host"), (uuid.uuid4().hex, "X-Tenant"), ("1", "X-Site")):
+    for key, name in (
+        (uuid.uuid4().hex, "Host"),
+        (uuid.uuid4().hex, "X-Tenant-Key"),
+        ("1", "X-Site"),
+    ):
         answers = [send(headers=keyed(key, Cookie=cookie, **{name: who})) for who in "aba"]
         assert [(r.status_code, replayed(r)) for r in answers] == [
             (200, False),

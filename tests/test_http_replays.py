@@ -13,6 +13,7 @@ from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.wsgi import WSGIHandler
 from django.http import HttpResponse
 from fastapi import FastAPI, Request
+from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
 from pydantic import BaseModel
 from starlette.middleware.sessions import SessionMiddleware
 
@@ -130,7 +131,8 @@ def test_ports_addresses_and_pods_may_differ(serve):
         assert replayed(post(key, **{name: second})), first
 
 
-TELLING = "X-Shopify-Shop-Domain X-Device-Id X-Site-Id X-Candidate-Id X-Forwarded-Prefix X-Brand"
+TELLING = "X-Shopify-Shop-Domain X-Device-Id X-Site-Id X-Candidate-Id X-Blog-Id X-Scheme-Id"
+TELLING += " X-Forwarded-Prefix X-Geo-Id"
 VARYING = """
     Accept-Language Priority Referer Sec-Fetch-Site User-Agent Via Traceparent Tracestate Baggage
     X-B3-SpanId Sentry-Trace X-Datadog-Parent-Id X-Amzn-Trace-Id X-Request-Id X-Correlation-ID
@@ -138,6 +140,7 @@ VARYING = """
     X-Envoy-Expected-Rq-Timeout-Ms X-Amz-Cf-Id X-SSL-Session-Id X-Request-Start X-Retry-Count
     X-Stainless-Retry-Count Amz-Sdk-Request X-Attempt Stripe-Signature X-Shopify-Hmac-Sha256 DPoP
     Paypal-Transmission-Sig Date X-Amz-Date Webhook-Timestamp X-Shopify-Triggered-At X-CSRFToken
+    X-Timer
 """
 
 
@@ -171,6 +174,8 @@ def test_ignored_headers_and_cookies_may_differ(serve):
     post(GUESSABLE, Host="eu.test", X_Hop="1", Cookie="AB_test=a; sid=1")
     assert replayed(post(GUESSABLE, Host="us.test", X_Hop="2", Cookie="AB_test=b; sid=1"))
     assert culprit_of(post(GUESSABLE, Cookie="sid=2")) == "cookie"
+    (post := serve(credentials=["ai_session"]))(RANDOM, Cookie="ai_session=alice")
+    assert problem_of(post(RANDOM, Cookie="ai_session=bob")) == REFUSED
     with pytest.raises(ConfigurationError, match="x-a is in both"):
         serve(ignore=["X-A"], credentials=["x-a"])
 
@@ -249,7 +254,7 @@ def test_analytics_consent_bot_and_balancer_cookies_are_no_credentials(serve):
     incidental = "_ga _ga_X1 _gid _fbp _hjSession_1 OptanonConsent cookie_consent __cf_bm AWSALB"
     for name in [*incidental.split(), "datadome", "BIGipServerpool", "ARRAffinity"]:
         assert replayed(post(GUESSABLE, Cookie=f"{name}=1; sid=a")), name
-    for name in ("_gallery_session", "AWSELBAuthSessionCookie-0", "oauth_consent_session", "cart"):
+    for name in ("_gallery_session", "AWSELBAuthSessionCookie-0", "consent_token", "cart"):
         assert culprit_of(post(GUESSABLE, Cookie=f"{name}=1; sid=a")) == "cookie"
 
 
@@ -326,7 +331,14 @@ async def test_a_retry_with_the_cookie_of_a_stream_that_still_runs_waits(store, 
         (GUESSABLE, {"Authorization": "Bearer a"}, True),
         (GUESSABLE, {"Cookie": "sessionid=a"}, True),
         (GUESSABLE, {"Cookie": "shop=4f0e9d3b5f1c2a7e8d410b9f"}, True),
+        (GUESSABLE, {"X-API-Key": "a"}, True),
         (GUESSABLE, {}, False),
+        (
+            GUESSABLE,
+            {"Cookie": "authenticated=false; has_session=0; ab=checkout_v2_variant_b"},
+            False,
+        ),
+        (GUESSABLE, {"X-Tenant-Key": "acme", "X-Author": "web", "X-Auth-Provider": "x"}, False),
         (GUESSABLE, {"Cookie": "lang=en; zone=America/Argentina/Buenos_Aires"}, False),
         (GUESSABLE, {"X-Tenant-Id": "7", "X-Auth-Request-Email": "a@shop.test"}, False),
         (GUESSABLE, {"X-SSL-Client-Cert": "public"}, False),
@@ -447,28 +459,30 @@ async def test_duplicates_of_a_large_response_share_one_copy_and_get_it_in_piece
 
 
 @pytest.mark.parametrize("setup", ["redis", "sqlite atomic", "postgresql atomic", "memory atomic"])
-@pytest.mark.parametrize("outer", ["SessionMiddleware", "BaseHTTPMiddleware"])
+@pytest.mark.parametrize("outer", ["sessions", "http", "http sessions", "sessions around"])
 async def test_a_guest_keeps_the_cookie_that_outer_middleware_set(new_store, setup, outer):
     store = "sqlite://" if "memory" in setup else new_store(setup.split()[0])
     app = FastAPI()
     app.add_middleware(asgi.IdempotencyMiddleware, store=store, atomic="atomic" in setup)
 
     async def keep_basket(request, call_next):
-        request.scope["session"] = {}
+        request.scope["session"] = {"basket": "new"}
         response = await call_next(request)
-        if request.session:
-            response.set_cookie("session", request.session["basket"])
+        response.set_cookie("session", request.session["basket"])
         return response
 
-    if outer == "SessionMiddleware":
+    if "http" in outer:
+        app.middleware("http")(keep_basket if outer == "http" else lambda r, call: call(r))
+    if outer.endswith("sessions"):
         app.add_middleware(SessionMiddleware, secret_key="only for tests")
-    else:
-        app.middleware("http")(keep_basket)
 
     @app.post("/")
     def add(request: Request):
         request.session["basket"] = uuid.uuid4().hex
 
+    if "around" in outer:
+        guarded = asgi.IdempotencyMiddleware(app.router, store, atomic="atomic" in setup)
+        app = SessionMiddleware(AsyncExitStackMiddleware(guarded), secret_key="only for tests")
     browser = client_of(app)
     first = await browser.post("/", headers=keyed(RANDOM))
     for client in (client_of(app), browser):
@@ -509,4 +523,4 @@ def test_a_cookie_that_outer_wsgi_middleware_set(store):
     ],
 )
 def test_what_a_set_cookie_leaves(header, value):
-    assert cookies.changed_by([header], ()) == {b"a": value}
+    assert cookies.changed_by([header], {}) == {b"a": value}

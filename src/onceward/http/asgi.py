@@ -1,19 +1,29 @@
 """Idempotency keys for any ASGI application, such as FastAPI or Starlette."""
 
 import asyncio
+import functools
 import inspect
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from onceward.flow import arun
 from onceward.http import certificates
+from onceward.http.cookies import set_cookies
 from onceward.http.guard import CLAIMED, COMPARED_ON_THE_LOOP, Guard
 from onceward.http.identity import KeyedRequest
-from onceward.http.relay import Message, Receive, Relay, Send, answer, starts_framed
+from onceward.http.relay import (
+    Message,
+    Receive,
+    Relay,
+    Send,
+    answer,
+    keep_replayed_cookies,
+    starts_framed,
+)
 from onceward.http.responses import IncompleteResponse, Refusal
 from onceward.http.rules import HttpOptions, KeyedHead, Rules
 from onceward.http.spool import Spool
-from onceward.http.starlette import watch_streams
+from onceward.http.starlette import FINAL_HEAD, watch_starlette
 from onceward.keys.attempt import Attempt
 from onceward.storage.urls import StoreLike
 
@@ -52,7 +62,7 @@ class IdempotencyMiddleware:
         self.app = app
         self._guard = Guard.of(Rules(**options), caller, store, atomic=atomic, session=session)
         self._rules, self._sessions = self._guard.rules, self._guard.sessions
-        watch_streams()
+        watch_starlette()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -101,11 +111,16 @@ class IdempotencyMiddleware:
 
         exchange = self._guard.exchange(keyed, scope, scope)
         if instead := await arun(exchange.admit()):
+            if FINAL_HEAD in scope and (replayed := set_cookies(instead.headers)):
+                scope[FINAL_HEAD].append(functools.partial(keep_replayed_cookies, replayed))
             return await answer(instead, send)
         if (extensions := scope.get("extensions")) and not _BYPASSES.isdisjoint(extensions):
             scope["extensions"] = {k: v for k, v in extensions.items() if k not in _BYPASSES}
         scope[CLAIMED] = self._guard.store, exchange
         relay = Relay(exchange, body, receive, send)
+        if FINAL_HEAD in scope:
+            relay.sees_final_head = True
+            scope[FINAL_HEAD].append(relay.on_final_head)
         try:
             with exchange:
                 await self.app(scope, relay.receive, relay.send)

@@ -11,7 +11,7 @@ from onceward.http import stalls
 from onceward.http.exchange import IN_DOUBT, Exchange, unavailable
 from onceward.http.identity import KeyedRequest
 from onceward.http.responses import Headers, Response
-from onceward.http.rules import Outcome, Rules, is_failure
+from onceward.http.rules import Rules, is_failure
 from onceward.http.sessions import Sessions
 from onceward.http.strays import StrayWatch, has_unflushed
 from onceward.http.writes import WriteTracker
@@ -47,16 +47,16 @@ class AtomicExchange(Exchange):
         self._context.close()
 
     def settle(self, status: int, headers: Headers, body: bytes | None) -> Flow[Response | None]:
-        # A time-out middleware answers while the handler is still at work, and the key is then
-        # free: so after a failure, the session stays shut and the watch stays on.
+        # A background task, or a handler that timed out, may still write. If the key is free, the
+        # retry would write that again, so the session stays shut and the watch stays on.
         path, has_written = self.keyed.path, self._writes.has_committed
-        outcome = self.rules.atomic_outcome(status, headers, path, has_written=has_written)
+        commits = self.rules.commits(status, headers, path, has_written=has_written)
         try:
             if is_failure(status):
                 yield from self._abandon()
                 return None
-            self._plan_last_work(keep=status < 400 and outcome is Outcome.DONE)
-            yield from self._end(outcome, status, headers, body)
+            self._plan_last_work(keep=commits and status < 400)
+            yield from self._done(status, headers, body) if commits else self.claim.not_done()
         except BaseException as error:
             yield from self.raised(error)
             if isinstance(error, StoreUnavailable):
@@ -64,11 +64,11 @@ class AtomicExchange(Exchange):
             raise
         finally:
             self._lock.clear()
-        if outcome is Outcome.FAILED:
-            self._session.retire()
-        else:
+        if commits:
             self._session.leave()
             self._watch.active = False
+        else:
+            self._session.retire()
         return None
 
     def raised(self, error: BaseException) -> Flow[Response | None]:

@@ -2,10 +2,11 @@
 
 import re
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping
 from email.utils import parsedate
 
 from onceward.http.responses import Headers
+from onceward.keys.identity import is_guessable
 
 SET_COOKIE = b"set-cookie"
 
@@ -21,29 +22,32 @@ _INCIDENTAL = re.compile(
     | fs_(?:uid|lua)|_vwo.*|_vis_opt_.*|optimizely.*|_sp_(?:id|ses)\..*|intercom-.*|sbjs_.*
     | __stripe_[ms]id|_shopify_[sy]|__kla_id|rl_(?:anonymous_id|session|page_init_.*)
     # Consent.
-    | (?i:(?!.*(?:sess|auth|csrf)).*consent.*)|Optanon.*|cookielawinfo-.*|cmplz_.*|_iub_cs.*
-    | didomi_token|usprivacy|cc_cookie|notice_(?:behavior|preferences|gdpr_prefs)
+    | (?i:(?!.*(?:sess|auth|csrf|token|id$)).*consent.*)|Optanon.*|cookielawinfo-.*|cmplz_.*
+    | _iub_cs.*|didomi_token|usprivacy|cc_cookie|notice_(?:behavior|preferences|gdpr_prefs)
     # Bot checks.
     | __cf_bm|cf_clearance|cf_chl_.*|_cfuvid|__cfruid|__cfwaitingroom.*|datadome|_abck|ak_bmsc
     | bm_(?:s|sv|sz|mi)|_px(?:\d?|vid|hd|de|ff_.*)|pxcts|incap_ses_.*|visid_incap_.*|nlbi_.*
     | reese84|aws-waf-token|_GRECAPTCHA|TS01[0-9a-f]{6}
     # Load balancers.
     | AWSALB(?:TG)?(?:CORS)?|AWSALBAPP-\d|AWSELB(?:CORS)?|__cflb|GCI?LB|ARRAffinity(?:SameSite)?
-    | ApplicationGatewayAffinity(?:CORS)?|ASLBSA(?:CORS)?|BIGipServer.*|SERVERID|ROUTEID|route
+    | ApplicationGatewayAffinity(?:CORS)?|ASLBSA(?:CORS)?|BIGipServer.*|SERVERID|ROUTEID
     | INGRESSCOOKIE|DO-LB|heroku-session-affinity|x-ms-routing-name|TiPMix
     """,
     re.VERBOSE,
 )
 _SECRET_NAME = re.compile(rb"sess|sid$|token|auth|jwt", re.IGNORECASE)
-_RANDOM_VALUE = re.compile(rb"(?=[A-Za-z_-]{0,19}\d)[\w-]{20}")
+_RANDOM_VALUE = re.compile(rb"(?=[A-Za-z]{0,19}\d)[A-Za-z0-9]{20}")
+_FLAG = re.compile(
+    rb"\d?|true|false|yes|no|on|off|null|none|deleted|guest|anonymous", re.IGNORECASE
+)
 
 
-def received(headers: Iterable[bytes], ignored: Container[bytes]) -> dict[bytes, list[bytes]]:
+def received(headers: Iterable[bytes], overrides: Mapping[bytes, bool]) -> dict[bytes, list[bytes]]:
     """The values of each cookie that counts in these Cookie headers, by its name."""
     cookies: dict[bytes, list[bytes]] = {}
     for pair in b";".join(headers).split(b";"):
         name, value = _split(pair)
-        if (name or value) and _counts(name, ignored):
+        if (name or value) and _counts(name, overrides):
             cookies.setdefault(name, []).append(value)
     return cookies
 
@@ -57,20 +61,32 @@ def without_cookies(headers: Headers) -> Headers:
     return [field for field in headers if field[0].lower() != SET_COOKIE]
 
 
-def changed_by(headers: Iterable[bytes], ignored: Container[bytes]) -> dict[bytes, bytes]:
+def without_overrides(headers: Headers, replayed: Iterable[bytes]) -> list[tuple[bytes, bytes]]:
+    """The headers of a replay, less each Set-Cookie that would override a replayed one."""
+    first = {cookie: _split(cookie)[0] for cookie in replayed}
+    return [
+        (name, value)
+        for name, value in headers
+        if name.lower() != SET_COOKIE or value in first or _split(value)[0] not in first.values()
+    ]
+
+
+def changed_by(headers: Iterable[bytes], overrides: Mapping[bytes, bool]) -> dict[bytes, bytes]:
     """The value that these Set-Cookie headers give each cookie that counts; empty if deleted."""
     changes = {}
     for header in headers:
         pair, *attributes = header.split(b";")
         name, value = _split(pair)
-        if _counts(name, ignored):
+        if _counts(name, overrides):
             changes[name] = b"" if value == b'""' or _has_expired(attributes) else value
     return changes
 
 
 def is_secret(name: bytes, value: bytes) -> bool:
     """Whether the cookie looks like a session, and not like a setting such as `lang=en`."""
-    return bool(value and (_SECRET_NAME.search(name) or _RANDOM_VALUE.search(value)))
+    if _RANDOM_VALUE.search(value) or not is_guessable(value):
+        return True
+    return bool(_SECRET_NAME.search(name)) and not _FLAG.fullmatch(value)
 
 
 def _split(pair: bytes) -> tuple[bytes, bytes]:
@@ -78,8 +94,8 @@ def _split(pair: bytes) -> tuple[bytes, bytes]:
     return (name.strip(), value.strip()) if equals else (b"", name.strip())
 
 
-def _counts(name: bytes, ignored: Container[bytes]) -> bool:
-    return not (_INCIDENTAL.fullmatch(name) or name.lower() in ignored)
+def _counts(name: bytes, overrides: Mapping[bytes, bool]) -> bool:
+    return overrides.get(name.lower(), not _INCIDENTAL.fullmatch(name))
 
 
 def _has_expired(attributes: Iterable[bytes]) -> bool:

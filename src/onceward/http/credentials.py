@@ -26,11 +26,13 @@ _CERTIFICATE = re.compile(
 # Each pod of a service mesh has a certificate of its own for the identity that follows.
 _HASH_OF_A_POD = re.compile(rb'Hash=[0-9a-f]+;(?=Subject="";URI=spiffe://)')
 
-_SECRET = re.compile(rb"auth|token|jwt|secret|passw|credential|session|oidc|key$")
-# A gateway names the user whom it has authenticated in headers such as X-Auth-Request-Email.
-_NO_SECRET = re.compile(
-    rb"(?:user|name|mail|groups?|roles?|type|identity|(?<!session)(?<!session-)id)$"
+# Tokens are what a client may refresh between retries.
+_TOKEN = re.compile(rb"(?:authorization|authentication|\bauth|token|jwt|jwt-assertion|oidc-data)$")
+_OTHER_SECRET = re.compile(
+    rb"(?:secret|password|credentials?|session|(?:api|access|auth|session|subscription)-?key"
+    rb"|(?:secret|private)-?key|session-?id)$"
 )
+_OF_A_TENANT = re.compile(rb"tenant|org|account|workspace|shop|store|project|team|merchant")
 
 _STANDARD = re.compile(
     rb"(?:accept|access-control|content|if|sec|want)(?:-.*)?|a-im|alt-used|available-dictionary"
@@ -44,11 +46,11 @@ _VARYING = re.compile(
     # Tracing and request ids.
       trac(?:e|ing)|baggage|\b(?:b3|span|spanid|sw8|ot|newrelic|datadog|dynatrace|instana)\b
     | correlation|telemetry|request-context|\b(?:ms-cv|goog-api-client)$
-    | (?:request|req|invocation|transmission|unique|log)-?(?:uu)?id\b
+    | (?:request|invocation|transmission|\b(?:req|unique|log))-?(?:uu)?id\b
     # Proxies, load balancers and CDNs.
-    | forwarded-(?:for|by|port|proto|protocol|scheme|server|ssl)\b|\b(?:ip|ipv6|geo|geoip)\b
+    | forwarded-(?:for|by|port|proto|protocol|scheme|server|ssl)\b|\b(?:ip|ipv6|geoip)\b|^x-scheme$
     | ^(?:x-)?(?:akamai|amz-cf|amzn-tls|appengine|arr|azure|cdn|cf|cloudfront|envoy(?!-original)
-                |fastly|fd|fly|kong|l5d|nf|railway|rndr|scheme|ssl|tls|varnish|vercel)\b
+                |fastly|fd|fly|kong|l5d|nf|railway|rndr|ssl|tls|varnish|vercel)\b
     | \b(?:remote|real|client)-(?:addr|address|port)$
     # Attempt counters.
     | attempt|retry|retrie[sd]|redeliver|(?:delivery|receive|execution)-?count|^amz-sdk-
@@ -56,7 +58,7 @@ _VARYING = re.compile(
     # Signatures.
     | signature|hmac|checksum|digest|\b(?:sig|sign|dpop|sha256)\b
     # Times.
-    | \b(?:date|time|ts|timeout|deadline|expires)\b|(?:request|queue)-start|-at$
+    | \b(?:date|time|timer|ts|timeout|deadline|expires)\b|(?:request|queue)-start|-at$
     """,
     re.VERBOSE,
 )
@@ -75,7 +77,12 @@ def is_credential(name: bytes) -> bool:
 
 def is_secret(name: bytes) -> bool:
     """Whether only the caller knows this header's value, unlike a user's or a tenant's id."""
-    return is_credential(name) and bool(_SECRET.search(name)) and not _NO_SECRET.search(name)
+    return is_credential(name) and bool(_TOKEN.search(name) or _OTHER_SECRET.search(name))
+
+
+def is_users_token(name: bytes) -> bool:
+    """Whether the header holds a token that says who the user is, and nothing else."""
+    return bool(_TOKEN.search(name)) and not _OF_A_TENANT.search(name)
 
 
 def is_certificate(name: bytes) -> bool:

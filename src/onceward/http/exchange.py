@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from onceward.errors import (
@@ -27,7 +28,7 @@ from onceward.keys.policy import RETRY
 logger = logging.getLogger("onceward")
 
 IN_DOUBT = "The request took effect once or not at all."
-_DONE, _FAILED = Outcome.DONE, Outcome.FAILED  # enum members are slow to look up
+_DONE = Outcome.DONE  # enum members are slow to look up
 
 
 class Exchange:
@@ -42,6 +43,7 @@ class Exchange:
     cut_short_by: BaseException | None = None
     """An exception that inner middleware has hidden by ending the response."""
     _stored: tuple[int, Headers, bytes | None] | None = None
+    _sent_cookies: Sequence[bytes] = ()
 
     def __init__(self, rules: Rules, claim: Claim, keyed: KeyedRequest, request: Any) -> None:
         self.rules = rules
@@ -110,8 +112,10 @@ class Exchange:
     def settle(self, status: int, headers: Headers, body: bytes | None) -> Flow[Response | None]:
         """`body` is None if it was too large to keep."""
         outcome = self.rules.leased_outcome(status, headers, self.keyed.path)
-        if outcome is not _FAILED:
-            return self._end(outcome, status, headers, body)
+        if outcome is _DONE:
+            return self._done(status, headers, body)
+        if outcome is Outcome.NOT_DONE:
+            return self.claim.not_done()
         assert isinstance(self.claim, LeasedClaim)
         # A framework sends the 500 for an exception while it is handling that exception.
         error = self.error or sys.exception()
@@ -120,17 +124,13 @@ class Exchange:
         self.claim.interim = self.keyed.interim_after(headers)
         return self.claim.unknown(type(self.error).__qualname__ if self.error else f"HTTP {status}")
 
-    def add_cookies(self, sent: Headers) -> Flow[None]:
-        """Store the cookies that outer middleware has added to the settled response."""
-        if not self._stored:
+    def note_sent(self, sent: Headers) -> Flow[None]:
+        """Keep the cookies that outer middleware has added to the response's head."""
+        self._sent_cookies = set_cookies(sent)
+        if not self._stored or self._sent_cookies == set_cookies(self._stored[1]):
             return
-        status, headers, body = self._stored
-        if (cookies := set_cookies(sent)) == set_cookies(headers):
-            return
-        headers = [*without_cookies(headers), *((SET_COOKIE, cookie) for cookie in cookies)]
-        result = self._seal(status, headers, body)
         try:
-            yield from self.claim.amend(result)
+            yield from self.claim.amend(self._seal(*self._stored))
         except StoreUnavailable as error:
             logger.warning("A replay will lack the cookies that outer middleware set: %s", error)
 
@@ -142,14 +142,12 @@ class Exchange:
         """Clean up after the handler and its background tasks."""
         yield from ()
 
-    def _end(
-        self, outcome: Outcome, status: int, headers: Headers, body: bytes | None
-    ) -> Flow[None]:
-        if outcome is _DONE:
-            return self.claim.done(self._seal(status, headers, body))
-        return self.claim.not_done()
+    def _done(self, status: int, headers: Headers, body: bytes | None) -> Flow[None]:
+        return self.claim.done(self._seal(status, headers, body))
 
     def _seal(self, status: int, headers: Headers, body: bytes | None) -> bytes:
+        if self._sent_cookies:
+            headers = [*without_cookies(headers), *((SET_COOKIE, c) for c in self._sent_cookies)]
         # The claim's token is random, and saves a system call. It serves only once.
         nonce = os.urandom(NONCE_SIZE) if self._stored else bytes.fromhex(self.claim.token)
         self._stored = status, list(headers), body  # a copy, which outer middleware cannot change

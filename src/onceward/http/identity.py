@@ -56,6 +56,7 @@ class KeyedRequest:
         path: str,
         query: bytes,
         body: Spool,
+        of_body: tuple[object, ...] = (),
     ) -> None:
         name, key = rules.policy.name, head.key
         self._rules, self._head = rules, head
@@ -73,19 +74,25 @@ class KeyedRequest:
             self._headers = head.tenancy + rules.beside_caller(head)
         cookie_digests: Sequence[bytes] = ()
         if head.cookies and self._counts_cookies:
-            self._cookies = cookies.received(head.cookies, rules.ignored)
+            self._cookies = cookies.received(head.cookies, rules.cookie_overrides)
             cookie_digests = sorted(map(self._cookie_digest, self._cookies))
         if head.is_guessable:  # otherwise a repeat is the same client, who knows what it sent
             self._hints = self._hints_with(cookie_digests)
             self.interim = sealing.dump(Envelope(hints=self._hints))
 
         fields = query and content.of_fields(query)
-        of_body = content.of_body(head.content_type, body)
+        self._of_body = of_body = of_body or content.of_body(head.content_type, body)
         of_content = _hashed(_WIDE, (salt, method, _comparable(path), fields, of_body))
         of_credentials = _hashed(_WIDE, (salt, self._headers, cookie_digests))
         self._secret = of_content[16:] + of_credentials[16:]
         fingerprint = _RULE + of_content[:15].hex()
         self.identity = Identity(id_, name, readable(key), fingerprint, of_credentials[:16].hex())
+
+    def without_caller(self) -> "KeyedRequest":
+        """The same request as it arrives once its caller can no longer be told."""
+        head = msgspec.structs.replace(self._head, user=None)
+        request = (self.method, self.path, self._query, self._body, self._of_body)
+        return KeyedRequest(self._rules, head, None, *request)
 
     def compare(self, record: Record) -> None:
         """Raise unless this request repeats the record's, although their digests differ.
@@ -149,7 +156,7 @@ class KeyedRequest:
         """The values that a repeat may bring in place of this request's. Empty means none."""
         if not self._counts_cookies:
             return {}
-        changes = cookies.changed_by(set_cookies, self._rules.ignored)
+        changes = cookies.changed_by(set_cookies, self._rules.cookie_overrides)
         if self._head.is_guessable and not self._has_secret(changes):
             # Anyone can come without a cookie, and would then lack nothing but this key.
             return {name: value for name, value in changes.items() if value}

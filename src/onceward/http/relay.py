@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
 from onceward.flow import arun
+from onceward.http.cookies import without_overrides
 from onceward.http.exchange import Exchange
 from onceward.http.outflow import Outflow
 from onceward.http.responses import IncompleteResponse, Response, is_framed
@@ -33,6 +34,11 @@ def starts_framed(start: Message) -> bool:
     if type(headers) is not list:  # ASGI allows any iterable, which reading would use up
         headers = start["headers"] = list(headers or ())
     return is_framed(start["status"], headers)
+
+
+async def keep_replayed_cookies(replayed: list[bytes], start: Message) -> None:
+    """Outer middleware takes a replay's client for a new guest, and would give it another id."""
+    start["headers"] = without_overrides(start["headers"], replayed)
 
 
 async def answer(response: Response, send: Send) -> None:
@@ -63,6 +69,7 @@ class Relay:
         "_sent_start",
         "_start",
         "replaced",
+        "sees_final_head",
         "settled",
     )
 
@@ -77,7 +84,7 @@ class Relay:
         self._sent_start: Message | None = None  # as outer middleware has it
         self._gone = False
         self._over: asyncio.Event | bool = False
-        self.settled = self.replaced = False
+        self.settled = self.replaced = self.sees_final_head = False
 
     async def receive(self) -> Message:
         if self._read is not None:
@@ -104,6 +111,9 @@ class Relay:
                 await self._pass_chunks(chunks)
         else:
             await self._end(start, message)
+
+    async def on_final_head(self, start: Message) -> None:
+        await arun(self._exchange.note_sent(start["headers"]))
 
     def close(self) -> None:
         if self._outflow:
@@ -132,16 +142,12 @@ class Relay:
         if not (sent := self._sent_start):
             sent = self._sent_start = start
             await self._pass(start)
-        # Outer middleware adds cookies as the head passes, or else before it takes the body.
-        if len(sent["headers"]) != known:
-            known = len(sent["headers"])
-            await arun(exchange.add_cookies(sent["headers"]))
+        if len(sent["headers"]) != known and not self.sees_final_head:  # they were added in place
+            await arun(exchange.note_sent(sent["headers"]))
         if self._outflow:
             await self._pass_chunks(self._outflow.rest(), ending=True)
         else:
             await self._pass(message)
-        if len(sent["headers"]) != known:
-            await arun(exchange.add_cookies(sent["headers"]))
         if isinstance(self._over, asyncio.Event):
             self._over.set()
         self._over = True

@@ -32,8 +32,7 @@ _CERTIFICATE_OF_TLS = b"client certificate"
 class Outcome(enum.Enum):
     DONE = enum.auto()
     NOT_DONE = enum.auto()
-    FAILED = enum.auto()
-    """A leased attempt is unknown. An atomic one is not done, and its session is shut."""
+    UNKNOWN = enum.auto()
 
 
 class User(enum.Enum):
@@ -98,7 +97,7 @@ class HttpOptions(Options, total=False):
     header: str
     """Where the key is: Idempotency-Key."""
     credentials: Iterable[str]
-    """More headers that tell who is calling."""
+    """More headers and cookies that tell who is calling."""
     ignore: Iterable[str]
     """Headers and cookies that may differ on a repeat."""
     max_body: int
@@ -132,6 +131,9 @@ class Rules:
         self.ignored = {name.lower().encode() for name in self.ignore}
         if both := self.named_credentials & self.ignored:
             raise ConfigurationError(f"{min(both).decode()} is in both credentials and ignore")
+        self.cookie_overrides = dict.fromkeys(self.ignored, False)
+        """Whether a cookie that the user has named counts, by its name in lower case."""
+        self.cookie_overrides |= dict.fromkeys(self.named_credentials, True)
         self._max_body_digits = len(str(max_body))
         self._layouts: dict[tuple[bytes, ...], _Layout] = {}
         self._role = functools.lru_cache(_MAX_REMEMBERED)(self._role_of)
@@ -229,9 +231,7 @@ class Rules:
         if head.user is not User.OF_OTHER_MIDDLEWARE:
             return head.credentials if head.user else []
         named = self.named_credentials
-        return [
-            pair for pair in head.credentials if pair[0] in named or not self.is_secret(pair[0])
-        ]
+        return [c for c in head.credentials if c[0] in named or not kinds.is_users_token(c[0])]
 
     def too_large(self) -> Refusal:
         detail = f"A request with a key may have up to {self.max_body} bytes."
@@ -251,18 +251,16 @@ class Rules:
         if is_failure(status):
             # A framework may have made it from any exception, so it takes one that covers all.
             covered = issubclass(Exception, self.policy.retry_errors)
-            return Outcome.NOT_DONE if covered else Outcome.FAILED
+            return Outcome.NOT_DONE if covered else Outcome.UNKNOWN
         return Outcome.DONE
 
-    def atomic_outcome(
-        self, status: int, headers: Headers, path: str, *, has_written: bool
-    ) -> Outcome:
-        """The writes are committed only if this is DONE, and so only with the key."""
+    def commits(self, status: int, headers: Headers, path: str, *, has_written: bool) -> bool:
+        """Whether an atomic request commits its writes with its key. If not, it commits nothing."""
         if is_failure(status) or status in (425, 429) or status in self.policy.retry_statuses:
-            return Outcome.FAILED
+            return False
         if status in (401, 403, 404, 405):
-            return Outcome.DONE if has_written else Outcome.NOT_DONE
-        return Outcome.NOT_DONE if _redirects_to(path, status, headers) else Outcome.DONE
+            return has_written
+        return not _redirects_to(path, status, headers)
 
 
 def is_failure(status: int) -> bool:

@@ -128,7 +128,7 @@ class RequestSession:
 
 def _refuse_stragglers() -> NoReturn:
     raise TransactionMisuse(
-        "this request has failed or timed out, and its key is free again. What its session "
+        "this request's answer has freed its key, and committed nothing. What its session "
         "wrote now would be written a second time by the retry. For a write that may repeat, "
         f"use engine.execution_options({OUTSIDE}=True)"
     )

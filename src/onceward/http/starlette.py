@@ -1,30 +1,55 @@
-"""Seeing a stream fail behind Starlette's BaseHTTPMiddleware, which is `@app.middleware("http")`.
+"""Seeing what Starlette's other middleware does to a response, in whichever order they stand.
 
-When the application inside it raises halfway through a response, that middleware ends the response
-as if it were whole, and raises only afterwards. From outside, that looks like a background task
-that failed, so the application is watched from inside the middleware.
+- `BaseHTTPMiddleware`, which is `@app.middleware("http")`, ends a response that failed halfway as
+  if it were whole, and raises only afterwards. From outside, that looks like a background task that
+  failed, so the application is watched from inside it.
+- Middleware around ours adds cookies, as that of sessions does. The head is final only in
+  `ServerErrorMiddleware`, which Starlette puts around all others.
 """
 
 import copy
 import functools
+from typing import Any
 
 from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import Message, Receive, Scope, Send
 
 from onceward.http.guard import CLAIMED
 from onceward.http.responses import IncompleteResponse
 
+# In the scope: the async functions to call with the response's final head, before it is sent.
+FINAL_HEAD = "onceward.final_head"
+
 
 @functools.cache
-def watch_streams() -> None:
-    """Wrap the class's `__call__`, once. Requests without a claimed key are not affected."""
-    usual = BaseHTTPMiddleware.__call__
+def watch_starlette() -> None:
+    """Wrap the `__call__` of both classes, once. Requests without a key behave as before."""
+    call_inner, call_outermost = BaseHTTPMiddleware.__call__, ServerErrorMiddleware.__call__
 
-    @functools.wraps(usual)
-    async def call(self: BaseHTTPMiddleware, scope: Scope, receive: Receive, send: Send) -> None:
-        await usual(_watching(self, scope) if CLAIMED in scope else self, scope, receive, send)
+    @functools.wraps(call_inner)
+    async def inner(self: BaseHTTPMiddleware, scope: Scope, receive: Receive, send: Send) -> None:
+        await call_inner(_watching(self, scope) if CLAIMED in scope else self, scope, receive, send)
 
-    BaseHTTPMiddleware.__call__ = call  # type: ignore[method-assign]
+    @functools.wraps(call_outermost)
+    async def outermost(self: Any, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or FINAL_HEAD in scope:  # as in a mounted application
+            return await call_outermost(self, scope, receive, send)
+        listeners: list[Send] = []
+        scope[FINAL_HEAD] = listeners
+
+        async def announcing(message: Message) -> None:
+            while listeners and message["type"] == "http.response.start":
+                await listeners.pop()(message)
+            await send(message)
+
+        try:
+            return await call_outermost(self, scope, receive, announcing)
+        finally:
+            del scope[FINAL_HEAD]
+
+    BaseHTTPMiddleware.__call__ = inner  # type: ignore[method-assign]
+    ServerErrorMiddleware.__call__ = outermost  # type: ignore[method-assign]
 
 
 def _watching(middleware: BaseHTTPMiddleware, scope: Scope) -> BaseHTTPMiddleware:

@@ -125,7 +125,7 @@ class IdempotencyMiddleware:
                 else:
                     call.send_head()
                     if sent := call.headers_if_added_to():
-                        run(exchange.add_cookies(sent))
+                        run(exchange.note_sent(sent))
                     yield from call.pass_on(outflow.rest())
         finally:
             environ.pop(CLAIMED, None)

@@ -1,6 +1,7 @@
 """Getting a key, or the reason not to run: the rules that leased and atomic attempts share."""
 
 import asyncio
+import copy
 import functools
 import inspect
 import time
@@ -95,6 +96,12 @@ class Claim(ABC):
     def amend(self, result: bytes) -> Flow[None]:
         """Replace the result after `done`."""
         return self.done(result)
+
+    def also_done(self, identity: Identity, result: bytes) -> Flow[None]:
+        """Before `done`, store a result under another identity too, unless that has a record."""
+        twin = copy.copy(self)
+        twin.identity, twin.token = identity, new_token()
+        return twin.done(result)
 
     @abstractmethod
     def not_done(self) -> Flow[None]: ...

@@ -62,11 +62,9 @@ class DjangoExchange(Exchange):
         # An on_commit function is an effect too, which only a commit lets happen.
         has_written = self._writes.has_committed or self.claim.has_commit_hooks
         has_written = has_written and not self.claim.wrapper.needs_rollback
-        outcome = self.rules.atomic_outcome(
-            status, headers, self.keyed.path, has_written=has_written
-        )
+        commits = self.rules.commits(status, headers, self.keyed.path, has_written=has_written)
         try:
-            yield from self._end(outcome, status, headers, body)
+            yield from self._done(status, headers, body) if commits else self.claim.not_done()
         except StoreUnavailable as error:
             return (yield from self.raised(error)) or unavailable(error, IN_DOUBT)
         return None

@@ -16,8 +16,9 @@ from onceward.http.django.database import database_of
 from onceward.keys import in_transaction, rows
 from onceward.keys.committing import CommittingClaim, keys_in_line
 from onceward.keys.identity import Identity
+from onceward.keys.lifecycle import Event
 from onceward.keys.policy import Policy
-from onceward.keys.records import Command, Record
+from onceward.keys.records import Command, Record, new_token
 from onceward.storage import faults, jobs, retries, schema
 from onceward.storage.base import TIMEOUT
 from onceward.storage.faults import Fault
@@ -119,6 +120,12 @@ class DjangoClaim(CommittingClaim):
     @property
     def has_commit_hooks(self) -> bool:
         return len(self.wrapper.run_on_commit) > self._hooks_before_the_view
+
+    def also_done(self, identity: Identity, result: bytes) -> Flow[None]:
+        yield from ()
+        command = Command(Event.FINISH, identity, new_token(), self.policy.ttl, result=result)
+        if not self.wrapper.needs_rollback:
+            rows.apply(self._connection, command)
 
     def _apply_alone(self, command: Command) -> Flow[None]:
         def apply() -> None:

@@ -9,12 +9,12 @@ from django.http import HttpRequest, HttpResponseBase
 
 from onceward.flow import Flow, Twins, arun, run
 from onceward.http import environ
-from onceward.http.django import bodies, replies, settings, streaming, users
+from onceward.http.django import bodies, replies, sessions, settings, streaming, users
 from onceward.http.exchange import Exchange
 from onceward.http.guard import CLAIMED, COMPARED_ON_THE_LOOP, Guard
 from onceward.http.identity import KeyedRequest
 from onceward.http.responses import Refusal
-from onceward.http.rules import KeyedHead, Rules
+from onceward.http.rules import KeyedHead, Rules, User
 from onceward.keys.attempt import Attempt
 from onceward.storage import jobs
 
@@ -27,6 +27,7 @@ def _either_way(function: Callable[..., Any]) -> Twins:
 
 
 _DEFAULT_CALLER = _either_way(users.default_caller)
+_SAVE_SESSION = _either_way(sessions.save)
 
 
 class IdempotencyMiddleware:
@@ -55,6 +56,7 @@ class IdempotencyMiddleware:
         self._guard.store.require_sync("guard Django's ASGI application from outside")
         self._is_atomic = bool(database)
         self._heads = environ.Heads(self._rules)
+        self._sessions = sessions.middleware_around(type(self))
         self._is_async = iscoroutinefunction(get_response)
         self._get = get_response
         self._next = _either_way(get_response)
@@ -109,16 +111,22 @@ class IdempotencyMiddleware:
         marks[CLAIMED] = self._guard.store, exchange
         vars(request)["_onceward_exchange"] = exchange
         try:
-            return (yield from self._handle(request, exchange))
+            return (yield from self._handle(request, head, exchange))
         finally:
             marks.pop(CLAIMED, None)
             vars(request).pop("_onceward_exchange", None)
 
-    def _handle(self, request: HttpRequest, exchange: Exchange) -> Flow[HttpResponseBase]:
+    def _handle(self, request: Any, head: KeyedHead, exchange: Exchange) -> Flow[HttpResponseBase]:
+        users_session = head.user is User.OF_A_SESSION and request.session.session_key
         with exchange:
             try:
                 bodies.rewind(request)  # on_unknown may have read it
                 response = yield self._next.step(request)
+                has_ended = users_session and users_session != request.session.session_key
+                if self._sessions and sessions.has_changes(request, response):
+                    yield _SAVE_SESSION.step(self._sessions, request, response)
+                if has_ended:
+                    yield from sessions.store_for_signed_out(exchange, response)
                 ending = replies.settling(exchange, response)
             except BaseException as error:
                 yield from exchange.raised(error)

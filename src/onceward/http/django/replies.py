@@ -1,7 +1,8 @@
 """Django's responses: making them of ours, and settling a request by them."""
 
 import functools
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Container, Iterable
+from http.cookies import SimpleCookie
 from typing import Any
 
 from asgiref.sync import async_to_sync
@@ -15,6 +16,29 @@ from onceward.http.outflow import Outflow
 from onceward.http.responses import Response
 
 
+class _ReplayedCookies(SimpleCookie):
+    """Cookies that outer middleware cannot change.
+
+    It takes a replay's client for a new guest, and would delete or replace the session's cookie.
+    """
+
+    _replayed: Container[str] = ()
+
+    def __init__(self, cookies: Iterable[str] = ()) -> None:
+        super().__init__()
+        for cookie in cookies:
+            self.load(cookie)
+        self._replayed = set(self)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name not in self._replayed:
+            super().__setitem__(name, value)
+
+    def __getitem__(self, name: str) -> Any:
+        morsel = super().__getitem__(name)
+        return morsel.copy() if name in self._replayed else morsel  # Django sets attributes on it
+
+
 def of(ours: Response) -> HttpResponse:
     fields: dict[str, str] = {}
     cookies = []
@@ -24,8 +48,8 @@ def of(ours: Response) -> HttpResponse:
         else:
             fields[name] = f"{fields[name]}, {value}" if name in fields else value
     response = HttpResponse(ours.body, status=ours.status, headers=fields)
-    for cookie in cookies:
-        response.cookies.load(cookie)
+    if cookies:
+        response.cookies = _ReplayedCookies(cookies)
     if "content-type" not in fields:
         del response["content-type"]
     return response
@@ -52,11 +76,11 @@ def settling(exchange: Exchange, response: Any) -> Flow[HttpResponseBase]:
 
 
 def add_cookies_at_close(exchange: Exchange, response: Any) -> None:
-    """Outer middleware, as that of sessions, has set its cookies by the time of the close."""
+    """Outer middleware has set its cookies by the time of the close."""
 
     def add() -> None:
         if response.cookies:
-            run(exchange.add_cookies(responses.headers_of(response)))
+            run(exchange.note_sent(responses.headers_of(response)))
 
     response._resource_closers.append(add)
 

@@ -296,6 +296,63 @@ async def test_an_absent_replica_costs_no_lease_and_leaves_no_key_behind(own_red
     await live
 
 
+@pytest.mark.parametrize("given", [str, redis.asyncio.from_url])
+async def test_no_renewal_waits_behind_a_wait_for_replicas(own_redis, follower, monkeypatch, given):
+    replica = follower(primary := own_redis(*QUICK_SYNC))
+    store, running = given(primary.url), []
+    may_end = {"short": asyncio.Event(), "long": asyncio.Event()}
+
+    @idempotent(store, key="order", name="n", lease=1.5)
+    async def slow(order):
+        running.append(order)
+        await may_end[order].wait()
+
+    def renewed_at():
+        (record,) = records(f"{primary.url}?replicas=0", key="long")
+        assert record.state == "running"
+        return record.updated_at
+
+    short, long = (asyncio.create_task(slow(order)) for order in may_end)
+    await auntil(lambda: len(running) == 2)
+    async with aio.Lock(store, "a", lease=1.5) as held:
+        monkeypatch.setattr("onceward.storage.redis.replicas._WAIT_MS", 1500)
+        with replica.paused():
+            may_end["short"].set()
+            await short  # its result is resent from now on
+            since = renewed_at()
+            await auntil(lambda: renewed_at() > since + 2)
+            assert not held.lost
+        may_end["long"].set()
+        await long
+
+
+def test_an_unconfirmed_result_is_resent_after_a_failover(own_redis, follower, relayed):
+    new = follower(old := own_redis(*QUICK_SYNC))
+    address, url = relayed(old.url)
+    idempotent(url, key="order", name="n")(lambda order: cut_off_replicas(old))("O-1")
+
+    def waits():
+        return old.client.info("commandstats")["cmdstat_wait"]["calls"]
+
+    before = waits()
+    until(lambda: waits() > before + 1)
+    new.client.replicaof("NO", "ONE")
+    assert states(new.url) == {"O-1": "running"}
+    address.target = new.port
+    address.cut()
+    until(lambda: states(new.url) == {"O-1": "done"})
+
+
+def test_operators_read_keys_while_a_replica_is_away(own_redis, follower, command):
+    follower(primary := own_redis(*QUICK_SYNC))
+    for order, result in (("small", "receipt"), ("large", "receipt" * 100_000)):
+        idempotent(primary.url, key="order", name="n")(lambda order, r=result: r)(order)
+    cut_off_replicas(primary)
+    for order in ("small", "large"):
+        assert order in command("keys", "list", "--store", primary.url)
+        assert "receipt" in command("keys", "show", order, "--store", primary.url)
+
+
 def test_stock_locks_and_messages_wait_too(own_redis, follower):
     follower(primary := own_redis(*QUICK_SYNC))
     cut_off_replicas(primary)

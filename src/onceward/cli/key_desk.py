@@ -56,7 +56,7 @@ class KeyDesk:
             id_ = matches[0].identity.id.hex() if matches else None
         elif not re.fullmatch(r"[0-9a-fA-F]{32}", id_ or ""):
             raise typer.BadParameter("an id is 32 hex digits", param_hint="--id")
-        record = run(self._records.read(bytes.fromhex(id_))) if id_ else None
+        record = run(admin.read(self._records, bytes.fromhex(id_))) if id_ else None
         if record is None or name not in (None, record.identity.name):
             fail("there is no such key; it may have expired or been released")
         return record

@@ -40,11 +40,15 @@ def find(
     """The matching keys: running ones, oldest first, then unknown and done ones, newest first."""
     too_many = limit and max(limit, _MAX_COUNTED) + 1
     found: list[Record] = []
-    yield from records.search(
-        Search(name, key, _STATES[state], error, since, too_many), found.append
-    )
+    search = Search(name, key, _STATES[state], error, since, too_many)
+    yield from records.store.unconfirmed(records.search(search, found.append))
     found.sort(key=lambda record: record.rank)
     return Found(found[:limit], None if too_many and len(found) >= too_many else len(found))
+
+
+def read(records: Records, id_: bytes) -> Flow[Record | None]:
+    """Return the record with its result. Like `find`, this works while a replica is away."""
+    return records.store.unconfirmed(records.read(id_))
 
 
 def release(records: Records, seen: Iterable[Record], *, force: bool = False) -> Flow[list[Record]]:

@@ -43,11 +43,7 @@ class Leases(Errands[Command]):
             yield from expiry.keep_unsettled(self.store)  # type: ignore[arg-type]
 
     def send(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
-        sending = self.records.apply_aside(commands)
-        # Nobody acts on the answer to these, and a replica that is away must not hold them up.
-        if all(command.event in (Event.RENEW, Event.WITHDRAW) for command in commands):
-            return self.store.unconfirmed(sending)
-        return sending
+        return self.records.apply_aside(commands)
 
     def renewal(self, held: Command) -> Command:
         return msgspec.structs.replace(held, event=Event.RENEW)

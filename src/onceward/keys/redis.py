@@ -128,11 +128,11 @@ class RedisRecords(Records):
         if (yield from self._is_behind_a_proxy()):
             yield from store.scan(PREFIX + b"*", ask_for)
         else:
-            for node in (yield from store._call(ClientLink.primaries)):
+            for node in (yield from store.call(ClientLink.primaries)):
                 cursor = None
                 while cursor != b"0":
                     operands = (0, best.wanted, cursor or 0, PREFIX + b"*", _SCANNED_AT_ONCE)
-                    cursor, *matches = yield from store._ask(node, "EVAL", _SCAN, *operands)
+                    cursor, *matches = yield from store.ask(node, "EVAL", _SCAN, *operands)
                     for key, reply in matches:
                         if reply:
                             keep(key, reply)
@@ -150,7 +150,9 @@ class RedisRecords(Records):
         return self.store.servers.is_sharded
 
     def _glance(self, id_: bytes) -> Flow[Record]:
-        return self._record(id_, (yield Step(self._now, self._soon, (_key(id_), _READ))))
+        # Not in a shared batch, whose claims must wait for replicas even if this read need not.
+        (reply,) = yield from self.store.evaluate_all(SCRIPT, [(_key(id_), _READ)])
+        return self._record(id_, reply)
 
     def _read_result(self, record: Record) -> Flow[bytes | None]:
         item = _key(record.identity.id), _RESULT % record.token.encode()

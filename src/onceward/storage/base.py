@@ -84,6 +84,10 @@ class Store:
         """Raise if this shard's replicas have stopped confirming writes, and still do not."""
         yield from ()
 
+    def waits_for_replicas(self) -> bool:
+        """Whether a write would wait for replicas, as far as is known."""
+        return False
+
     def unconfirmed(self, write: Flow[T]) -> Flow[T]:
         """Do `write` without waiting for replicas."""
         return write

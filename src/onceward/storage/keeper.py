@@ -46,7 +46,10 @@ class Errands(ABC, Generic[C]):
 
     @abstractmethod
     def send(self, commands: Sequence[C]) -> Flow[list[Any]]:
-        """On a connection that no caller uses. Each command must be safe to send twice."""
+        """Send on the connection for renewals, if no replica is waited for.
+
+        Each command must be safe to send twice.
+        """
 
     @abstractmethod
     def renewal(self, held: Any) -> C: ...
@@ -69,6 +72,10 @@ class _Lease(msgspec.Struct, gc=False):
 
 
 class Keeper(Generic[C]):
+    """Its thread never waits for replicas, so one that is away costs no holder its lease."""
+
+    _GIVEN_UP = "%d outcomes were not saved; their keys are unknown"
+
     def __init__(self, errands: Errands[C], loop: asyncio.AbstractEventLoop | None) -> None:
         self._errands = errands
         self.loop = loop
@@ -80,6 +87,7 @@ class Keeper(Generic[C]):
         self._wake_at = math.inf
         self._running = self._stopped = False
         self._connecting: jobs.Job[None] | None = None
+        self._confirmer: _Confirmer[C] | None = None
         self.connected_until = 0.0
         """After this time, `connect` has work to do."""
 
@@ -112,29 +120,34 @@ class Keeper(Generic[C]):
 
     def deliver(self, command: C, *, is_withdrawal: bool = False) -> None:
         """Send this command until the store answers. A withdrawal only shortens others' wait."""
-        with self._lock:
-            if not is_withdrawal:
-                self._outcomes.append(command)
-            elif len(self._withdrawals) < _MOST_WITHDRAWALS:
-                self._withdrawals.append(command)
-            _keepers.get().add(self)
-            self._wake(0)
+        _keepers.get().add(self)
+        if not is_withdrawal:
+            self._enqueue(self._outcomes, [command])
+        elif len(self._withdrawals) < _MOST_WITHDRAWALS:
+            self._enqueue(self._withdrawals, [command])
 
     def is_owing(self, since: float) -> bool:
         """Whether a process that began to exit at `since` should wait for this keeper."""
         waited = time.monotonic() - since
         if self._outcomes and waited >= TIMEOUT:
-            logger.warning(
-                "%d outcomes were not saved; their keys are unknown", len(self._outcomes)
-            )
+            logger.warning(self._GIVEN_UP, len(self._outcomes))
             return False
         # Less for these: most are for claims that never reached a store that is down.
-        return bool(self._outcomes or (self._withdrawals and waited < _WITHDRAWALS_AT_EXIT))
+        if self._outcomes or (self._withdrawals and waited < _WITHDRAWALS_AT_EXIT):
+            return True
+        return bool(self._confirmer and self._confirmer.is_owing(since))
 
     def stop(self) -> None:
         with self._lock:
             self._stopped = True
             self._changed.notify_all()
+        if self._confirmer:
+            self._confirmer.stop()
+
+    def _enqueue(self, queue: deque[C], commands: list[C]) -> None:
+        with self._lock:
+            queue.extend(commands)
+            self._wake(0)
 
     def _wake(self, at: float) -> None:
         if not self._running:
@@ -182,17 +195,24 @@ class Keeper(Generic[C]):
         for start in range(0, len(due), _AT_ONCE):
             leases = due[start : start + _AT_ONCE]
             # A refusal is no reason to stop: the claim itself may still be on its way.
-            self._send([self._errands.renewal(lease.held) for lease in leases])
+            renewals = [self._errands.renewal(lease.held) for lease in leases]
+            self._report(renewals, self._send(renewals))
             for lease in leases:
                 lease.due = now + lease.span / _RENEWALS_PER_LEASE
 
     def _deliver_some(self, queue: deque[C], most: int) -> None:
         with self._lock:
             commands = list(itertools.islice(queue, most))
+        if not commands:
+            return
         if sum(map(self._errands.size, commands)) > _MOST_BYTES_AT_ONCE:
             del commands[1:]
         try:
-            self._send(commands)
+            replies = self._send(commands)
+            if queue is self._outcomes:
+                self._on_saved(commands, replies)
+            else:
+                self._report(commands, replies)
         except Exception:
             with self._lock:
                 queue.rotate(-1)
@@ -200,8 +220,17 @@ class Keeper(Generic[C]):
         for _ in commands:
             queue.popleft()
 
-    def _send(self, commands: list[C]) -> None:
-        replies = self._run(self._errands.send(commands)) if commands else []
+    def _send(self, commands: list[C]) -> list[Any]:
+        return self._run(self._errands.store.unconfirmed(self._errands.send(commands)))
+
+    def _on_saved(self, outcomes: list[C], replies: list[Any]) -> None:
+        if self._errands.store.waits_for_replicas():
+            confirmer = self._confirmer = self._confirmer or _Confirmer(self._errands, self.loop)
+            confirmer._enqueue(confirmer._outcomes, outcomes)
+        else:
+            self._report(outcomes, replies)
+
+    def _report(self, commands: list[C], replies: list[Any]) -> None:
         for command, reply in zip(commands, replies, strict=True):
             self._errands.report(command, reply)
 
@@ -215,6 +244,18 @@ class Keeper(Generic[C]):
             except TimeoutError:  # the loop is blocked or stopped
                 continue
         raise RuntimeError("the client's event loop has closed")
+
+
+class _Confirmer(Keeper[C]):
+    """Resends saved outcomes until replicas confirm them, so that a failover loses none."""
+
+    _GIVEN_UP = "%d outcomes reached no replica; a failover would leave their keys unknown"
+
+    def _send(self, commands: list[C]) -> list[Any]:
+        return self._run(self._errands.send(commands))
+
+    def _on_saved(self, outcomes: list[C], replies: list[Any]) -> None:
+        self._report(outcomes, replies)
 
 
 Keepers = PerProcess[dict[str | None, Keeper[C]]] | PerLoop[dict[str | None, Keeper[C]]]

@@ -80,6 +80,9 @@ class Servers:
             server = yield from self.inspect(link, node, server)
         return self._needed_by(server)
 
+    def are_replicas_needed(self) -> bool:
+        return any(self._needed_by(server) for server, _ in self._known.copy().values())
+
     def inspect(self, link: Link, node: str | None, known: Server | None = None) -> Flow[Server]:
         if self._replicas is not None and self._accepted == ANY:
             server, until = Server(), math.inf  # the URL leaves nothing to ask

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 
 T = TypeVar("T")
+Work = Callable[[ClientLink], Flow[T]]
 
 FAILURES = (redis.RedisError, RedisClusterException, OSError)
 # A connection that fails this quickly had died while idle, so a new one is worth a try.
@@ -96,13 +97,18 @@ class RedisStore(Store):
     def evaluate_all(
         self, script: KeyScript, items: Sequence[Item], *, aside: bool = False
     ) -> Flow[list[Any]]:
-        """Run `script` for many keys; `aside`, on a connection that no caller waits for."""
+        """Run `script` for many keys.
+
+        With `aside`, an `unconfirmed` write goes on the connection for renewals. Any other could
+        hold that connection while it waits for replicas.
+        """
         work = functools.partial(self.evaluate_on, script=script, items=items)
-        if aside:
-            # If that connection is lost and no new one can be had, the callers' may still work.
-            with contextlib.suppress(StoreUnavailable):
-                return (yield from self._call(work, aside=True))
-        return (yield from self._call(work))
+        if WAITS.get() or not aside:
+            return (yield from self.call(work))
+        # If that connection is lost and no new one can be had, the callers' may still work.
+        with contextlib.suppress(StoreUnavailable):
+            return (yield from self._call_at_once(work, self._aside.get()))
+        return (yield from self._call_at_once(work, self._link.get()))
 
     def evaluate_on(self, link: Link, script: KeyScript, items: Sequence[Item]) -> Flow[list[Any]]:
         servers, replicated = self.servers, ReplicatedLink(link, self.servers)
@@ -117,19 +123,19 @@ class RedisStore(Store):
 
     def scan(self, pattern: bytes, visit: Callable[[list[bytes]], Flow[None]]) -> Flow[None]:
         """Pass every matching key to `visit`, a page at a time. A key may come twice."""
-        for node in (yield from self._call(ClientLink.primaries)):
+        for node in (yield from self.call(ClientLink.primaries)):
             cursor = None
             while cursor != 0:
                 command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 500)
-                cursor, keys = yield from self._ask(node, *command)
+                cursor, keys = yield from self.ask(node, *command)
                 if keys:
                     yield from visit(keys)
 
     def count_keys(self) -> Flow[int]:
         """Return how many keys the database has, ours or not."""
         count = 0
-        for node in (yield from self._call(ClientLink.primaries)):
-            count += yield from self._ask(node, "DBSIZE")
+        for node in (yield from self.call(ClientLink.primaries)):
+            count += yield from self.ask(node, "DBSIZE")
         return count
 
     def is_prepared(self, accepted: Risks) -> bool:
@@ -137,11 +143,14 @@ class RedisStore(Store):
 
     def prepare(self, accepted: Risks = NONE) -> Flow[None]:
         if not self.servers.risks <= accepted:
-            yield from self._call(lambda link: self.servers.check(link, self.label, accepted))
+            yield from self.call(lambda link: self.servers.check(link, self.label, accepted))
 
     def require_replicas(self, shard: str | None) -> Flow[None]:
         if shard in self.servers.lagging:
-            yield from self._call(lambda link: self.servers.probe(link, shard))
+            yield from self.call(lambda link: self.servers.probe(link, shard))
+
+    def waits_for_replicas(self) -> bool:
+        return self.servers.are_replicas_needed()
 
     def unconfirmed(self, write: Flow[T]) -> Flow[T]:
         token = WAITS.set(False)
@@ -151,7 +160,9 @@ class RedisStore(Store):
             restore(token)
 
     def connect_for_renewals(self, shard: str | None) -> Flow[None]:
-        yield from self._call(lambda link: link.send_to(shard, [("PING",)]), aside=True)
+        yield from self._call_at_once(
+            lambda link: link.send_to(shard, [("PING",)]), self._aside.get()
+        )
 
     def node_of(self, key: bytes) -> str | None:
         """None but on a cluster, whose nodes can fail apart."""
@@ -185,15 +196,22 @@ class RedisStore(Store):
     def batch_link(self) -> "ClientLink | Pipe":
         return self._loop_link.get() if self._url else self._link.get()
 
-    def _ask(self, node: str | None, *command: object) -> Flow[Any]:
-        (reply,) = yield from self._call(lambda link: link.send_to(node, [command]))
+    def ask(self, node: str | None, *command: object) -> Flow[Any]:
+        """Send one command to that node and return its reply, without a wait for replicas."""
+        (reply,) = yield from self.call(lambda link: link.send_to(node, [command]))
         if isinstance(reply, Exception):
             raise self.unavailable(reply)
         return reply
 
-    def _call(self, work: Callable[[ClientLink], Flow[T]], *, aside: bool = False) -> Flow[T]:
+    def call(self, work: Work[T]) -> Flow[T]:
         """Do `work` beside the caller, who waits no longer than the deadline."""
-        link = (self._aside if aside else self._link).get()
+        return self._call(work, self._link.get(), self._threads.get())
+
+    def _call_at_once(self, work: Work[T], link: ClientLink) -> Flow[T]:
+        """Do not queue for the callers' threads, which may all be waiting for replicas."""
+        return self._call(work, link, Turnstile(1))
+
+    def _call(self, work: Work[T], link: ClientLink, threads: Turnstile) -> Flow[T]:
         flow, deadline = self.resending(lambda: work(link)), time.monotonic() + TIMEOUT
         if self.needs_loop:
             task = jobs.in_task(arun(flow))
@@ -203,7 +221,6 @@ class RedisStore(Store):
             finally:
                 task.cancel()
             return task.result()
-        threads = Turnstile(1) if aside else self._threads.get()
         ticket, job = threads.ask(), None
         try:
             if ticket.done() or (yield jobs.finished(ticket, TIMEOUT)):

@@ -1,71 +1,265 @@
-"""What tells one call of a retried function from another: its arguments, and what it captured."""
+"""What tells one call of a retried function from another: its arguments, and what it captured.
+
+Values are compared by their state. A `repr` may leave out what differs, or show an address that
+does not matter, so it serves only for a value whose state cannot be read.
+"""
 
 import contextlib
-import dis
+import enum
 import functools
 import hashlib
-from collections.abc import Callable
-from types import CodeType, FunctionType, MethodType
-from typing import Any
+import marshal
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, MappingView
+from pathlib import PurePath
+from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
-from onceward.retry.schedule import Schedule
+MAX_VALUES, MAX_DEPTH = 20_000, 50
+# A collection of plain data this long is hashed in one step, and so many items count as one value.
+_BULK = 50
 
-_SESSIONS = {"Session", "Connection", "AsyncSession", "AsyncConnection"}
+_SCALARS = {type(None), bool, int, float, str, bytes}
+_COLLECTIONS = (list, tuple, deque, set, frozenset, dict, MappingProxyType, MappingView)
+_IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
+
+# The means of doing work, which each attempt may open anew, by package and class. A class of the
+# same name elsewhere, such as a shop's `Client`, may well be the work.
+_RESOURCES = {
+    "httpx httpx2": "BaseClient BaseTransport AsyncBaseTransport",
+    "requests": "Session BaseAdapter",
+    "aiohttp": "ClientSession",
+    "urllib3 http": "PoolManager ConnectionPool HTTPConnection",
+    "botocore": "BaseClient",
+    "elasticsearch opensearchpy": "BaseClient Client",
+    "sqlalchemy": "Session AsyncSession Connection AsyncConnection Engine AsyncEngine "
+    "sessionmaker async_sessionmaker scoped_session async_scoped_session",
+    "django": "BaseDatabaseWrapper ConnectionProxy",
+    "sqlite3 aiosqlite psycopg psycopg2 asyncpg pymysql MySQLdb aiomysql asyncmy": "Connection "
+    "AsyncConnection connection Pool PoolConnectionProxy",
+    "psycopg_pool": "BasePool",
+    "redis": "Redis RedisCluster ConnectionPool",
+    "pika aio_pika": "BlockingConnection BlockingChannel Connection Channel",
+    "asyncio": "AbstractEventLoop Lock Semaphore",
+    "threading _thread": "lock RLock Semaphore Condition",
+    "concurrent": "Executor",
+    "logging": "Logger",
+    "onceward": "Schedule Store",
+}
+
+
+class _Kind(enum.Enum):
+    RESOURCE = enum.auto()
+    DJANGO_ROW = enum.auto()
+    COLLECTION = enum.auto()
+    SHOWN = enum.auto()  # its repr says all, and its attributes are caches
+    NATIVE = enum.auto()  # it has state outside its attributes
+    PLAIN = enum.auto()
+
+
+class _TooLarge(Exception):
+    """The values pass `MAX_VALUES` or `MAX_DEPTH`."""
+
+
+class _Seen(NamedTuple):
+    value: object
+    digest: bytes
+    length: int
 
 
 class Descriptions:
-    """Describes the nested calls of one outer call, so that equal work gets equal digests."""
+    """What is known of the values that the nested calls of one outer call have used."""
 
     def __init__(self) -> None:
-        # Both keep their objects alive, so that no other object gets an address that a repr shows.
-        self._arguments: list[object] = []
-        self._captured: dict[int, tuple[object, str]] = {}
+        # Kept alive, so that no other object gets an address that a description relies on.
+        self.kept: dict[int, object] = {}
+        # For a captured object's id and a state that a call left it in, its state before that call.
+        self.earlier: dict[tuple[int, bytes], bytes] = {}
 
-    def of_call(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> bytes:
-        self._arguments.append((args, kwargs))
-        values = function, *args, *(kwargs[name] for name in sorted(kwargs))
-        parts = [*map(self._of_argument, values)], sorted(kwargs)
-        return hashlib.sha256(ascii(parts).encode()).digest()
 
-    def _of_argument(self, value: object) -> object:
-        is_function = isinstance(value, FunctionType | MethodType)
-        return self._of_captured(value, set()) if is_function else _shown(value)
+class Description:
+    """One nested call. Equal work gets an equal `digest`, and work too large to compare None."""
 
-    def _of_captured(self, value: object, seen: set[object]) -> object:
-        if isinstance(value, MethodType):
-            return [self._of_captured(each, seen) for each in (value.__func__, value.__self__)]
-        if not isinstance(value, FunctionType):
-            # As it first was: a list or a cache that the function fills is not its work.
-            if id(value) not in self._captured:
-                self._captured[id(value)] = value, _shown(value)
-            return self._captured[id(value)][1]
-        code = value.__code__
-        if value in seen:
-            return code
-        seen.add(value)
-        captured = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
-            if name not in _assigned_by(code):
-                with contextlib.suppress(ValueError):  # the variable has no value yet
-                    captured.append(cell.cell_contents)
-        return code, [self._of_captured(each, seen) for each in captured]
+    def __init__(
+        self,
+        known: Descriptions,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        if args and _is_method(function):
+            function, args = MethodType(function, args[0]), args[1:]
+        self._known, self._call = known, (function, args, sorted(kwargs.items()))
+        start = _Reading(known, None)
+        self.digest = start.digest_of(self._call)
+        self._captured = start.captured
+
+    def note_end(self) -> None:
+        """Remember what the call did to the values it captured: a log that it fills is not work."""
+        if self.digest and self._captured:
+            end = _Reading(self._known, self._captured)
+            # A call that takes items out of a collection may be taking its work from there.
+            if end.digest_of(self._call) and not end.has_shrunk:
+                for value, now, before in end.changes:
+                    self._known.kept[id(value)] = value
+                    self._known.earlier.setdefault((id(value), now), before)
+
+
+class _Reading:
+    """One pass over a call's values: at its start, or at its end with those of its `start`."""
+
+    def __init__(self, known: Descriptions, start: dict[int, _Seen] | None) -> None:
+        self._known, self._start = known, start
+        self._left = MAX_VALUES
+        self._done: dict[tuple[int, bool], tuple[object, object]] = {}
+        self.captured: dict[int, _Seen] = {}
+        self.changes: list[tuple[object, bytes, bytes]] = []
+        self.has_shrunk = False
+
+    def digest_of(self, call: object) -> bytes | None:
+        try:
+            return _hashed(self._describe(call, False, 0))
+        except Exception:  # too large, or changed by another thread meanwhile
+            return None
+
+    def _describe(self, value: Any, is_captured: bool, depth: int) -> object:
+        kind = type(value)
+        if kind in _SCALARS:
+            return value
+        is_captured = is_captured or kind in (FunctionType, MethodType)
+        if (place := (id(value), is_captured)) in self._done:
+            return self._done[place][1]
+        if depth > MAX_DEPTH:
+            raise _TooLarge
+        self._done[place] = value, ["cycle", depth]
+        parts = self._parts(value)
+        self._spend(len(parts))
+        described = [self._describe(part, is_captured, depth + 1) for part in parts]
+        if issubclass(kind, set | frozenset):
+            described.sort(key=ascii)
+        digest = _hashed([kind.__module__, kind.__qualname__, described])
+        if is_captured and kind not in (tuple, FunctionType, MethodType):
+            digest = self._before_calls(value, digest)
+        self._done[place] = value, [digest]
+        return [digest]
+
+    def _before_calls(self, value: Any, digest: bytes) -> bytes:
+        """The digest of a captured value, apart from the changes that nested calls made to it."""
+        kind: Any = type(value)
+        length = len(value) if _kind_of(kind) is _Kind.COLLECTION else 0
+        if self._start is None:
+            # A state that a call starts from stays its own, even if another call ends in it.
+            digest = self._known.earlier.setdefault((id(value), digest), digest)
+            self.captured[id(value)] = _Seen(value, digest, length)
+            return digest
+        if before := self._start.get(id(value)):
+            self.has_shrunk |= length < before.length
+            if digest != before.digest:
+                self.changes.append((value, digest, before.digest))
+            return before.digest
+        return self._known.earlier.get((id(value), digest), digest)
+
+    def _parts(self, value: Any) -> list[Any]:
+        """The values that make up this one's state."""
+        kind: Any = type(value)
+        if kind is FunctionType:
+            self._known.kept[id(value.__code__)] = value.__code__
+            cells = value.__closure__ or ()
+            return [id(value.__code__), value.__defaults__, value.__kwdefaults__, *cells]
+        if kind is MethodType:
+            return [value.__func__, value.__self__]
+        if kind is CellType:
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                return [value.cell_contents]
+            return []
+        match _kind_of(kind):
+            case _Kind.RESOURCE:
+                return []
+            case _Kind.COLLECTION:
+                is_own = _package(kind) not in ("builtins", "sqlalchemy")
+                return [*self._items(value), *(_attributes(value) if is_own else ())]
+            case _Kind.DJANGO_ROW if value._state.adding or value.pk is None:
+                return [{**vars(value), "_state": value._state.fields_cache}]
+            case _Kind.DJANGO_ROW:
+                return [value._state.db, value.pk]
+            case _Kind.NATIVE:
+                with contextlib.suppress(Exception):  # such as a file or a generator
+                    return [value.__reduce_ex__(4), *_attributes(value)]
+            case _Kind.PLAIN:
+                if state := _sqlalchemy_key(value) or _attributes(value):
+                    return state
+        self._known.kept[id(value)] = value
+        try:
+            return [ascii(value)]
+        except Exception:
+            return [id(value)]
+
+    def _items(self, value: Any) -> Iterable[Any]:
+        self._spend(len(value) // _BULK)
+        if len(value) >= _BULK and type(value) in (list, tuple, dict):
+            with contextlib.suppress(ValueError):  # it holds more than plain data
+                # Later versions of the format depend on which equal values are one object.
+                return [hashlib.sha256(marshal.dumps(value, 2)).digest()]
+        if len(value) > self._left:
+            raise _TooLarge
+        if isinstance(value, dict | MappingProxyType) or type(value).__name__ == "RowMapping":
+            return [part for item in list(value.items()) for part in item]
+        return list(value)
+
+    def _spend(self, count: int) -> None:
+        self._left -= count
+        if self._left < 0:
+            raise _TooLarge
 
 
 @functools.lru_cache(maxsize=1024)
-def _assigned_by(code: CodeType) -> set[str]:
-    """The `nonlocal` variables that a function sets, such as a count of its attempts."""
-    return {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF"}
+def _kind_of(kind: type) -> _Kind:
+    bases = {(_package(base), base.__name__) for base in kind.__mro__}
+    if any(
+        package in packages.split() and name in names.split()
+        for packages, names in _RESOURCES.items()
+        for package, name in bases
+    ):
+        return _Kind.RESOURCE
+    if ("django", "Model") in bases:
+        return _Kind.DJANGO_ROW
+    results = {("sqlalchemy", "Row"), ("sqlalchemy", "RowMapping"), ("sqlite3", "Row")}
+    if issubclass(kind, _COLLECTIONS) or bases & results:
+        return _Kind.COLLECTION
+    is_named = issubclass(kind, type | ModuleType | enum.Enum | PurePath | uuid.UUID)
+    if is_named or _package(kind) in ("sqlalchemy", "itertools"):
+        return _Kind.SHOWN
+    is_native = any(base.__flags__ & _IMMUTABLE_TYPE for base in kind.__mro__[:-1])
+    return _Kind.NATIVE if is_native else _Kind.PLAIN
 
 
-def _shown(value: object) -> str:
-    if isinstance(value, Schedule):
-        return ""  # captured by a retried function, which each attempt may define anew
-    for kind in type(value).__mro__:
-        if kind.__name__ in _SESSIONS and kind.__module__.startswith("sqlalchemy."):
-            return kind.__name__  # each attempt may open its own
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def _attributes(value: object) -> list[Any]:
+    """Names and values, from `__dict__` and slots. A class's own `__getstate__` may omit some."""
+    state: Any = object.__getstate__(value)
+    own, slots = state if isinstance(state, tuple) else (state, None)
+    items = sorted({**(own or {}), **(slots or {})}.items())
+    return [part for item in items if not item[0].startswith("_sa_") for part in item]
+
+
+def _sqlalchemy_key(value: object) -> list[Any]:
+    """The identity of a mapped object that has a row. Reading it loads nothing."""
     try:
-        return ascii(value)
-    except Exception:
-        return object.__repr__(value)
+        key = object.__getattribute__(value, "_sa_instance_state").key
+    except AttributeError:
+        return []
+    return [key] if key else []
+
+
+def _is_method(function: Callable[..., Any]) -> bool:
+    while hasattr(function, "__wrapped__") and not isinstance(function, MethodType):
+        function = function.__wrapped__
+    return isinstance(function, FunctionType) and function.__code__.co_varnames[:1] == ("self",)
+
+
+def _hashed(description: Any) -> bytes:
+    return hashlib.sha256(marshal.dumps(description, 2)).digest()

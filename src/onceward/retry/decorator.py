@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar, Unpack
 from onceward.errors import ConfigurationError
 from onceward.flow import Flow, Step, arun, run
 from onceward.functions import refuse_coroutine, refuse_unwrappable
+from onceward.retry.arguments import Description
 from onceward.retry.calls import Call, KeyNeeded, Operation, Run, Work, current_run
 from onceward.retry.schedule import RetryOptions, Schedule
 
@@ -35,7 +36,7 @@ def retrying(
         refuse_unwrappable(function)
 
         def attempts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flow[Any]:
-            operation = _start(function, args, kwargs)
+            operation, description = _start(function, args, kwargs)
             bound: Any = functools.partial(function, *args, **kwargs)
 
             def attempt() -> Flow[Any]:
@@ -47,6 +48,8 @@ def retrying(
                 result = yield from schedule.repeat(attempt, is_passing)
                 has_succeeded = True
             finally:
+                if description:
+                    description.note_end()
                 operation.end(has_succeeded=has_succeeded)
             refuse_coroutine(function, result)
             return result
@@ -65,18 +68,25 @@ def retrying(
 
 def _start(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Operation:
+) -> tuple[Operation, Description | None]:
     outer = current_run()
     if outer is None:
-        return Operation(Call(str(uuid.uuid4())), Work())
+        return Operation(Call(str(uuid.uuid4())), Work()), None
+    description = Description(outer.call.descriptions, function, args, kwargs)
+    work, other = Work(description.digest), "a different one"
+    if description.digest is None:
+        # A sender of its own keeps it from being taken for a repeat of another such call.
+        work = Work(None, frozenset({("call", uuid.uuid4().bytes)}))
+        other = "one that it is too large to compare with"
     # With a new key for each outer attempt, the outer retry would repeat this call's effect.
-    return outer.operation(
+    operation = outer.operation(
         (function.__module__, function.__qualname__),
-        Work(outer.call.descriptions.of_call(function, args, kwargs)),
+        work,
         f"this call of {function.__qualname__} stands where another attempt of the @retrying "
-        "function around it made a different one, whose key it cannot have. Give the work an "
+        f"function around it made {other}, whose key it cannot have. Give the work an "
         "explicit key, and use that in place of current_key() and in its requests' headers",
     )
+    return operation, description
 
 
 def _judge(on: Passing) -> Callable[[Exception], bool]:

@@ -5,6 +5,7 @@ the plain JSON media type. A scripted server checks both clients where OpenSearc
 """
 
 import asyncio
+import contextlib
 import json
 import uuid
 from urllib.parse import parse_qsl, urlsplit
@@ -162,16 +163,61 @@ def test_changed_text_is_not_sent_with_its_old_embeddings(elastic):
     assert elastic.written == {"balance": 5, "title": "b", "embedding": [0.5]}
 
 
-def test_the_mapping_is_checked_if_the_user_may_read_it(brand, elastic):
+def test_nothing_is_written_unless_the_mapping_shows_it_to_be_safe(brand, elastic):
     client = CLIENTS[brand](elastic.url)
     mapping = {"_source": {"excludes": ["v"]}, "properties": {"v": {"type": "dense_vector"}}}
     elastic.mapping = answer(200, {"i": {"mappings": mapping}})
     with pytest.raises(InvalidValue, match="keeps v out of _source"):
         update_document(client, "i", 1, debit)
-    assert {request.method for request in elastic.requests} == {"GET"}
+    elastic.mapping = answer(404, {})
+    with pytest.raises(REFUSED):
+        update_document(client, "i", 1, debit)
     elastic.mapping = answer(403, {})
-    update_document(client, "i", 1, debit)
-    assert elastic.written["balance"] == 4
+    with pytest.raises(ConfigurationError, match=r"view_index_metadata.*check_mapping=False"):
+        update_document(client, "i", 1, debit)
+    update_document(client, "i", 1, debit, check_mapping=False)
+    asyncio.run(aio.update_document(client, "i", 1, debit, check_mapping=False))
+    with pytest.raises(ConfigurationError):
+        asyncio.run(aio.update_document(client, "i", 1, debit))
+    assert [request.method for request in elastic.requests].count("PUT") == 2
+
+
+OLD, NEW = {"text": "a"}, {"text": "b", "vec": [1]}
+CHUNKS = {
+    "_source": {"excludes": ["chunks.vec"]},
+    "properties": {"chunks": {"properties": {"text": {"type": "text"}, "vec": {"type": "float"}}}},
+}
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_safe"),
+    [
+        ({"chunks": [OLD, NEW]}, False),
+        ({"chunks": [NEW, [OLD]]}, False),
+        ({"chunks": OLD}, False),
+        ({"chunks": []}, False),
+        ({"chunks.vec": [1]}, False),
+        ({"chunks": [NEW, OLD | {"vec": None}]}, True),
+        ({"chunks": NEW}, True),
+        ({"chunks": None}, True),
+        ({"chunks": None, "chunks.vec": [1]}, True),
+    ],
+    ids=str,
+)
+def test_every_returned_object_must_have_the_field_that_is_kept_out(elastic, fields, is_safe):
+    elastic.source, elastic.mapping = {"chunks": [OLD]}, answer(200, {"i": {"mappings": CHUNKS}})
+    with contextlib.nullcontext() if is_safe else pytest.raises(InvalidValue, match="_source"):
+        update_document(elasticsearch.Elasticsearch(elastic.url), "i", 1, lambda _: fields)
+    assert (elastic.requests[-1].method == "PUT") is is_safe
+
+
+@thorough
+def test_adding_a_chunk_does_not_drop_the_vectors_of_the_others(client, index):
+    client.indices.create(index=index, body={"mappings": CHUNKS})
+    create_once(client, index, 1, {"chunks": [OLD | {"vec": [7]}]}, refresh=True)
+    with pytest.raises(InvalidValue, match="every object"):
+        update_document(client, index, 1, lambda d: {"chunks": [*d["chunks"], NEW]}, refresh=True)
+    assert client.count(index=index, body={"query": {"term": {"chunks.vec": 7}}})["count"] == 1
 
 
 @thorough

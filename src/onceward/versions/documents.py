@@ -51,10 +51,16 @@ class Document:
             return False
         return True
 
-    def update(self, change: Callable[[Any], Any], expect: Expected, attempts: int) -> Flow[str]:
-        return contending(lambda _: self._attempt(change, expect), attempts, self._what)
+    def update(
+        self, change: Callable[[Any], Any], expect: Expected, attempts: int, check_mapping: bool
+    ) -> Flow[str]:
+        return contending(
+            lambda _: self._attempt(change, expect, check_mapping), attempts, self._what
+        )
 
-    def _attempt(self, change: Callable[[Any], Any], expect: Expected) -> Flow[str]:
+    def _attempt(
+        self, change: Callable[[Any], Any], expect: Expected, check_mapping: bool
+    ) -> Flow[str]:
         routing = {name: value for name, value in self._options.items() if name == "routing"}
         try:
             hit = yield from self._get(routing)
@@ -70,18 +76,14 @@ class Document:
             raise InvalidValue(f"the function must return a dict, not {type(fields).__name__}")
         if not fields:
             return version_of(hit)
-        yield from self._refuse_loss(hit["_index"], fields)
+        document = sources.merged(hit["_source"], fields)
+        if check_mapping:
+            yield from self._refuse_loss(hit["_index"], document)
         seen = {"if_seq_no": hit["_seq_no"], "if_primary_term": hit["_primary_term"]}
         if "_routing" in hit and not routing:  # an alias may have given it
             seen["routing"] = hit["_routing"]
         place = self._place | {"index": hit["_index"]}  # not an alias, which may have moved
-        return version_of(
-            (
-                yield from self._write(
-                    "index", place, body=sources.merged(hit["_source"], fields), **seen
-                )
-            )
-        )
+        return version_of((yield from self._write("index", place, body=document, **seen)))
 
     def _get(self, routing: dict[str, Any]) -> Flow[Any]:
         """From 9.2, Elasticsearch leaves out vectors unless asked, which a write would drop."""
@@ -101,25 +103,30 @@ class Document:
                 self._learn(_NO_VECTOR_OPTION)  # an older server, which sends them anyway
         return (yield self._step(self._client.get, **self._place, **routing))
 
-    def _refuse_loss(self, index: str, fields: Mapping[str, Any]) -> Flow[None]:
+    def _refuse_loss(self, index: str, document: Mapping[str, Any]) -> Flow[None]:
         """Vectors are often kept out of `_source` to save space, and then cannot be read back."""
         if self._knows(is_checked := f"{index} is checked"):
             return
         try:
             answer = yield self._step(self._client.indices.get_mapping, index=index)
         except Exception as error:
-            if getattr(error, "status_code", None) not in (403, 404):
+            if getattr(error, "status_code", None) != 403:
                 raise
-            answer = {}
-        mapping = answer.get(index, {}).get("mappings", {})
+            raise ConfigurationError(
+                f"this user may not read the mapping of {index}, so an update might drop fields "
+                "that it keeps out of _source. Grant view_index_metadata (on OpenSearch, "
+                "indices:admin/mappings/get), or give check_mapping=False if it keeps none out"
+            ) from error
+        mapping = answer[index]["mappings"]
         if not sources.is_filtered(mapping):
             self._learn(is_checked)
         elif lost := [
-            path for path in sources.left_out(mapping) if not sources.is_set(path, fields)
+            path for path in sources.left_out(mapping) if not sources.is_set(path, document)
         ]:
             raise InvalidValue(
                 f"{index} keeps {', '.join(lost)} out of _source, so an update would drop it: "
-                "return it from the function too, as None if a pipeline fills it"
+                "return it from the function too, in every object that holds it. Return None for "
+                "it, or for its parent, if there is none or a pipeline fills it"
             )
 
     def _knows(self, fact: str) -> bool:

@@ -25,10 +25,13 @@ def update_document(
     *,
     expect: Expected = ANY,
     attempts: int = USUAL_ATTEMPTS,
+    check_mapping: bool = True,
     **options: Any,
 ) -> str:
     """Set the fields that `change` returns, unless another writer came between: then try again.
 
     Returns the new version. With `expect`, a document at any other is a `VersionConflict`.
+    `check_mapping=False` skips the check for fields that the index keeps out of `_source`.
     """
-    return run(Document(client, index, id, options, awaited=False).update(change, expect, attempts))
+    document = Document(client, index, id, options, awaited=False)
+    return run(document.update(change, expect, attempts, check_mapping))

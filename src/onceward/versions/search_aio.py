@@ -23,8 +23,9 @@ async def update_document(
     *,
     expect: Expected = ANY,
     attempts: int = USUAL_ATTEMPTS,
+    check_mapping: bool = True,
     **options: Any,
 ) -> str:
     """See `onceward.versions.search.update_document`. Here `change` may be async."""
     document = Document(client, index, id, options, awaited=True)
-    return await arun(document.update(change, expect, attempts))
+    return await arun(document.update(change, expect, attempts, check_mapping))

@@ -30,9 +30,19 @@ def left_out(mapping: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def is_set(path: str, fields: Mapping[str, Any]) -> bool:
-    """Whether these new values replace the field, or the object that holds it."""
-    return any(f"{path}.".startswith(f"{name}.") for name in fields)
+def is_set(path: str, value: object) -> bool:
+    """Whether every object on the way to a field has it, or is None.
+
+    An empty list does not count: it may be what a read left of objects that held only this field.
+    """
+    if not path or value is None:
+        return True
+    if isinstance(value, list | tuple):
+        return bool(value) and all(is_set(path, each) for each in value)
+    if not isinstance(value, Mapping):
+        return False
+    names = [name for name in value if f"{path}.".startswith(f"{name}.")]  # a name may have dots
+    return bool(names) and all(is_set(path[len(name) + 1 :], value[name]) for name in names)
 
 
 def merged(source: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:

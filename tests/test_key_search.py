@@ -258,8 +258,8 @@ def unindexed(engine):
 @only("postgresql", "mysql")
 def test_claims_go_on_while_the_build_waits_for_an_open_transaction(unindexed, sql_store):
     waiting = {
-        "postgresql": "SELECT 1 FROM pg_stat_activity WHERE query LIKE 'CREATE INDEX%' "
-        "AND wait_event_type = 'Lock' AND datname = current_database()",
+        "postgresql": "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep' "
+        "AND datname = current_database()",
         "mysql": "SELECT 1 FROM information_schema.processlist WHERE state LIKE '%metadata lock'",
     }[unindexed.name]
 
@@ -279,13 +279,27 @@ def test_claims_go_on_while_the_build_waits_for_an_open_transaction(unindexed, s
     assert lacking(unindexed) == 0
 
 
-@only("mysql")
 def test_a_transaction_that_never_ends_only_postpones_the_build(unindexed, monkeypatch, caplog):
     monkeypatch.setattr(search_indexes, "_MYSQL_TRIES", 1)
+    monkeypatch.setattr(search_indexes, "_POSTGRESQL_PATIENCE", 0.3)
     with unindexed.begin() as db:
         debit(db, "open")
         onceward.migrate(unindexed)
     assert ("`onceward migrate` again" in caplog.text, lacking(unindexed)) == (True, 3)
+    monkeypatch.undo()
+    onceward.migrate(unindexed)
+    assert lacking(unindexed) == 0
+
+
+@only("postgresql")
+def test_the_callers_snapshot_postpones_it_and_leaves_no_index(unindexed, monkeypatch, caplog):
+    monkeypatch.setattr(search_indexes, "_POSTGRESQL_PATIENCE", 0.3)
+    with unindexed.connect().execution_options(isolation_level="REPEATABLE READ") as db:
+        db.exec_driver_sql("SELECT 1")
+        onceward.migrate(unindexed)
+    assert "`onceward migrate` again" in caplog.text
+    with unindexed.connect() as db:
+        assert not db.scalar(sa.text("SELECT count(*) FROM pg_index WHERE NOT indisvalid"))
 
 
 def test_several_migrations_at_once(unindexed, sql_store):

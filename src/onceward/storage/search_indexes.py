@@ -5,6 +5,7 @@ gets them as it is made. One that is in use gets them from `migrate`, while its 
 """
 
 import logging
+import time
 
 from sqlalchemy import Connection, exc, inspect, text
 
@@ -24,6 +25,13 @@ _VALID_ON_POSTGRESQL = text(
     "SELECT relname FROM pg_index JOIN pg_class ON oid = indexrelid "
     "WHERE indrelid = to_regclass(:table) AND indisvalid"
 )
+# Those that have a snapshot, or a lock on the table. Autovacuum has no user, and gives way.
+_OPEN_ON_POSTGRESQL = text(
+    "SELECT virtualtransaction FROM pg_locks JOIN pg_stat_activity USING (pid) "
+    "WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL "
+    "AND (backend_xmin IS NOT NULL OR relation = to_regclass(:table))"
+)
+_POSTGRESQL_PATIENCE = 10.0
 _TRY_LOCK = {
     "postgresql": f"SELECT pg_try_advisory_xact_lock({int.from_bytes(b'oncewidx')})",
     "mysql": "SELECT GET_LOCK(CONCAT('onceward:indexes:', CRC32(COALESCE(DATABASE(), ''))), 0)",
@@ -62,13 +70,17 @@ def add_to_live_table(connection: Connection, schema: str | None) -> None:
         elif lacking:
             _build_unless_another_does(connection, schema)
     except exc.DBAPIError as error:
-        if faults.fault_of(error) is not faults.Fault.DENIED:
+        if (fault := faults.fault_of(error)) is faults.Fault.LOCKED:
+            connection.rollback()
+            _warn_of_postponement()
+        elif fault is faults.Fault.DENIED:
+            logger.warning(
+                "This database user may not index %s. Keys work all the same, but `onceward keys` "
+                "reads the whole table until its owner runs `onceward migrate`",
+                _TABLE,
+            )
+        else:
             raise
-        logger.warning(
-            "This database user may not index %s. Keys work all the same, but `onceward keys` "
-            "reads the whole table until its owner runs `onceward migrate`",
-            _TABLE,
-        )
 
 
 def _build_unless_another_does(connection: Connection, schema: str | None) -> None:
@@ -84,11 +96,33 @@ def _build_unless_another_does(connection: Connection, schema: str | None) -> No
             return
         # This ends the last query's snapshot, which the build would wait for.
         guard.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
-        for name, columns in missing(builder, schema).items():
-            # A build that was cut short has left an invalid index.
-            index = _qualified(builder, schema, name)
-            builder.exec_driver_sql(f"DROP INDEX CONCURRENTLY IF EXISTS {index}")
-            _create(builder, schema, name, columns, "CONCURRENTLY")
+        _build_on_postgresql(builder, schema)
+
+
+def _build_on_postgresql(builder: Connection, schema: str | None) -> None:
+    for name, columns in missing(builder, schema).items():
+        if not _outlast_open_transactions(builder, schema):
+            _warn_of_postponement()
+            return
+        # A build that was cut short has left an invalid index.
+        index = _qualified(builder, schema, name)
+        builder.exec_driver_sql(f"DROP INDEX CONCURRENTLY IF EXISTS {index}")
+        _create(builder, schema, name, columns, "CONCURRENTLY")
+
+
+def _outlast_open_transactions(builder: Connection, schema: str | None) -> bool:
+    """Return whether the transactions that a build would wait for have ended in time.
+
+    One of them may be our caller's. `lock_timeout` would leave an invalid index, and behind a
+    pooler it would be set for other clients.
+    """
+    table = {"table": _qualified(builder, schema, _TABLE)}
+    deadline = time.monotonic() + _POSTGRESQL_PATIENCE
+    older = set(builder.scalars(_OPEN_ON_POSTGRESQL, table))
+    while older and time.monotonic() < deadline:
+        builder.exec_driver_sql("SELECT pg_sleep(0.1)")  # which holds up no event loop
+        older &= set(builder.scalars(_OPEN_ON_POSTGRESQL, table))
+    return not older
 
 
 def _build_on_mysql(builder: Connection, schema: str | None) -> None:
@@ -105,6 +139,10 @@ def _build_on_mysql(builder: Connection, schema: str | None) -> None:
             if faults.fault_of(error) is not faults.Fault.LOCKED:
                 raise
         builder.exec_driver_sql("DO SLEEP(1)")  # which holds up no event loop
+    _warn_of_postponement()
+
+
+def _warn_of_postponement() -> None:
     logger.warning(
         "Long transactions kept %s from being indexed. Keys work all the same, but `onceward keys` "
         "reads the whole table until you run `onceward migrate` again",

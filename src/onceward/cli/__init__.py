@@ -63,13 +63,11 @@ def _options(
 
 @app.command()
 def migrate(store: Store = None) -> None:
-    """Make or upgrade onceward's tables. On Redis this does nothing."""
+    """Make or upgrade onceward's tables. On Redis, keep 0.5.0's unknown keys from expiring."""
     from onceward import storage
-    from onceward.storage.urls import open_store
 
     storage.migrate(store)
-    is_sql = open_store(store).kind == "sql"
-    typer.echo("The store is ready." if is_sql else "Redis needs no tables, and was not asked.")
+    typer.echo("The store is ready.")
 
 
 def main() -> None:

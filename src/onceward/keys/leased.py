@@ -23,6 +23,7 @@ logger = logging.getLogger("onceward")
 
 # Longer than a delayed packet lives.
 _WITHDRAWAL_KEPT = 900.0
+_SCAN_TRUSTED_FOR = 3600.0
 
 
 class Leases(Errands[Command]):
@@ -37,10 +38,11 @@ class Leases(Errands[Command]):
     def connect(self, shard: str | None) -> Flow[None]:
         yield from super().connect(shard)
         if self.store.kind == "redis" and time.monotonic() >= self._scan_at:
-            from onceward.keys import expiry  # which loads redis-py
+            from onceward.storage.redis import expiry  # which loads redis-py
 
-            self._scan_at = time.monotonic() + expiry.RETRY_AFTER
-            yield from expiry.keep_unsettled(self.store)  # type: ignore[arg-type]
+            # An unfinished scan is resumed at each `connect`, since its process may have ended.
+            if (yield from expiry.resume_scan(self.store)):  # type: ignore[arg-type]
+                self._scan_at = time.monotonic() + _SCAN_TRUSTED_FOR
 
     def send(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         return self.records.apply_aside(commands)

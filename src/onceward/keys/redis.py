@@ -12,12 +12,12 @@ from onceward.keys.identity import Identity
 from onceward.keys.large_results import MAX_INLINE
 from onceward.keys.lifecycle import STARTING, TRANSITIONS, State
 from onceward.keys.records import LEASE_LAPSED, URGENCY, Command, Record, Records, Search
+from onceward.storage.redis import KEY_PREFIX
 from onceward.storage.redis.evaluator import Evaluator
 from onceward.storage.redis.links import ClientLink
 from onceward.storage.redis.scripts import KeyScript, lua
 from onceward.storage.redis.store import RedisStore
 
-PREFIX = b"onceward:key:"
 _FORMAT = 1
 # Not events of the life cycle, so the script only reports the record, or its result.
 _READ, _RESULT = b'["read","","",0,0,', b'["result","","%s",0,0,'
@@ -37,7 +37,7 @@ def _script() -> KeyScript:
         )
         starting = str(event in STARTING).lower()
         rows.append(f"{event}={{sources={{{allowed}}},target='{target}',starting={starting}}}")
-    body = lua(__package__, "transition")
+    body = lua("onceward.storage.redis", "expiry") + lua(__package__, "transition")
     constants = f"'{_FORMAT}', {MAX_INLINE}, {{{','.join(rows)}}}"
     return KeyScript(f"local FORMAT, MAX_INLINE, TRANSITIONS = {constants} {body}")
 
@@ -50,7 +50,7 @@ _SCANNED_AT_ONCE = 500
 
 
 def _key(id_: bytes) -> bytes:
-    return PREFIX + hexlify(id_)
+    return KEY_PREFIX + hexlify(id_)
 
 
 def _argument(command: Command) -> bytes:
@@ -117,7 +117,7 @@ class RedisRecords(Records):
         store, best = self.store, _Best(search)
 
         def keep(key: bytes, reply: Any) -> None:
-            best.add(self._record(bytes.fromhex(key[len(PREFIX) :].decode()), reply))
+            best.add(self._record(bytes.fromhex(key[len(KEY_PREFIX) :].decode()), reply))
 
         def ask_for(keys: list[bytes]) -> Flow[None]:
             replies = yield from store.evaluate_all(_MATCH, [(key, best.wanted) for key in keys])
@@ -126,12 +126,12 @@ class RedisRecords(Records):
                     keep(key, reply)
 
         if (yield from self._is_behind_a_proxy()):
-            yield from store.scan(PREFIX + b"*", ask_for)
+            yield from store.scan(KEY_PREFIX + b"*", ask_for)
         else:
             for node in (yield from store.call(ClientLink.primaries)):
                 cursor = None
                 while cursor != b"0":
-                    operands = (0, best.wanted, cursor or 0, PREFIX + b"*", _SCANNED_AT_ONCE)
+                    operands = (0, best.wanted, cursor or 0, KEY_PREFIX + b"*", _SCANNED_AT_ONCE)
                     cursor, *matches = yield from store.ask(node, "EVAL", _SCAN, *operands)
                     for key, reply in matches:
                         if reply:

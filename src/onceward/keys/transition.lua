@@ -1,4 +1,4 @@
--- Applies one event to each key. redis.py puts the constants in front.
+-- Applies one event to each key. redis.py puts the constants and keep_unsettled in front.
 --
 -- An argument is   ["event","token","seen",lease,keep,REST      in seconds; null is for ever
 -- A record is      [FORMAT,"state","token",started,updated,lease_until,expires,REST      in ms; 0 is none
@@ -53,6 +53,9 @@ local function apply(index)
       if string.sub(record, line_end - #digests + 1, line_end) == digests then
         return string.sub(record, line_end + 1)
       end
+    end
+    if transition and state ~= 'done' and state ~= 'withdrawn' then
+      record = keep_unsettled(key, record)
     end
     return {state, now, record, 0}
   end

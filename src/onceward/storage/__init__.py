@@ -7,7 +7,7 @@ __all__ = ["StoreLike", "include_name", "migrate"]
 
 
 def migrate(store: "StoreLike | None" = None) -> None:
-    """Make or upgrade onceward's tables. On Redis this does nothing."""
+    """Make or upgrade onceward's tables. On Redis, keep 0.5.0's unknown keys from expiring."""
     opened = open_store(store)
     opened.require_sync("await onceward.aio.migrate(store)")
     run(opened.migrate())

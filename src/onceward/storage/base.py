@@ -101,5 +101,5 @@ class Store:
         yield from ()
 
     def migrate(self) -> Flow[None]:
-        """Make or upgrade our tables, in a store that has tables."""
+        """Make or upgrade our tables, or in Redis upgrade the records."""
         yield from ()

@@ -18,7 +18,7 @@ from onceward.errors import ConfigurationError, StoreUnavailable
 from onceward.flow import Flow, arun, restore, run
 from onceward.storage import jobs
 from onceward.storage.base import TIMEOUT, Store
-from onceward.storage.redis import sentinels
+from onceward.storage.redis import expiry, sentinels
 from onceward.storage.redis.links import ClientLink, Link
 from onceward.storage.redis.replicas import WAITS, Promoted, ReplicatedLink, Servers
 from onceward.storage.redis.scripts import Item, KeyScript
@@ -126,10 +126,32 @@ class RedisStore(Store):
         for node in (yield from self.call(ClientLink.primaries)):
             cursor = None
             while cursor != 0:
-                command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 500)
-                cursor, keys = yield from self.ask(node, *command)
+                cursor, keys = yield from self._scan_node(node, cursor or 0, pattern)
                 if keys:
                     yield from visit(keys)
+
+    def scan_page(self, pattern: bytes, position: bytes) -> Flow[tuple[bytes | None, list[bytes]]]:
+        """Return the next position, or None at the end, and the matching keys up to there.
+
+        A position can be stored. An empty one, or one on a node that is gone, starts the scan.
+        """
+        nodes = yield from self.call(ClientLink.primaries)
+        at, _, name = position.decode().partition(" ")
+        node, cursor = name or None, int(at or 0)
+        if node not in nodes:
+            node, cursor = nodes[0], 0
+        cursor, keys = yield from self._scan_node(node, cursor, pattern)
+        if not cursor:
+            if node == nodes[-1]:
+                return None, keys
+            node = nodes[nodes.index(node) + 1]
+        return f"{cursor} {node or ''}".encode(), keys
+
+    def _scan_node(self, node: str | None, cursor: int, pattern: bytes) -> Flow[Any]:
+        return self.ask(node, "SCAN", cursor, "MATCH", pattern, "COUNT", 500)
+
+    def migrate(self) -> Flow[None]:
+        return expiry.scan_all(self)
 
     def count_keys(self) -> Flow[int]:
         """Return how many keys the database has, ours or not."""

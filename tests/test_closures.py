@@ -4,10 +4,20 @@ import enum
 import functools
 import itertools
 import json
+import math
+import os
+import subprocess
+import sys
 import uuid
-from datetime import date, datetime
+from dataclasses import dataclass, field
+from datetime import date, datetime, timedelta
 from decimal import Decimal
+from ipaddress import ip_address
+from pathlib import Path
 
+import attrs
+import msgspec
+import pydantic
 import pytest
 import sqlalchemy as sa
 from django.utils.functional import SimpleLazyObject
@@ -154,6 +164,42 @@ def test_functions_under_one_decorator_without_wraps_are_told_apart(guard):
 Region = enum.Enum("Region", "NORTH SOUTH")
 
 
+@dataclass(frozen=True)
+class Tenant:
+    id: object
+    trace: str = field(default="", compare=False)
+
+    def email(self):
+        pass
+
+    def sms(self):
+        pass
+
+
+@dataclass
+class Tally:
+    calls: int
+
+
+@attrs.frozen
+class FrozenAttrs:
+    id: int
+
+
+class FrozenModel(pydantic.BaseModel, frozen=True):
+    id: int
+
+
+class FrozenStruct(msgspec.Struct, frozen=True):
+    id: int
+
+
+def holding_itself(name):
+    tenant = Tenant(None)
+    object.__setattr__(tenant, "id", (name, tenant))
+    return tenant
+
+
 @pytest.mark.parametrize(
     ("one", "other"),
     [
@@ -172,8 +218,30 @@ Region = enum.Enum("Region", "NORTH SOUTH")
         ("south", None),
         ("postgresql://app:a@db/north", "postgresql://app:a@db/south"),
         ("https://api:north@mail.test", "https://api:south@mail.test"),
+        ("HTTPS://api:north@mail.test", "HTTPS://api:south@mail.test"),
+        ("smtp://h:25/alice@x.test", "smtp://h:25/bob@x.test"),
+        ("smtp://h:25?to=alice@x.test", "smtp://h:25?to=bob@x.test"),
+        ("postgresql://app:a@db/north?as=a@b", "postgresql://app:a@db/south?as=a@b"),
+        (Path("north"), Path("south")),
+        (timedelta(1), timedelta(2)),
+        (ip_address("192.0.2.1"), ip_address("192.0.2.2")),
+        (frozenset("ab"), frozenset("ac")),
+        (Tenant("north"), Tenant("south")),
+        (FrozenAttrs(1), FrozenAttrs(2)),
+        (FrozenModel(id=1), FrozenModel(id=2)),
+        (FrozenStruct(1), FrozenStruct(2)),
+        (FrozenStruct(1), FrozenAttrs(1)),
+        (holding_itself("north"), holding_itself("south")),
+        (Tenant, Tally),
+        (Tenant.email, Tenant.sms),
+        (Tenant(1).email, Tenant(1).sms),
+        (Tenant(1).email, Tenant(2).email),
+        (lambda tenant: tenant.email(), lambda tenant: tenant.sms()),
+        (functools.cache(Tenant.email), functools.cache(Tenant.sms)),
+        (Tenant(functools.partial(print, end="a")), Tenant(functools.partial(print, end="b"))),
+        (math.floor, math.ceil),
     ],
-    ids=repr,
+    ids=lambda value: type(value).__name__,
 )
 def test_values_that_count(guard, one, other):
     assert directly(guard, one)(1) == directly(guard, one)(1)
@@ -187,13 +255,56 @@ def test_values_that_count(guard, one, other):
         (42, "42"),
         (uuid.UUID(int=1), str(uuid.UUID(int=1))),
         ([], [1]),
+        ({"calls": 1}, {"calls": 2}),
+        ({1}, {2}),
+        (bytearray(1), bytearray(2)),
+        (Tally(1), Tally(2)),
+        (Tenant([]), Tenant([1])),
+        (Tenant(1, trace="a"), Tenant(1, trace="b")),
+        ([].append, [1].append),
+        (sa.create_engine("sqlite://").connect, sa.create_engine("sqlite://").connect),
         (datetime(2025, 1, 1, 1), datetime(2025, 1, 1, 2)),
         ("postgresql://app:old@db/shop", "postgresql://app:new@db/shop"),
     ],
-    ids=repr,
+    ids=lambda value: type(value).__name__,
 )
 def test_differences_that_do_not_count(guard, one, other):
     assert directly(guard, one)(1) == directly(guard, other)(1)
+
+
+CAPTURING = """
+import dataclasses, os, onceward
+
+@dataclasses.dataclass(frozen=True)
+class Tenant:
+    parts: frozenset
+
+    def send(self):
+        pass
+
+def make(captured):
+    @onceward.idempotent("sqlite:///keys.db", key="order")
+    def charge(order):
+        return captured and os.getpid()
+    return charge
+
+print(make(Tenant(frozenset([*"abcdefgh", object(), Tenant, make, lambda: 1, [].append])).send)(1))
+"""
+
+
+def test_what_counts_is_the_same_in_every_process(tmp_path):
+    (tmp_path / "shop.py").write_text(CAPTURING)
+    run = functools.partial(subprocess.check_output, cwd=tmp_path)
+    first = run([sys.executable, "shop.py"], env=os.environ | {"PYTHONHASHSEED": "1"})
+    again = run([sys.executable, "-c", "import shop"], env=os.environ | {"PYTHONHASHSEED": "2"})
+    assert first == again
+
+
+def test_what_our_own_decorators_captured_does_not_count(guard):
+    def make(errors):
+        return guard()(retrying(on=errors)(plain_charge))
+
+    assert make(OSError)(1) == make((OSError, KeyError))(1)
 
 
 def test_a_captured_proxy_is_not_loaded(guard):

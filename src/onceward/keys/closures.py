@@ -6,21 +6,27 @@ import functools
 import inspect
 import re
 import uuid
-from collections.abc import Callable, Iterator, Set
-from datetime import date
+from collections.abc import Callable, Iterable, Iterator, Set
+from datetime import datetime
 from decimal import Decimal
-from fractions import Fraction
 from operator import itemgetter
-from types import CellType, CodeType, FrameType, FunctionType
+from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
+from onceward.keys import objects
 from onceward.keys.fingerprint import canonical
 from onceward.keys.identity import digest
+from onceward.keys.naming import full_name
+from onceward.keys.scalars import SCALARS
 
 # A database's password may be changed, and could be guessed from its digest. In an HTTP URL, it
 # is often the API key that tells one tenant from another.
-_PASSWORD_IN_URL = re.compile(r"\A((?!http)[\w+]{1,40}://[^:/@]*):\S*@")
+_PASSWORD_IN_URL = re.compile(r"\A((?!http)[\w+]{1,40}://[^:/?#@]*):[^/?#\s]*@", re.IGNORECASE)
 _HELPERS = (FunctionType, functools.partial)
+_NAMED = (type, FunctionType, BuiltinFunctionType)
+_CACHED = type(functools.cache(len))
+# A captured datetime is most often the time at which the closure was made.
+_IMMUTABLE = SCALARS.keys() - {bytearray, datetime}
 
 
 class Closure:
@@ -82,14 +88,10 @@ class Closure:
         bound: list[tuple[str, Any]] = []
         if type(function) is functools.partial:
             bound = [("func", function.func), ("args", function.args), *function.keywords.items()]
-        elif type(function) is FunctionType:
+        elif type(function) is FunctionType and not _is_ours(function):
             code = function.__code__
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 yield name, cell, name in _assigned_by(code)
-                # A wrapper without functools.wraps gives its own name to all that it wraps.
-                is_wrapper = function is self._inner and code.co_flags & inspect.CO_VARARGS
-                if is_wrapper and type(wrapped := read_cell(cell)) is FunctionType:
-                    yield name, CellType(wrapped.__qualname__), False
             if function is self._inner:
                 bound = self._bound_defaults
             elif _is_nested(function):
@@ -98,18 +100,42 @@ class Closure:
             yield name, CellType(value), False
 
 
-def _form(value: Any) -> Any:
+def _form(value: Any, holders: tuple[int, ...] = ()) -> Any:
     """What stands for a value in the digest; None for a value that does not count."""
     kind = type(value)  # isinstance() would make a lazy proxy load its object
     if issubclass(kind, str):
         return canonical(_PASSWORD_IN_URL.sub(r"\1@", value))
     if issubclass(kind, int) and kind is not bool and value.bit_length() < 256:
         return b"%d" % value  # 42 and "42" are one key, so they must be one value too
-    if kind is date or issubclass(kind, (int, float, Decimal, Fraction, bytes, uuid.UUID)):
+    if kind in _IMMUTABLE or issubclass(kind, (int, float, Decimal, bytes, uuid.UUID)):
         return canonical(value)
     if issubclass(kind, enum.Enum):
         return canonical(value.name)
-    return [_form(item) for item in value] if issubclass(kind, tuple) else None
+    if issubclass(kind, _NAMED):
+        # All the lambdas of a scope have one name, so the names that they use count too.
+        used = value.__code__.co_names if kind is FunctionType and "<" in value.__name__ else ()
+        return "name", full_name(value), sorted(used)
+    if id(value) in holders or (parts := _parts(value)) is None:
+        return None
+    forms = [_form(part, (*holders, id(value))) for part in parts]
+    # The order of a set differs between processes.
+    return sorted(forms, key=repr) if issubclass(kind, frozenset) else forms
+
+
+def _parts(value: Any) -> Iterable[Any] | None:
+    """What an immutable value consists of; None for any other value."""
+    kind = type(value)
+    if issubclass(kind, (tuple, frozenset)):
+        return list(value)
+    if kind is _CACHED:
+        return [value.__wrapped__]
+    if kind is MethodType:
+        return value.__func__, value.__self__
+    if kind is functools.partial:
+        return value.func, value.args, *sorted(value.keywords.items())
+    if objects.is_frozen(kind):
+        return kind, *(getattr(value, name, None) for name in objects.compared_fields(kind))
+    return None
 
 
 def read_cell(cell: CellType) -> Any:
@@ -140,6 +166,11 @@ def _assigned_by(code: CodeType) -> frozenset[str]:
         if isinstance(constant, CodeType):
             names |= _assigned_by(constant)
     return frozenset(names.intersection(code.co_freevars))
+
+
+def _is_ours(function: FunctionType) -> bool:
+    """Whether this is one of onceward's wrappers, whose variables may change with a release."""
+    return str(function.__globals__.get("__name__")).startswith("onceward.")
 
 
 def _is_nested(function: Any) -> bool:

@@ -32,6 +32,23 @@ def is_plain_data(kind: type) -> bool:
     return not any(hook in vars(base) for base in kind.__mro__ for hook in hooks)
 
 
+def is_frozen(kind: Any) -> bool:
+    """Whether this is a data class whose fields cannot be assigned to."""
+    if is_model(kind):
+        return bool(kind.model_config.get("frozen"))
+    if hasattr(kind, "__attrs_attrs__"):
+        return bool(kind.__setattr__.__name__ == "_frozen_setattrs")
+    options = getattr(kind, "__dataclass_params__", getattr(kind, "__struct_config__", None))
+    return bool(options and options.frozen)
+
+
+def compared_fields(kind: Any) -> list[str]:
+    """The fields that `==` looks at."""
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind) if field.compare]
+    return [a.name for a in getattr(kind, "__attrs_attrs__", ()) if a.eq] or field_names(kind) or []
+
+
 def member_of(kind: type[enum.Enum], value: Any) -> enum.Enum:
     """The member that has this value, found without the enum's own `_missing_`."""
     for member in kind.__members__.values():

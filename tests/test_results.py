@@ -12,7 +12,7 @@ import sys
 import uuid
 from contextlib import closing
 from dataclasses import dataclass, field, make_dataclass
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypedDict, TypeVar
 from zoneinfo import ZoneInfo
@@ -329,14 +329,91 @@ def test_dict_subclasses(value):
     assert getattr(replayed, "id", None) == value.get("id")
 
 
-def test_a_dict_subclass_that_needs_private_state_replays_as_a_dict():
+class Answer(dict):
+    __slots__ = ("__dict__", "empty", "status")
+
+
+def answer(**attributes):
+    value = Answer(id="cs_123456789")
+    for name, part in attributes.items():
+        setattr(value, name, part)
+    return value
+
+
+def test_a_dict_subclass_keeps_its_data_attributes(caplog):
+    data = {
+        "checkout_url": "https://pay.test/cs_123456789?for=a@b.test",
+        "session_id": "cs_123456789",
+        "author": "bob",
+        "keyboard": {"monkey": [1]},
+        "tags": ["key", "x"],
+        "created": date(2025, 1, 1),
+        "receipt": RECEIPT,
+        "has_token": True,
+        "api_key": None,
+        "_count": 2,
+    }
+    replayed = replay_of(answer(status=201, inner=answer(note="n"), **data))
+    assert (replayed.status, vars(replayed).pop("inner").note, vars(replayed)) == (201, "n", data)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"bearer": "sk_live_1"},
+        {"APIKey": "sk_live_1"},
+        {"accesstoken": b"sk_live_1"},
+        {"credentials": ["sk_live_1"]},
+        {"_k": ["sk_live_1"]},
+        {"headers": {"Authorization": "sk_live_1"}},
+        {"headers": [(b"x-api-key", b"sk_live_1")]},
+        {"header": "Bearer sk_live_1"},
+        {"url": "https://sk_live_1@pay.test"},
+        {"url": "https://pay.test?api_key=sk_live_1"},
+        {"inner": answer(token="sk_live_1")},
+        {"token": "sk_live_1", "url": "https://pay.test/sk_live_1"},
+        {"client": object()},
+        {"hooks": collections.defaultdict(lambda: 1)},
+    ],
+    ids=",".join,
+)
+def test_attributes_that_are_left_out_are_named_once(attributes, caplog):
+    @idempotent("sqlite://", key="key")
+    def pay(key):
+        return answer(note="n", **attributes)
+
+    for key in (next(numbers), next(numbers)):
+        pay(key)
+        assert vars(pay(key)) == {"note": "n"}
+    (warning,) = caplog.messages
+    assert warning.endswith(": " + ", ".join(f"Answer.{name}" for name in attributes))
+    assert "sk_live_1" not in warning
+
+
+def test_an_attribute_that_leads_back_to_its_object_is_left_out(caplog):
+    parent = answer()
+    parent["lines"] = [answer(parent=parent, note="n") for _ in range(3)]
+    assert [vars(line) for line in replay_of(parent)["lines"]] == [{"note": "n"}] * 3
+    assert "Answer.parent" in caplog.text
+
+
+def test_attributes_that_need_an_unloaded_class_are_named(new_store, caplog):
+    state = {"items": [["id", 1]], "attributes": {"note": "n"}}
+    tree = {"$": "dict subclass", "class": "gone.Gone", "v": state}
+    assert replay_of_stored(new_store("sqlite"), tree) == {"id": 1}
+    assert "Gone.note" in caplog.text
+
+
+def test_a_dict_subclass_that_needs_private_state_replays_as_a_dict(caplog):
     class Prefixed(dict):
         def __getitem__(self, key):
             return self._prefix and super().__getitem__(key)
 
     value = Prefixed(a=1)
-    value._prefix = "p"
+    value._prefix, value.note = "p", "n"
     assert exactly(replay_of(value)) == exactly({"a": 1})
+    assert "Prefixed._prefix, Prefixed.note" in caplog.text
 
 
 def test_an_sdks_credentials_are_not_stored(new_store):

@@ -4,6 +4,7 @@ A constructor would run validators and `__post_init__` again, and could change t
 """
 
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -104,6 +105,17 @@ def _attributes(value: Any) -> dict[str, Any]:
     }
 
 
+def attributes_of(value: Any) -> dict[str, Any]:
+    """What a dict holds beside its items, in its `__dict__` and in its slots."""
+    kind: type = type(value)
+    attributes: dict[str, Any] = {}
+    for name, is_slot in _data_descriptors(kind).items():
+        with contextlib.suppress(AttributeError):  # a slot may be empty
+            attributes |= {name: object.__getattribute__(value, name)} if is_slot else {}
+    has_own = kind.__dictoffset__ and vars(value) is not value
+    return attributes | (_attributes(value) if has_own else {})
+
+
 def rebuild(kind: Any, state: dict[str, Any], *, runs_setters: bool) -> Any:
     """The class may have changed since: new fields get their defaults."""
     if is_model(kind):
@@ -131,13 +143,18 @@ def rebuild(kind: Any, state: dict[str, Any], *, runs_setters: bool) -> Any:
         a.name for a in getattr(kind, "__attrs_attrs__", ()) if a.init and a.name not in state
     ]:
         raise KeyError(missing[0])
+    set_attributes(value, state, runs_setters=runs_setters)
+    return value
+
+
+def set_attributes(value: Any, state: dict[str, Any], *, runs_setters: bool) -> None:
+    kind: type = type(value)
     descriptors = _data_descriptors(kind)
     for name, part in state.items():
         if name in descriptors and (runs_setters or descriptors[name]):
             object.__setattr__(value, name, part)
         elif kind.__dictoffset__:
             object.__getattribute__(value, "__dict__")[name] = part
-    return value
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from onceward.keys import objects, sdk_objects, stored
+from onceward.keys import credentials, objects, sdk_objects, stored
 from onceward.keys.classes import Classes
 from onceward.keys.identity import Identity
 from onceward.keys.scalars import SCALARS, scalar_of
@@ -50,12 +50,15 @@ class Results:
 
     def __init__(self, function: Callable[..., Any], local_classes: Mapping[str, type]) -> None:
         self._classes = Classes(function, local_classes)
+        self._reported: set[str] = set()
 
     def dump(self, identity: Identity, value: object, session: "Session | None") -> bytes:
         """This cannot fail: the effect has happened, whatever the value is."""
+        encoder = _Encoder(self._classes, session)
         try:
-            encoded = msgspec.json.encode(_Encoder(self._classes, session).tree(value, DEEPEST))
+            encoded = msgspec.json.encode(encoder.tree(value, DEEPEST))
             if len(encoded) <= stored.LARGEST:
+                self._report(identity, encoder.left_out, "may hold a secret or cannot be stored")
                 return stored.VALUE + encoded
             reason = f"it is over {stored.LARGEST >> 20} MiB"
         except _Unstorable as error:
@@ -68,7 +71,10 @@ class Results:
     def load(self, identity: Identity, result: bytes, session: "Session | None" = None) -> Any:
         try:
             if result.startswith(stored.VALUE):
-                return _Decoder(self._classes, session).value(msgspec.json.decode(result[1:]))
+                decoder = _Decoder(self._classes, session)
+                value = decoder.value(msgspec.json.decode(result[1:]))
+                self._report(identity, decoder.left_out, "need a class that is not loaded")
+                return value
             if result.startswith(stored.JSON):
                 return self._from_plain_json(result[1:])
             reason = stored.reason_in(result)
@@ -82,6 +88,13 @@ class Results:
 
     def may_be_none(self) -> bool:
         return any(t in (None, types.NoneType, Any, object) for t in self._classes.return_types())
+
+    def _report(self, identity: Identity, left_out: list[str], reason: str) -> None:
+        """Warn of the attributes that replays lack, once for each."""
+        if left_out and (names := sorted(set(left_out) - self._reported)):
+            self._reported.update(names)
+            message = "Replays of %s lack attributes that %s: %s"
+            logger.warning(message, identity.name, reason, ", ".join(names))
 
     def _from_plain_json(self, text: bytes) -> Any:
         """An operator's JSON becomes the first annotated type that it fits."""
@@ -106,10 +119,11 @@ def needs_session(result: bytes) -> bool:
 class _Encoder:
     """Turns one result into a tree that JSON can hold."""
 
-    __slots__ = ("_classes", "_kinds", "_mapped", "_session")
+    __slots__ = ("_classes", "_kinds", "_mapped", "_session", "left_out")
 
     def __init__(self, classes: Classes, session: "Session | None") -> None:
         self._classes, self._session = classes, session
+        self.left_out: list[str] = []
         self._kinds: dict[type, tuple[str, str]] = {}  # the name and the tag of each
         self._mapped: dict[int, tuple[int, Any]] = {}  # by id, with the object that keeps its id
 
@@ -157,12 +171,30 @@ class _Encoder:
         if tag == "stripe":
             content = sdk_objects.state_of_stripes(value)
         elif isinstance(value, dict):
-            if tag == "dict" or not (state := sdk_objects.state_of_dict(value)):
+            if not (state := self._state_of_dict(value, tag, depth)):
                 return self.tree(dict(value.items()), depth)
             content = state
         else:
             content = _content(value)
         return {"$": tag, "class": name, "v": self.tree(content, depth)}
+
+    def _state_of_dict(self, value: Any, tag: str, depth: int) -> dict[str, Any] | None:
+        """None if only its items can be stored, as a plain dict."""
+        own = objects.attributes_of(value)
+        safe = credentials.safe_attributes(value, own)
+        # They are stored two levels down, in the state's "attributes".
+        kept = {name: part for name, part in safe.items() if self._fits(part, max(depth - 2, 0))}
+        state = None if tag == "dict" else sdk_objects.state_of_dict(value, kept)
+        lost = own.keys() - (kept if state else ())
+        self.left_out += [f"{type(value).__name__}.{name}" for name in lost]
+        return state
+
+    def _fits(self, value: Any, depth: int) -> bool:
+        try:
+            self.tree(value, depth)
+        except _Unstorable:
+            return False
+        return True
 
     def _tag_of(self, kind: type) -> str:
         """How the objects of this class are stored."""
@@ -203,10 +235,11 @@ class _Encoder:
 class _Decoder:
     """Turns one stored tree back into a result. Nothing in the tree can be trusted."""
 
-    __slots__ = ("_classes", "_kinds", "_mapped", "_session")
+    __slots__ = ("_classes", "_kinds", "_mapped", "_session", "left_out")
 
     def __init__(self, classes: Classes, session: "Session | None") -> None:
         self._classes, self._session = classes, session
+        self.left_out: list[str] = []
         self._kinds: dict[str, tuple[type | None, bool]] = {}
         self._mapped: dict[int, Any] = {}
 
@@ -240,7 +273,10 @@ class _Decoder:
         if tree["$"] == "stripe" and "stripe" in sys.modules:
             return sdk_objects.rebuild_stripes(tree["class"], kind, content)
         if tree["$"] == "dict subclass":
-            return sdk_objects.rebuild_dict(kind, content) if kind else dict(content["items"])
+            if kind:
+                return sdk_objects.rebuild_dict(kind, content)
+            self.left_out += [f"{tree['class']}.{name}" for name in content["attributes"] or ()]
+            return dict(content["items"])
         if tree["$"] == "named tuple":
             return objects.rebuild_named_tuple(kind, tree["class"], content)
         if not kind:

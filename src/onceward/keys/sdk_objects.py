@@ -6,20 +6,18 @@ Beside its data, such an object often holds the client's credentials. Those are 
 import collections
 import contextlib
 import json
-import re
 import sys
 from typing import Any
 
-_SECRET = re.compile("key|token|secret|passw|auth|credential|cookie|session|url|dsn", re.IGNORECASE)
+from onceward.keys import objects
 
 
-def state_of_dict(value: dict[Any, Any]) -> dict[str, Any] | None:
-    """Its items, and the attributes that cannot hold a secret; None if those do not restore it."""
-    own = getattr(value, "__dict__", {})
+def state_of_dict(value: dict[Any, Any], attributes: dict[str, Any]) -> dict[str, Any] | None:
+    """Its items and these attributes; None if they do not restore it."""
     state = {
         "items": list(_base_of(type(value)).items(value)),
         # Some classes give their items as attributes by `self.__dict__ = self`.
-        "attributes": None if own is value else {n: v for n, v in own.items() if _is_safe(n, v)},
+        "attributes": None if getattr(value, "__dict__", None) is value else attributes,
     }
     with contextlib.suppress(Exception):
         copy = rebuild_dict(type(value), state)
@@ -35,22 +33,13 @@ def rebuild_dict(kind: Any, state: dict[str, Any]) -> Any:
         base.__setitem__(value, key, item)
     if state["attributes"] is None:
         object.__setattr__(value, "__dict__", value)
-    elif state["attributes"]:
-        object.__getattribute__(value, "__dict__").update(state["attributes"])
+    else:
+        objects.set_attributes(value, state["attributes"], runs_setters=False)
     return value
 
 
 def _base_of(kind: type) -> Any:
     return collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
-
-
-def _is_safe(name: str, value: Any) -> bool:
-    if type(value) in (list, tuple, set, dict):
-        return not value
-    if type(value) in (str, int, float):
-        is_private_text = type(value) is str and name.startswith("_")
-        return not (is_private_text or _SECRET.search(name))
-    return value is None or type(value) is bool
 
 
 def is_stripes(kind: type) -> bool:

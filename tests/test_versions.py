@@ -665,6 +665,63 @@ def test_writers_behind_a_stalled_one_meet_the_databases_time_out_together(
     assert column(engine, ACCOUNTS.c.balance) == [0]
 
 
+def impatient(setup):
+    """An engine that soon gives up on a lock, and the list of its time-outs."""
+    ours, time_outs = engine_for(*setup[1]), []
+    limits = {"postgresql": "lock_timeout = 50", "mysql": "innodb_lock_wait_timeout = 0"}
+
+    @sa.event.listens_for(ours, "connect")
+    def limit(driver, _):
+        driver.cursor().execute(f"SET {limits[ours.name]}")
+        driver.commit()
+
+    sa.event.listen(ours, "handle_error", lambda context: time_outs.append(context.statement))
+    return ours, time_outs
+
+
+@only("postgresql", SNAPSHOT, "mysql")
+def test_the_lock_on_a_hot_row_makes_no_writer_time_out(setup, engine):
+    """The second holds the lock. The third cannot take it, and the first cannot write."""
+
+    def first(row):
+        began.append("first")
+        until(lambda: "third" in began)
+        return debit(row)
+
+    def second(row):
+        began.append("second")
+        until(lambda: any(each.startswith("UPDATE") for each in time_outs))
+        return debit(row)
+
+    def third(row):
+        began.append("third")
+        until(lambda: len(debits) == 3 and debits[0].done() and debits[1].done())
+        return debit(row)
+
+    put(engine, ACCOUNTS, **ACCOUNT, balance=3)
+    (ours, time_outs), began, debits = impatient(setup), [], []
+    with ThreadPoolExecutor(3) as threads:
+        for change in (first, second, third):
+            debits.append(threads.submit(update_versioned, ours, ACCOUNTS, ACCOUNT, change))
+            until(lambda name=change.__name__: name in began or debits[-1].done())
+        assert sorted(each.result() for each in reversed(debits)) == [1, 2, 3]
+    ours.dispose()
+    assert (time_outs[0].startswith("SELECT"), column(engine, ACCOUNTS.c.balance)) == (True, [0])
+
+
+@only("postgresql", "mysql")
+@pytest.mark.parametrize(("lock_after", "waits"), [(None, 1), (0, 1), (3, 4)])
+def test_a_lock_that_stays_is_reported_as_the_databases_time_out(setup, engine, lock_after, waits):
+    put(engine, ACCOUNTS, **ACCOUNT, balance=1)
+    ours, time_outs = impatient(setup)
+    with engine.connect() as holder:
+        holder.execute(ACCOUNTS.select().with_for_update())
+        with pytest.raises(sa.exc.OperationalError, match="timeout"):
+            update_versioned(ours, ACCOUNTS, ACCOUNT, debit, lock_after=lock_after)
+    ours.dispose()
+    assert len(time_outs) == waits
+
+
 def debit_in_eight_threads(engine, _):
     with ThreadPoolExecutor(8) as threads:
         debits = threads.map(

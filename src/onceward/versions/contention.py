@@ -63,9 +63,13 @@ class RowWatch:
         self._rows: _Rows = notes.get(_NOTE) or notes.setdefault(_NOTE, _Rows())
         self._row = table, repr((where, engine.get_execution_options().get("schema_translate_map")))
         self._version: object = None
+        # Once a wait for the hot row has timed out, this call is better off without the lock.
+        self.has_timed_out = False
 
     def is_hot(self) -> bool:
         """Whether to lock the row at once. Only work inside `during` may ask."""
+        if self.has_timed_out:
+            return False
         if self._rows.writers[self._row].count > 1:
             return True
         reading = self._rows.readings.get(self._row)
@@ -74,7 +78,7 @@ class RowWatch:
     def has_jumped(self, version: object) -> bool:
         """Record the version that was just read, and return whether it shows the row to be hot."""
         self._version = version
-        return self._row in self._rows.readings and self._record()
+        return self._row in self._rows.readings and self._record() and not self.has_timed_out
 
     def note_conflict(self) -> None:
         self._record()

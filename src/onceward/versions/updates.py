@@ -53,7 +53,9 @@ class VersionedUpdate:
         def attempt(failures: int) -> Flow[Any]:
             if lock_after is None:
                 return self._attempt(engine, False, None)
-            return self._attempt(engine, failures >= lock_after or watch.is_hot(), watch)
+            # A wait that timed out was our choice, so it does not count towards `lock_after`.
+            must_lock = failures - watch.has_timed_out >= lock_after
+            return self._attempt(engine, must_lock, watch)
 
         tries = contending(attempt, attempts, self._what)
         if lock_after is not None:
@@ -81,8 +83,13 @@ class VersionedUpdate:
 
         return (yield from contending(attempt, 1 if locking else attempts, self._what))
 
-    def _attempt(self, engine: Engine, locking: bool, watch: RowWatch | None) -> Flow[Any]:
+    def _attempt(self, engine: Engine, must_lock: bool, watch: RowWatch | None) -> Flow[Any]:
         opened: list[Connection] = []
+        # Locking a hot row is only faster, so it must not fail this writer or one that waits for
+        # it, in any process. On SQLite, a lock's time-out may also be a stale snapshot.
+        is_optional = watch is not None and not must_lock
+        retries_lock = is_optional or engine.name == "sqlite"
+        locking = must_lock or (watch is not None and watch.is_hot())
 
         def read(connection: Connection, locking: bool) -> Any:
             if locking and _cannot_queue(connection):
@@ -90,7 +97,9 @@ class VersionedUpdate:
             try:
                 return self._read(connection, locking)
             except exc.DBAPIError as error:
-                _raise_if_conflict(engine, error)
+                if watch and is_optional and faults.fault_of(error) is Fault.LOCKED:
+                    watch.has_timed_out = True
+                _raise_if_conflict(error, retries_lock)
                 raise
 
         def begin() -> Any:
@@ -106,7 +115,7 @@ class VersionedUpdate:
                 version, _ = self._write(opened[0], row, values)
                 opened[0].commit()
             except exc.DBAPIError as error:
-                _raise_if_conflict(engine, error)
+                _raise_if_conflict(error, retries_lock)
                 raise
             opened.pop().close()
             return version
@@ -204,11 +213,10 @@ def _cannot_queue(connection: Connection) -> bool:
     )
 
 
-def _raise_if_conflict(engine: Engine, error: exc.DBAPIError) -> None:
+def _raise_if_conflict(error: exc.DBAPIError, retries_lock: bool) -> None:
     """Only these say for sure that nothing was committed. A lost connection does not."""
-    # On a server, a lock's time-out is no race; on SQLite it may be a stale snapshot.
     fault = faults.fault_of(error)
-    if fault is Fault.CONFLICT or (fault is Fault.LOCKED and engine.name == "sqlite"):
+    if fault is Fault.CONFLICT or (fault is Fault.LOCKED and retries_lock):
         raise Conflict from error
 
 

@@ -7,6 +7,9 @@ The store is a SQLAlchemy URL, such as postgresql+psycopg://user@host/database.
 
 A checkpoint rewinds Flink's source and state, but not the rows that a function has committed.
 `pay` and `Sink` are what a real job needs. The rest stages the failure.
+
+A sink that copies its source's versions uses `upsert(..., version="version")` in place of `pay`.
+Other writes to that table then need `version=False`: see docs/flink.md.
 """
 
 import argparse

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from onceward.flow import arun
 from onceward.http import certificates
 from onceward.http.cookies import set_cookies
+from onceward.http.exchange import Exchange
 from onceward.http.guard import CLAIMED, COMPARED_ON_THE_LOOP, Guard
 from onceward.http.identity import KeyedRequest
 from onceward.http.relay import (
@@ -21,7 +22,7 @@ from onceward.http.relay import (
     starts_framed,
 )
 from onceward.http.responses import IncompleteResponse, Refusal
-from onceward.http.rules import HttpOptions, KeyedHead, Rules
+from onceward.http.rules import HttpOptions, Rules
 from onceward.http.spool import Spool
 from onceward.http.starlette import FINAL_HEAD, watch_starlette
 from onceward.keys.attempt import Attempt
@@ -67,53 +68,52 @@ class IdempotencyMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        if scope["method"] not in self._rules.methods:
+        guard, rules, method = self._guard, self._rules, scope["method"]
+        if method not in rules.methods:
             return await self._unkeyed(scope, receive, send)
         try:
-            head = self._rules.read_head(scope["headers"], certificates.in_scope(scope))
+            certificate = certificates.in_scope(scope) if "extensions" in scope else b""
+            if head := rules.read_head(scope["headers"], certificate):
+                message = await receive()
+                is_whole = not message.get("more_body") and message["type"] == "http.request"
+                body = Spool(message.get("body", b""))
+                if not (is_whole or await self._read_on(body, message, receive)):
+                    return None  # the client has left, and nothing is claimed
+                if body.size > rules.max_body:
+                    raise rules.too_large()
         except Refusal as refusal:
             return await answer(refusal.response, send)
         if head is None:
             # Any label derives a new key here, so a handler works the same without a key.
-            with Attempt(self._rules.policy.name, None, request=scope):
+            with Attempt(rules.policy.name, None, request=scope):
                 return await self._unkeyed(scope, receive, send)
-        body = Spool()
-        try:
-            # If the client leaves before its body's end, nothing is claimed.
-            while (message := await receive())["type"] == "http.request":
-                body.write(message.get("body", b""))
-                if body.size > self._rules.max_body:
-                    return await answer(self._rules.too_large().response, send)
-                if not message.get("more_body"):
-                    return await self._keyed(head, body, scope, receive, send)
-        finally:
-            body.close()
 
-    async def _keyed(
-        self, head: KeyedHead, body: Spool, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        caller = self._guard.caller and self._guard.caller(scope)
+        caller = guard.caller and guard.caller(scope)
         if caller is not None and inspect.isawaitable(caller):
             caller = await caller
-        request = (
-            self._rules,
-            head,
-            caller,
-            scope["method"],
-            scope["path"],
-            scope.get("query_string", b""),
-            body,
-        )
+        path, query = scope["path"], scope.get("query_string", b"")
         if body.size <= COMPARED_ON_THE_LOOP:
-            keyed = KeyedRequest(*request)
+            keyed = KeyedRequest(rules, head, caller, method, path, query, body)
         else:
+            request = (rules, head, caller, method, path, query, body)
             keyed = await asyncio.to_thread(KeyedRequest, *request)
+        exchange = guard.exchange(keyed, scope, scope)
+        if not (instead := await arun(exchange.admit())):
+            return await self._handle(exchange, body, scope, receive, send)
+        if FINAL_HEAD in scope and (replayed := set_cookies(instead.headers)):
+            scope[FINAL_HEAD].append(functools.partial(keep_replayed_cookies, replayed))
+        return await answer(instead, send)
 
-        exchange = self._guard.exchange(keyed, scope, scope)
-        if instead := await arun(exchange.admit()):
-            if FINAL_HEAD in scope and (replayed := set_cookies(instead.headers)):
-                scope[FINAL_HEAD].append(functools.partial(keep_replayed_cookies, replayed))
-            return await answer(instead, send)
+    async def _read_on(self, body: Spool, message: Message, receive: Receive) -> bool:
+        """Read the rest of the body, or until it is too large. False if the client leaves."""
+        while message.get("more_body") and body.size <= self._rules.max_body:
+            message = await receive()
+            body.write(message.get("body", b""))
+        return bool(message["type"] == "http.request")
+
+    async def _handle(
+        self, exchange: Exchange, body: Spool, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         if (extensions := scope.get("extensions")) and not _BYPASSES.isdisjoint(extensions):
             scope["extensions"] = {k: v for k, v in extensions.items() if k not in _BYPASSES}
         scope[CLAIMED] = self._guard.store, exchange
@@ -135,6 +135,7 @@ class IdempotencyMiddleware:
         finally:
             scope.pop(CLAIMED, None)
             relay.close()
+            body.close()
             if self._sessions:
                 await arun(exchange.close())
         return None

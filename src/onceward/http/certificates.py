@@ -18,7 +18,7 @@ _VARIABLES = (
 
 def in_scope(scope: Mapping[str, Any]) -> bytes:
     """From ASGI's TLS extension. Empty if there is none."""
-    if "extensions" not in scope or not (tls := (scope["extensions"] or {}).get("tls")):
+    if not (tls := (scope.get("extensions") or {}).get("tls")):
         return b""
     leaf = next(iter(tls.get("client_cert_chain") or ()), None)
     return str(leaf or tls.get("client_cert_name") or "").encode()

@@ -18,7 +18,7 @@ from tests.support.servers import Redis
 TITLE = "ASGI middleware on Redis, requests a second"
 ROUNDS = 9
 REQUESTS = {64: 6400, 1: 2000}
-TARGETS = {64: 6, 1: 1}
+TARGETS = {64: 4, 1: 1}
 # Its Redis backend saves no fingerprint, so it reads the stored response and then refuses it.
 ODD_STATUS = {("fastapi-idempotency-key", "replays"): 422}
 

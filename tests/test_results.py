@@ -14,6 +14,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
+from types import SimpleNamespace
 from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypedDict, TypeVar
 from zoneinfo import ZoneInfo
 
@@ -107,6 +108,7 @@ def test_standard_types_on_every_store(store):
         collections.defaultdict(list, a=[1]),
         collections.deque([1], maxlen=3),
         range(1, 9, 2),
+        SimpleNamespace(a=(1,), inner=SimpleNamespace(**{"$": 2})),
         pathlib.Path("a/b"),
         Decimal("NaN"),
         -0.0,
@@ -116,6 +118,17 @@ def test_standard_types_on_every_store(store):
 )
 def test_rarer_standard_types(value):
     assert exactly(replay_of(value, dict[str, float])) == exactly(value)
+
+
+def test_rows_of_sqlite3():
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.row_factory = sqlite3.Row
+        row = db.execute(
+            """SELECT 1 AS id, x'00' AS id, count(*), 0.5 AS 'a", "b [c]'"""
+        ).fetchone()
+    replayed = replay_of(row)
+    assert (type(replayed), replayed, replayed.keys()) == (sqlite3.Row, row, row.keys())
+    assert replayed["ID"] == 1
 
 
 def test_a_huge_integer():
@@ -349,6 +362,7 @@ def test_a_dict_subclass_keeps_its_data_attributes(caplog):
         "tags": ["key", "x"],
         "created": date(2025, 1, 1),
         "receipt": RECEIPT,
+        "page": SimpleNamespace(number=1),
         "has_token": True,
         "api_key": None,
         "_count": 2,
@@ -463,11 +477,12 @@ def looped():
         (object(), Any, "object is not a standard type"),
         (Checked(1), Any, "does not name it"),
         (iter([]), type(iter([])), "not a standard type"),
-        (Secretive(password="x"), Secretive, "SecretStr"),
+        (Secretive(password="x"), Secretive, "SecretStr in it would be stored in the clear"),
+        (Secretive(password="x"), Any, "SecretStr in it would be stored in the clear"),
         (looped(), Any, "contains itself"),
         ("x" * (11 << 20), str, "over 10 MiB"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_an_unstorable_result_still_counts_as_done(value, annotation, cause):
     with pytest.raises(onceward.ResultNotStored, match=cause):
@@ -609,6 +624,11 @@ def test_an_altered_record_runs_no_code_and_imports_nothing(new_store, name, con
         with pytest.raises(onceward.ResultNotStored):
             replay_of_stored(store, {"$": tag, "class": name, "v": content})
     assert (ran, "this" in sys.modules) == ([], False)
+
+
+def test_an_altered_row_with_too_few_values_is_refused(new_store):
+    with pytest.raises(onceward.ResultNotStored):
+        replay_of_stored(new_store("sqlite"), {"$": "sqlite3.Row", "names": ["a", "b"], "v": [1]})
 
 
 def test_an_altered_record_calls_no_setter(new_store):

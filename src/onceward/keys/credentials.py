@@ -3,6 +3,7 @@
 import collections
 import enum
 import re
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -78,6 +79,8 @@ def _held_by(value: Any) -> list[tuple[Any, Any]] | None:
     if issubclass(kind, dict):
         keys = [(None, key) for key in dict.keys(value)]
         return [*keys, *dict.items(value), *objects.attributes_of(value).items()]
+    if kind is types.SimpleNamespace:
+        return list(vars(value).items())
     if (state := objects.state_of(value)) is not None:
         return list(state.items())
     if kind in _COLLECTIONS:

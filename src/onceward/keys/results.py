@@ -4,6 +4,7 @@ The form is JSON. What JSON lacks is tagged: `{"$": "Decimal", "v": "9.90"}`.
 """
 
 import collections
+import contextlib
 import enum
 import importlib
 import logging
@@ -158,6 +159,10 @@ class _Encoder:
 
     def _object(self, value: Any, depth: int) -> Any:
         kind = type(value)
+        if kind is types.SimpleNamespace:
+            return {"$": "SimpleNamespace", "v": self.tree(vars(value), depth)}
+        if (kind.__module__, kind.__name__) == ("sqlite3", "Row"):
+            return {"$": "sqlite3.Row", "names": value.keys(), "v": self.tree(list(value), depth)}
         if kind.__module__.startswith("sqlalchemy.") and (row := _orm().columns_of(value)):
             tag, names, values = row
             return {"$": tag, "names": names, "v": self.tree(values, depth)}
@@ -206,6 +211,8 @@ class _Encoder:
             return "dict subclass" if may_be_built else "dict"
         if issubclass(kind, list) and kind.__module__.startswith("sqlalchemy."):
             return "list"  # a relationship, or a column that tracks changes
+        if hasattr(kind, "get_secret_value"):
+            raise _Unstorable(f"a {kind.__name__} in it would be stored in the clear")
         if not may_be_built:
             raise _not_annotated(kind)
         if _is_mapped(kind):
@@ -264,6 +271,10 @@ class _Decoder:
             return collections.deque(content, tree["maxlen"])
         if tag == "defaultdict":
             return collections.defaultdict(_FACTORIES[tree["factory"]], content)
+        if tag == "SimpleNamespace":
+            return types.SimpleNamespace(**content)
+        if tag == "sqlite3.Row":
+            return _sqlite_row(tree["names"], content)
         if tag in ("Row", "RowMapping"):
             return _orm().rebuild_row(tag, tree["names"], content)
         return self._object(tree, content)
@@ -351,6 +362,17 @@ def _adapter(kind: Any) -> Any:
     import pydantic
 
     return pydantic.TypeAdapter(kind)
+
+
+def _sqlite_row(names: list[str], values: list[Any]) -> Any:
+    """A row takes its names from a cursor, so this selects them from an empty database."""
+    import sqlite3
+
+    columns = ['NULL AS "{}"'.format(name.replace('"', '""')) for name in names]
+    if len(columns) != len(values):  # sqlite3 does not check this
+        raise ValueError("a row needs one value for each name")
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        return sqlite3.Row(db.execute(f"SELECT {', '.join(columns)}"), tuple(values))
 
 
 def _orm() -> Any:

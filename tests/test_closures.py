@@ -317,7 +317,7 @@ def test_on_every_store(store, guarded):
         return guarded(idempotent(store, key="order"))
 
     assert directly(guard, "north")(1) == directly(guard, "north")(1)
-    with pytest.raises(onceward.KeyReused, match="this one has tenant"):
+    with pytest.raises(onceward.KeyReused, match=r"this one has (function, )?tenant"):
         directly(guard, "south")(1)
 
 

@@ -308,6 +308,33 @@ async def test_async_drivers(kind, as_session, async_ledger):
     await engine.dispose()
 
 
+async def test_a_duplicate_waits_for_the_call_that_is_making_the_tables(async_ledger, monkeypatch):
+    engine, watch = async_ledger("sqlite+aiosqlite")
+    monkeypatch.setattr("onceward.storage.dialects.SQLITE_PATIENCE", 0.01)
+    is_running, is_locked_out = asyncio.Event(), asyncio.Event()
+
+    @sa.event.listens_for(engine.sync_engine, "handle_error")
+    def note(context):
+        if "locked" in str(context.original_exception):
+            asyncio.get_running_loop().call_later(0.1, is_locked_out.set)
+
+    @atomic(key="order", wait=PATIENCE)
+    async def debit(db, order):
+        await write(db, order)
+        is_running.set()
+        await is_locked_out.wait()
+
+    async def call():
+        async with engine.begin() as db:
+            await debit(db, "A")
+
+    first = asyncio.create_task(call())
+    await is_running.wait()
+    await asyncio.gather(first, call())
+    assert entries(watch) == ["A"]
+    await engine.dispose()
+
+
 def test_a_method_takes_db_after_self(engine):
     class Wallet:
         def __init__(self, tenant):

@@ -100,7 +100,13 @@ class SavepointClaim(Claim):
 
     def _claim_in(self, connection: Connection, command: Command) -> Record | None:
         dialects.require_transaction(connection, self.identity.name, "db")
-        schema.ensure(connection)
+        try:
+            schema.ensure(connection)
+        except exc.OperationalError as error:
+            if connection.dialect.name != "sqlite" or faults.fault_of(error) is not Fault.LOCKED:
+                raise
+            # The first call makes the tables in its own transaction, and holds the lock as it runs.
+            return rows.absent(command)
         if connection.dialect.name == "sqlite" and not dialects.sqlite_began(connection):
             # A repeat only reads, and need not take the write lock.
             record = rows.read(connection, self.identity.id)

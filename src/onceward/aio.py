@@ -40,7 +40,7 @@ _HOMES = {
 
 
 async def migrate(store: "StoreLike | None" = None) -> None:
-    """Make or upgrade onceward's tables. On Redis this does nothing."""
+    """Make or upgrade onceward's tables. On Redis, keep 0.5.0's unknown keys from expiring."""
     await arun(open_store(store).migrate())
 
 

@@ -128,7 +128,7 @@ class IdempotencyMiddleware:
                 raise IncompleteResponse("the application did not finish its response")
         except BaseException as error:
             if relay.replaced and isinstance(error, Exception):
-                return None
+                return
             if relay.settled or not (instead := await arun(exchange.raised(error))):
                 raise
             await answer(instead, send)
@@ -138,7 +138,7 @@ class IdempotencyMiddleware:
             body.close()
             if self._sessions:
                 await arun(exchange.close())
-        return None
+        return
 
     async def _unkeyed(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._sessions:

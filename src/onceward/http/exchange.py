@@ -51,6 +51,7 @@ class Exchange:
         self.keyed = keyed
         self._request = request
         claim.compare, claim.interim = keyed.compare, keyed.interim
+        claim.on_replay = keyed.unseal_early
 
     def admit(self) -> Flow[Response | None]:
         try:
@@ -113,7 +114,7 @@ class Exchange:
         """`body` is None if it was too large to keep."""
         outcome = self.rules.leased_outcome(status, headers, self.keyed.path)
         if outcome is _DONE:
-            return self._done(status, headers, body)
+            return self.claim.done(self._seal(status, headers, body))
         if outcome is Outcome.NOT_DONE:
             return self.claim.not_done()
         assert isinstance(self.claim, LeasedClaim)

@@ -13,6 +13,7 @@ import msgspec
 
 from onceward.errors import KeyReused, OtherCredentials
 from onceward.http import content, cookies, identity_in_0_5, responses, sealing
+from onceward.http.credentials import is_secret
 from onceward.http.responses import Headers, Response
 from onceward.http.rules import KeyedHead, Rules
 from onceward.http.sealing import Envelope
@@ -43,6 +44,7 @@ class KeyedRequest:
     interim = b""
     """What the record holds while the request runs."""
     _has_caller = False
+    _unsealed = b""
     _cookies: Mapping[bytes, list[bytes]] = MappingProxyType({})
     _hints: dict[bytes, bytes] | None = None
     _in_0_5: tuple[str, str] | None = None
@@ -109,10 +111,13 @@ class KeyedRequest:
         if first.fingerprint != fingerprint:
             raise KeyReused
 
+    def unseal_early(self, result: bytes) -> None:
+        self._unsealed = sealing.unseal(self._secret, result)
+
     def replay(self, result: bytes) -> Response:
         """The answer to this request, which repeats the one that stored `result`."""
         if len(result) <= MAX_INLINE:
-            return responses.replay(sealing.unseal(self._secret, result))
+            return responses.replay(self._unsealed or sealing.unseal(self._secret, result))
         # Held here, so that duplicates can share it while this one is being sent.
         self._shared = shared = sealing.shared_response(self._secret, result)
         return Response(shared.status, shared.headers.copy(), shared.body)
@@ -121,27 +126,27 @@ class KeyedRequest:
         self, status: int, headers: Headers, body: bytes | None, nonce: bytes
     ) -> tuple[Identity, bytes]:
         """The record's identity and result once it is done."""
-        identity, set_cookies = self.identity, cookies.set_cookies(headers)
-        changes = self._cookie_changes(set_cookies) if set_cookies else {}
-        if self._head.is_guessable:
-            if set_cookies and not self._has_secret(changes):  # a reader of the store could unseal
-                headers = cookies.without_cookies(headers)
-        elif set_cookies or not self._has_secret(changes):  # the key has to be the secret
-            identity = msgspec.structs.replace(identity, key=abbreviated(self._head.key))
+        identity, head = self.identity, self._head
+        if responses.header(headers, cookies.SET_COOKIE) is None:
+            envelope = Envelope(status, self._hints)
+            needs_secret_key = not (head.is_guessable or self._has_secret({}))
+        else:
+            changes = self._cookie_changes(cookies.set_cookies(headers))
+            envelope = self._allowing(changes, status)
+            needs_secret_key = not head.is_guessable
+            if head.is_guessable and not self._has_secret(changes):
+                headers = cookies.without_cookies(headers)  # a reader of the store could unseal
+        if needs_secret_key:
+            identity = msgspec.structs.replace(identity, key=abbreviated(head.key))
         result = responses.dump(status, headers, body, self._rules.max_response)
-        envelope = Envelope(status, self._hints)
-        if changes:
-            self._allow(changes, envelope)
-        return identity, sealing.seal(self._secret, nonce, result, envelope)
+        return identity, sealing.dump(envelope, self._secret, nonce, result)
 
     def interim_after(self, headers: Headers) -> bytes:
         """What the record holds after a response that leaves the outcome unknown."""
-        envelope = Envelope(hints=self._hints)
-        self._allow(self._cookie_changes(cookies.set_cookies(headers)), envelope)
-        return sealing.dump(envelope)
+        return sealing.dump(self._allowing(self._cookie_changes(cookies.set_cookies(headers))))
 
-    def _allow(self, changes: dict[bytes, bytes], envelope: Envelope) -> None:
-        """Let a repeat that has the changed cookies work out the digests of the first ones."""
+    def _allowing(self, changes: dict[bytes, bytes], status: int = 0) -> Envelope:
+        """An envelope from which a repeat with the changed cookies works out the first ones."""
         replaced, deleted = {}, []
         for name, value in changes.items():
             first = self._cookie_digest(name) if name in self._cookies else b""
@@ -150,7 +155,7 @@ class KeyedRequest:
                 replaced[tag] = _masked(first, mask)
             elif first:
                 deleted.append(first)
-        envelope.replaced_cookies, envelope.deleted_cookies = replaced, deleted
+        return Envelope(status, self._hints, replaced, deleted)
 
     def _cookie_changes(self, set_cookies: Sequence[bytes]) -> dict[bytes, bytes]:
         """The values that a repeat may bring in place of this request's. Empty means none."""
@@ -170,9 +175,8 @@ class KeyedRequest:
 
     def _has_secret(self, changes: dict[bytes, bytes]) -> bool:
         """Whether each repeat that is accepted must bring a secret credential."""
-        for name, _ in self._headers:
-            if self._rules.is_secret(name):
-                return True
+        if self._head.has_secret and not self._has_caller:
+            return True
         return any(
             cookies.is_secret(name, values[0])
             and cookies.is_secret(name, changes.get(name, values[0]))
@@ -198,7 +202,7 @@ class KeyedRequest:
         else:
             differing = sorted({name for name, _ in hints.items() ^ envelope.hints.items()})
             # Only one, and a secret first, so that a stranger cannot test guesses at the others.
-            secret = [name for name in differing if name == _COOKIE or self._rules.is_secret(name)]
+            secret = [name for name in differing if name == _COOKIE or is_secret(name)]
             suspects = (secret or differing)[:1]
         if record.state is State.RUNNING and self._cookies and _COOKIE in suspects:
             return  # a stream's head may have set them; the record will tell once it is settled

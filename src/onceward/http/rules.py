@@ -52,6 +52,8 @@ class KeyedHead(msgspec.Struct, gc=False):
     """The other headers that count, apart from cookies."""
     cookies: list[bytes]
     headers: Headers
+    has_secret: bool
+    """Whether one of the `credentials` is known only to the caller."""
     user: User | None = None
 
 
@@ -83,6 +85,7 @@ class _Layout(msgspec.Struct, gc=False):
     certificates: list[tuple[bytes, int]]
     credentials: list[tuple[bytes, int]]
     credentials_and_custom: list[tuple[bytes, int]]
+    has_secret: bool
 
 
 _MAX_REMEMBERED = 1000
@@ -137,7 +140,6 @@ class Rules:
         self._max_body_digits = len(str(max_body))
         self._layouts: dict[tuple[bytes, ...], _Layout] = {}
         self._role = functools.lru_cache(_MAX_REMEMBERED)(self._role_of)
-        self.is_secret = functools.lru_cache(_MAX_REMEMBERED)(kinds.is_secret)
 
     def matters(self, name: bytes) -> bool:
         """Whether a comparison may look at this header, by today's rule or that of 0.5."""
@@ -176,6 +178,7 @@ class Rules:
             found[_Role.CERTIFICATE],
             found[_Role.CREDENTIAL],
             found[_Role.CREDENTIAL] + found[_Role.CUSTOM],
+            any(kinds.is_secret(name) for name, _ in found[_Role.CREDENTIAL]),
         )
         if sum(map(len, names)) <= _MAX_NAMES_REMEMBERED:
             if len(self._layouts) >= _MAX_REMEMBERED:
@@ -220,7 +223,9 @@ class Rules:
         for at in layout.cookies:
             cookies.append(headers[at][1])
         content_type = b"" if layout.content_type is None else headers[layout.content_type][1]
-        return KeyedHead(key, is_strict, content_type, tenancy, credentials, cookies, headers)
+        return KeyedHead(
+            key, is_strict, content_type, tenancy, credentials, cookies, headers, layout.has_secret
+        )
 
     def beside_caller(self, head: KeyedHead) -> list[tuple[bytes, bytes]]:
         """The credentials that still count when the caller is known.

@@ -37,13 +37,11 @@ _decode = msgspec.msgpack.Decoder(Envelope).decode
 _shared: weakref.WeakValueDictionary[bytes, Response] = weakref.WeakValueDictionary()
 
 
-def dump(envelope: Envelope, nonce: bytes = b"", ciphertext: bytes = b"") -> bytes:
+def dump(envelope: Envelope, key: bytes = b"", nonce: bytes = b"", result: bytes = b"") -> bytes:
+    """The envelope, and after it the result sealed under `key`, if there is one."""
     packed = _encode(envelope)
+    ciphertext = key and AESGCM(key).encrypt(nonce, result, None)
     return b"".join((stored.SEALED, len(packed).to_bytes(4), packed, nonce, ciphertext))
-
-
-def seal(key: bytes, nonce: bytes, result: bytes, envelope: Envelope) -> bytes:
-    return dump(envelope, nonce, AESGCM(key).encrypt(nonce, result, None))
 
 
 def envelope_in(result: bytes) -> Envelope | None:

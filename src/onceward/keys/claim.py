@@ -27,7 +27,7 @@ _CLAIM, _DONE = Event.CLAIM, State.DONE  # enum members are slow to look up
 class Claim(ABC):
     """One caller's hold on a key. After `acquire` returns None, exactly one ending must follow."""
 
-    __slots__ = ("compare", "identity", "interim", "policy", "predecessor", "token")
+    __slots__ = ("compare", "identity", "interim", "on_replay", "policy", "predecessor", "token")
 
     def __init__(self, policy: Policy, identity: Identity) -> None:
         self.policy = policy
@@ -38,6 +38,7 @@ class Claim(ABC):
         """Gets a record whose digests differ from ours, and raises unless this call repeats it."""
         self.interim = b""
         """What the record holds in place of a result, until there is one."""
+        self.on_replay: Callable[[bytes], None] | None = None
 
     def acquire(self) -> Flow[Record | None]:
         """Return the done record to replay, or None once the key is ours."""
@@ -50,9 +51,9 @@ class Claim(ABC):
         deadline = time.monotonic() + policy.wait
         while True:
             # A token for each try, so that a late copy of an earlier try can change nothing.
-            self.token = new_token()
-            command = Command(_CLAIM, self.identity, self.token, policy.unknown_kept, policy.lease)
-            command.result = self.interim
+            token = self.token = new_token()
+            command = Command(_CLAIM, self.identity, token, policy.unknown_kept, policy.lease)
+            command.result, command.on_replay = self.interim, self.on_replay
             if self.predecessor:
                 command.event, command.seen = Event.TAKE_OVER, self.predecessor.token
             record = yield from take(command)

@@ -83,23 +83,24 @@ class LeasedClaim(Claim):
             shard = records.shard_of(self.identity.id)
             # Or each refused claim would be written, and be unknown if this process then ended.
             yield from store.require_replicas(shard)
-        self._keeper = self._keepers.get()[shard]
+        keeper = self._keeper = self._keepers.get()[shard]
         # Held first: a blocked event loop may not read the claim's reply within the lease.
-        self._keeper.hold(self.token, command.lease, command)
+        keeper.hold(self.token, command.lease, command)
         try:
             record = yield from records.apply(command)
-            if not record and not store.is_prepared(accepted):  # the claim met a changed server
+            if record:
+                keeper.drop(self.token)
+                return record
+            if not store.is_prepared(accepted):  # the claim met a changed server
                 yield from store.prepare(accepted)
-            if time.monotonic() >= self._keeper.connected_until:  # spares most calls a generator
-                yield from self._keeper.connect(shard)
+            if time.monotonic() >= keeper.connected_until:  # spares most calls a generator
+                yield from keeper.connect(shard)
         except BaseException:
             self._keeper.drop(self.token)
             undoing = self._undoing(Event.WITHDRAW)
             self._keeper.deliver(undoing, is_withdrawal=undoing.event is Event.WITHDRAW)
             raise
-        if record:
-            self._keeper.drop(self.token)
-        return record
+        return None
 
     def done(self, result: bytes) -> Flow[None]:
         return self._end(

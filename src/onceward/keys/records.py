@@ -41,6 +41,12 @@ class Command(msgspec.Struct, gc=False):
     seen: str = ""
     error: str | None = None
     result: bytes = b""
+    on_replay: Callable[[bytes], None] | None = None
+    """A store that answers many claims at once may give this the result to replay, beforehand.
+
+    Decrypting a batch's results in a row is several times as fast as between other work, which
+    pushes the cipher's code out of the processor's cache. It must not raise.
+    """
 
 
 class Record(msgspec.Struct, gc=False):

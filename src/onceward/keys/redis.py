@@ -102,7 +102,8 @@ class RedisRecords(Records):
         if len(command.result) > MAX_INLINE:
             reply = yield from self._upload(command, self._send_alone(command))
         else:
-            reply = yield Step(self._now, self._soon, (_key(who.id), _argument(command)))
+            call = _key(who.id), _argument(command), command.on_replay
+            reply = yield Step(self._now, self._soon, call)
         if type(reply) is bytes:
             return Record(who, _DONE, result=reply)
         return (yield from self._completed(command, self._record(who.id, reply))) if reply else None

@@ -15,14 +15,18 @@ _MOST_BYTES = 1 << 20
 _WORTH_SENDING = 32
 _MOST_IN_FLIGHT = 4
 
+# Gets a reply that is a string, before any caller of its batch wakes.
+Preview = Callable[[bytes], None]
+
 
 class Batch:
-    __slots__ = ("abort", "arguments", "keys", "replies", "size", "waited")
+    __slots__ = ("abort", "arguments", "keys", "previews", "replies", "size", "waited")
 
     def __init__(self) -> None:
         self.keys: list[bytes] = []
         self.arguments: list[bytes] = []
         self.replies: list[asyncio.Future[Any]] = []
+        self.previews: list[Preview | None] = []
         self.size = 0
         self.waited = 0.0
         self.abort: Callable[[], object] | None = None  # None unless it is in flight
@@ -44,12 +48,13 @@ class Batcher:
         self._waking = 0
         self._watching = False
 
-    def submit(self, key: bytes, argument: bytes) -> asyncio.Future[Any]:
+    def submit(self, key: bytes, argument: bytes, preview: Preview | None) -> asyncio.Future[Any]:
         reply: asyncio.Future[Any] = asyncio.Future(loop=self._loop)
         batch = self._filling
         batch.keys.append(key)
         batch.arguments.append(argument)
         batch.replies.append(reply)
+        batch.previews.append(preview)
         batch.size += len(argument)
         idle = not (self._in_flight or self._waking)
         if idle or len(batch.keys) >= _WORTH_SENDING or batch.size >= _MOST_BYTES:
@@ -68,7 +73,9 @@ class Batcher:
                 if not reply.done():
                     reply.set_exception(type(outcome)(*outcome.args))
             return
-        for reply, result in zip(batch.replies, outcome, strict=True):
+        for reply, preview, result in zip(batch.replies, batch.previews, outcome, strict=True):
+            if preview and type(result) is bytes:
+                preview(result)
             if not reply.cancelled():
                 reply.set_result(result)
         if len(outcome) > 1 and not self._full:

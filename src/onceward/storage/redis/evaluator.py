@@ -8,7 +8,7 @@ from typing import Any
 
 from onceward.flow import Step, arun, run
 from onceward.storage import jobs
-from onceward.storage.redis.batching import Batch, Batcher
+from onceward.storage.redis.batching import Batch, Batcher, Preview
 from onceward.storage.redis.scripts import KeyScript
 from onceward.storage.redis.store import FAILURES, RedisStore, is_stale
 from onceward.storage.scoped import PerLoop
@@ -22,7 +22,7 @@ class Evaluator:
     def step(self, key: bytes, argument: bytes) -> Step:
         return Step(self.now, self.soon, (key, argument))
 
-    def now(self, key: bytes, argument: bytes) -> Any:
+    def now(self, key: bytes, argument: bytes, _: Preview | None = None) -> Any:
         store, script, items = self._store, self._script, [(key, argument)]
         if not (sockets := store.sockets.get()):
             return run(store.evaluate_all(script, items))[0]
@@ -39,14 +39,14 @@ class Evaluator:
                 store.servers.doubt()
         return run(store.resending(lambda: store.evaluate_on(sockets, script, items)))[0]
 
-    def soon(self, key: bytes, argument: bytes) -> Awaitable[Any]:
+    def soon(self, key: bytes, argument: bytes, preview: Preview | None = None) -> Awaitable[Any]:
         """Concurrent tasks share their round trips."""
         store, batchers = self._store, self._queues.get()
         # A queue for each node, so that one hung node holds up only its own keys.
         node = store.batch_link().node_of(key) if store.cluster else None
         if node not in batchers:
             batchers[node] = Batcher(store, functools.partial(self._send, store.batch_link()))
-        return batchers[node].submit(key, argument)
+        return batchers[node].submit(key, argument, preview)
 
     def _send(self, link: Any, batcher: Batcher, batch: Batch) -> None:
         servers = self._store.servers

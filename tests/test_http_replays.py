@@ -524,3 +524,17 @@ def test_a_cookie_that_outer_wsgi_middleware_set(store):
 )
 def test_what_a_set_cookie_leaves(header, value):
     assert cookies.changed_by([header], {}) == {b"a": value}
+
+
+async def test_a_broken_record_fails_only_its_own_request_in_a_batch(store, server):
+    client = client_of(asgi.IdempotencyMiddleware(FastAPI(), store), raising=False)
+    keys, redis = [new_key() for _ in range(8)], server("redis").client
+
+    async def statuses():
+        posts = (client.post("/", headers=keyed(key)) for key in keys)
+        return sorted(response.status_code for response in await asyncio.gather(*posts))
+
+    await statuses()
+    for name in redis.keys("onceward:key:*")[:2]:
+        redis.set(name, redis.get(name).partition(b"\n")[0] + b"\nhbroken")
+    assert await statuses() == [404] * 6 + [500] * 2

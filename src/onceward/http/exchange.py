@@ -51,7 +51,7 @@ class Exchange:
         self.keyed = keyed
         self._request = request
         claim.compare, claim.interim = keyed.compare, keyed.interim
-        claim.on_replay = keyed.unseal_early
+        claim.on_replay = keyed.prepare_replay
 
     def admit(self) -> Flow[Response | None]:
         try:

@@ -1,12 +1,12 @@
 """Whether a request repeats the one in a record, and the key that seals its response.
 
-The request's content and its credentials are each hashed to 32 bytes, with the idempotency key.
-The record holds the first half of each, to compare. The second halves make the encryption key,
+The request's content and its credentials are each hashed, with the idempotency key. The record
+holds the first 16 bytes of each hash, to compare. The last 16 of both make the encryption key,
 so only a true repeat can read the response.
 """
 
-import hashlib
 from collections.abc import Mapping, Sequence
+from hashlib import blake2b
 from types import MappingProxyType
 
 import msgspec
@@ -26,15 +26,12 @@ from onceward.keys.records import Record
 # Starts the fingerprint. Those of 0.5 are all hex digits.
 _RULE = "2:"
 _COOKIE = b"cookie"
-_WIDE = hashlib.blake2b(digest_size=32)
-_HINT = hashlib.blake2b(digest_size=4)
+_HINT_SIZE = 4
 _pack = msgspec.msgpack.Encoder().encode
 
 
-def _hashed(start: "hashlib.blake2b", parts: object) -> bytes:
-    hashed = start.copy()
-    hashed.update(_pack(parts))
-    return hashed.digest()
+def _hashed(*parts: object) -> bytes:
+    return blake2b(_pack(parts)).digest()
 
 
 class KeyedRequest:
@@ -44,7 +41,7 @@ class KeyedRequest:
     interim = b""
     """What the record holds while the request runs."""
     _has_caller = False
-    _unsealed = b""
+    _prepared: Response | None = None
     _cookies: Mapping[bytes, list[bytes]] = MappingProxyType({})
     _hints: dict[bytes, bytes] | None = None
     _in_0_5: tuple[str, str] | None = None
@@ -84,9 +81,10 @@ class KeyedRequest:
 
         fields = query and content.of_fields(query)
         self._of_body = of_body = of_body or content.of_body(head.content_type, body)
-        of_content = _hashed(_WIDE, (salt, method, _comparable(path), fields, of_body))
-        of_credentials = _hashed(_WIDE, (salt, self._headers, cookie_digests))
-        self._secret = of_content[16:] + of_credentials[16:]
+        self._target = target = path.rstrip("/").encode("utf-8", "surrogatepass")
+        of_content = blake2b(_pack((salt, method, target, fields, of_body))).digest()
+        of_credentials = blake2b(_pack((salt, self._headers, cookie_digests))).digest()
+        self._secret = of_content[-16:] + of_credentials[-16:]
         fingerprint = _RULE + of_content[:15].hex()
         self.identity = Identity(id_, name, readable(key), fingerprint, of_credentials[:16].hex())
 
@@ -111,13 +109,20 @@ class KeyedRequest:
         if first.fingerprint != fingerprint:
             raise KeyReused
 
-    def unseal_early(self, result: bytes) -> None:
-        self._unsealed = sealing.unseal(self._secret, result)
+    def prepare_replay(self, result: bytes) -> None:
+        """Do the work of `replay` beforehand, for a small result. This raises nothing."""
+        try:  # noqa: SIM105 - this is on every replay's path, and suppress() is slower
+            self._prepared = responses.replay(sealing.unseal(self._secret, result))
+        except (
+            msgspec.DecodeError,
+            ValueError,
+        ):  # which `replay` then meets again, in the request's own task
+            pass
 
     def replay(self, result: bytes) -> Response:
         """The answer to this request, which repeats the one that stored `result`."""
         if len(result) <= MAX_INLINE:
-            return responses.replay(self._unsealed or sealing.unseal(self._secret, result))
+            return self._prepared or responses.replay(sealing.unseal(self._secret, result))
         # Held here, so that duplicates can share it while this one is being sent.
         self._shared = shared = sealing.shared_response(self._secret, result)
         return Response(shared.status, shared.headers.copy(), shared.body)
@@ -191,10 +196,10 @@ class KeyedRequest:
             is_new = tag in replaced
             as_at_first.add(_masked(replaced[tag], mask) if is_new else self._cookie_digest(name))
         cookie_digests = sorted(as_at_first - {b""})
-        of_credentials = _hashed(_WIDE, (self._salt, self._headers, cookie_digests))
+        of_credentials = _hashed(self._salt, self._headers, cookie_digests)
         if of_credentials[:16].hex() == record.identity.credentials:
             if record.state is State.DONE:
-                self._secret = self._secret[:16] + of_credentials[16:]
+                self._secret = self._secret[:16] + of_credentials[-16:]
             return
         hints = self._hints_with(cookie_digests)
         if envelope.hints is None:
@@ -211,9 +216,9 @@ class KeyedRequest:
     def _hints_with(self, cookie_digests: Sequence[bytes]) -> dict[bytes, bytes]:
         hints: dict[bytes, bytes] = {}
         for name, value in self._headers:
-            hints[name] = _hashed(_HINT, (self._salt, hints.get(name), value))
+            hints[name] = _hashed("hint", self._salt, hints.get(name), value)[:_HINT_SIZE]
         if cookie_digests:
-            hints[_COOKIE] = _hashed(_HINT, (self._salt, cookie_digests))
+            hints[_COOKIE] = _hashed("hint", self._salt, cookie_digests)[:_HINT_SIZE]
         return hints
 
     def _cookie_digest(self, name: bytes) -> bytes:
@@ -221,20 +226,16 @@ class KeyedRequest:
 
     def _tag_and_mask(self, name: bytes, values: list[bytes]) -> tuple[bytes, bytes]:
         """Only a request that has this cookie can find its entry, and unmask it."""
-        hashed = _hashed(_WIDE, ("set-cookie", self._salt, name, values))
-        return hashed[:16], hashed[16:]
+        hashed = _hashed("set-cookie", self._salt, name, values)
+        return hashed[:16], hashed[-16:]
 
     def _digests_in_0_5(self) -> tuple[str, str]:
         id_, head = self.identity.id, self._head
-        request = (self.method, _comparable(self.path), self._query, head.content_type, self._body)
+        request = (self.method, self._target, self._query, head.content_type, self._body)
         return (
             identity_in_0_5.fingerprint(id_, *request),
             identity_in_0_5.credentials(id_, head, self._rules, has_caller=self._has_caller),
         )
-
-
-def _comparable(path: str) -> bytes:
-    return path.rstrip("/").encode("utf-8", "surrogatepass")
 
 
 def _masked(digest: bytes, mask: bytes) -> bytes:

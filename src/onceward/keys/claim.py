@@ -1,7 +1,6 @@
 """Getting a key, or the reason not to run: the rules that leased and atomic attempts share."""
 
 import asyncio
-import copy
 import functools
 import inspect
 import time
@@ -39,6 +38,7 @@ class Claim(ABC):
         self.interim = b""
         """What the record holds in place of a result, until there is one."""
         self.on_replay: Callable[[bytes], None] | None = None
+        """Passed on as `Command.on_replay`."""
 
     def acquire(self) -> Flow[Record | None]:
         """Return the done record to replay, or None once the key is ours."""
@@ -100,9 +100,7 @@ class Claim(ABC):
 
     def also_done(self, identity: Identity, result: bytes) -> Flow[None]:
         """Before `done`, store a result under another identity too, unless that has a record."""
-        twin = copy.copy(self)
-        twin.identity, twin.token = identity, new_token()
-        return twin.done(result)
+        raise NotImplementedError("only Django's middleware needs this")
 
     @abstractmethod
     def not_done(self) -> Flow[None]: ...

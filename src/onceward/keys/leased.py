@@ -15,7 +15,7 @@ from onceward.keys.claim import Claim
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.policy import Policy
-from onceward.keys.records import Command, Record, records_of
+from onceward.keys.records import Command, Record, new_token, records_of
 from onceward.storage.base import Store
 from onceward.storage.keeper import Errands, keepers_of
 
@@ -107,6 +107,11 @@ class LeasedClaim(Claim):
             Command(Event.FINISH, self.identity, self.token, self.policy.ttl, result=result)
         )
 
+    def also_done(self, identity: Identity, result: bytes) -> Flow[None]:
+        return self._end(
+            Command(Event.FINISH, identity, new_token(), self.policy.ttl, result=result)
+        )
+
     def not_done(self) -> Flow[None]:
         return self._end(self._undoing(Event.RELEASE))
 
@@ -163,4 +168,4 @@ class LeasedClaim(Claim):
             if refusal:
                 _report_refusal(command, refusal)
         finally:
-            self._keeper.drop(self.token)
+            self._keeper.drop(command.token)

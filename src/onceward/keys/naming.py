@@ -1,5 +1,6 @@
 """Names for functions and classes that do not depend on how their module was started."""
 
+import functools
 import inspect
 import sys
 from pathlib import Path
@@ -23,6 +24,11 @@ def _import_name(names: dict[str, Any]) -> str:
         return str(spec.name)
     if not (file := names.get("__file__")):
         return "__main__"
+    return _name_of_file(file)
+
+
+@functools.cache
+def _name_of_file(file: str) -> str:
     path = Path(file).resolve()
     parts = [path.stem]
     while (path := path.parent).joinpath("__init__.py").exists() and path.name:

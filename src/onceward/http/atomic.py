@@ -101,7 +101,7 @@ class AtomicExchange(Exchange):
 
 
 def _track_writes(connection: Connection) -> WriteTracker:
-    # One listener for all: adding one to each request's connection costs more than it saves.
+    # One listener for all connections, because adding one to each request's is slow.
     if not event.contains(Engine, "after_cursor_execute", _note_statement):
         event.listen(Engine, "after_cursor_execute", _note_statement)
     tracker = vars(connection)[_TRACKER] = WriteTracker()

@@ -137,7 +137,7 @@ def test_a_migration_that_is_killed_is_finished_by_the_next(kind, server, tmp_pa
             code = processes.exit_code(migrate, url, step)
             engine = sa.create_engine(stores.with_driver(url))
             assert idempotent(engine, key="order", name="n")(lambda order: 1)("A") == 1
-            assert len(sa.inspect(engine).get_indexes("onceward_keys")) == 1
+            assert len(sa.inspect(engine).get_indexes("onceward_keys")) == 4
             engine.dispose()
         if code == 0:
             break

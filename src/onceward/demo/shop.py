@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import time
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -75,7 +74,6 @@ class Buyer:
     def __init__(self, client: httpx.AsyncClient, workers: list[Worker]) -> None:
         self._client = client
         self._workers = workers
-        self._keys = uuid.uuid4()  # the namespace of this buyer's keys
 
     async def calmly(self, order: str) -> list[object]:
         return [await self._pay(order, 0)]
@@ -91,7 +89,7 @@ class Buyer:
     async def through_a_kill(self, order: str) -> list[object]:
         self._workers.reverse()
         with contextlib.suppress(httpx.TransportError):
-            await self._client.request(**self._request(order, 0, {"X-Demo-Kill": "1"}))
+            await self._client.request(**self._request(order, 0, {"X-Demo-Kill-Attempt": "1"}))
         self._workers[0].restart()
         return [await self._pay(order, 1)]
 
@@ -108,10 +106,9 @@ class Buyer:
     def _request(
         self, order: str, worker: int, extra: dict[str, str] | None = None
     ) -> dict[str, Any]:
-        key = str(uuid.uuid5(self._keys, order))
         return {
             "method": "POST",
             "url": f"http://127.0.0.1:{self._workers[worker].port}/orders/{order}/pay",
-            "headers": {"Idempotency-Key": key, "Connection": "close", **(extra or {})},
+            "headers": {"Idempotency-Key": order, "Connection": "close", **(extra or {})},
             "timeout": _PATIENCE,
         }

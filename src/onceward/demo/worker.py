@@ -23,7 +23,11 @@ def dying_on_request(app: App) -> App:
                 os.kill(os.getpid(), signal.SIGKILL)
             await send(message)
 
-        await app(scope, receive, die_first if (b"x-demo-kill", b"1") in scope["headers"] else send)
+        await app(
+            scope,
+            receive,
+            die_first if (b"x-demo-kill-attempt", b"1") in scope["headers"] else send,
+        )
 
     return wrapped
 

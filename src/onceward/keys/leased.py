@@ -88,10 +88,7 @@ class LeasedClaim(Claim):
         keeper.hold(self.token, command.lease, command)
         try:
             record = yield from records.apply(command)
-            if record:
-                keeper.drop(self.token)
-                return record
-            if not store.is_prepared(accepted):  # the claim met a changed server
+            if not record and not store.is_prepared(accepted):  # the claim met a changed server
                 yield from store.prepare(accepted)
             if time.monotonic() >= keeper.connected_until:  # spares most calls a generator
                 yield from keeper.connect(shard)
@@ -100,7 +97,9 @@ class LeasedClaim(Claim):
             undoing = self._undoing(Event.WITHDRAW)
             self._keeper.deliver(undoing, is_withdrawal=undoing.event is Event.WITHDRAW)
             raise
-        return None
+        if record:
+            keeper.drop(self.token)
+        return record
 
     def done(self, result: bytes) -> Flow[None]:
         return self._end(

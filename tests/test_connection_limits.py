@@ -77,6 +77,7 @@ def test_the_first_call_is_renewed_and_saved_with_no_new_connection(
 @pytest.mark.parametrize("kind", ["postgresql", "redis"])
 def test_a_lost_connection_for_renewals_is_replaced_by_the_callers(kind, new_store, relayed):
     relay, url = relayed(store := new_store(kind))
+    migrate(store)
     Lock(url, "opens the connections, the one for renewals last").acquire().release()
 
     @idempotent(url, key="order", name="n", lease=0.6)

@@ -5,8 +5,8 @@ import os
 import random
 import signal
 import threading
-import time
 from collections import Counter
+from multiprocessing.connection import wait
 
 _WORKERS = [f"{role} {number}" for role in ("api", "relay", "consumer") for number in (1, 2)]
 _SERVERS = ["postgresql", "redis", "broker"]
@@ -55,7 +55,7 @@ class Faults:
         if fault == "kill":
             stage.workers[victim].kill()
         elif fault == "pause":
-            self._aside(_pause, os.pidfd_open(stage.workers[victim].pid), seconds)
+            self._aside(_pause, stage.workers[victim], seconds)
         elif fault == "cut":
             stage.relays[victim].cut()
         elif fault == "lose a reply":
@@ -78,9 +78,9 @@ class Faults:
 
 
 def _pause(process, seconds):
-    """By a handle, as the process may die meanwhile, and its id go to another."""
+    """Signal the process only while it lives, since its id may then go to another."""
     with contextlib.suppress(ProcessLookupError):
-        signal.pidfd_send_signal(process, signal.SIGSTOP)
-        time.sleep(seconds)
-        signal.pidfd_send_signal(process, signal.SIGCONT)
-    os.close(process)
+        for number, after in ((signal.SIGSTOP, 0), (signal.SIGCONT, seconds)):
+            if wait([process.sentinel], after):
+                return
+            os.kill(process.pid, number)

@@ -78,14 +78,14 @@ def run(flow: Flow[T]) -> T:
 
 
 async def arun(flow: Flow[T]) -> T:
-    advance: Callable[[Any], Step] = flow.send
+    failed = False
     outcome: Any = None
     while True:
         try:
-            step = advance(outcome)
+            step = flow.throw(outcome) if failed else flow.send(outcome)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
         try:
-            advance, outcome = flow.send, await step.aio(*step.args)
+            failed, outcome = False, await step.aio(*step.args)
         except BaseException as error:
-            advance, outcome = flow.throw, error
+            failed, outcome = True, error

@@ -151,7 +151,7 @@ class Exchange:
             headers = [*without_cookies(headers), *((SET_COOKIE, c) for c in self._sent_cookies)]
         # The claim's token is random, and saves a system call. It serves only once.
         nonce = os.urandom(NONCE_SIZE) if self._stored else bytes.fromhex(self.claim.token)
-        self._stored = status, list(headers), body  # a copy, which outer middleware cannot change
+        self._stored = status, tuple(headers), body  # a copy, which outer middleware cannot change
         self.claim.identity, result = self.keyed.seal(status, headers, body, nonce)
         return result
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
-from onceward.flow import arun
+from onceward.flow import Flow, arun
 from onceward.http.cookies import without_overrides
 from onceward.http.exchange import Exchange
 from onceward.http.outflow import Outflow
@@ -109,8 +109,13 @@ class Relay:
             chunks = outflow.take(message.get("body", b""))
             if not outflow.is_holding:
                 await self._pass_chunks(chunks)
+        elif instead := await arun(self._settle(start, message.get("body", b""))):
+            await answer(instead, self._pass)
+            # Or the application would go on to the background tasks of a failed request.
+            self.replaced = True
+            raise RuntimeError("the response was replaced, because its commit failed")
         else:
-            await self._end(start, message)
+            await self._pass_end(start, message)
 
     async def on_final_head(self, start: Message) -> None:
         await arun(self._exchange.note_sent(start["headers"]))
@@ -123,27 +128,25 @@ class Relay:
         self._outflow = Outflow(self._exchange, start["status"], start["headers"])
         return self._outflow
 
-    async def _end(self, start: Message, message: Message) -> None:
-        exchange, headers = self._exchange, start["headers"]
+    def _settle(self, start: Message, last: bytes) -> Flow[Response | None]:
+        exchange = self._exchange
         if exchange.cut_short_by:
             raise exchange.cut_short_by
-        body = last = message.get("body", b"")
+        body: bytes | None = last
         if self._outflow or not last:
             self._refuse_an_end_by_error()
             body = (self._outflow or self._start_outflow(start)).finish(last)
-        ending = exchange.settle(start["status"], headers, body)
+        ending = exchange.settle(start["status"], start["headers"], body)
         self.settled = True
-        if instead := await arun(ending):
-            await answer(instead, self._pass)
-            # Or the application would go on to the background tasks of a failed request.
-            self.replaced = True
-            raise RuntimeError("the response was replaced, because its commit failed")
-        known = len(headers)
+        return ending
+
+    async def _pass_end(self, start: Message, message: Message) -> None:
+        known = len(start["headers"])
         if not (sent := self._sent_start):
             sent = self._sent_start = start
             await self._pass(start)
         if len(sent["headers"]) != known and not self.sees_final_head:  # they were added in place
-            await arun(exchange.note_sent(sent["headers"]))
+            await arun(self._exchange.note_sent(sent["headers"]))
         if self._outflow:
             await self._pass_chunks(self._outflow.rest(), ending=True)
         else:

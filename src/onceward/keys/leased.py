@@ -24,6 +24,7 @@ logger = logging.getLogger("onceward")
 # Longer than a delayed packet lives.
 _WITHDRAWAL_KEPT = 900.0
 _SCAN_TRUSTED_FOR = 3600.0
+_FINISH = Event.FINISH  # enum members are slow to look up
 
 
 class Leases(Errands[Command]):
@@ -103,13 +104,11 @@ class LeasedClaim(Claim):
 
     def done(self, result: bytes) -> Flow[None]:
         return self._end(
-            Command(Event.FINISH, self.identity, self.token, self.policy.ttl, result=result)
+            Command(_FINISH, self.identity, self.token, self.policy.ttl, result=result)
         )
 
     def also_done(self, identity: Identity, result: bytes) -> Flow[None]:
-        return self._end(
-            Command(Event.FINISH, identity, new_token(), self.policy.ttl, result=result)
-        )
+        return self._end(Command(_FINISH, identity, new_token(), self.policy.ttl, result=result))
 
     def not_done(self) -> Flow[None]:
         return self._end(self._undoing(Event.RELEASE))

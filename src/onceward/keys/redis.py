@@ -36,10 +36,12 @@ def _script() -> KeyScript:
             for state, who in sources.items()
         )
         starting = str(event in STARTING).lower()
-        rows.append(f"{event}={{sources={{{allowed}}},target='{target}',starting={starting}}}")
+        row = f"{{sources={{{allowed}}},target='{target}',starting={starting}}}"
+        rows.append(f"if event == '{event}' then return {row} end")
     body = lua("onceward.storage.redis", "expiry") + lua(__package__, "transition")
-    constants = f"'{_FORMAT}', {MAX_INLINE}, {{{','.join(rows)}}}"
-    return KeyScript(f"local FORMAT, MAX_INLINE, TRANSITIONS = {constants} {body}")
+    # A function, since Redis would build the whole table anew for each call.
+    lookup = f"local function transition_of(event) {' '.join(rows)} end"
+    return KeyScript(f"local FORMAT, MAX_INLINE = '{_FORMAT}', {MAX_INLINE} {lookup} {body}")
 
 
 SCRIPT = _script()

@@ -1,4 +1,4 @@
--- Applies one event to each key. redis.py puts the constants and keep_unsettled in front.
+-- Applies one event to each key. redis.py puts the constants, transition_of and keep_unsettled in front.
 --
 -- An argument is   ["event","token","seen",lease,keep,REST      in seconds; null is for ever
 -- A record is      [FORMAT,"state","token",started,updated,lease_until,expires,REST      in ms; 0 is none
@@ -14,6 +14,8 @@ local HEAD = '^%[' .. FORMAT .. ',"(%a+)","(%x+)",(%d+),%d+,(%d+),%d+,()'
 -- The end of the line, from its two digests on. The key before them may be stored abbreviated.
 local DIGESTS = #'"","",null]]\n' + 2 * 32
 local LAST_INLINE = string.format('%d', MAX_INLINE)
+
+local transitions = {}
 
 local function apply(index)
   local key, argument = KEYS[index], ARGV[index]
@@ -32,7 +34,8 @@ local function apply(index)
     end
   end
 
-  local transition = TRANSITIONS[event]
+  local transition = transitions[event] or transition_of(event)
+  transitions[event] = transition
   local who = transition and transition.sources[state]
   if not (who and (who[holder == sender and 'OWNER' or 'STRANGER'] or who.SEEN and holder == seen)) then
     if #record > MAX_INLINE or event == 'result' then

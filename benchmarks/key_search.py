@@ -8,7 +8,7 @@ from benchmarks.figures import Figure
 from benchmarks.harness import Samples, Shop, rate
 from benchmarks.many_keys import STORES, new_keys
 from onceward.http.asgi import IdempotencyMiddleware
-from onceward.storage.urls import open_store
+from onceward.storage.registry import open_store
 from tests.support import stores
 from tests.support.many_keys import drop_indexes, fill
 

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from benchmarks.figures import Figure
 from benchmarks.harness import Samples, Shop, rate
 from onceward.http.asgi import IdempotencyMiddleware
-from onceward.storage.urls import open_store
+from onceward.storage.registry import open_store
 from tests.support.servers import MariaDb, Postgres, Redis
 
 TITLE = "With a million keys stored, requests a second"

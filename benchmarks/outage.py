@@ -8,8 +8,8 @@ from collections import Counter
 import matplotlib.figure
 
 from benchmarks.figures import DOCS, Figure
-from onceward.flow import Step
 from onceward.http.client.decisions import Delivery, Retrier, Wire
+from onceward.runtime.flow import Step
 
 TITLE = "Retries in an outage, simulated"
 CLIENTS = 1000

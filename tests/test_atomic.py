@@ -310,7 +310,7 @@ async def test_async_drivers(kind, as_session, async_ledger):
 
 async def test_a_duplicate_waits_for_the_call_that_is_making_the_tables(async_ledger, monkeypatch):
     engine, watch = async_ledger("sqlite+aiosqlite")
-    monkeypatch.setattr("onceward.storage.dialects.SQLITE_PATIENCE", 0.01)
+    monkeypatch.setattr("onceward.storage.sql.dialects.SQLITE_PATIENCE", 0.01)
     is_running, is_locked_out = asyncio.Event(), asyncio.Event()
 
     @sa.event.listens_for(engine.sync_engine, "handle_error")

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session, sessionmaker
 import onceward
 from onceward import ConfigurationError, atomic, errors, idempotent
 from onceward.http.asgi import IdempotencyMiddleware
-from onceward.storage.urls import open_store
+from onceward.storage.registry import open_store
 from tests.support.servers import free_port
 
 

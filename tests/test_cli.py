@@ -17,11 +17,12 @@ import onceward
 from onceward import idempotent
 from onceward.cli import app
 from onceward.demo import show
-from onceward.flow import run
 from onceward.keys.identity import Identity, abbreviated
 from onceward.keys.lifecycle import Event
-from onceward.keys.records import Command, records_of
-from onceward.storage.urls import open_store
+from onceward.keys.records import Command
+from onceward.keys.registry import records_of
+from onceward.runtime.flow import run
+from onceward.storage.registry import open_store
 from tests.shops.effects import runs
 from tests.shops.fastapishop import build
 from tests.support import many_keys, stores

@@ -13,10 +13,10 @@ from sqlalchemy.orm import sessionmaker
 
 import onceward
 from onceward import ConfigurationError, aio
-from onceward.flow import pause
 from onceward.messaging import Consumer, Processor, Producer, Relay, letters, send
 from onceward.messaging.consuming import acking_last, batch, lineup
 from onceward.messaging.consuming.inbox import Ending, Inbox
+from onceward.runtime.flow import pause
 from tests.support import stores
 from tests.support.bus import on, record
 from tests.support.waiting import PATIENCE, auntil, until

@@ -20,7 +20,6 @@ import pytest
 import requests
 
 from onceward import BodyConsumed, ConfigurationError, InvalidKey, KeyReused
-from onceward.flow import Step
 from onceward.http.client import (
     AsyncRetryTransport,
     RetryAdapter,
@@ -30,6 +29,7 @@ from onceward.http.client import (
     key_of,
 )
 from onceward.retry import retrying
+from onceward.runtime.flow import Step
 from tests.support.scripted import CUT, LOST, Scripted, problem, reply, then_wait
 from tests.support.servers import free_port
 from tests.support.waiting import PATIENCE

@@ -18,11 +18,11 @@ from pydantic import BaseModel
 from starlette.middleware.sessions import SessionMiddleware
 
 from onceward import ConfigurationError
-from onceward.flow import run
 from onceward.http import asgi, cookies, sealing, wsgi
 from onceward.keys.identity import abbreviated, is_guessable
-from onceward.keys.records import records_of
-from onceward.storage.urls import open_store
+from onceward.keys.registry import records_of
+from onceward.runtime.flow import run
+from onceward.storage.registry import open_store
 from tests.shops.djangoshop import harness
 from tests.shops.servers import serving
 from tests.support import stores

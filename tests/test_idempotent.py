@@ -17,7 +17,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 import onceward
 from onceward import RETRY, current, idempotent
 from onceward.keys.leased import Leases
-from onceward.storage.urls import open_store
+from onceward.storage.registry import open_store
 from tests.support import processes, stores
 from tests.support.stores import records, states
 from tests.support.waiting import KEPT_LEASE, PATIENCE, auntil, until

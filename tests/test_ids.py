@@ -11,9 +11,9 @@ import pytest
 
 from onceward import StoreUnavailable, aio
 from onceward.coordination import Sequence, Snowflake, snowflakes
-from onceward.coordination.backends import backend_of
-from onceward.flow import run
-from onceward.storage.urls import open_store
+from onceward.coordination.registry import backend_of
+from onceward.runtime.flow import run
+from onceward.storage.registry import open_store
 from tests.support import processes, stores
 from tests.support.stores import only_store
 from tests.support.waiting import until

@@ -13,13 +13,14 @@ import sqlalchemy as sa
 
 import onceward
 from onceward import atomic, idempotent
-from onceward.flow import run
 from onceward.keys import admin, statements
 from onceward.keys.identity import LONGEST_KEY, Identity
 from onceward.keys.lifecycle import UNSETTLED, Event, State
-from onceward.keys.records import Command, Search, records_of
-from onceward.storage import search_indexes
-from onceward.storage.urls import open_store
+from onceward.keys.records import Command, Search
+from onceward.keys.registry import records_of
+from onceward.runtime.flow import run
+from onceward.storage.registry import open_store
+from onceward.storage.sql import search_indexes
 from tests.conftest import started
 from tests.support import many_keys, released_shop, stores
 from tests.support.many_keys import drop_indexes

@@ -12,16 +12,17 @@ import sqlalchemy as sa
 
 import onceward
 from onceward import atomic, idempotent
-from onceward.flow import Step, arun, run
 from onceward.keys import large_results, rows
 from onceward.keys.identity import Identity
 from onceward.keys.large_results import MAX_INLINE, MAX_TRANSFERS
 from onceward.keys.leased import LeasedClaim, Leases
 from onceward.keys.lifecycle import Event
 from onceward.keys.policy import Policy
-from onceward.keys.records import Command, new_token, records_of
+from onceward.keys.records import Command, new_token
+from onceward.keys.registry import records_of
 from onceward.keys.transaction import TransactionClaim
-from onceward.storage.urls import open_store
+from onceward.runtime.flow import Step, arun, run
+from onceward.storage.registry import open_store
 from tests.support import stores
 from tests.support.stores import only, only_store
 from tests.support.waiting import PATIENCE, until

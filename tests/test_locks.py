@@ -22,10 +22,11 @@ from onceward import (
     atomic,
 )
 from onceward.coordination import Lock
-from onceward.coordination.backends import OVER, Action, LockCommand, Name, backend_of
-from onceward.flow import run
-from onceward.storage import dialects
-from onceward.storage.urls import open_store
+from onceward.coordination.backends import OVER, Action, LockCommand, Name
+from onceward.coordination.registry import backend_of
+from onceward.runtime.flow import run
+from onceward.storage.registry import open_store
+from onceward.storage.sql import dialects
 from onceward.versions import upsert
 from tests.support import processes, stores
 from tests.support.stores import only_store

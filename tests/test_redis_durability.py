@@ -15,9 +15,9 @@ import sqlalchemy as sa
 import onceward
 from onceward import StoreUnavailable, UnsafeStore, aio, idempotent
 from onceward.coordination import Lock, Sequence, Snowflake, Stock
-from onceward.flow import run
 from onceward.messaging import Consumer, Producer, Relay, send
-from onceward.storage.urls import open_store
+from onceward.runtime.flow import run
+from onceward.storage.registry import open_store
 from tests.conftest import started
 from tests.support.replicated import ReplicatedCluster, SentinelPair, cut_off_replicas
 from tests.support.servers import ShardedRedis, program

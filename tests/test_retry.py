@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 
 from onceward import ConfigurationError, KeyReused, OutsideAttempt
 from onceward.retry import current_key, retrying
-from onceward.retry.schedule import Schedule
+from onceward.runtime.backoff import Schedule
 
 OPAQUE = [object(), object()]
 AT_ONCE = {"on": ConnectionError, "delay": 0}

@@ -12,15 +12,16 @@ from onceward import atomic, idempotent
 from onceward.config.center.tables import CONFIGS
 from onceward.coordination import Sequence
 from onceward.coordination.sql.tables import COUNTERS, ENTRIES, LOCKS
-from onceward.flow import run
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
-from onceward.keys.records import Command, records_of
+from onceward.keys.records import Command
+from onceward.keys.registry import records_of
 from onceward.keys.statements import KEYS
 from onceward.messaging import Consumer, Producer
-from onceward.storage import schema, sweep
-from onceward.storage.sql import Use
-from onceward.storage.urls import open_store
+from onceward.runtime.flow import run
+from onceward.storage.registry import open_store
+from onceward.storage.sql import schema, sweep
+from onceward.storage.sql.store import Use
 from tests.support import processes, stores
 from tests.support.stores import LEDGER, entries, only, write
 from tests.support.waiting import PATIENCE, until

@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from onceward.flow import arun, run
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event, State
-from onceward.keys.records import Command, Search, new_token, records_of
-from onceward.storage.urls import open_store
+from onceward.keys.records import Command, Search, new_token
+from onceward.keys.registry import records_of
+from onceward.runtime.flow import arun, run
+from onceward.storage.registry import open_store
 from tests.support import stores
 from tests.support.waiting import until
 

@@ -17,11 +17,11 @@ import sqlalchemy as sa
 
 import onceward
 from onceward import idempotent
-from onceward.flow import run
 from onceward.http.asgi import IdempotencyMiddleware
-from onceward.keys.records import records_of
-from onceward.storage.sweep import Sweeper
-from onceward.storage.urls import open_store
+from onceward.keys.registry import records_of
+from onceward.runtime.flow import run
+from onceward.storage.registry import open_store
+from onceward.storage.sql.sweep import Sweeper
 from tests.shops.effects import runs
 from tests.shops.fastapishop import build
 from tests.support import stores

@@ -9,9 +9,9 @@ import sqlalchemy as sa
 
 import onceward
 from onceward import idempotent
-from onceward.flow import run
 from onceward.keys.leased import Leases
-from onceward.storage.urls import open_store
+from onceward.runtime.flow import run
+from onceward.storage.registry import open_store
 from tests.support.processes import exit_code
 from tests.support.waiting import until
 

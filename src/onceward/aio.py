@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from onceward.coordination.aio import Lock, Sequence, Snowflake, Stock
-from onceward.flow import arun
-from onceward.storage.urls import StoreLike, open_store
+from onceward.runtime.flow import arun
+from onceward.storage.registry import StoreLike, open_store, upgrade
 
 if TYPE_CHECKING:
     from onceward.config.aio import Agent
@@ -41,7 +41,7 @@ _HOMES = {
 
 async def migrate(store: "StoreLike | None" = None) -> None:
     """Make or upgrade onceward's tables. On Redis, keep 0.5.0's unknown keys from expiring."""
-    await arun(open_store(store).migrate())
+    await arun(upgrade(open_store(store)))
 
 
 if not TYPE_CHECKING:

@@ -6,8 +6,8 @@ import time
 import sqlalchemy as sa
 
 import onceward
-from onceward.storage import search_indexes
-from onceward.storage.urls import open_store
+from onceward.storage.registry import open_store
+from onceward.storage.sql import search_indexes
 
 _COLUMNS = "id, name, {key}, state, token, fingerprint, credentials, started_at, updated_at"
 # For each database: the numbers, and from a number `n` an id, a key and a time.

@@ -11,8 +11,8 @@ import traceback
 from sqlalchemy.engine.default import DefaultDialect
 
 from onceward.keys.redis import RedisRecords
-from onceward.storage import prepared
-from onceward.storage.keeper import Keeper
+from onceward.runtime.leases import Keeper
+from onceward.storage.sql import prepared
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(

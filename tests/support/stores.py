@@ -5,10 +5,10 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase
 
-from onceward.flow import run
 from onceward.keys import admin
-from onceward.keys.records import records_of
-from onceward.storage.urls import open_store
+from onceward.keys.registry import records_of
+from onceward.runtime.flow import run
+from onceward.storage.registry import open_store
 
 SQL = ["sqlite", "postgresql", "mysql"]
 ALL = [*SQL, "redis", "cluster"]

@@ -70,7 +70,7 @@ def agent(
     from onceward.config.node.hooks import Shell
     from onceward.config.node.line import Route
     from onceward.config.node.permissions import Permissions
-    from onceward.durations import seconds
+    from onceward.runtime.durations import seconds
 
     try:
         octal = None if file_mode is None else int(file_mode, 8)

@@ -11,15 +11,16 @@ import typer
 from onceward.cli import key_views
 from onceward.cli.options import fail
 from onceward.cli.printing import counted, print_fields, print_json
-from onceward.durations import seconds
-from onceward.flow import run
 from onceward.http import responses
 from onceward.keys import admin, stored
 from onceward.keys.identity import readable
 from onceward.keys.lifecycle import State
-from onceward.keys.records import Record, records_of
-from onceward.storage import schema
-from onceward.storage.urls import open_store
+from onceward.keys.records import Record
+from onceward.keys.registry import records_of
+from onceward.runtime.durations import seconds
+from onceward.runtime.flow import run
+from onceward.storage.registry import open_store
+from onceward.storage.sql import schema
 
 _CHANGED = "the key changed meanwhile, and was left alone: look at it again"
 

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from onceward.cli.printing import print_rows, short_span
-from onceward.durations import iso
 from onceward.http import responses, sealing
 from onceward.keys import stored
 from onceward.keys.lifecycle import State
 from onceward.keys.records import Record
+from onceward.runtime.durations import iso
 
 # A key runs for long past two of its leases, or past this many seconds.
 _LONG_RUNNING = 60

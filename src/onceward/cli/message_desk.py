@@ -10,15 +10,15 @@ import typer
 from sqlalchemy import Connection
 
 from onceward.cli.printing import counted, print_fields, print_json, print_rows, short_span
-from onceward.durations import iso
 from onceward.errors import NotFound
-from onceward.flow import run
 from onceward.messaging import admin, letters
 from onceward.messaging.database import Database
 from onceward.messaging.message import header_text
 from onceward.messaging.tables import AnyRow
-from onceward.storage import schema
-from onceward.storage.urls import open_store
+from onceward.runtime.durations import iso
+from onceward.runtime.flow import run
+from onceward.storage.registry import open_store
+from onceward.storage.sql import schema
 
 T = TypeVar("T")
 # A topic, a group, and a part of the error.

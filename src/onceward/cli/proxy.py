@@ -55,16 +55,16 @@ def proxy(
 
     It runs each request that has a key once, and replays the response to repeats.
     """
-    from onceward.durations import seconds
     from onceward.errors import StoreUnavailable
-    from onceward.flow import run
     from onceward.http.proxy import server
     from onceward.http.proxy.app import Proxy
     from onceward.http.proxy.upstream import Upstream
     from onceward.http.rules import KEYED_METHODS
-    from onceward.keys.records import records_of
-    from onceward.serving import address_of
-    from onceward.storage.urls import open_store
+    from onceward.keys.registry import records_of
+    from onceward.runtime.durations import seconds
+    from onceward.runtime.flow import run
+    from onceward.runtime.serving import address_of
+    from onceward.storage.registry import open_store
 
     def lasting(text: str, flag: str) -> float:
         return seconds(flag, span(text, flag).total_seconds(), forever=flag == "--ttl")

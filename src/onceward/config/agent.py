@@ -17,11 +17,11 @@ from onceward.config.node.installer import Installer, MemoryInstaller
 from onceward.config.node.line import Route
 from onceward.config.node.permissions import Permissions
 from onceward.config.wire import USUAL_HEARTBEAT
-from onceward.durations import Duration, seconds
 from onceward.errors import CenterUnavailable, ConfigurationError
-from onceward.flow import Flow
-from onceward.options import refuse_unknown
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.durations import Duration, seconds
+from onceward.runtime.flow import Flow
+from onceward.runtime.options import refuse_unknown
 
 USUAL_WAIT = 30.0
 
@@ -118,7 +118,7 @@ class BaseAgent:
             self._first.set_result(None)
 
     def _wait(self, timeout: Duration) -> Flow[Config]:
-        yield jobs.finished(self._first, seconds("timeout", timeout, zero=True))
+        yield background.finished(self._first, seconds("timeout", timeout, zero=True))
         return self.config
 
     def _no_config(self) -> CenterUnavailable:

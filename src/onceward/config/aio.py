@@ -5,9 +5,9 @@ from typing import Self
 
 from onceward.config.agent import USUAL_WAIT, BaseAgent
 from onceward.config.bundle import Config
-from onceward.durations import Duration
-from onceward.flow import arun
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.durations import Duration
+from onceward.runtime.flow import arun
 
 
 class Agent(BaseAgent):
@@ -19,7 +19,7 @@ class Agent(BaseAgent):
     _job: asyncio.Task[None] | None = None
 
     async def start(self) -> Self:
-        self._job = jobs.in_task(self._follow(self._begin()))
+        self._job = background.in_task(self._follow(self._begin()))
         return self
 
     async def wait(self, timeout: Duration = USUAL_WAIT) -> Config:
@@ -30,7 +30,7 @@ class Agent(BaseAgent):
         if self._follower and self._job:
             self._follower.stop()
             if not self._hooks.is_the_caller:  # which the agent is waiting for
-                await jobs.to_the_end(self._job)
+                await background.to_the_end(self._job)
 
     async def __aenter__(self) -> Self:
         await self.start()

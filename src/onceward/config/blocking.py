@@ -6,9 +6,9 @@ from typing import Self
 
 from onceward.config.agent import USUAL_WAIT, BaseAgent
 from onceward.config.bundle import Config
-from onceward.durations import Duration
-from onceward.flow import run
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.durations import Duration
+from onceward.runtime.flow import run
 
 
 class Agent(BaseAgent):
@@ -21,7 +21,7 @@ class Agent(BaseAgent):
 
     def start(self) -> Self:
         follower = self._begin()
-        self._job = jobs.in_thread(lambda: asyncio.run(self._follow(follower)))
+        self._job = background.in_thread(lambda: asyncio.run(self._follow(follower)))
         return self
 
     def wait(self, timeout: Duration = USUAL_WAIT) -> Config:

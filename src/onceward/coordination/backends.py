@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from onceward.flow import Flow
 from onceward.keys.identity import digest, key_bytes, readable
+from onceward.runtime.flow import Flow
 from onceward.storage.base import Store
-from onceward.storage.risks import Risks
-from onceward.storage.urls import StoreLike, open_store
 
 if TYPE_CHECKING:
     from onceward.coordination.entries import Entry, StockCommand
@@ -91,34 +89,3 @@ class Backend(ABC):
 
     def shard_of_lock(self, name: Name) -> str | None:
         return None
-
-
-class Client:
-    """What each public class has of its store."""
-
-    is_async = False
-
-    def __init__(self, store: "StoreLike | None", accepted: Risks) -> None:
-        self._store = open_store(store)
-        if not self.is_async:
-            self._store.require_sync(f"use onceward.aio.{type(self).__name__}")
-        self._backend = backend_of(self._store)
-        self._accepted = accepted
-
-    def _prepare(self) -> Flow[None]:
-        return self._store.prepare(self._accepted)
-
-
-def backend_of(store: Store) -> Backend:
-    return store.part(_make_backend)
-
-
-def _make_backend(store: Any) -> Backend:
-    # Imported late: each kind of store brings its own libraries.
-    if store.kind == "redis":
-        from onceward.coordination.redis import RedisBackend
-
-        return RedisBackend(store)
-    from onceward.coordination.sql import SqlBackend
-
-    return SqlBackend(store)

@@ -8,8 +8,8 @@ from onceward.coordination.locks import BaseLock
 from onceward.coordination.sequences import BaseSequence
 from onceward.coordination.snowflakes import BaseSnowflake
 from onceward.coordination.stocks import BaseStock
-from onceward.durations import Duration
-from onceward.flow import run
+from onceward.runtime.durations import Duration
+from onceward.runtime.flow import run
 
 
 class Held(BaseHeld):

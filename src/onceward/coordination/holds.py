@@ -8,13 +8,14 @@ import os
 import time
 from collections.abc import Sequence
 
-from onceward.coordination.backends import OVER, Action, Backend, LockCommand, Name, backend_of
+from onceward.coordination.backends import OVER, Action, Backend, LockCommand, Name
+from onceward.coordination.registry import backend_of
 from onceward.errors import LockLost, StoreUnavailable
-from onceward.flow import Flow, Step, arun, run
 from onceward.keys.records import new_token
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.flow import Flow, Step, arun, run
+from onceward.runtime.leases import Errands, keepers_of
 from onceward.storage.base import Store
-from onceward.storage.keeper import Errands, keepers_of
 
 logger = logging.getLogger("onceward")
 
@@ -97,7 +98,7 @@ class BaseHeld:
 
     async def _ask_to_the_end(self, asking: Flow[int]) -> int:
         """A withdrawal sent at a cancellation could overtake its request, and free nothing."""
-        task = jobs.in_task(arun(asking))
+        task = background.in_task(arun(asking))
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:

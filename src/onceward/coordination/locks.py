@@ -4,16 +4,18 @@ import math
 import time
 from typing import Generic, TypeVar
 
-from onceward.coordination.backends import Client, Name
+from onceward.coordination.backends import Name
 from onceward.coordination.holds import BaseHeld, Renewals
-from onceward.durations import Duration, seconds
+from onceward.coordination.registry import Client
 from onceward.errors import LockTimeout
-from onceward.flow import Flow, pause
-from onceward.retry.schedule import Schedule
-from onceward.storage import jobs, risks
-from onceward.storage.scoped import PerProcess
-from onceward.storage.turns import Queues
-from onceward.storage.urls import StoreLike
+from onceward.runtime import background
+from onceward.runtime.backoff import Schedule
+from onceward.runtime.durations import Duration, seconds
+from onceward.runtime.flow import Flow, pause
+from onceward.runtime.scoped import PerProcess
+from onceward.runtime.semaphores import Queues
+from onceward.storage import risks
+from onceward.storage.registry import StoreLike
 
 H = TypeVar("H", bound=BaseHeld)
 
@@ -60,7 +62,7 @@ class BaseLock(Client, Generic[H]):
         turn = queues.join(queue)
         try:
             while turn and not turn.done() and (left := deadline - time.monotonic()) > 0:
-                yield jobs.finished(turn, min(left, jobs.TICK))
+                yield background.finished(turn, min(left, background.TICK))
             while True:
                 held = self._held_type(self._renewals, self._name, self._lease, self._max_hold)
                 if (yield from held._take()):

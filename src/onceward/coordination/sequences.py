@@ -1,9 +1,10 @@
 """A named sequence, for both twins."""
 
-from onceward.coordination.backends import Client, Name
-from onceward.flow import Flow
+from onceward.coordination.backends import Name
+from onceward.coordination.registry import Client
+from onceward.runtime.flow import Flow
 from onceward.storage import risks
-from onceward.storage.urls import StoreLike
+from onceward.storage.registry import StoreLike
 
 
 class BaseSequence(Client):

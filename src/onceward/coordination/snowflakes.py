@@ -8,15 +8,16 @@ import random
 import threading
 import time
 
-from onceward.coordination.backends import Backend, Client, Window
-from onceward.durations import Duration, seconds
+from onceward.coordination.backends import Backend, Window
+from onceward.coordination.registry import Client
 from onceward.errors import ConfigurationError, StoreUnavailable
-from onceward.flow import Flow, pause
+from onceward.runtime.durations import Duration, seconds
+from onceward.runtime.flow import Flow, pause
+from onceward.runtime.scoped import PerProcess
+from onceward.runtime.semaphores import Turnstile
 from onceward.storage import risks
 from onceward.storage.base import Store
-from onceward.storage.scoped import PerProcess
-from onceward.storage.turns import Turnstile
-from onceward.storage.urls import StoreLike
+from onceward.storage.registry import StoreLike
 
 EPOCH = 1_767_225_600_000  # 2026-01-01, which lasts to 2095
 WORKERS = 1 << 10

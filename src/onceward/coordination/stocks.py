@@ -1,13 +1,14 @@
 """A stock's operations, for both twins."""
 
-from onceward.coordination.backends import Client, Name
+from onceward.coordination.backends import Name
 from onceward.coordination.entries import Event, Reservation, StockCommand, judge
-from onceward.durations import Duration, seconds
+from onceward.coordination.registry import Client
 from onceward.errors import InvalidValue
-from onceward.flow import Flow
 from onceward.keys.identity import key_bytes, text_or_bytes
+from onceward.runtime.durations import Duration, seconds
+from onceward.runtime.flow import Flow
 from onceward.storage import risks
-from onceward.storage.urls import StoreLike
+from onceward.storage.registry import StoreLike
 
 # Lua counts exactly up to 9e15, which leaves room for many deliveries.
 LARGEST_QUANTITY = 10**12

@@ -19,14 +19,14 @@ from rich.table import Table
 
 from onceward.demo.shop import DUPLICATES, Buyer, two_workers
 from onceward.errors import OncewardError
-from onceward.flow import run
 from onceward.keys import admin
 from onceward.keys.identity import locate
-from onceward.keys.records import records_of
-from onceward.storage import engines
+from onceward.keys.registry import records_of
+from onceward.runtime.flow import run
 from onceward.storage.base import Store
-from onceward.storage.sql import SqlStore
-from onceward.storage.urls import VARIABLE, open_store
+from onceward.storage.registry import VARIABLE, open_store
+from onceward.storage.sql import engines
+from onceward.storage.sql.store import SqlStore
 
 _FAULTS = {
     "no fault": (Buyer.calmly, 10),

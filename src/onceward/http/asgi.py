@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import TYPE_CHECKING, Any, Unpack
 
-from onceward.flow import arun
 from onceward.http import certificates
 from onceward.http.cookies import set_cookies
 from onceward.http.exchange import Exchange
@@ -26,10 +25,11 @@ from onceward.http.rules import HttpOptions, Rules
 from onceward.http.spool import Spool
 from onceward.http.starlette import FINAL_HEAD, watch_starlette
 from onceward.keys.attempt import Attempt
-from onceward.storage.urls import StoreLike
+from onceward.runtime.flow import arun
+from onceward.storage.registry import StoreLike
 
 if TYPE_CHECKING:
-    from onceward.storage.makers import Maker
+    from onceward.storage.sessionmakers import Maker
 
 __all__ = ["IdempotencyMiddleware"]
 

@@ -6,7 +6,6 @@ from typing import Any
 from sqlalchemy import Connection, Engine, event, exc
 
 from onceward.errors import StoreUnavailable
-from onceward.flow import Flow
 from onceward.http import stalls
 from onceward.http.exchange import IN_DOUBT, Exchange, unavailable
 from onceward.http.identity import KeyedRequest
@@ -16,9 +15,11 @@ from onceward.http.sessions import Sessions
 from onceward.http.strays import StrayWatch, has_unflushed
 from onceward.http.writes import WriteTracker
 from onceward.keys.transaction import TransactionClaim
-from onceward.storage import faults, jobs
-from onceward.storage.base import TIMEOUT
-from onceward.storage.write_locks import holding_write_lock
+from onceward.runtime import background
+from onceward.runtime.background import TIMEOUT
+from onceward.runtime.flow import Flow
+from onceward.storage.sql import faults
+from onceward.storage.sql.write_locks import holding_write_lock
 
 _TRACKER = "onceward_writes"
 
@@ -95,7 +96,7 @@ class AtomicExchange(Exchange):
 
     def _abandon(self) -> Flow[None]:
         self._session.retire()
-        if (yield jobs.finished(self.claim.abandon(), TIMEOUT)) and self._session.in_use:
+        if (yield background.finished(self.claim.abandon(), TIMEOUT)) and self._session.in_use:
             with contextlib.suppress(exc.SQLAlchemyError):
                 self._session.blocking.close()
 

@@ -13,7 +13,6 @@ from onceward.errors import (
     OutcomeUnknown,
     StoreUnavailable,
 )
-from onceward.flow import Flow
 from onceward.http import responses
 from onceward.http.cookies import SET_COOKIE, set_cookies, without_cookies
 from onceward.http.identity import KeyedRequest
@@ -24,6 +23,7 @@ from onceward.keys.attempt import Attempt
 from onceward.keys.claim import Claim
 from onceward.keys.leased import LeasedClaim
 from onceward.keys.policy import RETRY
+from onceward.runtime.flow import Flow
 
 logger = logging.getLogger("onceward")
 

@@ -11,11 +11,11 @@ from onceward.http.identity import KeyedRequest
 from onceward.http.rules import Rules
 from onceward.keys.leased import LeasedClaim, Leases
 from onceward.storage.base import Store
-from onceward.storage.urls import StoreLike, open_store
+from onceward.storage.registry import StoreLike, open_store
 
 if TYPE_CHECKING:
     from onceward.http.sessions import Sessions
-    from onceward.storage.makers import Maker
+    from onceward.storage.sessionmakers import Maker
 
 # Set on a request, to its store and its exchange, while its handler runs.
 CLAIMED = "onceward.claimed"

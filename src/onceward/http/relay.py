@@ -6,12 +6,12 @@ import sys
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
-from onceward.flow import Flow, arun
 from onceward.http.cookies import without_overrides
 from onceward.http.exchange import Exchange
 from onceward.http.outflow import Outflow
 from onceward.http.responses import IncompleteResponse, Response, is_framed
 from onceward.http.spool import Spool
+from onceward.runtime.flow import Flow, arun
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]

@@ -15,7 +15,7 @@ from onceward.http import credentials as kinds
 from onceward.http.responses import Headers, Refusal, header
 from onceward.keys.identity import is_guessable
 from onceward.keys.policy import Options, Policy
-from onceward.options import whole
+from onceward.runtime.options import whole
 
 KEY_HEADER = "Idempotency-Key"
 KEYED_METHODS = ("POST", "PATCH")

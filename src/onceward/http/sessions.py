@@ -9,12 +9,12 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from onceward.errors import ConfigurationError, OutsideAttempt, TransactionMisuse
-from onceward.flow import Flow, restore
-from onceward.storage.db import Db
-from onceward.storage.engines import OUTSIDE, is_inside
-from onceward.storage.makers import Maker, maker_for, store_with
-from onceward.storage.sql import SqlStore
-from onceward.storage.urls import StoreLike
+from onceward.runtime.flow import Flow, restore
+from onceward.storage.registry import StoreLike
+from onceward.storage.sessionmakers import Maker, maker_for, store_with
+from onceward.storage.sql.db import Db
+from onceward.storage.sql.engines import OUTSIDE, is_inside
+from onceward.storage.sql.store import SqlStore
 
 _current: contextvars.ContextVar["RequestSession"] = contextvars.ContextVar("onceward_session")
 

@@ -16,7 +16,7 @@ from sqlalchemy import Connection, Engine, event
 from sqlalchemy.engine import ExceptionContext
 
 from onceward.errors import TransactionMisuse
-from onceward.storage import dialects
+from onceward.storage.sql import dialects
 
 LONGEST_BLOCK = 3.0
 _LOOK_AT_THREADS_EVERY = 0.2

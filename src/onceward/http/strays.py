@@ -8,10 +8,10 @@ from sqlalchemy import Connection, Engine, event, exc
 from sqlalchemy.orm import Session
 
 from onceward.errors import TransactionMisuse
-from onceward.flow import restore
 from onceward.http.writes import is_write
-from onceward.storage.engines import OUTSIDE, database_of
-from onceward.storage.sql import SqlStore
+from onceward.runtime.flow import restore
+from onceward.storage.sql.engines import OUTSIDE, database_of
+from onceward.storage.sql.store import SqlStore
 
 _current: contextvars.ContextVar["StrayWatch | None"]
 _current = contextvars.ContextVar("onceward_strays", default=None)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from onceward.errors import ConfigurationError
-from onceward.flow import run
 from onceward.http import environ as cgi
 from onceward.http import responses
 from onceward.http.exchange import Exchange
@@ -22,11 +21,12 @@ from onceward.http.spool import Spool
 from onceward.http.streams import Chunks, Started, within
 from onceward.http.wsgi_call import Call
 from onceward.keys.attempt import Attempt
-from onceward.storage.urls import StoreLike
+from onceward.runtime.flow import run
+from onceward.storage.registry import StoreLike
 
 if TYPE_CHECKING:
     from onceward.http.sessions import RequestSession
-    from onceward.storage.makers import Maker
+    from onceward.storage.sessionmakers import Maker
 
 __all__ = ["IdempotencyMiddleware"]
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from onceward.flow import Flow
 from onceward.keys.lifecycle import UNSETTLED, Event, State
 from onceward.keys.records import Command, Record, Records, Search, new_token
+from onceward.runtime.flow import Flow
 
 _AT_ONCE = 100
 # To count all matches would cost as much as to read them.

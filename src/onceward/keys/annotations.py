@@ -6,8 +6,8 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from onceward.functions import annotations_of
 from onceward.keys import objects
+from onceward.runtime.functions import annotations_of
 
 
 def evaluate(annotation: Any, module: str, names: Mapping[str, Any]) -> Any:

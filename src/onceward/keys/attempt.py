@@ -9,9 +9,9 @@ from types import MappingProxyType
 from typing import Any
 
 from onceward.errors import OutsideAttempt
-from onceward.flow import restore
 from onceward.keys.identity import Identity, digest, key_bytes
 from onceward.keys.records import Record
+from onceward.runtime.flow import restore
 
 _current: contextvars.ContextVar["Attempt"] = contextvars.ContextVar("onceward_attempt")
 

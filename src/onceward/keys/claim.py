@@ -10,14 +10,14 @@ from typing import Any
 
 from onceward import telemetry
 from onceward.errors import InProgress, KeyReused, OutcomeUnknown
-from onceward.flow import Flow, Twins, pause
 from onceward.keys import observed
 from onceward.keys.attempt import Attempt
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import UNSETTLED, Event, State
 from onceward.keys.policy import RETRY, Policy
 from onceward.keys.records import Command, Record, new_token
-from onceward.retry.schedule import Schedule
+from onceward.runtime.backoff import Schedule
+from onceward.runtime.flow import Flow, Twins, pause
 
 _POLLING = Schedule(delay=0.008, max_delay=0.15)
 _CLAIM, _DONE = Event.CLAIM, State.DONE  # enum members are slow to look up

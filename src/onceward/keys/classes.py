@@ -13,10 +13,10 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from onceward.functions import annotations_of
 from onceward.keys import annotations
 from onceward.keys.closures import read_cell
 from onceward.keys.naming import full_name
+from onceward.runtime.functions import annotations_of
 
 # The class that was last stored or found under each name. A search takes milliseconds.
 _recent: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()

@@ -2,12 +2,12 @@
 
 from abc import abstractmethod
 
-from onceward.flow import Flow
 from onceward.keys.claim import Claim
 from onceward.keys.lifecycle import Event
 from onceward.keys.records import Command
+from onceward.runtime.flow import Flow
+from onceward.runtime.scoped import PerProcess
 from onceward.storage.base import Store
-from onceward.storage.scoped import PerProcess
 
 
 def keys_in_line(_: Store) -> PerProcess[dict[bytes, str]]:

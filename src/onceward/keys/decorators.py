@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar, Unpack
 
 from onceward.errors import ConfigurationError
-from onceward.flow import Flow, Step, arun, run
-from onceward.functions import refuse_coroutine, refuse_unwrappable
 from onceward.keys.attempt import Attempt
 from onceward.keys.claim import Claim
 from onceward.keys.identity import Identity
@@ -17,8 +15,10 @@ from onceward.keys.naming import full_name
 from onceward.keys.policy import RETRY, Options, Policy
 from onceward.keys.results import Results, needs_session
 from onceward.keys.signature import KeySource, Signature
+from onceward.runtime.flow import Flow, Step, arun, run
+from onceward.runtime.functions import refuse_coroutine, refuse_unwrappable
 from onceward.storage.base import Store
-from onceward.storage.urls import StoreLike, open_store
+from onceward.storage.registry import StoreLike, open_store
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -70,7 +70,7 @@ def atomic(
     from sqlalchemy.orm import Session
 
     from onceward.keys.savepoint import SavepointClaim
-    from onceward.storage.db import Db
+    from onceward.storage.sql.db import Db
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         guard = _Guard(function, key, ignore, options, takes_db=True)

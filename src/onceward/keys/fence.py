@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from sqlalchemy import Connection
 
 from onceward.errors import TransactionMisuse
-from onceward.flow import restore
+from onceward.runtime.flow import restore
 
 _ENDINGS = ("commit", "rollback", "close", "reset")
 _FENCES = "onceward_fences"

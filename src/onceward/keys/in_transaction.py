@@ -8,7 +8,7 @@ from sqlalchemy import Connection, event, exc
 from onceward.errors import TransactionLost
 from onceward.keys import rows
 from onceward.keys.records import Command, Record
-from onceward.storage import dialects, faults
+from onceward.storage.sql import dialects, faults
 
 # PostgreSQL's default budget of locks for one transaction. A bulk job that took one for each
 # of its keys would fill the server's lock table.

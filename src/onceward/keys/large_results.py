@@ -11,10 +11,10 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from onceward.errors import StoreUnavailable
-from onceward.flow import Flow, Step
-from onceward.storage import jobs
-from onceward.storage.scoped import PerLoop, PerProcess
-from onceward.storage.turns import Queues, Turnstile
+from onceward.runtime import background
+from onceward.runtime.flow import Flow, Step
+from onceward.runtime.scoped import PerLoop, PerProcess
+from onceward.runtime.semaphores import Queues, Turnstile
 
 T = TypeVar("T")
 
@@ -98,10 +98,10 @@ class _Queue:
         old_failure, stalled = self._last_failure, 0.0
         while not ticket.done():
             ended = self._ended
-            yield jobs.finished(ticket, jobs.TICK)
+            yield background.finished(ticket, background.TICK)
             # Otherwise each waiter would sit out the same time-out, one after the other.
             if self._last_failure is not old_failure:
                 raise StoreUnavailable(*self._last_failure)
-            stalled = stalled + jobs.TICK if ended == self._ended else 0.0
+            stalled = stalled + background.TICK if ended == self._ended else 0.0
             if stalled >= _STALL_TIMEOUT:
                 raise StoreUnavailable(f"the store has sent no large result for {stalled:.0f} s")

@@ -9,15 +9,16 @@ import msgspec
 
 from onceward import telemetry
 from onceward.errors import StoreUnavailable
-from onceward.flow import Flow
 from onceward.keys import observed
 from onceward.keys.claim import Claim
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.policy import Policy
-from onceward.keys.records import Command, Record, new_token, records_of
+from onceward.keys.records import Command, Record, new_token
+from onceward.keys.registry import records_of
+from onceward.runtime.flow import Flow
+from onceward.runtime.leases import Errands, keepers_of
 from onceward.storage.base import Store
-from onceward.storage.keeper import Errands, keepers_of
 
 logger = logging.getLogger("onceward")
 
@@ -29,6 +30,8 @@ _FINISH = Event.FINISH  # enum members are slow to look up
 
 class Leases(Errands[Command]):
     """What leased attempts need of one store."""
+
+    store: Store
 
     def __init__(self, store: Store) -> None:
         self.store = store

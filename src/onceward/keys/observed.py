@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from onceward.errors import InProgress, KeyReused, OutcomeUnknown, StoreUnavailable
-from onceward.flow import Flow
 from onceward.keys.records import Command, Record
+from onceward.runtime.flow import Flow
 from onceward.telemetry import Telemetry
 
 T = TypeVar("T")

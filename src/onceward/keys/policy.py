@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, Final, Literal, TypeAlias, TypedDict, Unpack
 
-from onceward.durations import DAY, Duration, seconds
 from onceward.errors import ConfigurationError
 from onceward.keys.attempt import Attempt
-from onceward.options import refuse_unknown
+from onceward.runtime.durations import DAY, Duration, seconds
+from onceward.runtime.options import refuse_unknown
 from onceward.storage import risks
 
 

@@ -12,11 +12,11 @@ from typing import TypeVar
 
 import msgspec
 
-from onceward.flow import Flow
 from onceward.keys import lifecycle
 from onceward.keys.identity import Identity, abbreviated, readable
 from onceward.keys.large_results import SharedResult, Transfers, shared_result
 from onceward.keys.lifecycle import STARTING, UNSETTLED, Event, State
+from onceward.runtime.flow import Flow
 from onceward.storage.base import Store
 
 T = TypeVar("T")
@@ -203,14 +203,3 @@ class Records(ABC):
 
     def _upload(self, command: Command, transfer: Flow[T]) -> Flow[T]:
         return self._uploads[self.shard_of(command.identity.id)].run(transfer)
-
-
-def records_of(store: Store) -> Records:
-    # Imported late: each kind of store brings its own libraries.
-    if store.kind == "redis":
-        from onceward.keys.redis import RedisRecords
-
-        return store.part(RedisRecords)  # type: ignore[arg-type]
-    from onceward.keys.sql import SqlRecords
-
-    return store.part(SqlRecords)

@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from onceward.flow import Flow, Step
 from onceward.keys.identity import Identity
 from onceward.keys.large_results import MAX_INLINE
 from onceward.keys.lifecycle import STARTING, TRANSITIONS, State
 from onceward.keys.records import LEASE_LAPSED, URGENCY, Command, Record, Records, Search
+from onceward.runtime.flow import Flow, Step
 from onceward.storage.redis import KEY_PREFIX
 from onceward.storage.redis.evaluator import Evaluator
 from onceward.storage.redis.links import ClientLink

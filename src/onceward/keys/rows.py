@@ -10,15 +10,15 @@ from sqlalchemy import Connection, Dialect, exc
 from sqlalchemy.sql.dml import UpdateBase
 from sqlalchemy.util import await_only, greenlet_spawn
 
-from onceward.flow import Flow, Step, arun, run
 from onceward.keys import statements
 from onceward.keys.identity import Identity, digest
 from onceward.keys.large_results import Transfers
 from onceward.keys.lifecycle import Event, State
 from onceward.keys.records import Command, Record
 from onceward.keys.stored import not_stored
-from onceward.storage import columns, dialects, faults, prepared, schema
-from onceward.storage.sweep import Sweeper
+from onceward.runtime.flow import Flow, Step, arun, run
+from onceward.storage.sql import columns, dialects, faults, prepared, schema
+from onceward.storage.sql.sweep import Sweeper
 
 SWEEPER = Sweeper(statements.KEYS)
 # By dialect object, which an engine shares with its copies and with no other engine.

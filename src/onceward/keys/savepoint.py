@@ -7,7 +7,6 @@ from typing import Any
 from sqlalchemy import Connection, exc
 
 from onceward.errors import OncewardError, TransactionLost
-from onceward.flow import Flow
 from onceward.keys import in_transaction, rows
 from onceward.keys.claim import Claim
 from onceward.keys.fence import Fence
@@ -15,10 +14,11 @@ from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.policy import Policy
 from onceward.keys.records import Command, Record
-from onceward.storage import dialects, engines, faults, first_savepoint, schema
-from onceward.storage.db import Db
-from onceward.storage.faults import Fault
-from onceward.storage.write_locks import holding_write_lock
+from onceward.runtime.flow import Flow
+from onceward.storage.sql import dialects, engines, faults, first_savepoint, schema
+from onceward.storage.sql.db import Db
+from onceward.storage.sql.faults import Fault
+from onceward.storage.sql.write_locks import holding_write_lock
 
 logger = logging.getLogger("onceward")
 

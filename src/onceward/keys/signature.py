@@ -8,12 +8,12 @@ from types import FrameType
 from typing import Any
 
 from onceward.errors import ConfigurationError, InvalidArgument, InvalidKey, KeyReused
-from onceward.functions import signature_of
 from onceward.keys.claim import Claim
 from onceward.keys.closures import Closure
 from onceward.keys.fingerprint import Incomparable, canonical
 from onceward.keys.identity import Identity, digest, locate
 from onceward.keys.records import Record
+from onceward.runtime.functions import signature_of
 
 KeySource = str | Callable[..., Any]
 
@@ -177,6 +177,6 @@ def _is_default(form: Any, parameter: inspect.Parameter) -> bool:
 def _is_db(value: object) -> bool:
     if "sqlalchemy" not in sys.modules:
         return False
-    from onceward.storage.db import KINDS
+    from onceward.storage.sql.db import KINDS
 
     return isinstance(value, KINDS)

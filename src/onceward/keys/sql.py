@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 from sqlalchemy import Connection
 
-from onceward.flow import Flow
 from onceward.keys import rows, statements
 from onceward.keys.large_results import MAX_INLINE
 from onceward.keys.lifecycle import STARTING, Event
 from onceward.keys.records import Command, Record, Records, Search
-from onceward.storage import columns, dialects, schema, search_indexes
-from onceward.storage.sql import SqlStore, Use
+from onceward.runtime.flow import Flow
+from onceward.storage.sql import columns, dialects, schema, search_indexes
+from onceward.storage.sql.store import SqlStore, Use
 
 logger = logging.getLogger("onceward")
 

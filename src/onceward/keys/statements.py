@@ -40,7 +40,7 @@ from sqlalchemy.sql.dml import UpdateBase
 from onceward.keys.large_results import MAX_INLINE
 from onceward.keys.lifecycle import STARTING, TRANSITIONS, Event, State, Who
 from onceward.keys.records import LEASE_LAPSED, Search
-from onceward.storage.columns import BLOB, Instant, clock
+from onceward.storage.sql.columns import BLOB, Instant, clock
 
 # Further off than any record's times, and within every database's range.
 _MAX_SPAN, _MAX_TIMESTAMP = 1e10, 1e11

@@ -7,16 +7,18 @@ from typing import NoReturn
 from sqlalchemy import Connection, exc
 
 from onceward.errors import StoreUnavailable, TransactionLost, TransactionMisuse
-from onceward.flow import Flow
 from onceward.keys import in_transaction, rows
 from onceward.keys.committing import CommittingClaim, keys_in_line
 from onceward.keys.identity import Identity
 from onceward.keys.policy import Policy
-from onceward.keys.records import Command, Record, records_of
-from onceward.storage import dialects, faults, jobs, tenancy
-from onceward.storage.base import TIMEOUT
-from onceward.storage.lines import Line
-from onceward.storage.sql import SqlStore, Use
+from onceward.keys.records import Command, Record
+from onceward.keys.registry import records_of
+from onceward.runtime import background
+from onceward.runtime.background import TIMEOUT
+from onceward.runtime.flow import Flow
+from onceward.storage.sql import dialects, faults, tenancy
+from onceward.storage.sql.pools import Line
+from onceward.storage.sql.store import SqlStore, Use
 
 # The handler's last writes may have to wait for row locks.
 _FLUSH_TIMEOUT = 60.0
@@ -69,12 +71,12 @@ class TransactionClaim(CommittingClaim):
 
     def raised(self, error: BaseException) -> Flow[None]:
         if isinstance(error, Exception):
-            yield jobs.finished(self._close(), TIMEOUT)
+            yield background.finished(self._close(), TIMEOUT)
             self._line.give_up()  # in case the rollback hangs
         else:
             self.abandon()
 
-    def abandon(self) -> jobs.Job[None]:
+    def abandon(self) -> background.Job[None]:
         """Roll back by cutting the connection, on which the handler may still be at work."""
         self._line.give_up()
         return self._close()
@@ -122,7 +124,7 @@ class TransactionClaim(CommittingClaim):
         finally:
             self._close()
 
-    def _close(self) -> jobs.Job[None]:
+    def _close(self) -> background.Job[None]:
         in_line = self._store.part(keys_in_line).get()
         if in_line.get(self.identity.id) == self.token:
             del in_line[self.identity.id]

@@ -10,8 +10,8 @@ from onceward.messaging.outbox import log
 from onceward.messaging.outbox.readers import EVERY_TOPIC
 from onceward.messaging.statements import delete_each
 from onceward.messaging.tables import GROUPS, INBOX, LETTERS, OUTBOX, PENDING, READERS, AnyRow
-from onceward.storage.columns import blob_in, clock
-from onceward.storage.sweep import SWEPT_AT_ONCE
+from onceward.storage.sql.columns import blob_in, clock
+from onceward.storage.sql.sweep import SWEPT_AT_ONCE
 
 _row, _reader, _letter = OUTBOX.c, READERS.c, LETTERS.c
 

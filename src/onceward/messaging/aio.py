@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from onceward.flow import arun
 from onceward.messaging.consumer import BaseConsumer
 from onceward.messaging.message import compose
 from onceward.messaging.outbox.sending import write
@@ -11,7 +10,8 @@ from onceward.messaging.processor import BaseProcessor
 from onceward.messaging.producer import BaseProducer
 from onceward.messaging.relay import BaseRelay
 from onceward.messaging.service import Awaited
-from onceward.storage.db import Db
+from onceward.runtime.flow import arun
+from onceward.storage.sql.db import Db
 
 
 async def send(

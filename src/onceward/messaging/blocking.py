@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Self
 
-from onceward.flow import run
 from onceward.messaging.consumer import BaseConsumer
 from onceward.messaging.message import compose
 from onceward.messaging.processor import BaseProcessor
 from onceward.messaging.producer import BaseProducer
 from onceward.messaging.relay import BaseRelay
 from onceward.messaging.service import Blocking
+from onceward.runtime.flow import run
 
 
 class Consumer(BaseConsumer, Blocking):

@@ -5,9 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict, Unpack
 
-from onceward.durations import Duration, seconds
 from onceward.errors import ConfigurationError
-from onceward.flow import Flow
 from onceward.messaging import observed
 from onceward.messaging.brokers import open_broker
 from onceward.messaging.brokers.base import PATIENCE, Broker, Terms
@@ -25,12 +23,14 @@ from onceward.messaging.handlers import check_handler, failing_if_cancelled, is_
 from onceward.messaging.message import Message, check_name
 from onceward.messaging.outbox.readers import RETENTION
 from onceward.messaging.service import Service
-from onceward.options import refuse_unknown, whole
-from onceward.retry.schedule import Schedule
-from onceward.storage import jobs
-from onceward.storage.makers import Maker, maker_for, store_with
-from onceward.storage.sql import SqlStore
-from onceward.storage.urls import VARIABLE, StoreLike, open_store
+from onceward.runtime import background
+from onceward.runtime.backoff import Schedule
+from onceward.runtime.durations import Duration, seconds
+from onceward.runtime.flow import Flow
+from onceward.runtime.options import refuse_unknown, whole
+from onceward.storage.registry import VARIABLE, StoreLike, open_store
+from onceward.storage.sessionmakers import Maker, maker_for, store_with
+from onceward.storage.sql.store import SqlStore
 
 # PostgreSQL slows down for everyone once a transaction has more than 64 savepoints that wrote.
 _BATCH, _LARGEST_BATCH = 64, 500
@@ -114,13 +114,13 @@ class BaseConsumer(Service):
         # Out of order, it starts small, until it knows how fast its handler is.
         handoff = Handoff(self._group.batch if self._group.ordered else 1)
         feeder = Feeder(self._broker, self._terms(), handoff, drains=drains)
-        feeding = jobs.in_thread(feeder.serve)
+        feeding = background.in_thread(feeder.serve)
         try:
             with observed.watching(self._database):
                 yield from self._worker(handoff).work()
         finally:
             feeder.end()
-            yield jobs.finished(feeding, PATIENCE)
+            yield background.finished(feeding, PATIENCE)
 
     def _worker(self, handoff: Handoff) -> Worker:
         def is_stopping() -> bool:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from sqlalchemy import Connection
 
 from onceward.errors import ConfigurationError
-from onceward.storage import database, dialects, schema
 from onceward.storage.base import Store
-from onceward.storage.sql import SqlStore, Use
-from onceward.storage.urls import StoreLike, open_store
+from onceward.storage.registry import StoreLike, open_store
+from onceward.storage.sql import dialects, executor, schema
+from onceward.storage.sql.store import SqlStore, Use
 
 _SETTINGS = {
     # A host that vanishes must not keep a topic locked.
@@ -24,7 +24,7 @@ _OUR_SETTINGS = "SELECT " + ", ".join(
 )
 
 
-class Database(database.Database):
+class Database(executor.Database):
     def __init__(self, store: Store, *, is_async: bool | None = False) -> None:
         """A URL gets a driver that is async or not, as asked. With None, any will do."""
         if not isinstance(store, SqlStore):

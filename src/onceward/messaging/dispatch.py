@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from onceward.errors import BrokerUnavailable, MessageRefused
 from onceward.messaging.brokers.base import Broker, Postponed, Publisher, Verdict
 from onceward.messaging.message import BATCH_BYTES, Message
-from onceward.retry.outages import FATAL
+from onceward.runtime.outages import FATAL
 
 _MOST_WAVES = 50  # each is a round trip, and other topics wait
 

@@ -6,7 +6,6 @@ import time
 from dataclasses import dataclass
 
 from onceward.errors import BrokerUnavailable
-from onceward.flow import Flow
 from onceward.keys.identity import digest
 from onceward.messaging import letters
 from onceward.messaging.brokers.base import Postponed
@@ -15,8 +14,9 @@ from onceward.messaging.dispatch import Dispatcher
 from onceward.messaging.message import Message, breach_by
 from onceward.messaging.outbox import log, offers
 from onceward.messaging.tables import AnyRow
-from onceward.retry.outages import Outage
-from onceward.storage.sweep import SweepTimer
+from onceward.runtime.flow import Flow
+from onceward.runtime.outages import Outage
+from onceward.storage.sql.sweep import SweepTimer
 
 logger = logging.getLogger("onceward")
 

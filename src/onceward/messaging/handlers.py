@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onceward.errors import ConfigurationError
-from onceward.functions import is_generator, signature_of
+from onceward.runtime.functions import is_generator, signature_of
 
 
 def check_handler(handler: Callable[..., object], parameters: str) -> None:

@@ -10,7 +10,7 @@ from onceward.errors import ConfigurationError
 from onceward.keys.identity import readable
 from onceward.messaging.message import Message, decode, headers_as_json, raw
 from onceward.messaging.tables import INBOX, LETTERS, AnyRow
-from onceward.storage.columns import blob_fits, blob_in, clock
+from onceward.storage.sql.columns import blob_fits, blob_in, clock
 
 DUE_AT_ONCE = 20
 _LONGEST_ERROR, _LONGEST_TRACEBACK = 2000, 20_000

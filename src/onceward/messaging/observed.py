@@ -6,11 +6,11 @@ from typing import Any
 
 from onceward import telemetry
 from onceward.errors import OncewardError
-from onceward.flow import Flow, run
 from onceward.messaging import admin
 from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.database import Database
-from onceward.storage.sql import SqlStore
+from onceward.runtime.flow import Flow, run
+from onceward.storage.sql.store import SqlStore
 from onceward.telemetry import Labels, Telemetry
 
 _TOPIC, _GROUP = "messaging.destination.name", "messaging.consumer.group.name"

@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 from onceward.errors import ConfigurationError, InvalidMessage
-from onceward.functions import refuse_coroutine
 from onceward.keys.identity import digest
 from onceward.messaging.brokers import require
 from onceward.messaging.brokers.base import Broker
 from onceward.messaging.consumer import BaseConsumer, ConsumerOptions
 from onceward.messaging.handlers import check_handler, is_async
 from onceward.messaging.message import Message, compose
-from onceward.storage.urls import StoreLike
+from onceward.runtime.functions import refuse_coroutine
+from onceward.storage.registry import StoreLike
 
 
 class Outputs:

@@ -11,15 +11,16 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
 from onceward.errors import BrokerUnavailable, ConfigurationError
-from onceward.flow import Flow, run
 from onceward.messaging.brokers import open_broker
 from onceward.messaging.brokers.base import PATIENCE, Broker, Verdict
 from onceward.messaging.dispatch import Dispatcher
 from onceward.messaging.message import Message
-from onceward.retry.schedule import RetryOptions, Schedule
-from onceward.storage import jobs, risks
-from onceward.storage.scoped import PerProcess
-from onceward.storage.urls import StoreLike
+from onceward.runtime import background
+from onceward.runtime.backoff import RetryOptions, Schedule
+from onceward.runtime.flow import Flow, run
+from onceward.runtime.scoped import PerProcess
+from onceward.storage import risks
+from onceward.storage.registry import StoreLike
 
 if TYPE_CHECKING:
     from onceward.messaging.brokers.redis import Streams
@@ -54,7 +55,7 @@ class _Courier:
             self._waiting.append((message, answer))
             self._bytes += len(message.body)
             if not self._serving:
-                self._serving, self._is_closing = jobs.in_thread(self._serve), False
+                self._serving, self._is_closing = background.in_thread(self._serve), False
                 _couriers.get().add(self)
             self._changed.notify()
         return answer
@@ -65,7 +66,7 @@ class _Courier:
             self._changed.notify()
         left = None
         while serving and left != (left := len(self._waiting)):  # for as long as it gets on
-            if (yield jobs.finished(serving, PATIENCE)):
+            if (yield background.finished(serving, PATIENCE)):
                 return
 
     def _serve(self) -> None:
@@ -77,7 +78,7 @@ class _Courier:
                 batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), _AT_ONCE))]
                 self._bytes -= sum(len(message.body) for message, _ in batch)
                 if not batch and (
-                    self._is_closing or time.monotonic() > used_at + jobs.IDLE_THREAD_LIFE
+                    self._is_closing or time.monotonic() > used_at + background.IDLE_THREAD_LIFE
                 ):
                     self._dispatcher.close()
                     self._serving = None
@@ -154,7 +155,7 @@ class BaseProducer:
     def _send(self, message: Message) -> Flow[str]:
         def attempt() -> Flow[None]:
             answer = self._courier.get().submit(message)
-            yield from jobs.until_done(answer)  # the courier has time-outs of its own
+            yield from background.until_done(answer)  # the courier has time-outs of its own
             if verdict := answer.result():
                 failure = BrokerUnavailable(*verdict.args) if _is_passing(verdict) else verdict
                 failure.message_id = message.id  # type: ignore[union-attr]

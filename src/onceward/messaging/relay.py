@@ -5,9 +5,7 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from onceward.durations import Duration, seconds
 from onceward.errors import ConfigurationError, StoreUnavailable
-from onceward.flow import Flow, pause, run
 from onceward.keys.records import new_token
 from onceward.messaging import letters, observed
 from onceward.messaging.brokers.sql import Sql
@@ -20,10 +18,12 @@ from onceward.messaging.outbox.readers import EVERY_TOPIC, RETENTION, Kind
 from onceward.messaging.outbox.wakeups import Wakeups
 from onceward.messaging.producer import open_destination
 from onceward.messaging.service import Service
-from onceward.retry.outages import Outage
+from onceward.runtime.durations import Duration, seconds
+from onceward.runtime.flow import Flow, pause, run
+from onceward.runtime.outages import Outage
 from onceward.storage import risks
-from onceward.storage.engines import database_of
-from onceward.storage.urls import StoreLike
+from onceward.storage.registry import StoreLike
+from onceward.storage.sql.engines import database_of
 
 _TICK, _SURVEY = 0.1, 0.5
 _LETTER_LEASE = 30.0

@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from onceward.errors import ConfigurationError
-from onceward.flow import Flow, arun, run
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.flow import Flow, arun, run
 
 
 class Service(ABC):
@@ -51,12 +51,16 @@ class Service(ABC):
     async def _await(self, *, drains: bool) -> None:
         with self._one_run():
             flow = self._serve(drains=drains)
-            job = jobs.in_task(arun(flow)) if self._is_async else jobs.in_thread(lambda: run(flow))
+            job = (
+                background.in_task(arun(flow))
+                if self._is_async
+                else background.in_thread(lambda: run(flow))
+            )
             try:
                 await asyncio.shield(asyncio.wrap_future(job))
             except asyncio.CancelledError:
                 self.stop()
-                await jobs.to_the_end(job)
+                await background.to_the_end(job)
                 raise
 
     @contextlib.contextmanager

@@ -16,7 +16,7 @@ from sqlalchemy import (
     false,
 )
 
-from onceward.storage import dialects
+from onceward.storage.sql import dialects
 
 
 class Among:

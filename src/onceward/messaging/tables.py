@@ -15,7 +15,7 @@ from sqlalchemy import (
     Text,
 )
 
-from onceward.storage.columns import BLOB, Instant
+from onceward.storage.sql.columns import BLOB, Instant
 
 AnyRow: TypeAlias = "Row[*tuple[Any, ...]]"
 

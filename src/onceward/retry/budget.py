@@ -3,7 +3,7 @@
 import math
 import threading
 
-from onceward.options import whole
+from onceward.runtime.options import whole
 
 USUAL_SIZE = 30
 _EARNED_BY_A_SUCCESS = 0.2

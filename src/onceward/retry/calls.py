@@ -13,8 +13,8 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from onceward.errors import KeyReused, OutsideAttempt
-from onceward.flow import restore
 from onceward.retry.arguments import Descriptions
+from onceward.runtime.flow import restore
 
 _current: contextvars.ContextVar["Run"] = contextvars.ContextVar("onceward_retry")
 _lock = threading.Lock()

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeAlias, TypeVar, Unpack
 
 from onceward.errors import ConfigurationError
-from onceward.flow import Flow, Step, arun, run
-from onceward.functions import refuse_coroutine, refuse_unwrappable
 from onceward.retry.arguments import Description
 from onceward.retry.calls import Call, KeyNeeded, Operation, Run, Work, current_run
-from onceward.retry.schedule import RetryOptions, Schedule
+from onceward.runtime.backoff import RetryOptions, Schedule
+from onceward.runtime.flow import Flow, Step, arun, run
+from onceward.runtime.functions import refuse_coroutine, refuse_unwrappable
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -1,7 +1,7 @@
 """Stores: their URLs, connections and tables. Drivers are imported only when a store needs them."""
 
-from onceward.flow import run
-from onceward.storage.urls import StoreLike, open_store
+from onceward.runtime.flow import run
+from onceward.storage.registry import StoreLike, open_store, upgrade
 
 __all__ = ["StoreLike", "include_name", "migrate"]
 
@@ -10,7 +10,7 @@ def migrate(store: "StoreLike | None" = None) -> None:
     """Make or upgrade onceward's tables. On Redis, keep 0.5.0's unknown keys from expiring."""
     opened = open_store(store)
     opened.require_sync("await onceward.aio.migrate(store)")
-    run(opened.migrate())
+    run(upgrade(opened))
 
 
 def include_name(name: str | None, type_: str, parent_names: object) -> bool:

@@ -3,16 +3,34 @@
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from onceward.errors import ConfigurationError, StoreUnavailable
-from onceward.flow import Flow, arun, run
-from onceward.storage import jobs
+from onceward.errors import ConfigurationError, MissingDriver, StoreUnavailable
+from onceward.runtime import background
+from onceward.runtime.background import TIMEOUT
+from onceward.runtime.flow import Flow, arun, run
 from onceward.storage.risks import NONE, Risks
 
 T = TypeVar("T")
 
-# Leaves a second of the promised five for everything around the wait.
-TIMEOUT = 4.0
 SQLITE_PATIENCE = TIMEOUT - 0.5
+MALFORMED = (
+    "the store URL is malformed: expected scheme://user:password@host:port/database, "
+    "with characters such as @ / # ? in the password percent-encoded"
+)
+_EXTRAS = {
+    "redis": "redis",
+    "psycopg": "postgres",
+    "psycopg_async": "postgres",
+    "pymysql": "mysql",
+    "asyncmy": "mysql",
+    "confluent-kafka": "kafka",
+    "pika": "rabbitmq",
+}
+
+
+def missing_driver(driver: str, user: str = "store") -> MissingDriver:
+    extra = _EXTRAS.get(driver)
+    fix = f"install onceward with its extra, onceward[{extra}]" if extra else f"install {driver}"
+    return MissingDriver(f"this {user} needs the driver {driver}, which cannot be imported: {fix}")
 
 
 def describe(cause: BaseException | str, *secrets: str | None) -> str:
@@ -51,9 +69,13 @@ class Store:
                 "or give the store as a URL or a sync client"
             )
 
-    def in_background(self, flow: Flow[T]) -> jobs.Job[T]:
+    def in_background(self, flow: Flow[T]) -> background.Job[T]:
         """Start a flow that uses this store, beside the caller."""
-        return jobs.in_task(arun(flow)) if self.needs_loop else jobs.in_thread(lambda: run(flow))
+        return (
+            background.in_task(arun(flow))
+            if self.needs_loop
+            else background.in_thread(lambda: run(flow))
+        )
 
     def unavailable(self, cause: BaseException | str) -> StoreUnavailable:
         """Describe a failure. Raise the result `from None`: drivers' errors quote values."""
@@ -98,8 +120,4 @@ class Store:
 
     def require_tables(self, revision: str) -> Flow[None]:
         """For one who only looks, and must not take a mistyped store for an empty one."""
-        yield from ()
-
-    def migrate(self) -> Flow[None]:
-        """Make or upgrade our tables, or in Redis upgrade the records."""
         yield from ()

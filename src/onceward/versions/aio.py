@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Row, Table
 
-from onceward.flow import arun
+from onceward.runtime.flow import arun
 from onceward.versions import calls, inserts, upserts
 from onceward.versions.changes import ANY, Expected
 from onceward.versions.machines import Machine

@@ -7,8 +7,8 @@ from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 
 from onceward.errors import TransactionMisuse
-from onceward.storage import dialects
-from onceward.storage.base import TIMEOUT
+from onceward.runtime.background import TIMEOUT
+from onceward.storage.sql import dialects
 from onceward.versions.targets import Target
 
 

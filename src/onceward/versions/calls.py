@@ -8,8 +8,8 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from sqlalchemy.orm import Session
 
 from onceward.errors import ConfigurationError
-from onceward.flow import Flow
-from onceward.storage.db import KINDS, Db
+from onceward.runtime.flow import Flow
+from onceward.storage.sql.db import KINDS, Db
 from onceward.versions.updates import VersionedUpdate
 
 

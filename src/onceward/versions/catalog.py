@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, Dialect, Table, text
 
-from onceward.storage import engines
+from onceward.storage.sql import engines
 
 _TRAITS = text("""
     SELECT coalesce(bool_or(i.indisexclusion OR NOT i.indimmediate), false),

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 from onceward.errors import ConfigurationError, VersionConflict
-from onceward.flow import Flow, Step
-from onceward.retry.schedule import Schedule
+from onceward.runtime.backoff import Schedule
+from onceward.runtime.flow import Flow, Step
 
 T = TypeVar("T")
 

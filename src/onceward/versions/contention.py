@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeVar
 
 from sqlalchemy import Engine, Table
 
-from onceward.flow import Flow
-from onceward.storage import jobs
-from onceward.storage.turns import Turnstile
+from onceward.runtime import background
+from onceward.runtime.flow import Flow
+from onceward.runtime.semaphores import Turnstile
 from onceward.versions.targets import Values
 
 T = TypeVar("T")
@@ -109,7 +109,7 @@ class RowWatch:
             seen = None
             while ticket and not ticket.done() and seen != writers.finished:
                 seen = writers.finished
-                yield jobs.finished(ticket, STALL_TIMEOUT)
+                yield background.finished(ticket, STALL_TIMEOUT)
             return (yield from work)
         finally:
             if queue and ticket:

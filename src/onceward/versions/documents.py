@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import quote
 
 from onceward.errors import ConfigurationError, InvalidValue, NotFound
-from onceward.flow import Flow, Step
 from onceward.keys.identity import key_bytes
+from onceward.runtime.flow import Flow, Step
 from onceward.versions import sources
 from onceward.versions.changes import Conflict, Expected, calling, check_expected, contending
 

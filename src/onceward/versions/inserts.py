@@ -8,7 +8,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from onceward.errors import ConfigurationError
-from onceward.storage import dialects, faults
+from onceward.storage.sql import dialects, faults
 from onceward.versions import borrowed, rows
 from onceward.versions.catalog import traits_of
 from onceward.versions.targets import Part, Target, Values

@@ -8,8 +8,8 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, CursorResult, Select, bindparam, false, select
 
 from onceward.errors import InvalidValue, NotFound
-from onceward.storage import dialects
-from onceward.storage.base import TIMEOUT
+from onceward.runtime.background import TIMEOUT
+from onceward.storage.sql import dialects
 from onceward.versions.targets import Part, Target, Values, is_expression
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from onceward.flow import run
+from onceward.runtime.flow import run
 from onceward.versions.changes import ANY, Expected
 from onceward.versions.documents import USUAL_ATTEMPTS, Document, version_of
 

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from onceward.flow import arun
+from onceward.runtime.flow import arun
 from onceward.versions.changes import ANY, Expected
 from onceward.versions.documents import USUAL_ATTEMPTS, Document
 

@@ -9,12 +9,12 @@ from typing import Any
 from sqlalchemy import Connection, Engine, StaticPool, Update, bindparam, exc
 
 from onceward.errors import ConfigurationError, InvalidValue
-from onceward.flow import Flow
-from onceward.options import whole
-from onceward.storage import dialects, faults
-from onceward.storage.db import Db, step_on
-from onceward.storage.faults import Fault
-from onceward.storage.turns import Turnstile
+from onceward.runtime.flow import Flow
+from onceward.runtime.options import whole
+from onceward.runtime.semaphores import Turnstile
+from onceward.storage.sql import dialects, faults
+from onceward.storage.sql.db import Db, step_on
+from onceward.storage.sql.faults import Fault
 from onceward.versions import borrowed, rows, stamps
 from onceward.versions.changes import Conflict, Expected, calling, check_expected, contending
 from onceward.versions.contention import RowWatch

@@ -22,7 +22,7 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from onceward.errors import ConfigurationError, InvalidValue
-from onceward.storage import dialects
+from onceward.storage.sql import dialects
 from onceward.versions import borrowed, inserts, rows, stamps
 from onceward.versions.catalog import traits_of
 from onceward.versions.mirrors import Mirror

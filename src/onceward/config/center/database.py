@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, select
 
 from onceward.errors import ConfigurationError
-from onceward.flow import arun
-from onceward.storage import columns, database, schema
-from onceward.storage.sql import SqlStore, Use
-from onceward.storage.urls import open_store
+from onceward.runtime.flow import arun
+from onceward.storage.registry import open_store
+from onceward.storage.sql import columns, executor, schema
+from onceward.storage.sql.store import SqlStore, Use
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class Database:
         self.store = store.with_driver(is_async=False)
         # SQLite's readers would sleep through our own commits, and for longer than those take.
         reading = Use.TRANSACTIONS if store.family == "sqlite" else Use.COMMANDS
-        self.flows = database.Database(self.store, schema.CONFIGS, reading)
+        self.flows = executor.Database(self.store, schema.CONFIGS, reading)
 
     async def read(self, work: Callable[..., T], *args: Any, timeout: float = _QUICK) -> T:
         return await arun(self.flows.call(work, *args, timeout=timeout))

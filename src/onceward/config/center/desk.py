@@ -13,8 +13,8 @@ from onceward.config.center.database import SLOW
 from onceward.config.center.hub import Hub, repeat
 from onceward.config.center.queries import Listing, Pair
 from onceward.errors import NotFound, OncewardError, StoreUnavailable
-from onceward.flow import run
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.flow import run
 
 NODES = "onceward.config.nodes"
 _HALT_CHECK = 2.0
@@ -47,7 +47,7 @@ class Desk:
         pair = asked.name, asked.old, asked.new
         async with self._diffing:  # one at a time, for the memory that a large one takes
             old, new = await self._database.read(history.load_pair, *pair, timeout=SLOW)
-            return await jobs.off_loop(diffs.between, asked.name, old, new)
+            return await background.off_loop(diffs.between, asked.name, old, new)
 
     async def change(
         self, change: Callable[..., Any], name: str, order: Any, key: str | None, request: str

@@ -12,7 +12,7 @@ from onceward.config.center.rollouts import Offer, Rollout
 from onceward.config.center.shared import Shared
 from onceward.config.sockets import frame_of
 from onceward.config.wire import Report
-from onceward.storage import jobs
+from onceward.runtime import background
 
 _MOST_BYTES = 160 << 20
 _LEAST_WEIGHT = 256 << 10
@@ -97,7 +97,7 @@ class Edition:
         async with self._archive.turn:
             old = await self._archive.load(0, base) if base else None
             new = await self._archive.load(due.version, due.hash)
-            return await jobs.off_loop(pack)
+            return await background.off_loop(pack)
 
 
 def _weight(parcel: Parcel | None) -> int:

@@ -8,8 +8,8 @@ from sqlalchemy import Connection, select
 
 from onceward.config.center.database import now
 from onceward.config.center.tables import EVENTS
-from onceward.durations import iso
 from onceward.keys.identity import digest
+from onceward.runtime.durations import iso
 from onceward.versions import insert_once
 
 logger = logging.getLogger("onceward")

@@ -11,8 +11,8 @@ from onceward.config.center.edition import Archive, Edition, Parcel
 from onceward.config.center.rollouts import Rollout
 from onceward.config.wire import Report
 from onceward.errors import OncewardError
-from onceward.retry.outages import Outage
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.outages import Outage
 
 _WOKEN_AT_ONCE = 250
 
@@ -40,7 +40,7 @@ class Feed:
         usual, self.rollout = self.rollout.due(None), rollout
         self._edition = Edition(rollout, self._archive)
         if self.listeners:
-            jobs.in_task(self._announce(Report(usual.version, usual.hash)))
+            background.in_task(self._announce(Report(usual.version, usual.hash)))
 
     def is_behind(self, node: str | None, report: Report) -> bool:
         due = self.rollout.due(node)

@@ -6,8 +6,8 @@ from onceward.config.answers import Entry
 from onceward.config.bundle import Config
 from onceward.config.center import contents, rollouts, status
 from onceward.config.center.tables import NODES, VERSIONS
-from onceward.durations import iso
 from onceward.errors import NotFound
+from onceward.runtime.durations import iso
 
 _version = VERSIONS.c.version
 

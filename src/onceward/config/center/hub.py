@@ -14,8 +14,8 @@ from onceward.config.center.feed import Feed
 from onceward.config.center.rollouts import Rollout
 from onceward.config.center.roster import Roster
 from onceward.errors import OncewardError, StoreUnavailable
-from onceward.retry.outages import Outage
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.outages import Outage
 
 logger = logging.getLogger("onceward")
 
@@ -78,7 +78,7 @@ class Hub:
 
     async def refresh(self) -> None:
         """Wait for a reading that begins after this call. Those who wait meanwhile share it."""
-        self._next_reading = self._next_reading or jobs.in_task(self._read())
+        self._next_reading = self._next_reading or background.in_task(self._read())
         await asyncio.shield(self._next_reading)
 
     async def run(self) -> None:

@@ -17,7 +17,7 @@ from websockets.server import ServerProtocol
 
 from onceward.config import wire
 from onceward.config.sockets import SOCKET_LOG, Socket
-from onceward.storage import jobs
+from onceward.runtime import background
 
 
 class Hearer(Protocol):
@@ -51,7 +51,7 @@ class NodeSocket(Socket):
             hearer.leave()
 
     def greet(self, request: http11.Request) -> None:
-        jobs.in_task(self._open(request))
+        background.in_task(self._open(request))
 
     def hear(self, message: bytes) -> None:
         if self._hearer:

@@ -16,7 +16,7 @@ from onceward.config.center.feed import Feed
 from onceward.config.center.hub import Hub
 from onceward.config.wire import Report
 from onceward.errors import NotFound
-from onceward.storage import jobs
+from onceward.runtime import background
 
 _CHUNK = 64 << 10
 _PRIVATE = {"Cache-Control": "no-store"}
@@ -54,7 +54,7 @@ async def answer(hub: Hub, request: Request) -> Response:
         await hub.refresh()  # so that it sees what another replica has just published
 
     waiter = _Waiter(asyncio.Event())
-    leaving = jobs.in_task(_notice_leaving(request, waiter))
+    leaving = background.in_task(_notice_leaving(request, waiter))
     feed.listeners.add(waiter)
     try:
         parcel = await _await_parcel(feed, node, report, waiter, poll.wait)

@@ -16,10 +16,10 @@ from onceward.config.center.hub import Hub
 from onceward.config.center.node_socket import NodeSocket
 from onceward.config.sockets import frame_of
 from onceward.config.wire import Report
-from onceward.durations import DAY
 from onceward.errors import OncewardError
-from onceward.retry.schedule import Schedule
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.backoff import Schedule
+from onceward.runtime.durations import DAY
 
 _SCAN = 0.25
 _AGAIN = Schedule(attempts=None, backoff="exponential", delay=1, max_delay=30)
@@ -110,7 +110,7 @@ class Peer:
             self._push(offer, parcel)
         else:
             self._is_waiting = True
-            jobs.in_task(self._await_parcel(offer, report))
+            background.in_task(self._await_parcel(offer, report))
 
     def push_again(self) -> None:
         self._offered, self.again_at = None, 0.0
@@ -140,7 +140,7 @@ class Peer:
         if self._pushes.newest[self._key] is not self:
             self._words_since_replaced += 1
             if self._words_since_replaced == _TWIN_AFTER:
-                jobs.in_task(self._note_a_twin())
+                background.in_task(self._note_a_twin())
             return
         self._stamp = self._pushes.hub.roster.stamp()
         # The stored time matters only if this replica dies, so not every heartbeat renews it.

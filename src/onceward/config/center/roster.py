@@ -13,7 +13,7 @@ from onceward.config.center.database import Database, now
 from onceward.config.center.tables import NODES
 from onceward.config.wire import Report
 from onceward.keys.identity import readable
-from onceward.storage import dialects
+from onceward.storage.sql import dialects
 
 # A stored time that is this far ahead was written before the database's clock was set back.
 _CLOCK_STEP = 5

@@ -16,7 +16,6 @@ from pathlib import Path
 
 import uvicorn
 
-from onceward import serving
 from onceward.config.access import ADMIN_TOKEN, NODE_TOKEN
 from onceward.config.center.api import Api
 from onceward.config.center.database import SLOW, Database, now
@@ -24,7 +23,8 @@ from onceward.config.center.hub import Hub
 from onceward.config.center.node_socket import NodeSocket
 from onceward.config.center.tokens import Tokens
 from onceward.errors import ConfigurationError
-from onceward.storage import urls
+from onceward.runtime import serving
+from onceward.storage import registry
 from onceward.storage.base import describe
 
 logger = logging.getLogger("onceward")
@@ -53,7 +53,7 @@ def serve(
     allow_many_sockets()
     # asyncio would keep 256 KiB for each node. TLS has no record larger than this.
     asyncio.sslproto.SSLProtocol.max_size = 16 << 10
-    database = Database(store or os.environ.get(urls.VARIABLE) or "sqlite:///onceward.db")
+    database = Database(store or os.environ.get(registry.VARIABLE) or "sqlite:///onceward.db")
     tokens = Tokens(Path(database.store.file or "onceward").with_suffix(".tokens").absolute())
     hub = Hub(database)
     api = Api(hub, tokens)

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
-from onceward.storage import jobs
+from onceward.runtime import background
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class Shared(Generic[T]):
             self._done.move_to_end(key)
             return self._done[key]
         if key not in self._running:
-            self._running[key] = jobs.in_task(self._keep(key, work(*args)))
+            self._running[key] = background.in_task(self._keep(key, work(*args)))
         return await asyncio.shield(self._running[key])
 
     async def _keep(self, key: object, work: Coroutine[Any, Any, T]) -> T:

@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Boolean, Column, Double, MetaData, String, Table
 
-from onceward.storage.columns import BLOB
+from onceward.storage.sql.columns import BLOB
 
 _TABLES = MetaData()
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from onceward.config.bundle import Config
 from onceward.config.node.hooks import Hooks, Rejection
 from onceward.errors import ConfigurationError
-from onceward.storage import jobs
+from onceward.runtime import background
 
 logger = logging.getLogger("onceward")
 
@@ -75,5 +75,5 @@ class Callbacks(Hooks):
             concurrent.futures.wait(earlier)
             return callback(config)
 
-        self._latest = [jobs.in_thread(call)]
-        return await jobs.outcome_of(self._latest[0])
+        self._latest = [background.in_thread(call)]
+        return await background.outcome_of(self._latest[0])

@@ -14,8 +14,8 @@ from onceward.config.node.hooks import Hooks, Rejection
 from onceward.config.node.installer import REST, Installer
 from onceward.config.node.state import Refusal
 from onceward.errors import ConfigurationError
-from onceward.retry.schedule import Schedule
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.backoff import Schedule
 
 logger = logging.getLogger("onceward")
 
@@ -145,7 +145,7 @@ class FolderInstaller(Installer):
 async def _on_disk(work: Callable[..., T], *args: Any) -> T:
     """Not cancelled halfway, or the next step would run beside it."""
     try:
-        return await jobs.to_the_end(jobs.in_thread(lambda: work(*args)))
+        return await background.to_the_end(background.in_thread(lambda: work(*args)))
     except OSError as error:
         logger.warning("Writing files failed: %s", error)
         raise _DiskFault(f"the files could not be written: {error.strerror}") from None

@@ -13,8 +13,8 @@ from onceward.config.node.installer import Installer
 from onceward.config.node.line import Route
 from onceward.config.wire import Fetch, Report, Update
 from onceward.errors import InvalidConfig, OncewardError
-from onceward.retry.outages import Outage
-from onceward.retry.schedule import Schedule
+from onceward.runtime.backoff import Schedule
+from onceward.runtime.outages import Outage
 
 logger = logging.getLogger("onceward")
 

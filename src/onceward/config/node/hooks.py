@@ -11,7 +11,7 @@ from pathlib import Path
 
 from onceward.config import access, bundle
 from onceward.config.bundle import Config
-from onceward.storage import jobs
+from onceward.runtime import background
 
 USUAL_LIMIT = 30.0
 _TIME_TO_TIDY = 0.5
@@ -99,10 +99,10 @@ def _process_group() -> Iterator[int]:
 async def _wait_or_end(process: subprocess.Popen[bytes], group: int, limit: float) -> int:
     try:
         async with asyncio.timeout(limit):
-            return await jobs.off_loop(process.wait)
+            return await background.off_loop(process.wait)
     except BaseException:
         with contextlib.suppress(OSError):
             os.killpg(group, signal.SIGTERM)
             async with asyncio.timeout(_TIME_TO_TIDY):
-                await jobs.off_loop(process.wait)
+                await background.off_loop(process.wait)
         raise

@@ -6,7 +6,7 @@ from typing import Any
 
 from onceward.coordination.backends import LOCK_KEPT, OVER, Backend, LockCommand, Name, Window
 from onceward.coordination.entries import MOVES, Entry, State, StockCommand
-from onceward.flow import Flow
+from onceward.runtime.flow import Flow
 from onceward.storage.redis.evaluator import Evaluator
 from onceward.storage.redis.scripts import KeyScript, lua
 from onceward.storage.redis.store import RedisStore

@@ -8,10 +8,10 @@ from sqlalchemy import Connection
 from onceward.coordination.backends import Action, Backend, LockCommand, Name, Window
 from onceward.coordination.entries import Entry, State, StockCommand
 from onceward.coordination.sql import counters, locks, stocks
-from onceward.flow import Flow
-from onceward.storage import schema
-from onceward.storage.database import Database
-from onceward.storage.sql import SqlStore, Use
+from onceward.runtime.flow import Flow
+from onceward.storage.sql import schema
+from onceward.storage.sql.executor import Database
+from onceward.storage.sql.store import SqlStore, Use
 
 T = TypeVar("T")
 

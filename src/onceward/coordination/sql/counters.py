@@ -7,7 +7,7 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from onceward.coordination.backends import Name, Window
 from onceward.coordination.sql.tables import COUNTERS
-from onceward.storage import columns, dialects
+from onceward.storage.sql import columns, dialects
 from onceward.versions import insert_once
 
 _value = COUNTERS.c.value

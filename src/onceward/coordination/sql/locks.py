@@ -4,8 +4,8 @@ from sqlalchemy import BigInteger, Connection, Float, and_, bindparam, case, nul
 
 from onceward.coordination.backends import LOCK_KEPT, OVER, Action, LockCommand
 from onceward.coordination.sql.tables import LOCKS
-from onceward.storage.columns import clock
-from onceward.storage.sweep import Sweeper
+from onceward.storage.sql.columns import clock
+from onceward.storage.sql.sweep import Sweeper
 from onceward.versions import insert_once
 
 _SWEEPER = Sweeper(LOCKS)

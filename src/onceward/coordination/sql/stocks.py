@@ -9,7 +9,7 @@ from onceward.coordination.entries import MOVES, Entry, Event, State, StockComma
 from onceward.coordination.sql import counters
 from onceward.coordination.sql.tables import COUNTERS, ENTRIES
 from onceward.keys.identity import digest, readable
-from onceward.storage.columns import clock
+from onceward.storage.sql.columns import clock
 
 _AT_ONCE = 2000
 

@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Column, MetaData, String, Table, Text
 
-from onceward.storage.columns import BLOB, Instant
+from onceward.storage.sql.columns import BLOB, Instant
 
 _TABLES = MetaData()
 

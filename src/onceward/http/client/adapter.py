@@ -11,9 +11,9 @@ from urllib3.exceptions import ConnectTimeoutError
 from urllib3.util import Timeout
 
 from onceward.errors import ConfigurationError
-from onceward.flow import Flow, Step, run
 from onceward.http.client.bodies import Recording
 from onceward.http.client.decisions import ClientOptions, Delivery, Retrier, Wire
+from onceward.runtime.flow import Flow, Step, run
 
 _BLOCK = 1 << 16
 

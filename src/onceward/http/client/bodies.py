@@ -5,8 +5,8 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any
 
 from onceward.errors import BodyConsumed
-from onceward.flow import Flow, Step
 from onceward.http.spool import Spool
+from onceward.runtime.flow import Flow, Step
 
 # What our servers accept with a key.
 LARGEST_KEPT = 100 << 20

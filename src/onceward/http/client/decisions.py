@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 from urllib.parse import urlsplit
 
-from onceward.flow import Flow, Step, pause
 from onceward.http.client import replies
 from onceward.http.client.bodies import Recording
 from onceward.http.client.keys import Keys, conclude, key_of
 from onceward.http.rules import KEY_HEADER, KEYED_METHODS
 from onceward.retry.budget import USUAL_SIZE, Budget
 from onceward.retry.calls import Operation
-from onceward.retry.schedule import RetryOptions, Schedule, Tries
+from onceward.runtime.backoff import RetryOptions, Schedule, Tries
+from onceward.runtime.flow import Flow, Step, pause
 
 # Without a deadline, a server that asks for more gets its answer passed to the caller.
 LONGEST_RETRY_AFTER = 60.0

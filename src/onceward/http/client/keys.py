@@ -8,7 +8,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from onceward.errors import BodyConsumed, ConfigurationError, InvalidKey
-from onceward.flow import Flow
 from onceward.http import content
 from onceward.http.client.bodies import Recording
 from onceward.http.credentials import is_credential, is_custom
@@ -16,6 +15,7 @@ from onceward.http.rules import LONGEST_KEY, tokens
 from onceward.http.spool import Spool
 from onceward.keys.identity import digest, key_bytes
 from onceward.retry.calls import Operation, Run, Work, current_run
+from onceward.runtime.flow import Flow
 
 # In the notes on a request: the header, and for each key its path and the key that it came from.
 _NOTE = "onceward_keys"

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 import httpx
 
 from onceward.errors import ConfigurationError
-from onceward.flow import Flow, Step, arun, run
 from onceward.http.client.bodies import Recording
 from onceward.http.client.decisions import ClientOptions, Delivery, Retrier, Wire
+from onceward.runtime.flow import Flow, Step, arun, run
 
 if TYPE_CHECKING:
     import httpx2  # type: ignore[import-not-found, unused-ignore]

@@ -9,7 +9,6 @@ from django.db import connections
 from django.db.backends.signals import connection_created
 
 from onceward.errors import StoreUnavailable, TransactionMisuse
-from onceward.flow import Flow
 from onceward.http.django.claim import DjangoClaim
 from onceward.http.django.database import database_of
 from onceward.http.exchange import IN_DOUBT, Exchange, unavailable
@@ -17,7 +16,8 @@ from onceward.http.guard import Guard
 from onceward.http.responses import Headers, Response
 from onceward.http.rules import Rules, is_failure
 from onceward.http.writes import WriteTracker, is_write
-from onceward.storage.write_locks import holding_write_lock
+from onceward.runtime.flow import Flow
+from onceward.storage.sql.write_locks import holding_write_lock
 
 _current: contextvars.ContextVar["DjangoExchange | None"]
 _current = contextvars.ContextVar("onceward_django", default=None)

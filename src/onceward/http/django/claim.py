@@ -11,7 +11,6 @@ from django.db import transaction
 from sqlalchemy import Connection, exc
 
 from onceward.errors import TransactionLost, TransactionMisuse
-from onceward.flow import Flow
 from onceward.http.django.database import database_of
 from onceward.keys import in_transaction, rows
 from onceward.keys.committing import CommittingClaim, keys_in_line
@@ -19,10 +18,12 @@ from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.policy import Policy
 from onceward.keys.records import Command, Record, new_token
-from onceward.storage import faults, jobs, retries, schema
-from onceward.storage.base import TIMEOUT
-from onceward.storage.faults import Fault
-from onceward.storage.lines import LONGEST_QUEUE
+from onceward.runtime import background
+from onceward.runtime.background import TIMEOUT
+from onceward.runtime.flow import Flow
+from onceward.storage.sql import faults, retries, schema
+from onceward.storage.sql.faults import Fault
+from onceward.storage.sql.pools import LONGEST_QUEUE
 
 logger = logging.getLogger("onceward")
 
@@ -57,7 +58,7 @@ class DjangoClaim(CommittingClaim):
                 line.callback(in_line.pop, id_)
                 ticket = database.writers.ask()
                 line.callback(database.writers.leave, ticket)
-                if not (yield jobs.finished(ticket, LONGEST_QUEUE)):
+                if not (yield background.finished(ticket, LONGEST_QUEUE)):
                     raise database.unavailable(f"it did not come free in {LONGEST_QUEUE:.0f} s")
             if record := (yield from self._outlast(lambda: self._begin(command, held))):
                 return record

@@ -7,10 +7,10 @@ from django.db import connections
 from sqlalchemy import URL, Connection, NullPool, create_engine
 
 from onceward.errors import ConfigurationError
-from onceward.storage import engines
+from onceward.runtime.scoped import PerProcess
+from onceward.runtime.semaphores import Turnstile
 from onceward.storage.base import Store
-from onceward.storage.scoped import PerProcess
-from onceward.storage.turns import Turnstile
+from onceward.storage.sql import engines
 
 _DRIVERS = {
     "sqlite3": "sqlite+pysqlite",

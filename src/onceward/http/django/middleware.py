@@ -7,7 +7,6 @@ from typing import Any
 from asgiref.sync import async_to_sync, iscoroutinefunction, markcoroutinefunction, sync_to_async
 from django.http import HttpRequest, HttpResponseBase
 
-from onceward.flow import Flow, Twins, arun, run
 from onceward.http import environ
 from onceward.http.django import bodies, replies, sessions, settings, streaming, users
 from onceward.http.exchange import Exchange
@@ -16,7 +15,8 @@ from onceward.http.identity import KeyedRequest
 from onceward.http.responses import Refusal
 from onceward.http.rules import KeyedHead, Rules, User
 from onceward.keys.attempt import Attempt
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.flow import Flow, Twins, arun, run
 
 
 def _either_way(function: Callable[..., Any]) -> Twins:
@@ -97,7 +97,7 @@ class IdempotencyMiddleware:
         # A transaction belongs to one thread, to which Django brings all of a request's queries.
         flow = self._keyed(request, head)
         work = sync_to_async(run)(flow) if self._is_atomic else arun(flow)
-        return await jobs.uncancelled(work, streaming.run_out)
+        return await background.uncancelled(work, streaming.run_out)
 
     def _keyed(self, request: HttpRequest, head: KeyedHead) -> Flow[HttpResponseBase]:
         try:

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any, Self
 
-from onceward.storage import jobs
+from onceward.runtime import background
 
 
 class Pump:
@@ -34,7 +34,7 @@ class Pump:
                 return chunk
         except asyncio.CancelledError:
             self._hang_up()
-            await jobs.to_the_end(task)  # while the request still has its thread
+            await background.to_the_end(task)  # while the request still has its thread
             raise
         self._handed.put_nowait(None)
         await task
@@ -54,7 +54,7 @@ class Pump:
         self._start()
 
     def _start(self) -> asyncio.Task[None]:
-        self._task = self._task or jobs.in_task(self._pump())
+        self._task = self._task or background.in_task(self._pump())
         return self._task
 
     async def _pump(self) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 from asgiref.sync import async_to_sync
 from django.http import HttpResponse, HttpResponseBase
 
-from onceward.flow import Flow, run
 from onceward.http import responses
 from onceward.http.django.streaming import Stream
 from onceward.http.exchange import Exchange
 from onceward.http.outflow import Outflow
 from onceward.http.responses import Response
+from onceward.runtime.flow import Flow, run
 
 
 class _ReplayedCookies(SimpleCookie):

@@ -9,11 +9,11 @@ from django.contrib.sessions.exceptions import SessionInterrupted
 from django.contrib.sessions.middleware import SessionMiddleware
 from django.utils.module_loading import import_string
 
-from onceward.flow import Flow
 from onceward.http import responses
 from onceward.http.exchange import Exchange
 from onceward.http.rules import Outcome
 from onceward.http.sealing import NONCE_SIZE
+from onceward.runtime.flow import Flow
 
 
 def middleware_around(ours: type) -> SessionMiddleware | None:

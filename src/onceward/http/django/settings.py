@@ -11,7 +11,7 @@ from django.utils.module_loading import import_string
 from onceward.errors import ConfigurationError
 from onceward.http.django.users import signed_in_user
 from onceward.http.rules import HttpOptions
-from onceward.storage.urls import VARIABLE
+from onceward.storage.registry import VARIABLE
 
 _OURS = ("STORE", "ATOMIC", "DATABASE", "CALLER")
 _NAMES = (*_OURS, *(name.upper() for name in HttpOptions.__annotations__))

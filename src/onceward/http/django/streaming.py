@@ -7,12 +7,12 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from onceward.flow import Flow, Step, arun, run
 from onceward.http.django.pump import Pump
 from onceward.http.exchange import Exchange
 from onceward.http.outflow import Outflow
 from onceward.http.streams import Chunks, Started
 from onceward.keys.attempt import Attempt
+from onceward.runtime.flow import Flow, Step, arun, run
 
 
 def keep_current(attempt: Attempt, response: Any) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import httpx
 import uvicorn
 
-from onceward import serving
 from onceward.errors import ConfigurationError
 from onceward.http.proxy.app import Proxy
+from onceward.runtime import serving
 
 _THIS_HOST = ("localhost", "127.0.0.1", "::1")
 _HERE_TOO = (*_THIS_HOST, "0.0.0.0", "::")

@@ -7,8 +7,9 @@ from typing import Any
 
 from onceward.errors import ConfigurationError
 from onceward.messaging.brokers.base import Broker
-from onceward.storage.sql import SqlStore
-from onceward.storage.urls import StoreLike, missing_driver, open_store
+from onceward.storage.base import missing_driver
+from onceward.storage.registry import StoreLike, open_store
+from onceward.storage.sql.store import SqlStore
 
 _STORES = re.compile(r"(rediss?|sqlite|postgres(ql)?|mysql|mariadb)(\+\w+)?://")
 

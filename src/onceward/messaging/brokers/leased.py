@@ -12,7 +12,7 @@ from typing import Any
 
 from onceward.messaging.brokers.base import Delivery, Source, Tenure, Terms
 from onceward.messaging.message import Message
-from onceward.storage.sweep import SweepTimer
+from onceward.storage.sql.sweep import SweepTimer
 
 Entry = tuple[Any, tuple[Message, str | None]]
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, String, Update, bindparam, exists, or_, select
 
-from onceward.flow import run
 from onceward.messaging.brokers.base import Broker, Publisher, Source, Terms, Verdict
 from onceward.messaging.brokers.leased import Entry, LeasedSource
 from onceward.messaging.database import Database
@@ -14,8 +13,9 @@ from onceward.messaging.outbox.readers import HAS_NEWS, IS_FREE, LEASE_END, THE_
 from onceward.messaging.outbox.wakeups import Wakeups
 from onceward.messaging.statements import Among
 from onceward.messaging.tables import OUTBOX, PENDING, READERS, AnyRow
-from onceward.storage.columns import BLOB, clock
-from onceward.storage.urls import StoreLike
+from onceward.runtime.flow import run
+from onceward.storage.registry import StoreLike
+from onceward.storage.sql.columns import BLOB, clock
 
 _p, _OWNER = PENDING.c, bindparam("p_owner", type_=String)
 _OF_READER = _p.reader == bindparam("p_reader")

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Sequence
 
-from onceward.flow import Flow, pause
 from onceward.messaging import letters, observed
 from onceward.messaging.consuming.batch import log_failure
 from onceward.messaging.consuming.group import Job
 from onceward.messaging.consuming.stages import Bare
 from onceward.messaging.consuming.worker import TICK, Worker
+from onceward.runtime.flow import Flow, pause
 
 
 class AckingFirst(Worker):

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from onceward.errors import StoreUnavailable
-from onceward.flow import Flow, pause
 from onceward.messaging import letters, observed
 from onceward.messaging.consuming import upkeep
 from onceward.messaging.consuming.batch import Batch, log_failure
@@ -14,8 +13,9 @@ from onceward.messaging.consuming.inbox import Attempt, Ending, Inbox
 from onceward.messaging.consuming.stages import Bare
 from onceward.messaging.consuming.worker import LETTER_POLL, TICK, Worker
 from onceward.messaging.database import Database
-from onceward.retry.outages import Outage
-from onceward.storage.sweep import SweepTimer
+from onceward.runtime.flow import Flow, pause
+from onceward.runtime.outages import Outage
+from onceward.storage.sql.sweep import SweepTimer
 
 _MOST_OVERDUE = 10_000
 # SQLite's other writers look for the lock only every 0.1 s, and give up after five seconds.

@@ -7,15 +7,15 @@ import traceback
 from collections.abc import Callable, Sequence
 
 from onceward import errors
-from onceward.flow import Flow
 from onceward.messaging import observed
 from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.inbox import Attempt, Ending
 from onceward.messaging.consuming.lineup import LONGEST_BATCH
 from onceward.messaging.consuming.stages import CLASHES, Bare, Spoilt
-from onceward.retry.outages import FATAL
-from onceward.retry.schedule import Schedule
-from onceward.storage import faults
+from onceward.runtime.backoff import Schedule
+from onceward.runtime.flow import Flow
+from onceward.runtime.outages import FATAL
+from onceward.storage.sql import faults
 
 logger = logging.getLogger("onceward")
 

@@ -5,7 +5,7 @@ import time
 
 from onceward.messaging.brokers.base import Broker, Source, Terms
 from onceward.messaging.consuming.handoff import Handoff
-from onceward.retry.outages import FATAL, Outage
+from onceward.runtime.outages import FATAL, Outage
 
 _WHILE_IDLE, _WHILE_BUSY = 0.1, 0.05
 

@@ -13,7 +13,7 @@ from onceward.keys.records import new_token
 from onceward.messaging.brokers.base import Delivery
 from onceward.messaging.letters import Letter
 from onceward.messaging.message import Message
-from onceward.retry.schedule import Schedule
+from onceward.runtime.backoff import Schedule
 
 
 class Promise(enum.StrEnum):

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from onceward.flow import Flow
 from onceward.messaging.brokers.base import Delivery
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.flow import Flow
 
 # A key that is held back can gather this much behind it before the other keys wait too.
 _MOST_HELD, _MOST_BYTES = 5000, 64 << 20
@@ -76,7 +76,7 @@ class Handoff:
             if self._arrivals:
                 return
             bell = self._bell = Future()
-        yield jobs.finished(bell, seconds)
+        yield background.finished(bell, seconds)
 
     def release(self, deliveries: Sequence[Delivery], *, ack: bool) -> None:
         with self._lock:

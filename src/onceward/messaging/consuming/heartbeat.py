@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection
 
-from onceward.flow import Flow
 from onceward.messaging import letters
 from onceward.messaging.consuming import inbox_rows
 from onceward.messaging.database import Database
-from onceward.storage.keeper import Errands
-from onceward.storage.sql import Use
+from onceward.runtime.flow import Flow
+from onceward.runtime.leases import Errands
+from onceward.storage.sql.store import Use
 
 # The marks of a handler that has no transaction, and the dead letters that are being retried.
 Held = tuple[list[bytes], list[bytes]]

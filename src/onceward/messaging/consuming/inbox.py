@@ -18,7 +18,7 @@ from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.inbox_rows import MARKS, SETTLED, State
 from onceward.messaging.database import transaction
 from onceward.messaging.tables import AnyRow
-from onceward.storage import faults
+from onceward.storage.sql import faults
 
 # A younger mark's lock is about to follow. With no transaction there is none, so marks are renewed.
 _UNTIL_LOCKED, RENEWED_WITHIN = 0.5, 2.0

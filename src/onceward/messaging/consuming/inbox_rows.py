@@ -8,7 +8,7 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from onceward.messaging.statements import Among, array_of, as_array, by_key
 from onceward.messaging.tables import INBOX, AnyRow
-from onceward.storage.columns import clock
+from onceward.storage.sql.columns import clock
 
 
 class State(enum.StrEnum):

@@ -11,8 +11,8 @@ from sqlalchemy.orm import Session, SessionEvents
 
 from onceward.errors import TransactionMisuse
 from onceward.keys.fence import Fence
-from onceward.storage.engines import is_inside
-from onceward.storage.makers import Maker
+from onceward.storage.sessionmakers import Maker
+from onceward.storage.sql.engines import is_inside
 
 _EVENTS = [
     name for name in vars(SessionEvents) if name[0] != "_" and hasattr(Session.dispatch, name)

@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 from sqlalchemy.util import greenlet_spawn
 
 from onceward.errors import TransactionMisuse
-from onceward.flow import Step
+from onceward.runtime.flow import Step
 
 _MISUSE = "the handler ended its transaction or left a savepoint open: raise to undo its writes"
 _COMMAND_OK, _IN_TRANSACTION = 1, 2  # libpq's

@@ -6,18 +6,19 @@ from collections.abc import Callable, Sequence
 from sqlalchemy import Connection, exc
 from sqlalchemy.orm import Session
 
-from onceward.flow import Flow, Step
-from onceward.functions import refuse_coroutine
 from onceward.messaging.consuming.group import Group, Job
 from onceward.messaging.consuming.inbox import Attempt, Inbox
 from onceward.messaging.consuming.loans import Loan, in_turns
 from onceward.messaging.consuming.savepoints import Savepoint
-from onceward.storage import dialects, faults, jobs, schema, tenancy
-from onceward.storage.base import TIMEOUT
-from onceward.storage.db import step_on
-from onceward.storage.makers import Maker
-from onceward.storage.sql import SqlStore, Use
-from onceward.storage.write_locks import holding_write_lock
+from onceward.runtime import background
+from onceward.runtime.background import TIMEOUT
+from onceward.runtime.flow import Flow, Step
+from onceward.runtime.functions import refuse_coroutine
+from onceward.storage.sessionmakers import Maker
+from onceward.storage.sql import dialects, faults, schema, tenancy
+from onceward.storage.sql.db import step_on
+from onceward.storage.sql.store import SqlStore, Use
+from onceward.storage.sql.write_locks import holding_write_lock
 
 # Deferred constraints and triggers run at the commit.
 _COMMIT_TIMEOUT = 60.0
@@ -133,7 +134,7 @@ class InTransaction(Bare):
         if self._loan:
             self._loan.end()
         self._while_open.close()
-        if not (yield jobs.finished(self._line.close(), TIMEOUT)):
+        if not (yield background.finished(self._line.close(), TIMEOUT)):
             self._line.give_up()
 
     def _step(self, work: Callable[..., object], *args: object) -> Step:

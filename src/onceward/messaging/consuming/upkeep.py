@@ -12,9 +12,9 @@ from onceward.messaging.consuming.inbox_rows import EXPIRED
 from onceward.messaging.database import transaction
 from onceward.messaging.statements import delete_each
 from onceward.messaging.tables import GROUPS, INBOX
-from onceward.storage.columns import clock
-from onceward.storage.dialects import take_turn
-from onceward.storage.sweep import SWEPT_AT_ONCE
+from onceward.storage.sql.columns import clock
+from onceward.storage.sql.dialects import take_turn
+from onceward.storage.sql.sweep import SWEPT_AT_ONCE
 from onceward.versions import insert_once
 
 _c = GROUPS.c

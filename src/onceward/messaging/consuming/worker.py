@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from onceward.errors import StoreUnavailable
-from onceward.flow import Flow, pause
 from onceward.keys.records import new_token
 from onceward.messaging import letters
 from onceward.messaging.brokers.base import Delivery, Tenure
@@ -16,9 +15,10 @@ from onceward.messaging.consuming.heartbeat import Heartbeat
 from onceward.messaging.consuming.inbox import RENEWED_WITHIN
 from onceward.messaging.consuming.lineup import Lineup
 from onceward.messaging.database import Database
-from onceward.retry.outages import Outage
-from onceward.storage import jobs
-from onceward.storage.keeper import keepers_of
+from onceward.runtime import background
+from onceward.runtime.flow import Flow, pause
+from onceward.runtime.leases import keepers_of
+from onceward.runtime.outages import Outage
 
 logger = logging.getLogger("onceward")
 
@@ -92,7 +92,7 @@ class Worker(ABC):
 
     def ack_surely(self, job: Job) -> Flow[bool]:
         answer = self.handoff.ack_surely(job.delivery)
-        while not (yield jobs.finished(answer, TICK)):
+        while not (yield background.finished(answer, TICK)):
             if self.handoff.failure or (self.is_stopping() and not self.handoff.is_connected):
                 return False
         return answer.result()

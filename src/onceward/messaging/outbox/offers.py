@@ -10,7 +10,7 @@ from onceward.messaging.outbox import log
 from onceward.messaging.outbox.readers import HAS_NEWS, IS_FREE, LEASE_END, THE_READER
 from onceward.messaging.statements import Among
 from onceward.messaging.tables import READERS, AnyRow
-from onceward.storage.columns import clock
+from onceward.storage.sql.columns import clock
 
 _AT_ONCE = 250
 # Only to spare duplicates: two relays that publish the same rows still keep their order.

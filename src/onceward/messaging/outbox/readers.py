@@ -5,14 +5,14 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Double, bindparam, func, or_, select
 
-from onceward.durations import DAY
 from onceward.errors import ConfigurationError
 from onceward.keys.identity import digest
 from onceward.messaging.database import transaction
 from onceward.messaging.statements import delete_each
 from onceward.messaging.tables import OUTBOX, PENDING, READERS, TOPICS
-from onceward.storage.columns import clock
-from onceward.storage.sweep import SWEPT_AT_ONCE
+from onceward.runtime.durations import DAY
+from onceward.storage.sql.columns import clock
+from onceward.storage.sql.sweep import SWEPT_AT_ONCE
 from onceward.versions import insert_once
 
 RETENTION = 7 * DAY

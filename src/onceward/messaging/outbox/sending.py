@@ -9,9 +9,9 @@ from onceward.errors import ConfigurationError
 from onceward.messaging.message import Message, compose, headers_as_json, raw
 from onceward.messaging.outbox.wakeups import CHANNEL
 from onceward.messaging.tables import OUTBOX
-from onceward.storage import dialects, faults, schema
-from onceward.storage.db import Db
-from onceward.storage.faults import Fault
+from onceward.storage.sql import dialects, faults, schema
+from onceward.storage.sql.db import Db
+from onceward.storage.sql.faults import Fault
 
 _MAP = "schema_translate_map"
 _UNSEEN = "they are newer than this transaction, or not on its search_path"

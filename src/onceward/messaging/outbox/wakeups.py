@@ -7,8 +7,8 @@ import selectors
 import time
 from typing import Any
 
-from onceward.storage import engines
-from onceward.storage.sql import SqlStore
+from onceward.storage.sql import engines
+from onceward.storage.sql.store import SqlStore
 
 logger = logging.getLogger("onceward")
 

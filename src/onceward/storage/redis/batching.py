@@ -5,8 +5,8 @@ import contextvars
 from collections.abc import Callable
 from typing import Any
 
-from onceward.storage.base import TIMEOUT, Store
-from onceward.storage.jobs import TICK
+from onceward.runtime.background import TICK, TIMEOUT
+from onceward.storage.base import Store
 
 # Redis runs a batch without a break, so these bound how long its other clients wait.
 _MOST_ITEMS = 256

@@ -9,7 +9,7 @@ from typing import Any
 import redis
 
 from onceward.errors import UnsafeStore
-from onceward.flow import Flow
+from onceward.runtime.flow import Flow
 from onceward.storage.redis.links import RawCommand
 from onceward.storage.risks import NONE, Risk, Risks
 

@@ -6,12 +6,12 @@ import time
 from collections.abc import Awaitable
 from typing import Any
 
-from onceward.flow import Step, arun, run
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.flow import Step, arun, run
+from onceward.runtime.scoped import PerLoop
 from onceward.storage.redis.batching import Batch, Batcher, Preview
 from onceward.storage.redis.scripts import KeyScript
 from onceward.storage.redis.store import FAILURES, RedisStore, is_stale
-from onceward.storage.scoped import PerLoop
 
 
 class Evaluator:
@@ -81,6 +81,6 @@ class Evaluator:
             error = store.unavailable("the call was cancelled") if cancelled else task.exception()
             batcher.settle(batch, error if isinstance(error, Exception) else task.result())
 
-        task = jobs.in_task(arun(flow))
+        task = background.in_task(arun(flow))
         task.add_done_callback(on_done)
         batch.abort = task.cancel

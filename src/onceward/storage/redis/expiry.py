@@ -4,15 +4,13 @@ Nobody acts on these writes, so they wait for no replica.
 """
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from onceward.durations import DAY
-from onceward.flow import Flow
+from onceward.runtime.durations import DAY
+from onceward.runtime.flow import Flow
 from onceward.storage.redis import KEY_PREFIX
 from onceward.storage.redis.scripts import KeyScript, lua
-
-if TYPE_CHECKING:
-    from onceward.storage.redis.store import RedisStore
+from onceward.storage.redis.store import RedisStore
 
 _KEEP = KeyScript(f"""{lua(__package__, "expiry")}
 local function apply(index)
@@ -41,12 +39,12 @@ _PATTERN = KEY_PREFIX + b"*"
 _FEW_KEYS = 1000
 
 
-def scan_all(store: "RedisStore") -> Flow[None]:
+def scan_all(store: RedisStore) -> Flow[None]:
     """Scan from the start to the end, whatever other processes have done."""
     return store.unconfirmed(store.scan(_PATTERN, functools.partial(_keep, store)))
 
 
-def resume_scan(store: "RedisStore") -> Flow[bool]:
+def resume_scan(store: RedisStore) -> Flow[bool]:
     """Scan a small Redis now, and go on with the shared scan of a large one in the background.
 
     Return whether the scan is known to be complete.
@@ -66,7 +64,7 @@ def resume_scan(store: "RedisStore") -> Flow[bool]:
     return False
 
 
-def _scan_page(store: "RedisStore", position: bytes) -> Flow[bytes | None]:
+def _scan_page(store: RedisStore, position: bytes) -> Flow[bytes | None]:
     """Return the next position, unless the scan is over or another process has got ahead.
 
     So one process scans at a time, and none holds a lock that would outlast it.
@@ -78,11 +76,11 @@ def _scan_page(store: "RedisStore", position: bytes) -> Flow[bytes | None]:
     return following if is_first else None
 
 
-def _keep(store: "RedisStore", keys: list[bytes]) -> Flow[None]:
+def _keep(store: RedisStore, keys: list[bytes]) -> Flow[None]:
     for reply in (yield from store.evaluate_all(_KEEP, [(key, b"") for key in keys])):
         store.checked(reply)
 
 
-def _on_position(store: "RedisStore", script: KeyScript, argument: bytes) -> Flow[Any]:
+def _on_position(store: RedisStore, script: KeyScript, argument: bytes) -> Flow[Any]:
     (reply,) = yield from store.unconfirmed(store.evaluate_all(script, [(_POSITION, argument)]))
     return store.checked(reply)

@@ -10,8 +10,8 @@ import redis.asyncio
 from redis.client import NEVER_DECODE
 from redis.exceptions import ClusterDownError, MovedError
 
-from onceward.flow import Flow, awaiting
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.flow import Flow, awaiting
 from onceward.storage.redis import sentinels
 
 RawCommand = tuple[Any, ...]
@@ -111,7 +111,7 @@ class ClientLink(Link):
 
     def disconnect_soon(self) -> None:
         """For an async client."""
-        jobs.in_task(self.client.connection_pool.disconnect(inuse_connections=False))
+        background.in_task(self.client.connection_pool.disconnect(inuse_connections=False))
 
     async def aclose(self, *, with_sentinels: bool = True) -> None:
         if self._client is not None:

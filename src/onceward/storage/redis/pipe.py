@@ -14,7 +14,7 @@ import hiredis
 import redis
 from redis.exceptions import NoScriptError
 
-from onceward.flow import Flow, awaiting
+from onceward.runtime.flow import Flow, awaiting
 from onceward.storage.redis.links import Link, RawCommand
 
 

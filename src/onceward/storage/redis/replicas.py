@@ -10,7 +10,7 @@ from typing import Any
 import redis
 from redis.exceptions import MovedError
 
-from onceward.flow import Flow
+from onceward.runtime.flow import Flow
 from onceward.storage.redis import durability
 from onceward.storage.redis.durability import Server
 from onceward.storage.redis.links import Link, RawCommand

@@ -8,7 +8,7 @@ from typing import Any
 
 from redis.exceptions import NoScriptError
 
-from onceward.flow import Flow
+from onceward.runtime.flow import Flow
 
 Item = tuple[bytes, bytes]
 

@@ -9,7 +9,7 @@ import redis
 import redis.asyncio
 from redis.backoff import NoBackoff
 
-from onceward.flow import Flow, awaiting
+from onceward.runtime.flow import Flow, awaiting
 
 # Short, as a call may have to pass over several sentinels that are gone.
 _PATIENCE: dict[str, Any] = {"socket_connect_timeout": 0.5, "socket_timeout": 0.5}

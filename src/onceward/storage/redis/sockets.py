@@ -12,7 +12,7 @@ from typing import Any
 import hiredis
 import redis
 
-from onceward.flow import Flow
+from onceward.runtime.flow import Flow
 from onceward.storage.redis.links import Link, RawCommand
 from onceward.storage.redis.pipe import greeting, new_reader, tls_of
 

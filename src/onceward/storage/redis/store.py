@@ -15,17 +15,18 @@ from redis.sentinel import MasterNotFoundError
 from redis.utils import HIREDIS_AVAILABLE
 
 from onceward.errors import ConfigurationError, StoreUnavailable
-from onceward.flow import Flow, arun, restore, run
-from onceward.storage import jobs
-from onceward.storage.base import TIMEOUT, Store
-from onceward.storage.redis import expiry, sentinels
+from onceward.runtime import background
+from onceward.runtime.background import TIMEOUT
+from onceward.runtime.flow import Flow, arun, restore, run
+from onceward.runtime.scoped import PerLoop, PerProcess
+from onceward.runtime.semaphores import Turnstile
+from onceward.storage.base import Store
+from onceward.storage.redis import sentinels
 from onceward.storage.redis.links import ClientLink, Link
 from onceward.storage.redis.replicas import WAITS, Promoted, ReplicatedLink, Servers
 from onceward.storage.redis.scripts import Item, KeyScript
 from onceward.storage.redis.urls import RedisUrl
 from onceward.storage.risks import NONE, Risks
-from onceward.storage.scoped import PerLoop, PerProcess
-from onceward.storage.turns import Turnstile
 
 if TYPE_CHECKING:
     from onceward.storage.redis.pipe import Pipe
@@ -150,9 +151,6 @@ class RedisStore(Store):
     def _scan_node(self, node: str | None, cursor: int, pattern: bytes) -> Flow[Any]:
         return self.ask(node, "SCAN", cursor, "MATCH", pattern, "COUNT", 500)
 
-    def migrate(self) -> Flow[None]:
-        return expiry.scan_all(self)
-
     def count_keys(self) -> Flow[int]:
         """Return how many keys the database has, ours or not."""
         count = 0
@@ -236,19 +234,19 @@ class RedisStore(Store):
     def _call(self, work: Work[T], link: ClientLink, threads: Turnstile) -> Flow[T]:
         flow, deadline = self.resending(lambda: work(link)), time.monotonic() + TIMEOUT
         if self.needs_loop:
-            task = jobs.in_task(arun(flow))
+            task = background.in_task(arun(flow))
             try:
-                if not (yield jobs.finished(task, TIMEOUT)):
+                if not (yield background.finished(task, TIMEOUT)):
                     raise self.silent()
             finally:
                 task.cancel()
             return task.result()
         ticket, job = threads.ask(), None
         try:
-            if ticket.done() or (yield jobs.finished(ticket, TIMEOUT)):
-                job = jobs.in_thread(lambda: run(flow))
+            if ticket.done() or (yield background.finished(ticket, TIMEOUT)):
+                job = background.in_thread(lambda: run(flow))
                 job.add_done_callback(lambda _: threads.leave(ticket))
-                if (yield jobs.finished(job, deadline - time.monotonic())):
+                if (yield background.finished(job, deadline - time.monotonic())):
                     return job.result()
             raise self.silent()
         finally:

@@ -13,8 +13,8 @@ from redis.backoff import NoBackoff
 
 from onceward.errors import ConfigurationError
 from onceward.storage import risks
+from onceward.storage.base import MALFORMED
 from onceward.storage.redis.sentinels import Sentinels
-from onceward.storage.urls import MALFORMED
 
 # A connect and a read that both run out still end within the promised five seconds.
 _BLOCKING: dict[str, Any] = {"socket_connect_timeout": 2.0, "socket_timeout": 2.5}

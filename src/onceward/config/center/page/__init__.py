@@ -19,7 +19,7 @@ from onceward.config.center import queries
 from onceward.config.center.desk import Desk
 from onceward.config.center.tokens import SESSION_LIFE, Role, Tokens
 from onceward.errors import InvalidConfig, NotFound, OncewardError
-from onceward.storage import jobs
+from onceward.runtime import background
 
 _HERE = Path(__file__).parent
 _LARGEST_FORM = 8192
@@ -110,7 +110,7 @@ class Page:
 
     async def _render(self, name: str, code: int = 200, **facts: Any) -> Response:
         template = self._templates.get_template(f"{name}.html")
-        return HTMLResponse(await jobs.off_loop(template.render, facts), code, _HEADERS)
+        return HTMLResponse(await background.off_loop(template.render, facts), code, _HEADERS)
 
 
 def _cookie_name(request: Request) -> str:

@@ -12,7 +12,7 @@ from onceward.errors import ConfigurationError
 from onceward.messaging.brokers.base import Delivery, Source, Tenure, Terms
 from onceward.messaging.brokers.kafka.clients import Clients, message_of
 from onceward.messaging.message import Message
-from onceward.retry.outages import Outage
+from onceward.runtime.outages import Outage
 
 # Pausing drops what librdkafka has fetched, so it waits until a poll is nearly due.
 _PAUSE_AFTER = 0.5

@@ -7,7 +7,6 @@ from typing import Any
 import redis
 
 from onceward.errors import ConfigurationError, StoreUnavailable
-from onceward.flow import run
 from onceward.messaging.brokers.base import Broker, Postponed, Publisher, Source, Terms, Verdict
 from onceward.messaging.brokers.leased import Entry, LeasedSource
 from onceward.messaging.message import (
@@ -18,6 +17,7 @@ from onceward.messaging.message import (
     headers_as_json,
     raw,
 )
+from onceward.runtime.flow import run
 from onceward.storage import risks
 from onceward.storage.base import Store
 from onceward.storage.redis.links import ClientLink

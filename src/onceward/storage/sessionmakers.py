@@ -7,9 +7,9 @@ from sqlalchemy.orm import sessionmaker
 
 from onceward.errors import ConfigurationError
 from onceward.storage.base import Store
-from onceward.storage.engines import database_of
-from onceward.storage.sql import SqlStore
-from onceward.storage.urls import StoreLike, open_store
+from onceward.storage.registry import StoreLike, open_store
+from onceward.storage.sql.engines import database_of
+from onceward.storage.sql.store import SqlStore
 
 Maker = sessionmaker[Any] | async_sessionmaker[Any]
 

@@ -7,11 +7,11 @@ from typing import TypeVar
 from sqlalchemy import Dialect, exc
 
 from onceward.errors import OncewardError
-from onceward.flow import Flow
-from onceward.retry.schedule import Schedule
-from onceward.storage import faults, schema
+from onceward.runtime.backoff import Schedule
+from onceward.runtime.flow import Flow
 from onceward.storage.base import Store
-from onceward.storage.faults import Fault
+from onceward.storage.sql import faults, schema
+from onceward.storage.sql.faults import Fault
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Dialect, exc
 
 from onceward.errors import ConfigurationError, TransactionMisuse
 from onceward.storage.base import SQLITE_PATIENCE
-from onceward.storage.faults import Fault, fault_of
+from onceward.storage.sql.faults import Fault, fault_of
 
 
 def family(dialect: Dialect) -> str:

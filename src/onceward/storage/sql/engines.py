@@ -9,7 +9,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_
 from sqlalchemy.pool import AsyncAdaptedQueuePool, NullPool, Pool, QueuePool, StaticPool
 
 from onceward.errors import ConfigurationError
-from onceward.storage.urls import MALFORMED, missing_driver
+from onceward.storage.base import MALFORMED, missing_driver
 
 # The execution option that exempts a connection from an atomic request's guard.
 OUTSIDE = "onceward_outside"

@@ -13,10 +13,12 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.pool import Pool
 
 from onceward.errors import OncewardError, StoreUnavailable
-from onceward.flow import Flow
-from onceward.storage import dialects, engines, faults, jobs, retries, schema, tenancy
-from onceward.storage.base import TIMEOUT, Store
-from onceward.storage.turns import Turnstile
+from onceward.runtime import background
+from onceward.runtime.background import TIMEOUT
+from onceward.runtime.flow import Flow
+from onceward.runtime.semaphores import Turnstile
+from onceward.storage.base import Store
+from onceward.storage.sql import dialects, engines, faults, retries, schema, tenancy
 
 T = TypeVar("T")
 
@@ -31,11 +33,11 @@ class Lane:
     store: Store
     engine: Engine
     pool: Pool
-    start: Callable[[Callable[[], Any]], jobs.Job[Any]]
+    start: Callable[[Callable[[], Any]], background.Job[Any]]
     turnstile: Turnstile
     autocommit: bool
     last_failure: tuple[float, str] = (0.0, "")
-    hung: set[jobs.Job[Any]] = field(default_factory=set)
+    hung: set[background.Job[Any]] = field(default_factory=set)
 
 
 class Line:
@@ -45,7 +47,7 @@ class Line:
         self._lane = lane
         self._revision = revision
         self._ticket: Future[None] | None = None
-        self._job: jobs.Job[Any] | None = None
+        self._job: background.Job[Any] | None = None
         self._connection: Connection | None = None
         self._driver: object = None
         self._given_up = False
@@ -78,13 +80,13 @@ class Line:
         """A long queue is no sign of a hung store; that those ahead time out is."""
         lane, asked, waited = self._lane, time.monotonic(), 0.0
         while True:
-            admitted = yield jobs.finished(ticket, jobs.TICK)
+            admitted = yield background.finished(ticket, background.TICK)
             failed_at, message = lane.last_failure
             if failed_at > asked:  # or each caller in the queue would find that out in turn
                 raise StoreUnavailable(message)
             if admitted:
                 return
-            waited += jobs.TICK
+            waited += background.TICK
             if waited >= (TIMEOUT if lane.hung else LONGEST_QUEUE):
                 raise lane.store.unavailable(f"no connection came free in {waited:.0f} s")
 
@@ -119,7 +121,7 @@ class Line:
     def _run(self, work: Callable[[], T], timeout: float) -> Flow[T]:
         job = self._job = self._lane.start(work)
         try:
-            if not (yield jobs.finished(job, timeout)):
+            if not (yield background.finished(job, timeout)):
                 self._lane.hung.add(job)
                 job.add_done_callback(self._lane.hung.discard)
                 raise self._lane.store.silent(timeout)

@@ -7,8 +7,8 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from onceward.flow import Flow, restore
-from onceward.storage import jobs
+from onceward.runtime import background
+from onceward.runtime.flow import Flow, restore
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class Turnstile:
             return (yield from work)
         ticket, token = self.ask(), _held.set((*_held.get(), self))
         try:
-            yield from jobs.until_done(ticket)
+            yield from background.until_done(ticket)
             return (yield from work)
         finally:
             self.leave(ticket)

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
-from onceward.flow import Flow
-from onceward.storage import dialects
-from onceward.storage.sql import SqlStore, Use
+from onceward.runtime.flow import Flow
+from onceward.storage.sql import dialects
+from onceward.storage.sql.store import SqlStore, Use
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from sqlalchemy import Column, Connection, Dialect, MetaData, String, Table, exc, inspect, select
 
 from onceward.errors import SchemaMissing
-from onceward.storage import dialects, engines, faults, search_indexes
+from onceward.storage.sql import dialects, engines, faults, search_indexes
 
 # Each capability asks only for its own revision, so that an upgrade needs no migration of those
 # who use nothing new.

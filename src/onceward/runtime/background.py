@@ -11,12 +11,14 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from onceward.flow import Flow, Step
-from onceward.storage.scoped import PerProcess
+from onceward.runtime.flow import Flow, Step
+from onceward.runtime.scoped import PerProcess
 
 T = TypeVar("T")
 Job = Future[T] | asyncio.Future[T]
 
+# How long a caller waits for a store. It leaves a second of the promised five for all else.
+TIMEOUT = 4.0
 IDLE_THREAD_LIFE = 30.0
 # Time-outs on a loop are counted in ticks, so a loop that a handler blocked loses one tick
 # and does not blame the store.

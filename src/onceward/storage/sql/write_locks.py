@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
-from onceward.flow import restore
+from onceward.runtime.flow import restore
 
 # Lists, emptied when the lock goes: tasks that a handler started keep a copy of its context.
 _locks_held: contextvars.ContextVar[tuple[list[str | None], ...]]

@@ -11,19 +11,20 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
-from onceward.flow import Flow, arun, pause, run
-from onceward.retry.schedule import Schedule
-from onceward.storage import jobs
-from onceward.storage.base import TIMEOUT, Store
-from onceward.storage.scoped import PerLoop, PerProcess
+from onceward.runtime import background
+from onceward.runtime.background import TIMEOUT
+from onceward.runtime.backoff import Schedule
+from onceward.runtime.flow import Flow, arun, pause, run
+from onceward.runtime.scoped import PerLoop, PerProcess
 
 logger = logging.getLogger("onceward")
 
 C = TypeVar("C")
+T = TypeVar("T")
 
 _RENEWALS_PER_LEASE = 3
 _AT_ONCE = 100
@@ -39,10 +40,24 @@ _CONNECT_WAIT = 1.0
 _keepers: PerProcess["weakref.WeakSet[Keeper[Any]]"] = PerProcess(weakref.WeakSet)
 
 
+class LeaseStore(Protocol):
+    """The part of a store that renewals use."""
+
+    needs_loop: bool
+
+    def in_background(self, flow: Flow[T]) -> background.Job[T]: ...
+
+    def unconfirmed(self, write: Flow[T]) -> Flow[T]: ...
+
+    def waits_for_replicas(self) -> bool: ...
+
+    def connect_for_renewals(self, shard: str | None) -> Flow[None]: ...
+
+
 class Errands(ABC, Generic[C]):
     """What a keeper needs to know of one capability's commands."""
 
-    store: Store
+    store: LeaseStore
 
     @abstractmethod
     def send(self, commands: Sequence[C]) -> Flow[list[Any]]:
@@ -86,7 +101,7 @@ class Keeper(Generic[C]):
         self._changed = threading.Condition(self._lock)
         self._wake_at = math.inf
         self._running = self._stopped = False
-        self._connecting: jobs.Job[None] | None = None
+        self._connecting: background.Job[None] | None = None
         self._confirmer: _Confirmer[C] | None = None
         self.connected_until = 0.0
         """After this time, `connect` has work to do."""
@@ -103,7 +118,7 @@ class Keeper(Generic[C]):
             if not self._connecting or self._connecting.done():
                 self._connecting = self._errands.store.in_background(self._errands.connect(shard))
             connecting = self._connecting
-        yield jobs.finished(connecting, _CONNECT_WAIT)
+        yield background.finished(connecting, _CONNECT_WAIT)
         self.connected_until = time.monotonic() + _CONNECTION_TRUSTED_FOR
 
     def hold(self, token: str, span: float, held: Any) -> None:
@@ -181,7 +196,7 @@ class Keeper(Generic[C]):
         """Wait for the next piece of work. False ends the thread."""
         with self._lock:
             while not self._stopped and (left := self._wake_at - time.monotonic()) > 0:
-                woken = self._changed.wait(min(left, jobs.IDLE_THREAD_LIFE))
+                woken = self._changed.wait(min(left, background.IDLE_THREAD_LIFE))
                 if not woken and self._wake_at == math.inf:
                     self._running = False
                     return False

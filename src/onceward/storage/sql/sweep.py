@@ -8,7 +8,8 @@ import weakref
 from sqlalchemy import Connection, Dialect, Engine, NullPool, Table, delete, select, update
 from sqlalchemy.util import greenlet_spawn
 
-from onceward.storage import columns, dialects, engines, jobs, schema
+from onceward.runtime import background
+from onceward.storage.sql import columns, dialects, engines, schema
 
 logger = logging.getLogger("onceward")
 
@@ -43,11 +44,11 @@ class Sweeper:
                 last.pop(where, None)
         elif engine.dialect.is_async and isinstance(engine.pool, NullPool):
             # Its event loop may last only as long as this call.
-            jobs.in_thread(lambda: asyncio.run(greenlet_spawn(self._sweep, engine, where)))
+            background.in_thread(lambda: asyncio.run(greenlet_spawn(self._sweep, engine, where)))
         elif engine.dialect.is_async:
-            jobs.in_task(greenlet_spawn(self._sweep, engine, where))
+            background.in_task(greenlet_spawn(self._sweep, engine, where))
         else:
-            jobs.in_thread(lambda: self._sweep(engine, where))
+            background.in_thread(lambda: self._sweep(engine, where))
 
     def _sweep(self, engine: Engine, where: str | None) -> None:
         # Apart from the caller's transaction, which must not hold or wait for these rows.

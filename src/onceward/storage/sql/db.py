@@ -11,9 +11,10 @@ from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.util import greenlet_spawn
 
 from onceward.errors import ConfigurationError, StoreUnavailable
-from onceward.flow import Step
-from onceward.storage import dialects, engines, jobs
-from onceward.storage.sql import store_of_engine
+from onceward.runtime import background
+from onceward.runtime.flow import Step
+from onceward.storage.sql import dialects, engines
+from onceward.storage.sql.store import store_of_engine
 
 KINDS = (Session, Connection, AsyncSession, AsyncConnection, scoped_session, async_scoped_session)
 
@@ -29,7 +30,7 @@ def step_on(engine: Engine, work: Callable[..., Any], *args: Any) -> Step:
 async def _off_the_loop(engine: Engine | None, work: Callable[..., Any], *args: Any) -> Any:
     if engine and engines.is_in_memory(engine.url):  # whose connection may belong to this thread
         return work(*args)
-    return await jobs.to_the_end(jobs.in_thread(lambda: work(*args)))
+    return await background.to_the_end(background.in_thread(lambda: work(*args)))
 
 
 class Db:

@@ -14,16 +14,18 @@ from sqlalchemy.pool import Pool
 from sqlalchemy.util import greenlet_spawn
 
 from onceward.errors import ConfigurationError, SchemaMissing, StoreUnavailable, TransactionMisuse
-from onceward.flow import Flow, Step
-from onceward.storage import descriptors, dialects, engines, jobs, schema, write_locks
-from onceward.storage.base import TIMEOUT, Store
-from onceward.storage.lines import Lane, Line
+from onceward.runtime import background
+from onceward.runtime.background import TIMEOUT
+from onceward.runtime.flow import Flow, Step
+from onceward.runtime.scoped import PerLoop, PerProcess
+from onceward.runtime.semaphores import Turnstile
+from onceward.storage.base import Store
 from onceward.storage.risks import NONE, Risks
-from onceward.storage.scoped import PerLoop, PerProcess
-from onceward.storage.turns import Turnstile
+from onceward.storage.sql import descriptors, dialects, engines, schema, write_locks
+from onceward.storage.sql.pools import Lane, Line
 
 T = TypeVar("T")
-Start = Callable[[Callable[[], Any]], jobs.Job[Any]]
+Start = Callable[[Callable[[], Any]], background.Job[Any]]
 
 _MIGRATION_TIMEOUT = 600.0
 
@@ -156,7 +158,9 @@ class SqlStore(Store):
                 lane = self._lane_on_passing_loops(use)
             else:
                 lane = self._lane(
-                    use, self.engine, jobs.in_place if self.in_memory else jobs.in_thread
+                    use,
+                    self.engine,
+                    background.in_place if self.in_memory else background.in_thread,
                 )
             lanes.setdefault(use, lane)
         return lanes[use]
@@ -164,7 +168,9 @@ class SqlStore(Store):
     async def _loop_lane(self, use: Use) -> Lane:
         lanes = self._on_loop.get()
         if use not in lanes:
-            lanes[use] = self._lane(use, self.engine, lambda w: jobs.in_task(greenlet_spawn(w)))
+            lanes[use] = self._lane(
+                use, self.engine, lambda w: background.in_task(greenlet_spawn(w))
+            )
         return lanes[use]
 
     def _lane(self, use: Use, engine: Engine, start: Start) -> Lane:
@@ -182,8 +188,8 @@ class SqlStore(Store):
     def _lane_on_passing_loops(self, use: Use) -> Lane:
         """Serve blocking code through an async driver: a loop and a connection for each call."""
 
-        def start(work: Callable[[], T]) -> jobs.Job[T]:
-            return jobs.in_thread(lambda: asyncio.run(greenlet_spawn(work)))
+        def start(work: Callable[[], T]) -> background.Job[T]:
+            return background.in_thread(lambda: asyncio.run(greenlet_spawn(work)))
 
         return self._lane(use, engines.build(self.url, pooled=False), start)
 
@@ -192,7 +198,7 @@ class SqlStore(Store):
         lanes = self._blocking.get()
         if Use.COMMANDS not in lanes:
             engine = engines.build(make_url("sqlite://"))
-            lanes.setdefault(Use.COMMANDS, self._lane(Use.COMMANDS, engine, jobs.in_thread))
+            lanes.setdefault(Use.COMMANDS, self._lane(Use.COMMANDS, engine, background.in_thread))
         return lanes[Use.COMMANDS]
 
     def _dispose(self, engine: Engine) -> None:
@@ -204,8 +210,8 @@ class SqlStore(Store):
         _dispose_lanes(lanes)
 
 
-def _on_lasting_loop(work: Callable[[], T]) -> jobs.Job[T]:
-    return jobs.on_own_loop(greenlet_spawn(work))
+def _on_lasting_loop(work: Callable[[], T]) -> background.Job[T]:
+    return background.on_own_loop(greenlet_spawn(work))
 
 
 def _with_spare_descriptors(start: Start) -> Start:

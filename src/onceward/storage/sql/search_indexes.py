@@ -9,7 +9,7 @@ import time
 
 from sqlalchemy import Connection, exc, inspect, text
 
-from onceward.storage import dialects, engines, faults
+from onceward.storage.sql import dialects, engines, faults
 
 logger = logging.getLogger("onceward")
 

@@ -8,10 +8,10 @@ from typing import Literal, TypedDict, TypeVar, Unpack
 import tenacity
 from tenacity.wait import wait_base
 
-from onceward.durations import Duration, seconds
 from onceward.errors import ConfigurationError
-from onceward.flow import Flow, pause
-from onceward.options import refuse_unknown, whole
+from onceward.runtime.durations import Duration, seconds
+from onceward.runtime.flow import Flow, pause
+from onceward.runtime.options import refuse_unknown, whole
 
 T = TypeVar("T")
 

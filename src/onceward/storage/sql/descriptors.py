@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 
-from onceward.storage.scoped import PerProcess
+from onceward.runtime.scoped import PerProcess
 
 # A database, its journal and their folder.
 _NEEDED = 3

@@ -22,7 +22,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import TypeEngine
 
-from onceward.storage.dialects import family
+from onceward.storage.sql.dialects import family
 
 
 class Instant(TypeDecorator[float]):

@@ -5,7 +5,7 @@ import math
 import time
 
 from onceward.errors import ConfigurationError, SchemaMissing, TransactionMisuse
-from onceward.retry.schedule import Schedule
+from onceward.runtime.backoff import Schedule
 
 logger = logging.getLogger("onceward")
 

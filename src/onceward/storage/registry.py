@@ -2,10 +2,11 @@
 
 import os
 import re
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from onceward.errors import ConfigurationError, MissingDriver
-from onceward.storage.base import Store
+from onceward.errors import ConfigurationError
+from onceward.runtime.flow import Flow
+from onceward.storage.base import Store, missing_driver
 
 if TYPE_CHECKING:
     import redis
@@ -19,10 +20,6 @@ StoreLike: TypeAlias = (
 )
 
 VARIABLE = "ONCEWARD_STORE"
-MALFORMED = (
-    "the store URL is malformed: expected scheme://user:password@host:port/database, "
-    "with characters such as @ / # ? in the password percent-encoded"
-)
 _SCHEME = re.compile(r"([a-z][a-z0-9_+]{0,30})://")
 _SQL = ("sqlite", "postgresql", "postgres", "mysql", "mariadb")
 _REDIS = ("redis", "rediss", "redis+cluster", "rediss+cluster", "redis+sentinel", "rediss+sentinel")
@@ -30,15 +27,6 @@ _FORMS = (
     "sqlite:///file.db, postgresql://, mysql://, redis://, rediss://, redis+cluster:// "
     "or redis+sentinel://"
 )
-_EXTRAS = {
-    "redis": "redis",
-    "psycopg": "postgres",
-    "psycopg_async": "postgres",
-    "pymysql": "mysql",
-    "asyncmy": "mysql",
-    "confluent-kafka": "kafka",
-    "pika": "rabbitmq",
-}
 
 _by_url: dict[str, Store] = {}
 
@@ -61,11 +49,21 @@ def open_store(store: "StoreLike | None") -> Store:
         return store_of_client(store)
     from sqlalchemy import URL
 
-    from onceward.storage.sql import store_of_engine
+    from onceward.storage.sql.store import store_of_engine
 
     if isinstance(store, URL):
         return open_store(store.render_as_string(hide_password=False))
     return store_of_engine(store)
+
+
+def upgrade(store: Any) -> Flow[None]:
+    """Make or upgrade our tables in a SQL store, or upgrade the records in a Redis."""
+    if store.kind == "redis":
+        from onceward.storage.redis import expiry
+
+        yield from expiry.scan_all(store)
+    else:
+        yield from store.migrate()
 
 
 def _from_url(url: str) -> Store:
@@ -74,7 +72,7 @@ def _from_url(url: str) -> Store:
         raise ConfigurationError(f"the store is not a URL: it must start with {_FORMS}")
     scheme = match[1]
     if scheme.partition("+")[0] in _SQL:
-        from onceward.storage.sql import store_of_url
+        from onceward.storage.sql.store import store_of_url
 
         return store_of_url(url)
     if scheme not in _REDIS:
@@ -86,9 +84,3 @@ def _from_url(url: str) -> Store:
     from onceward.storage.redis.store import store_of_url as redis_store_of_url
 
     return redis_store_of_url(url)
-
-
-def missing_driver(driver: str, user: str = "store") -> MissingDriver:
-    extra = _EXTRAS.get(driver)
-    fix = f"install onceward with its extra, onceward[{extra}]" if extra else f"install {driver}"
-    return MissingDriver(f"this {user} needs the driver {driver}, which cannot be imported: {fix}")

@@ -1,0 +1,15 @@
+"""Choosing the implementation of `Records` for a store."""
+
+from onceward.keys.records import Records
+from onceward.storage.base import Store
+
+
+def records_of(store: Store) -> Records:
+    # Imported late: each kind of store brings its own libraries.
+    if store.kind == "redis":
+        from onceward.keys.redis import RedisRecords
+
+        return store.part(RedisRecords)  # type: ignore[arg-type]
+    from onceward.keys.sql import SqlRecords
+
+    return store.part(SqlRecords)

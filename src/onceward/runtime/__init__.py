@@ -1,0 +1,1 @@
+"""What every capability runs on: flows, background work, semaphores, leases and backoff."""

@@ -1,0 +1,1 @@
+"""SQL databases as stores. Importing a module from here loads SQLAlchemy."""

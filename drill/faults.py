@@ -55,13 +55,13 @@ class Faults:
         if fault == "kill":
             stage.workers[victim].kill()
         elif fault == "pause":
-            self._aside(_pause, stage.workers[victim], seconds)
+            self._background_link(_pause, stage.workers[victim], seconds)
         elif fault == "cut":
             stage.relays[victim].cut()
         elif fault == "lose a reply":
             stage.relays[victim].lose_reply_to(_TRAPS[victim])
         else:
-            self._aside(self._restart, stage.servers[victim])
+            self._background_link(self._restart, stage.servers[victim])
 
     @property
     def are_over(self):
@@ -72,7 +72,7 @@ class Faults:
             server.stop()  # with no chance to tidy up
             server.start()
 
-    def _aside(self, work, *args):
+    def _background_link(self, work, *args):
         self._threads.append(threading.Thread(target=work, args=args, daemon=True))
         self._threads[-1].start()
 

@@ -10,7 +10,7 @@ from onceward import idempotent
 from onceward.coordination import Lock, Sequence, Stock
 from onceward.http.asgi import IdempotencyMiddleware
 from onceward.messaging import Consumer, Message, Outputs, Relay
-from onceward.messaging.brokers.base import Delivery, Tenure
+from onceward.messaging.brokers.base import Delivery, Ownership
 from onceward.messaging.outbox import readers
 from tests.support.edge import files_in, write
 from tests.support.web import client_of, keyed, replayed
@@ -76,7 +76,7 @@ async def test_records_of_format_1_are_replayed(new_store, server):
 
 def test_messages_keep_their_digests():
     consumer = Consumer("sqlite:///unused.db", "payments", lambda db, message: 0, group="billing")
-    delivery = Delivery(Message("payments", "7c1d", b""), None, Tenure(None), None)
+    delivery = Delivery(Message("payments", "7c1d", b""), None, Ownership(None), None)
     assert [
         consumer._group.job(delivery).id.hex(),
         readers.id_of(readers.Kind.GROUP, "billing", "payments").hex(),

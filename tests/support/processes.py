@@ -11,7 +11,7 @@ import traceback
 from sqlalchemy.engine.default import DefaultDialect
 
 from onceward.keys.redis import RedisRecords
-from onceward.runtime.leases import Keeper
+from onceward.runtime.leases import LeaseRenewer
 from onceward.storage.sql import prepared
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -40,7 +40,7 @@ def exit_code(function, *args):
 def die_at_step(number):
     """Kill this process at that edge of its I/O. Returns the function that marks an edge."""
     edges = itertools.count(1)
-    Keeper.hold = lambda *_: None  # on a slow machine, renewals would shift the count
+    LeaseRenewer.hold = lambda *_: None  # on a slow machine, renewals would shift the count
 
     def edge():
         if next(edges) == number:

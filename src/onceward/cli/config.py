@@ -13,11 +13,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_LARGEST = 999_999_999
+_MAX_VERSION = 999_999_999
 Name = Annotated[str, typer.Argument(help="The config.")]
 Expect = Annotated[
     int | None,
-    option("VERSION", "Fail unless this is the newest; 0 for none.", min=0, max=_LARGEST),
+    option("VERSION", "Fail unless this is the newest; 0 for none.", min=0, max=_MAX_VERSION),
 ]
 Wait = Annotated[
     bool, typer.Option("--wait", help="Fail unless every online node that is due it applies it.")
@@ -79,7 +79,7 @@ def rollback(
     version: Annotated[
         int | None,
         typer.Argument(
-            help="Which one. [default: the last good one with other files]", min=1, max=_LARGEST
+            help="Which one. [default: the last good one with other files]", min=1, max=_MAX_VERSION
         ),
     ] = None,
     expect: Expect = None,
@@ -155,11 +155,12 @@ def diff(
     old: Annotated[
         int | None,
         typer.Argument(
-            help="From this version. [default: the one before NEW]", min=0, max=_LARGEST
+            help="From this version. [default: the one before NEW]", min=0, max=_MAX_VERSION
         ),
     ] = None,
     new: Annotated[
-        int | None, typer.Argument(help="To this one. [default: the newest]", min=1, max=_LARGEST)
+        int | None,
+        typer.Argument(help="To this one. [default: the newest]", min=1, max=_MAX_VERSION),
     ] = None,
     center: Center = None,
     json: Json = False,

@@ -23,7 +23,7 @@ from onceward.config.publishing.sources import Sources
 from onceward.errors import CenterUnavailable, InvalidConfig
 from onceward.keys.identity import readable
 
-_LONGEST_MESSAGE = 1000
+_MAX_MESSAGE = 1000
 
 
 def client(center: str | None) -> Client:
@@ -31,8 +31,8 @@ def client(center: str | None) -> Client:
 
 
 def remark(text: str) -> str:
-    if len(text) > _LONGEST_MESSAGE:
-        raise InvalidConfig(f"the message is over {_LONGEST_MESSAGE:,} characters long")
+    if len(text) > _MAX_MESSAGE:
+        raise InvalidConfig(f"the message is over {_MAX_MESSAGE:,} characters long")
     return os.fsencode(text).decode(errors="replace")
 
 

@@ -28,7 +28,7 @@ T = TypeVar("T")
 _COLOURS = {"rejected": "red", "pending": "yellow", "offline": "bright_black"}
 _MARKS = {"+": "green", "-": "red", "@": "cyan"}
 _WORST_FIRST = ("rejected", "pending", "offline", "applied")
-_MOST_APPLIED = 50
+_MAX_APPLIED = 50
 
 
 def show(answer: T, view: Callable[[T], None], *, as_json: bool) -> None:
@@ -64,7 +64,7 @@ def status(its: Status, everything: bool) -> None:
     if its.canary:
         typer.echo(f"Canary: {_canary(its.canary)}. The rest get version {its.stable_version}.")
     typer.echo(", ".join(f"{count} {state}" for state, count in its.counts.items()))
-    is_short = everything or its.counts["applied"] <= _MOST_APPLIED
+    is_short = everything or its.counts["applied"] <= _MAX_APPLIED
     if listed := [node for node in its.nodes if is_short or node.state != "applied"]:
         typer.echo()
         _nodes(listed)

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 
 from onceward.cli.printing import counted, print_fields, print_json, print_rows, short_span
 from onceward.errors import NotFound
-from onceward.messaging import admin, letters
+from onceward.messaging import admin, dead_letters
 from onceward.messaging.database import Database
 from onceward.messaging.message import header_text
 from onceward.messaging.tables import AnyRow
@@ -24,7 +24,7 @@ T = TypeVar("T")
 # A topic, a group, and a part of the error.
 Filters = tuple[str | None, str | None, str | None]
 
-_LONGEST_SCAN = 120.0
+_SCAN_TIMEOUT = 120.0
 _AT_ONCE = 200
 
 
@@ -98,7 +98,7 @@ class MessageDesk:
         return None
 
     def retry(self, ids: Sequence[str], filters: Filters) -> None:
-        count = self._change(letters.make_due, self._find(ids, filters))
+        count = self._change(dead_letters.make_due, self._find(ids, filters))
         self._report("retried", count, "will be retried by a running consumer or relay")
 
     def drop(self, ids: Sequence[str], filters: Filters, *, ask: bool) -> None:
@@ -106,7 +106,7 @@ class MessageDesk:
         if ask and len(found) > len(ids):
             question = f"Delete {counted(len(found), 'dead letter')} for good?"
             typer.confirm(question, abort=True, err=True)
-        self._report("dropped", self._change(letters.drop, found), "dropped")
+        self._report("dropped", self._change(dead_letters.drop, found), "dropped")
 
     def _find(self, ids: Sequence[str], filters: Filters, whole: bool = False) -> Sequence[AnyRow]:
         found = self._read(admin.find_letters, ids, *filters, None, whole)
@@ -129,7 +129,7 @@ class MessageDesk:
             typer.echo(f"{counted(count, 'dead letter')} {fate}.")
 
     def _read(self, work: Callable[..., T], *args: object) -> T:
-        return run(self._database.call(work, *args, timeout=_LONGEST_SCAN))
+        return run(self._database.call(work, *args, timeout=_SCAN_TIMEOUT))
 
 
 def _print(head: Sequence[str], rows: Sequence[Sequence[str]], otherwise: str) -> None:
@@ -149,7 +149,7 @@ def _summary(row: AnyRow) -> dict[str, Any]:
 
 
 def _details(row: AnyRow) -> dict[str, Any]:
-    message = letters.message_of(row)
+    message = dead_letters.message_of(row)
     key = message.partition_key
     return _summary(row) | {
         "partition_key": None if key is None else header_text(key),

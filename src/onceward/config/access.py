@@ -37,7 +37,7 @@ STATUSES: dict[type[OncewardError], int] = {
 }
 _TELLING_LENGTH = 20
 _LOGIN = re.compile(r"://\S*@")  # a proxy's
-_USUAL_CENTER = "http://127.0.0.1:8750"
+_DEFAULT_CENTER = "http://127.0.0.1:8750"
 
 
 class _Problem(msgspec.Struct):
@@ -52,7 +52,7 @@ def check_token(source: str, token: str) -> str:
 
 class Access:
     def __init__(self, center: str | None, token: str | None, ca_file: str | None = None) -> None:
-        self.url = _parse((center or os.environ.get(CENTER) or _USUAL_CENTER).strip())
+        self.url = _parse((center or os.environ.get(CENTER) or _DEFAULT_CENTER).strip())
         self._token = check_token("the token", (token or os.environ.get(TOKEN, "")).strip())
         if not self._token:
             raise ConfigurationError(f"no token is given: set ${TOKEN} to one of the center's")

@@ -12,18 +12,18 @@ from onceward.config.node.callbacks import Callbacks
 from onceward.config.node.folder import Folder
 from onceward.config.node.folder_installer import FolderInstaller
 from onceward.config.node.follower import Follower
-from onceward.config.node.hooks import USUAL_LIMIT
+from onceward.config.node.hooks import DEFAULT_LIMIT
 from onceward.config.node.installer import Installer, MemoryInstaller
 from onceward.config.node.line import Route
 from onceward.config.node.permissions import Permissions
-from onceward.config.wire import USUAL_HEARTBEAT
+from onceward.config.wire import DEFAULT_HEARTBEAT
 from onceward.errors import CenterUnavailable, ConfigurationError
 from onceward.runtime import background
 from onceward.runtime.durations import Duration, seconds
 from onceward.runtime.flow import Flow
 from onceward.runtime.options import refuse_unknown
 
-USUAL_WAIT = 30.0
+DEFAULT_WAIT = 30.0
 
 
 class AgentOptions(TypedDict, total=False):
@@ -62,9 +62,9 @@ class BaseAgent:
             name,
             options.get("node", ""),
             options.get("mode", "push"),
-            seconds("heartbeat", options.get("heartbeat", USUAL_HEARTBEAT)),
+            seconds("heartbeat", options.get("heartbeat", DEFAULT_HEARTBEAT)),
         )
-        limit = seconds("hook_timeout", options.get("hook_timeout", USUAL_LIMIT))
+        limit = seconds("hook_timeout", options.get("hook_timeout", DEFAULT_LIMIT))
         self._hooks = Callbacks(options.get("check"), options.get("on_change"), limit)
         self._permissions = Permissions.of(options.get("file_mode"), options.get("file_group"))
         self._dir = options.get("dir")

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Self
 
-from onceward.config.agent import USUAL_WAIT, BaseAgent
+from onceward.config.agent import DEFAULT_WAIT, BaseAgent
 from onceward.config.bundle import Config
 from onceward.runtime import background
 from onceward.runtime.durations import Duration
@@ -22,7 +22,7 @@ class Agent(BaseAgent):
         self._job = background.in_task(self._follow(self._begin()))
         return self
 
-    async def wait(self, timeout: Duration = USUAL_WAIT) -> Config:
+    async def wait(self, timeout: Duration = DEFAULT_WAIT) -> Config:
         """Wait until there is a version, from the center or from `dir`."""
         return await arun(self._wait(timeout))
 

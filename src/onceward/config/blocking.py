@@ -4,7 +4,7 @@ import asyncio
 from concurrent.futures import Future
 from typing import Self
 
-from onceward.config.agent import USUAL_WAIT, BaseAgent
+from onceward.config.agent import DEFAULT_WAIT, BaseAgent
 from onceward.config.bundle import Config
 from onceward.runtime import background
 from onceward.runtime.durations import Duration
@@ -24,7 +24,7 @@ class Agent(BaseAgent):
         self._job = background.in_thread(lambda: asyncio.run(self._follow(follower)))
         return self
 
-    def wait(self, timeout: Duration = USUAL_WAIT) -> Config:
+    def wait(self, timeout: Duration = DEFAULT_WAIT) -> Config:
         """Wait until there is a version, from the center or from `dir`."""
         return run(self._wait(timeout))
 

@@ -10,12 +10,12 @@ from onceward.errors import InvalidConfig
 
 Files: TypeAlias = Mapping[str, bytes]
 
-MOST_BYTES = 32 << 20
-MOST_FILES = 10_000
-LONGEST_NAME = 200
+MAX_BYTES = 32 << 20
+MAX_FILES = 10_000
+MAX_NAME_LENGTH = 200
 STATE = ".onceward"
 
-_LONGEST_PATH, _LONGEST_PART, _DEEPEST = 1024, 255, 32
+_MAX_PATH, _MAX_PART, _MAX_DEPTH = 1024, 255, 32
 _UNFIT = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -58,21 +58,21 @@ def folders_of(paths: Collection[str]) -> set[str]:
 def check_name(what: str, name: object) -> str:
     if not (
         isinstance(name, str)
-        and 0 < len(name) <= LONGEST_NAME
+        and 0 < len(name) <= MAX_NAME_LENGTH
         and name.isprintable()
         and name == name.strip()
     ):
         raise InvalidConfig(
-            f"{what} is 1 to {LONGEST_NAME} printable characters, with no space at either end"
+            f"{what} is 1 to {MAX_NAME_LENGTH} printable characters, with no space at either end"
         )
     return name
 
 
 def check_size(count: int, size: int) -> None:
-    if count > MOST_FILES:
-        raise InvalidConfig(f"there are too many files: the limit is {MOST_FILES:,}")
-    if size > MOST_BYTES:
-        raise InvalidConfig(f"the files are too large: the limit is {MOST_BYTES >> 20} MiB in all")
+    if count > MAX_FILES:
+        raise InvalidConfig(f"there are too many files: the limit is {MAX_FILES:,}")
+    if size > MAX_BYTES:
+        raise InvalidConfig(f"the files are too large: the limit is {MAX_BYTES >> 20} MiB in all")
 
 
 def check(files: Files) -> None:
@@ -95,6 +95,6 @@ def _fault_of(path: str) -> str | None:
         return "is not a plain relative path"
     if path.casefold().partition("/")[0] == STATE:
         return "is where agents keep their state"
-    if len(path.encode()) > _LONGEST_PATH or max(map(len, parts)) > _LONGEST_PART:
-        return f"is over {_LONGEST_PATH} bytes long, or has a part of over {_LONGEST_PART}"
-    return f"is over {_DEEPEST} folders deep" if len(parts) > _DEEPEST + 1 else None
+    if len(path.encode()) > _MAX_PATH or max(map(len, parts)) > _MAX_PART:
+        return f"is over {_MAX_PATH} bytes long, or has a part of over {_MAX_PART}"
+    return f"is over {_MAX_DEPTH} folders deep" if len(parts) > _MAX_DEPTH + 1 else None

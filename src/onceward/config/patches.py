@@ -9,7 +9,7 @@ Piece: TypeAlias = bytes | tuple[int, int]
 
 _ANCHOR = 32
 _NEAR = 8192
-_LONGEST_STRIDE = 4096
+_MAX_STRIDE = 4096
 # Searching costs at most this many passes over the file. What is left then travels whole.
 _PASSES = 256
 
@@ -23,7 +23,7 @@ def make(old: bytes, new: bytes) -> list[Piece]:
         found, cost = _find(old, new[probe : probe + _ANCHOR], expected, far=gap >= 8 * _ANCHOR)
         budget -= cost
         if found < 0:
-            gap += min(max(gap, _ANCHOR), _LONGEST_STRIDE)
+            gap += min(max(gap, _ANCHOR), _MAX_STRIDE)
             continue
         back = shared(old_backwards, len(old) - found, new_backwards, len(new) - probe, gap)
         ahead = shared(old, found, new, probe, len(new))

@@ -13,7 +13,7 @@ from onceward.config import wire
 
 # At DEBUG, websockets logs headers and frames: the token and the files.
 SOCKET_LOG = logging.Logger("onceward.socket", logging.CRITICAL + 1)  # noqa: LOG001
-_MOST_UNREAD = 4 * wire.LARGEST_PUSH
+_MAX_UNREAD = 4 * wire.MAX_PUSH
 
 
 def frame_of(text: bytes) -> bytes:
@@ -35,7 +35,7 @@ class Socket(asyncio.Protocol, ABC):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.transport.set_write_buffer_limits(_MOST_UNREAD)
+        self.transport.set_write_buffer_limits(_MAX_UNREAD)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._last_resort:

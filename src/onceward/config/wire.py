@@ -15,11 +15,11 @@ Hash: TypeAlias = Annotated[str, Meta(pattern=r"\A([0-9a-f]{64})?\Z")]
 OfferId: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f.]{0,120}\Z")]
 Remark: TypeAlias = Annotated[str, Meta(max_length=2000)]
 
-USUAL_HEARTBEAT, SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT = 4.0, 0.05, 300.0
+DEFAULT_HEARTBEAT, MIN_HEARTBEAT, MAX_HEARTBEAT = 4.0, 0.05, 300.0
 # A larger update is fetched over HTTP, where a slow node cannot make the center hold a copy for it.
-LARGEST_PUSH = 64 << 10
+MAX_PUSH = 64 << 10
 # The largest config in base64, with its paths.
-LARGEST_BODY = 64 << 20
+MAX_BODY = 64 << 20
 
 
 def silence_limit(heartbeat: float) -> float:
@@ -107,7 +107,7 @@ def _change(old: bytes | None, new: bytes) -> Change:
 def result_of(update: Update, held: Files) -> Config:
     """Raises InvalidConfig unless the result is exactly what the center hashed."""
     old = held if update.base else {}
-    deleted, room = set(update.deleted), bundle.MOST_BYTES
+    deleted, room = set(update.deleted), bundle.MAX_BYTES
     files = {path: data for path, data in old.items() if path not in deleted}
     for path, change in update.files.items():
         if change.data is None:

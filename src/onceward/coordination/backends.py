@@ -64,7 +64,7 @@ class Backend(ABC):
         """0 if refused. An acquisition gives the fencing token."""
 
     @abstractmethod
-    def lock_aside(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
+    def lock_in_background(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
         """On a connection that no caller uses."""
 
     @abstractmethod

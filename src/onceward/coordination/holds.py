@@ -14,7 +14,7 @@ from onceward.errors import LockLost, StoreUnavailable
 from onceward.keys.records import new_token
 from onceward.runtime import background
 from onceward.runtime.flow import Flow, Step, arun, run
-from onceward.runtime.leases import Errands, keepers_of
+from onceward.runtime.leases import LeaseBackend, renewers_of
 from onceward.storage.base import Store
 
 logger = logging.getLogger("onceward")
@@ -25,19 +25,19 @@ _clock = (
     if hasattr(time, "CLOCK_BOOTTIME")
     else time.monotonic
 )
-_SHORTEST_LEASE = 0.001
+_MIN_LEASE = 0.001
 
 
-class Renewals(Errands[LockCommand]):
+class Renewals(LeaseBackend[LockCommand]):
     """What the locks of one store share."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self.backend: Backend = backend_of(store)
-        self.keepers = keepers_of(self)
+        self.renewers = renewers_of(self)
 
     def send(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
-        return self.backend.lock_aside(commands)
+        return self.backend.lock_in_background(commands)
 
     def renewal(self, held: "BaseHeld") -> LockCommand:
         return held._renewal()
@@ -55,7 +55,7 @@ class BaseHeld:
     def __init__(self, renewals: Renewals, name: Name, lease: float, max_hold: float) -> None:
         self._backend = renewals.backend
         self._shard = self._backend.shard_of_lock(name)
-        self._keeper = renewals.keepers.get()[self._shard]
+        self._renewer = renewals.renewers.get()[self._shard]
         self._name, self._lease, self._owner = name, min(lease, max_hold), new_token()
         self._process = os.getpid()
         self._is_released = False
@@ -79,11 +79,11 @@ class BaseHeld:
         self.token = yield Step(run, self._ask_to_the_end, (self._ask(),))
         if not self.token or self.lost:  # a reply may take longer than the lease
             return False
-        self._keeper.hold(self._owner, min(self._lease, self._until - _clock()), self)
+        self._renewer.hold(self._owner, min(self._lease, self._until - _clock()), self)
         try:
-            yield from self._keeper.connect(self._shard)
+            yield from self._renewer.connect(self._shard)
         except BaseException:  # cancelled
-            self._keeper.drop(self._owner)
+            self._renewer.drop(self._owner)
             self._withdraw()
             raise
         return True
@@ -106,14 +106,14 @@ class BaseHeld:
             raise
 
     def _withdraw(self) -> None:
-        self._keeper.deliver(self._releasing(), is_withdrawal=True)
+        self._renewer.deliver(self._releasing(), is_withdrawal=True)
 
     def _release(self, error: BaseException | None = None) -> Flow[None]:
         """Raises `LockLost` if it was, unless that would hide `error`."""
         if self._is_released or os.getpid() != self._process:  # a forked child is not the owner
             return
         self._is_released, is_lost = True, self.lost
-        self._keeper.drop(self._owner)
+        self._renewer.drop(self._owner)
         try:
             answer = yield from self._backend.lock(self._releasing())
             is_lost |= not answer or (answer == OVER and self.lost)
@@ -134,8 +134,8 @@ class BaseHeld:
     def _renewal(self) -> LockCommand:
         now = _clock()
         if self.lost:  # its holder may still be at work, so the lease is left to run out
-            self._keeper.drop(self._owner)
-        lease = _SHORTEST_LEASE if self.lost else min(self._lease, self._end - now)
+            self._renewer.drop(self._owner)
+        lease = _MIN_LEASE if self.lost else min(self._lease, self._end - now)
         return LockCommand(Action.RENEW, self._name, self._owner, lease, note=(self, now + lease))
 
     def _note_renewal(self, until: float) -> None:

@@ -13,7 +13,7 @@ from onceward.runtime.backoff import Schedule
 from onceward.runtime.durations import Duration, seconds
 from onceward.runtime.flow import Flow, pause
 from onceward.runtime.scoped import PerProcess
-from onceward.runtime.semaphores import Queues
+from onceward.runtime.semaphores import KeyedLock
 from onceward.storage import risks
 from onceward.storage.registry import StoreLike
 
@@ -23,7 +23,7 @@ _POLLING = Schedule(delay=0.004, max_delay=0.1)
 
 
 # Of those in one process who want a lock, only the first asks the store.
-_queues = PerProcess(Queues)
+_queues = PerProcess(KeyedLock)
 
 
 class BaseLock(Client, Generic[H]):

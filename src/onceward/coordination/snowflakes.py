@@ -14,7 +14,7 @@ from onceward.errors import ConfigurationError, StoreUnavailable
 from onceward.runtime.durations import Duration, seconds
 from onceward.runtime.flow import Flow, pause
 from onceward.runtime.scoped import PerProcess
-from onceward.runtime.semaphores import Turnstile
+from onceward.runtime.semaphores import FairSemaphore
 from onceward.storage import risks
 from onceward.storage.base import Store
 from onceward.storage.registry import StoreLike
@@ -22,7 +22,7 @@ from onceward.storage.registry import StoreLike
 EPOCH = 1_767_225_600_000  # 2026-01-01, which lasts to 2095
 WORKERS = 1 << 10
 _COUNTS = 1 << 12
-_LONGEST_LEASE = 30
+_MAX_LEASE = 30
 
 
 class _Lease:
@@ -31,7 +31,7 @@ class _Lease:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         # Threads queue apart from tasks, whose loop they may be blocking.
-        self.renewing = {False: Turnstile(1), True: Turnstile(1)}
+        self.renewing = {False: FairSemaphore(1), True: FairSemaphore(1)}
         self.failure: StoreUnavailable | None = None
         self.worker = random.SystemRandom().randrange(WORKERS)
         self.window = Window(0, 0, 0)
@@ -108,9 +108,9 @@ class BaseSnowflake(Client):
         accepted = risks.accepted(allow_loss=allow_loss, allow_eviction=allow_eviction)
         super().__init__(store, accepted | risks.FORGETTING)
         self._span = max(round(seconds("lease", lease) * 1000), 10)
-        if self._span > _LONGEST_LEASE * 1000:
+        if self._span > _MAX_LEASE * 1000:
             raise ConfigurationError(
-                f"lease is at most {_LONGEST_LEASE} s, since on a new Redis everyone waits for it"
+                f"lease is at most {_MAX_LEASE} s, since on a new Redis everyone waits for it"
             )
         self._maker = self._store.part(_Maker)
 

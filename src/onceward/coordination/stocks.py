@@ -11,7 +11,7 @@ from onceward.storage import risks
 from onceward.storage.registry import StoreLike
 
 # Lua counts exactly up to 9e15, which leaves room for many deliveries.
-LARGEST_QUANTITY = 10**12
+MAX_QUANTITY = 10**12
 
 
 class BaseStock(Client):
@@ -66,6 +66,6 @@ class BaseStock(Client):
 def _checked(quantity: int) -> int:
     if isinstance(quantity, bool) or not isinstance(quantity, int):
         raise InvalidValue(f"a quantity must be an int, not {type(quantity).__name__}")
-    if not 0 < quantity <= LARGEST_QUANTITY:
-        raise InvalidValue(f"a quantity must be from 1 to {LARGEST_QUANTITY:,}")
+    if not 0 < quantity <= MAX_QUANTITY:
+        raise InvalidValue(f"a quantity must be from 1 to {MAX_QUANTITY:,}")
     return int(quantity)

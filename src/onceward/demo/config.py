@@ -22,7 +22,7 @@ from onceward.demo.fleet import Center, Network
 from onceward.errors import CenterUnavailable, OncewardError
 
 _NAME, _FILE = "gateway", "limits.json"
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 _HEARTBEAT = 1.0
 
 
@@ -120,7 +120,7 @@ class _Story:
     async def _watch(self, step: str, is_over: Callable[[Status], bool] | None = None) -> Status:
         began = time.monotonic()
         self._rows.append([])
-        while (took := time.monotonic() - began) < _PATIENCE:
+        while (took := time.monotonic() - began) < _TIMEOUT:
             with contextlib.suppress(CenterUnavailable):
                 status = await asyncio.to_thread(self._client.status, _NAME)
                 counts = (f"{status.counts[state]:,}" for state in STATES)
@@ -129,7 +129,7 @@ class _Story:
                 if is_over(status) if is_over else status.counts["applied"] == self._count:
                     return status
             await asyncio.sleep(0.1)
-        raise OncewardError(f"the nodes did not converge in {_PATIENCE:.0f} s at: {step}")
+        raise OncewardError(f"the nodes did not converge in {_TIMEOUT:.0f} s at: {step}")
 
     def _draw(self) -> None:
         table = Table("Step", box=None, pad_edge=False)

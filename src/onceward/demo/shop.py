@@ -15,7 +15,7 @@ import httpx
 
 from onceward.errors import OncewardError
 
-_PATIENCE = 20.0
+_TIMEOUT = 20.0
 DUPLICATES = 4
 
 
@@ -41,7 +41,7 @@ class Worker:
 
     def restart(self) -> None:
         try:
-            died_as_asked = self._process.wait(_PATIENCE) == -signal.SIGKILL
+            died_as_asked = self._process.wait(_TIMEOUT) == -signal.SIGKILL
         except subprocess.TimeoutExpired:
             died_as_asked = False
         if not died_as_asked:
@@ -94,7 +94,7 @@ class Buyer:
         return [await self._pay(order, 1)]
 
     async def _pay(self, order: str, worker: int) -> object:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while True:
             response = await self._client.request(**self._request(order, worker))
             if response.status_code == 201:
@@ -110,5 +110,5 @@ class Buyer:
             "method": "POST",
             "url": f"http://127.0.0.1:{self._workers[worker].port}/orders/{order}/pay",
             "headers": {"Idempotency-Key": order, "Connection": "close", **(extra or {})},
-            "timeout": _PATIENCE,
+            "timeout": _TIMEOUT,
         }

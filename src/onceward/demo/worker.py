@@ -13,7 +13,7 @@ from onceward import RETRY, Attempt
 from onceward.demo import checkout
 from onceward.http import Response
 from onceward.http.asgi import App, IdempotencyMiddleware, Scope
-from onceward.http.relay import Message, Receive, Send
+from onceward.http.asgi_channel import Message, Receive, Send
 
 
 def dying_on_request(app: App) -> App:

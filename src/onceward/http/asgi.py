@@ -7,19 +7,19 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from onceward.http import certificates
-from onceward.http.cookies import set_cookies
-from onceward.http.exchange import Exchange
-from onceward.http.guard import CLAIMED, COMPARED_ON_THE_LOOP, Guard
-from onceward.http.identity import KeyedRequest
-from onceward.http.relay import (
+from onceward.http.asgi_channel import (
+    AsgiChannel,
     Message,
     Receive,
-    Relay,
     Send,
     answer,
     keep_replayed_cookies,
     starts_framed,
 )
+from onceward.http.cookies import set_cookies
+from onceward.http.exchange import Exchange
+from onceward.http.guard import CLAIMED, COMPARED_ON_THE_LOOP, Guard
+from onceward.http.identity import KeyedRequest
 from onceward.http.responses import IncompleteResponse, Refusal
 from onceward.http.rules import HttpOptions, Rules
 from onceward.http.spool import Spool
@@ -117,24 +117,24 @@ class IdempotencyMiddleware:
         if (extensions := scope.get("extensions")) and not _BYPASSES.isdisjoint(extensions):
             scope["extensions"] = {k: v for k, v in extensions.items() if k not in _BYPASSES}
         scope[CLAIMED] = self._guard.store, exchange
-        relay = Relay(exchange, body, receive, send)
+        channel = AsgiChannel(exchange, body, receive, send)
         if FINAL_HEAD in scope:
-            relay.sees_final_head = True
-            scope[FINAL_HEAD].append(relay.on_final_head)
+            channel.sees_final_head = True
+            scope[FINAL_HEAD].append(channel.on_final_head)
         try:
             with exchange:
-                await self.app(scope, relay.receive, relay.send)
-            if not relay.settled:
+                await self.app(scope, channel.receive, channel.send)
+            if not channel.settled:
                 raise IncompleteResponse("the application did not finish its response")
         except BaseException as error:
-            if relay.replaced and isinstance(error, Exception):
+            if channel.replaced and isinstance(error, Exception):
                 return
-            if relay.settled or not (instead := await arun(exchange.raised(error))):
+            if channel.settled or not (instead := await arun(exchange.raised(error))):
                 raise
             await answer(instead, send)
         finally:
             scope.pop(CLAIMED, None)
-            relay.close()
+            channel.close()
             body.close()
             if self._sessions:
                 await arun(exchange.close())

@@ -12,7 +12,7 @@ from onceward.http.identity import KeyedRequest
 from onceward.http.responses import Headers, Response
 from onceward.http.rules import Rules, is_failure
 from onceward.http.sessions import Sessions
-from onceward.http.strays import StrayWatch, has_unflushed
+from onceward.http.strays import OutsideWriteGuard, has_unflushed
 from onceward.http.writes import WriteTracker
 from onceward.keys.transaction import TransactionClaim
 from onceward.runtime import background
@@ -33,7 +33,7 @@ class AtomicExchange(Exchange):
         claim = TransactionClaim(self._store, rules.policy, keyed.identity)
         super().__init__(rules, claim, keyed, request)
         self._session = sessions.for_request()
-        self._watch = StrayWatch(self._store)
+        self._watch = OutsideWriteGuard(self._store)
 
     def __enter__(self) -> None:
         connection = self.claim.connection

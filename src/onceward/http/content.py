@@ -18,8 +18,8 @@ from onceward.http.spool import Spool
 from onceward.keys.fingerprint import number_text
 
 # Past these, and when it is malformed, a body is compared as bytes.
-LARGEST_PARSED = 8 << 20
-MOST_FIELDS = 10_000
+MAX_PARSED = 8 << 20
+MAX_FIELDS = 10_000
 MAX_PART_HEADERS = 1 << 20  # bytes in all of a multipart body, each header counting 32 more
 
 _FORM, _MULTIPART = b"application/x-www-form-urlencoded", b"multipart/form-data"
@@ -45,9 +45,9 @@ def of_body(content_type: bytes, body: Spool) -> tuple[object, ...]:
     try:
         if is_json and body.size <= PIECE:
             return "json", media_type, rewrite(body.whole())
-        if is_json and body.size <= LARGEST_PARSED:
+        if is_json and body.size <= MAX_PARSED:
             return "json", media_type, rewrite_large(body.whole())
-        if media_type == _FORM and body.size <= LARGEST_PARSED:
+        if media_type == _FORM and body.size <= MAX_PARSED:
             return "form", of_fields(body.whole())
         if media_type == _MULTIPART:
             return "multipart", _parts(content_type, body, MAX_PART_HEADERS)
@@ -60,10 +60,10 @@ def of_body_in_0_5(content_type: bytes, body: Spool) -> tuple[object, ...]:
     """The form that the digests in 0.5.0's records were made from. Its cost has no such bound."""
     media_type, is_json = _media_type(content_type)
     try:
-        if is_json and body.size <= LARGEST_PARSED:
+        if is_json and body.size <= MAX_PARSED:
             return "json", media_type, rewrite(body.whole(), _parse_json_in_0_5)
-        if media_type == _FORM and body.size <= LARGEST_PARSED:
-            return "form", _fields(body.whole(), LARGEST_PARSED)
+        if media_type == _FORM and body.size <= MAX_PARSED:
+            return "form", _fields(body.whole(), MAX_PARSED)
         if media_type == _MULTIPART:
             return "multipart", _parts(content_type, body, math.inf)
     except _MALFORMED:
@@ -84,7 +84,7 @@ def of_fields(encoded: bytes) -> object:
 
 
 def _fields(encoded: bytes, max_strays: int) -> object:
-    if encoded.count(b"&") > MOST_FIELDS:
+    if encoded.count(b"&") > MAX_FIELDS:
         return encoded
     fields = [field.split(b"=", 1) for field in encoded.replace(b"+", b" ").split(b"&")]
     if _PERCENT in encoded:
@@ -128,7 +128,7 @@ def _parts(content_type: bytes, body: Spool, header_room: float) -> list[tuple[b
 
     def on_part_end() -> None:
         nonlocal content
-        if len(parts) >= MOST_FIELDS:
+        if len(parts) >= MAX_FIELDS:
             raise ValueError("too many parts")
         _, disposition = parse_options_header(dict(headers).get(b"content-disposition"))
         whole = _pack((sorted(headers, key=_by_name), content.digest()))

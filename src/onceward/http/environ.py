@@ -12,7 +12,7 @@ from onceward.http.spool import CHUNK, Spool
 # The server, not the client, sets the last one: a login that left no header behind.
 _UNPREFIXED = ("CONTENT_TYPE", "CONTENT_LENGTH", "REMOTE_USER")
 _VALUES = re.compile(rb'(?:^|,)\s*("(?:[^"\\]|\\.)*"\s*(?=,|$)|[^,]*)')
-_MOST_NAMES_REMEMBERED = 1000
+_MAX_NAMES_REMEMBERED = 1000
 
 
 def _variable(header: str) -> str:
@@ -50,7 +50,7 @@ class Heads:
         if variable.startswith("HTTP_") or variable in _UNPREFIXED:
             name = variable.removeprefix("HTTP_").lower().replace("_", "-").encode()
         name = name if name and self._rules.matters(name) else b""
-        if len(self._headers) < _MOST_NAMES_REMEMBERED and len(variable) < 100:
+        if len(self._headers) < _MAX_NAMES_REMEMBERED and len(variable) < 100:
             self._headers[variable] = name
         return name
 

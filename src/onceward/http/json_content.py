@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from onceward.keys.fingerprint import DEEPEST, number_text
+from onceward.keys.fingerprint import MAX_DEPTH, number_text
 
 PIECE = 32 << 10  # bytes that are parsed at once
 # Past either of these two, only the objects that are larger than a piece are sorted.
@@ -59,9 +59,9 @@ def rewrite(text: bytes, parse: Parse = _parse) -> bytes:
     """The whole text, with its members sorted and no whitespace."""
     tree = parse(text)
     # A fixed limit: where RecursionError strikes depends on the stack, so a retry could differ.
-    if len(text) > 2 * DEEPEST and text.count(b"[") + text.count(b"{") > DEEPEST:
+    if len(text) > 2 * MAX_DEPTH and text.count(b"[") + text.count(b"{") > MAX_DEPTH:
         level = [tree]
-        for _ in range(DEEPEST):
+        for _ in range(MAX_DEPTH):
             if not (level := gc.get_referents(*level)):  # their children, at the speed of C
                 break
         else:

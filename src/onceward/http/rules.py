@@ -19,7 +19,7 @@ from onceward.runtime.options import whole
 
 KEY_HEADER = "Idempotency-Key"
 KEYED_METHODS = ("POST", "PATCH")
-LONGEST_KEY = 255
+MAX_KEY_LENGTH = 255
 
 _QUOTE = ord('"')
 _name_of = itemgetter(0)
@@ -202,8 +202,8 @@ class Rules:
             if self._required:
                 raise Refusal("key-missing", f"Send a unique {self.header} header.")
             return None
-        if not key or len(key) > LONGEST_KEY:
-            raise Refusal("key-invalid", f"{self.header} must be 1 to {LONGEST_KEY} characters.")
+        if not key or len(key) > MAX_KEY_LENGTH:
+            raise Refusal("key-invalid", f"{self.header} must be 1 to {MAX_KEY_LENGTH} characters.")
         length = b"" if layout.length is None else headers[layout.length][1]
         is_long = len(length) >= self._max_body_digits
         if is_long and length.isdigit() and int(length[:30]) > self.max_body:

@@ -12,7 +12,7 @@ from onceward.errors import ConfigurationError, OutsideAttempt, TransactionMisus
 from onceward.runtime.flow import Flow, restore
 from onceward.storage.registry import StoreLike
 from onceward.storage.sessionmakers import Maker, maker_for, store_with
-from onceward.storage.sql.db import Db
+from onceward.storage.sql.db import CallerTransaction
 from onceward.storage.sql.engines import OUTSIDE, is_inside
 from onceward.storage.sql.store import SqlStore
 
@@ -56,7 +56,7 @@ class RequestSession:
         self._session: Session | AsyncSession | None = None
         self._connection: Connection | None = None
         self._retired = False
-        self.db: Db | None = None
+        self.db: CallerTransaction | None = None
 
     def __enter__(self) -> None:
         self._reset = _current.set(self)
@@ -68,7 +68,7 @@ class RequestSession:
         with self._lock:
             if self._session is None:
                 self._session = self._sessions.make()
-                self.db = Db(self._session)
+                self.db = CallerTransaction(self._session)
                 self._adopt(self.blocking)
             return self._session
 

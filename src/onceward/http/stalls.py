@@ -18,10 +18,10 @@ from sqlalchemy.engine import ExceptionContext
 from onceward.errors import TransactionMisuse
 from onceward.storage.sql import dialects
 
-LONGEST_BLOCK = 3.0
+MAX_BLOCK_SECONDS = 3.0
 _LOOK_AT_THREADS_EVERY = 0.2
 _LOOK_AGAIN_IN_A_STALL = 0.01
-_MOST_GROWTH = 10
+_MAX_GROWTH = 10
 _ALARM = "onceward_alarm"
 
 
@@ -71,7 +71,7 @@ class _ThreadValve:
         stalled = state.borrowed_tokens > usual
         if state.tasks_waiting and (stalled or state.borrowers == earlier):
             self._limiter.total_tokens = min(
-                state.borrowed_tokens + state.tasks_waiting, usual * _MOST_GROWTH
+                state.borrowed_tokens + state.tasks_waiting, usual * _MAX_GROWTH
             )
             self._limiter.total_tokens = usual
         if not self._connection.closed:
@@ -93,9 +93,9 @@ def _set_alarm(connection: Connection, *_: Any) -> None:
 
         def ring() -> None:
             alarm.finished.set()  # first, so that the error which follows is explained
-            dialects.sever(driver)
+            dialects.shutdown_socket(driver)
 
-        alarm = threading.Timer(LONGEST_BLOCK, ring)
+        alarm = threading.Timer(MAX_BLOCK_SECONDS, ring)
         alarm.daemon = True
         vars(connection)[_ALARM] = alarm
         alarm.start()
@@ -114,7 +114,7 @@ def _explain(failure: ExceptionContext) -> TransactionMisuse | None:
     if not (failure.connection and _clear_alarm(failure.connection)):
         return None
     return TransactionMisuse(
-        f"a statement blocked the event loop for {LONGEST_BLOCK:.0f} s while another request "
+        f"a statement blocked the event loop for {MAX_BLOCK_SECONDS:.0f} s while another request "
         "needed that loop to commit, and was cut off. Use a sync Session only in `def` "
         "handlers, or give the middleware an AsyncEngine"
     )

@@ -13,11 +13,11 @@ from onceward.runtime.flow import restore
 from onceward.storage.sql.engines import OUTSIDE, database_of
 from onceward.storage.sql.store import SqlStore
 
-_current: contextvars.ContextVar["StrayWatch | None"]
+_current: contextvars.ContextVar["OutsideWriteGuard | None"]
 _current = contextvars.ContextVar("onceward_strays", default=None)
 
 
-class StrayWatch:
+class OutsideWriteGuard:
     """Refuses the write itself, not its commit, which may come only after the response."""
 
     def __init__(self, store: SqlStore) -> None:

@@ -14,7 +14,7 @@ from onceward.http import responses
 from onceward.http.exchange import Exchange
 from onceward.http.guard import CLAIMED, Guard
 from onceward.http.identity import KeyedRequest
-from onceward.http.outflow import Outflow
+from onceward.http.response_buffer import ResponseBuffer
 from onceward.http.responses import Refusal, Response
 from onceward.http.rules import HttpOptions, KeyedHead, Rules
 from onceward.http.spool import Spool
@@ -108,13 +108,13 @@ class IdempotencyMiddleware:
             with closing(call):  # after the outcome, since that runs background work
                 try:
                     chunks = call.begin(self.app, environ)
-                    outflow = Outflow(exchange, call.status, call.headers)
+                    buffer = ResponseBuffer(exchange, call.status, call.headers)
                     for chunk in chunks:
-                        passing = outflow.take(chunk)
-                        if not outflow.is_holding:
+                        passing = buffer.take(chunk)
+                        if not buffer.is_holding:
                             yield from call.pass_on(passing)
                     exchange.error = exchange.error or call.error
-                    ending = exchange.settle(call.status, call.headers, outflow.finish())
+                    ending = exchange.settle(call.status, call.headers, buffer.finish())
                 except BaseException as error:
                     if not (instead := run(exchange.raised(error))):
                         raise
@@ -126,7 +126,7 @@ class IdempotencyMiddleware:
                     call.send_head()
                     if sent := call.headers_if_added_to():
                         run(exchange.note_sent(sent))
-                    yield from call.pass_on(outflow.rest())
+                    yield from call.pass_on(buffer.rest())
         finally:
             environ.pop(CLAIMED, None)
             if self._guard.sessions:

@@ -57,7 +57,7 @@ def release(records: Records, seen: Iterable[Record], *, force: bool = False) ->
     released, waiting = [], iter(seen)
     while batch := list(itertools.islice(waiting, _AT_ONCE)):
         commands = [Command(event, each.identity, new_token(), seen=each.token) for each in batch]
-        refusals = yield from records.apply_aside(commands)
+        refusals = yield from records.apply_in_background(commands)
         # Absent is what a resent command finds.
         released += [r for r, no in zip(batch, refusals, strict=True) if not (no and no.exists)]
     return released

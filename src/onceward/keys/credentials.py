@@ -18,7 +18,7 @@ _SECRET_WORD = re.compile(
 )
 _LOGIN = re.compile(r"://[^/?#\s]*@|\Abearer \S+\Z", re.IGNORECASE)
 _PARAMETER = re.compile(r"(?:\A|[?&;\s])([\w-]+)=")
-_SHORTEST_SECRET = 8  # a shorter text occurs in others by chance
+_MIN_SECRET = 8  # a shorter text occurs in others by chance
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 
 
@@ -31,7 +31,7 @@ def safe_attributes(owner: dict[Any, Any], attributes: dict[str, Any]) -> dict[s
         part
         for parts in contents.values()
         for name, part in parts
-        if type(part) is str and len(part) >= _SHORTEST_SECRET and _is_secret_name(name)
+        if type(part) is str and len(part) >= _MIN_SECRET and _is_secret_name(name)
     } - public
 
     def is_safe(name: Any, part: Any, is_private: bool) -> bool:

@@ -70,13 +70,13 @@ def atomic(
     from sqlalchemy.orm import Session
 
     from onceward.keys.savepoint import SavepointClaim
-    from onceward.storage.sql.db import Db
+    from onceward.storage.sql.db import CallerTransaction
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         guard = _Guard(function, key, ignore, options, takes_db=True)
 
-        def claim(identity: Identity, given: object) -> tuple[Claim, Db | None]:
-            db = Db(given)
+        def claim(identity: Identity, given: object) -> tuple[Claim, CallerTransaction | None]:
+            db = CallerTransaction(given)
             if db.is_async and not guard.is_async:
                 raise ConfigurationError(
                     f"{function.__qualname__} got an async db: make it an async def, "

@@ -12,11 +12,11 @@ from onceward.runtime.flow import restore
 _ENDINGS = ("commit", "rollback", "close", "reset")
 _FENCES = "onceward_fences"
 
-_around: contextvars.ContextVar[tuple["Fence", ...]]
+_around: contextvars.ContextVar[tuple["CommitGuard", ...]]
 _around = contextvars.ContextVar("onceward_fences", default=())
 
 
-class Fence:
+class CommitGuard:
     """Made before the savepoint and removed after it; it stands while the handler runs."""
 
     def __init__(self, name: str, db: object, connection: Connection) -> None:
@@ -24,9 +24,9 @@ class Fence:
         self._holders = {db, connection}
         self._connection = connection
         self._shadowed: list[tuple[dict[str, Any], str]] = []
-        self._reset: contextvars.Token[tuple[Fence, ...]] | None = None
+        self._reset: contextvars.Token[tuple[CommitGuard, ...]] | None = None
         self.breach: TransactionMisuse | None = None
-        self._open: list[Fence] = vars(connection).setdefault(_FENCES, [])
+        self._open: list[CommitGuard] = vars(connection).setdefault(_FENCES, [])
         # Savepoints nest, so the rollback of one call would undo the writes of another.
         if self._open and self._open[-1] not in _around.get():
             raise TransactionMisuse(

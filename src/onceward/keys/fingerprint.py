@@ -14,10 +14,10 @@ import msgspec
 from onceward.keys import objects
 from onceward.keys.scalars import scalar_of
 
-DEEPEST = 100
+MAX_DEPTH = 100
 
 _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
-_LONGEST_PLAIN_INTEGER = 40
+_MAX_PLAIN_INTEGER = 40
 _pack = msgspec.msgpack.Encoder().encode
 
 
@@ -30,11 +30,11 @@ def number_text(number: Decimal) -> bytes:
     if not number.is_finite():
         return str(number).encode()
     number = _EXACT.normalize(number) or Decimal(0)
-    plain = int(number.as_tuple().exponent) >= 0 and number.adjusted() < _LONGEST_PLAIN_INTEGER
+    plain = int(number.as_tuple().exponent) >= 0 and number.adjusted() < _MAX_PLAIN_INTEGER
     return format(number, "f" if plain else "e").encode()
 
 
-def canonical(value: Any, depth: int = DEEPEST) -> Any:
+def canonical(value: Any, depth: int = MAX_DEPTH) -> Any:
     """A tree of bytes and tagged tuples, for `digest`."""
     if isinstance(value, enum.Enum):
         value = value.value
@@ -56,7 +56,7 @@ def canonical(value: Any, depth: int = DEEPEST) -> Any:
     if scalar := scalar_of(value):
         return scalar.tag, canonical(scalar.dump(value))
     if not depth:
-        raise Incomparable(f"it is nested over {DEEPEST} deep, or contains itself")
+        raise Incomparable(f"it is nested over {MAX_DEPTH} deep, or contains itself")
     depth -= 1
     if isinstance(value, list | tuple | deque):
         return "list", [canonical(item, depth) for item in value]

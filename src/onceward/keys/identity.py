@@ -11,7 +11,7 @@ import msgspec
 
 from onceward.errors import InvalidKey
 
-LONGEST_KEY = 8192
+MAX_KEY_LENGTH = 8192
 _TEXTUAL = (uuid.UUID, decimal.Decimal, datetime.date)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 # A UUID, 32 hex digits or a ULID. A run of decimal digits is more likely an order's number.
@@ -53,7 +53,7 @@ def key_bytes(value: object, what: str = "the key") -> bytes:
     if isinstance(value, enum.Enum):
         value = value.value
     if isinstance(value, int) and not isinstance(value, bool):
-        if value.bit_length() > LONGEST_KEY:
+        if value.bit_length() > MAX_KEY_LENGTH:
             raise InvalidKey(f"{what} is too large a number")
         value = int.__repr__(value)
     elif isinstance(value, _TEXTUAL):
@@ -65,8 +65,8 @@ def key_bytes(value: object, what: str = "the key") -> bytes:
             f"{what} is a {type(value).__name__}, which has no exact text: "
             "use a string, bytes, an integer or a UUID"
         )
-    if len(value) > LONGEST_KEY:
-        raise InvalidKey(f"{what} is over {LONGEST_KEY} characters long: use a digest of it")
+    if len(value) > MAX_KEY_LENGTH:
+        raise InvalidKey(f"{what} is over {MAX_KEY_LENGTH} characters long: use a digest of it")
     return bytes(value) if isinstance(value, bytes) else value.encode("utf-8", "surrogatepass")
 
 

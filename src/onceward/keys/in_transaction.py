@@ -12,7 +12,7 @@ from onceward.storage.sql import dialects, faults
 
 # PostgreSQL's default budget of locks for one transaction. A bulk job that took one for each
 # of its keys would fill the server's lock table.
-_MOST_ADVISORY_LOCKS = 64
+_MAX_ADVISORY_LOCKS = 64
 
 
 def take(connection: Connection, command: Command) -> Record | None:
@@ -46,7 +46,7 @@ def _may_lock(connection: Connection, command: Command) -> bool:
     if transaction is not connection.get_transaction():
         keys = set()
         vars(connection)["onceward_locks"] = connection.get_transaction(), keys
-    if len(keys) < _MOST_ADVISORY_LOCKS:
+    if len(keys) < _MAX_ADVISORY_LOCKS:
         keys.add(command.identity.id)
     return command.identity.id in keys
 
@@ -78,7 +78,7 @@ def reclaimer(connection: Connection, command: Command) -> Callable[..., None]:
     def reclaim(*_: object) -> None:
         nonlocal written
         if not dialects.sqlite_began(connection):
-            dialects.take_turn(connection)
+            dialects.acquire_sqlite_write_lock(connection)
             if driver.total_changes == written:  # only the claim was lost
                 take(connection, command)
                 written = driver.total_changes

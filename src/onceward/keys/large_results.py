@@ -14,7 +14,7 @@ from onceward.errors import StoreUnavailable
 from onceward.runtime import background
 from onceward.runtime.flow import Flow, Step
 from onceward.runtime.scoped import PerLoop, PerProcess
-from onceward.runtime.semaphores import Queues, Turnstile
+from onceward.runtime.semaphores import FairSemaphore, KeyedLock
 
 T = TypeVar("T")
 
@@ -74,8 +74,8 @@ class Transfers:
 
 class _Queue:
     def __init__(self) -> None:
-        self.readers = Queues()
-        self._places = Turnstile(MAX_TRANSFERS)
+        self.readers = KeyedLock()
+        self._places = FairSemaphore(MAX_TRANSFERS)
         self._ended = 0
         self._last_failure: list[str] = []
 

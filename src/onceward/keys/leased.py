@@ -17,7 +17,7 @@ from onceward.keys.policy import Policy
 from onceward.keys.records import Command, Record, new_token
 from onceward.keys.registry import records_of
 from onceward.runtime.flow import Flow
-from onceward.runtime.leases import Errands, keepers_of
+from onceward.runtime.leases import LeaseBackend, renewers_of
 from onceward.storage.base import Store
 
 logger = logging.getLogger("onceward")
@@ -28,7 +28,7 @@ _SCAN_TRUSTED_FOR = 3600.0
 _FINISH = Event.FINISH  # enum members are slow to look up
 
 
-class Leases(Errands[Command]):
+class Leases(LeaseBackend[Command]):
     """What leased attempts need of one store."""
 
     store: Store
@@ -36,7 +36,7 @@ class Leases(Errands[Command]):
     def __init__(self, store: Store) -> None:
         self.store = store
         self.records = records_of(store)
-        self.keepers = keepers_of(self)
+        self.renewers = renewers_of(self)
         self._scan_at = 0.0
 
     def connect(self, shard: str | None) -> Flow[None]:
@@ -49,7 +49,7 @@ class Leases(Errands[Command]):
                 self._scan_at = time.monotonic() + _SCAN_TRUSTED_FOR
 
     def send(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
-        return self.records.apply_aside(commands)
+        return self.records.apply_in_background(commands)
 
     def renewal(self, held: Command) -> Command:
         return msgspec.structs.replace(held, event=Event.RENEW)
@@ -72,12 +72,12 @@ def _report_refusal(command: Command, refusal: Record | None) -> None:
 
 
 class LeasedClaim(Claim):
-    __slots__ = ("_keeper", "_keepers", "_records")
+    __slots__ = ("_records", "_renewer", "_renewers")
 
     def __init__(self, leases: Leases, policy: Policy, identity: Identity) -> None:
         Claim.__init__(self, policy, identity)  # super() is slow, and every call passes here
         self._records = leases.records
-        self._keepers = leases.keepers
+        self._renewers = leases.renewers
 
     def _take(self, command: Command) -> Flow[Record | None]:
         records, accepted = self._records, self.policy.accepted_risks
@@ -87,22 +87,22 @@ class LeasedClaim(Claim):
             shard = records.shard_of(self.identity.id)
             # Or each refused claim would be written, and be unknown if this process then ended.
             yield from store.require_replicas(shard)
-        keeper = self._keeper = self._keepers.get()[shard]
+        renewer = self._renewer = self._renewers.get()[shard]
         # Held first: a blocked event loop may not read the claim's reply within the lease.
-        keeper.hold(self.token, command.lease, command)
+        renewer.hold(self.token, command.lease, command)
         try:
             record = yield from records.apply(command)
             if not record and not store.is_prepared(accepted):  # the claim met a changed server
                 yield from store.prepare(accepted)
-            if time.monotonic() >= keeper.connected_until:  # spares most calls a generator
-                yield from keeper.connect(shard)
+            if time.monotonic() >= renewer.connected_until:  # spares most calls a generator
+                yield from renewer.connect(shard)
         except BaseException:
-            self._keeper.drop(self.token)
+            self._renewer.drop(self.token)
             undoing = self._undoing(Event.WITHDRAW)
-            self._keeper.deliver(undoing, is_withdrawal=undoing.event is Event.WITHDRAW)
+            self._renewer.deliver(undoing, is_withdrawal=undoing.event is Event.WITHDRAW)
             raise
         if record:
-            keeper.drop(self.token)
+            renewer.drop(self.token)
         return record
 
     def done(self, result: bytes) -> Flow[None]:
@@ -137,8 +137,8 @@ class LeasedClaim(Claim):
         if isinstance(error, Exception):
             yield from self._end(command)
         else:  # a cancelled task or an exiting process must not wait for the store
-            self._keeper.drop(self.token)
-            self._keeper.deliver(command)
+            self._renewer.drop(self.token)
+            self._renewer.deliver(command)
 
     def _leaving_unknown(self, cause: str) -> Command:
         if seen := telemetry.current():
@@ -160,7 +160,7 @@ class LeasedClaim(Claim):
             seen = telemetry.current()
             refusal = yield from observed.timed(seen, command, saving) if seen else saving
         except BaseException as error:
-            self._keeper.deliver(command)
+            self._renewer.deliver(command)
             if not isinstance(error, Exception):
                 raise
             cause = error if isinstance(error, StoreUnavailable) else type(error).__name__
@@ -169,4 +169,4 @@ class LeasedClaim(Claim):
             if refusal:
                 _report_refusal(command, refusal)
         finally:
-            self._keeper.drop(command.token)
+            self._renewer.drop(command.token)

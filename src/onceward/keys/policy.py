@@ -25,7 +25,7 @@ RETRY: Final = _Retry.RETRY
 OnUnknown: TypeAlias = Literal["hold", "retry"] | Callable[[Attempt], Any]
 Retryable: TypeAlias = type[BaseException] | int
 
-_LONGEST_NAME = 500
+_MAX_NAME_LENGTH = 500
 
 
 class Options(TypedDict, total=False):
@@ -74,8 +74,8 @@ class Policy:
 
 
 def _name(name: object) -> str:
-    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
-        raise ConfigurationError(f"name must be 1 to {_LONGEST_NAME} printable characters")
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _MAX_NAME_LENGTH):
+        raise ConfigurationError(f"name must be 1 to {_MAX_NAME_LENGTH} printable characters")
     return name
 
 

@@ -155,7 +155,7 @@ class Records(ABC):
         """
 
     @abstractmethod
-    def apply_aside(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
+    def apply_in_background(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         """Apply each command, on a connection that no caller uses."""
 
     def read(self, id_: bytes) -> Flow[Record | None]:

@@ -110,9 +110,9 @@ class RedisRecords(Records):
             return Record(who, _DONE, result=reply)
         return (yield from self._completed(command, self._record(who.id, reply))) if reply else None
 
-    def apply_aside(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
+    def apply_in_background(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         items = [(_key(command.identity.id), _argument(command)) for command in commands]
-        replies = yield from self.store.evaluate_all(SCRIPT, items, aside=True)
+        replies = yield from self.store.evaluate_all(SCRIPT, items, in_background=True)
         return list(map(self._refusal, commands, replies))
 
     def search(self, search: Search, found: Callable[[Record], None]) -> Flow[None]:

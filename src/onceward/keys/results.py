@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("onceward")
 
-DEEPEST = 100
+MAX_DEPTH = 100
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {
@@ -57,11 +57,11 @@ class Results:
         """This cannot fail: the effect has happened, whatever the value is."""
         encoder = _Encoder(self._classes, session)
         try:
-            encoded = msgspec.json.encode(encoder.tree(value, DEEPEST))
-            if len(encoded) <= stored.LARGEST:
+            encoded = msgspec.json.encode(encoder.tree(value, MAX_DEPTH))
+            if len(encoded) <= stored.MAX_SIZE:
                 self._report(identity, encoder.left_out, "may hold a secret or cannot be stored")
                 return stored.VALUE + encoded
-            reason = f"it is over {stored.LARGEST >> 20} MiB"
+            reason = f"it is over {stored.MAX_SIZE >> 20} MiB"
         except _Unstorable as error:
             reason = str(error)
         except Exception as error:
@@ -141,7 +141,7 @@ class _Encoder:
         if scalar := scalar_of(value):
             return {"$": scalar.tag, "v": scalar.dump(value)}
         if not depth:
-            raise _Unstorable(f"it is nested over {DEEPEST} deep, or contains itself")
+            raise _Unstorable(f"it is nested over {MAX_DEPTH} deep, or contains itself")
         depth -= 1
         if kind is list:
             return [self.tree(item, depth) for item in value]

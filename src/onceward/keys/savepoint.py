@@ -9,30 +9,30 @@ from sqlalchemy import Connection, exc
 from onceward.errors import OncewardError, TransactionLost
 from onceward.keys import in_transaction, rows
 from onceward.keys.claim import Claim
-from onceward.keys.fence import Fence
+from onceward.keys.fence import CommitGuard
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.policy import Policy
 from onceward.keys.records import Command, Record
 from onceward.runtime.flow import Flow
 from onceward.storage.sql import dialects, engines, faults, first_savepoint, schema
-from onceward.storage.sql.db import Db
+from onceward.storage.sql.db import CallerTransaction
 from onceward.storage.sql.faults import Fault
 from onceward.storage.sql.write_locks import holding_write_lock
 
 logger = logging.getLogger("onceward")
 
-_LONGEST_BLOCK = 1.0
+_MAX_BLOCK_SECONDS = 1.0
 
 
 class SavepointClaim(Claim):
     __slots__ = ("_connection", "_db", "_fence", "_root", "_savepoint", "_while_running")
 
-    def __init__(self, db: Db, policy: Policy, identity: Identity) -> None:
+    def __init__(self, db: CallerTransaction, policy: Policy, identity: Identity) -> None:
         super().__init__(policy, identity)
         self._db = db
         self._savepoint: Any = None
-        self._fence: Fence | None = None
+        self._fence: CommitGuard | None = None
         self._while_running = contextlib.ExitStack()
 
     def _take(self, command: Command) -> Flow[Record | None]:
@@ -83,7 +83,7 @@ class SavepointClaim(Claim):
             connection = self._connection = self._db.connection()
         except (exc.DBAPIError, exc.TimeoutError, OSError) as error:
             raise self._db.unavailable(error) from None
-        self._fence = Fence(self.identity.name, self._db.blocking, connection)
+        self._fence = CommitGuard(self.identity.name, self._db.blocking, connection)
         self._db.flush()  # first, so that the caller's own errors are not taken for ours
         try:
             for last_try in (False, True):
@@ -113,12 +113,12 @@ class SavepointClaim(Claim):
             if record and not record.permits(command):
                 return record
             try:
-                dialects.begin_sqlite_write(connection, min(self.policy.wait, _LONGEST_BLOCK))
+                dialects.begin_sqlite_write(connection, min(self.policy.wait, _MAX_BLOCK_SECONDS))
             except exc.OperationalError as error:
                 if faults.fault_of(error) is not Fault.LOCKED:
                     raise
                 return rows.absent(command)
-        with first_savepoint.spared(connection):
+        with first_savepoint.elide_first_savepoint(connection):
             self._savepoint = self._db.savepoint()
         self._root = connection.get_transaction()
         record = in_transaction.take(connection, command)
@@ -166,4 +166,4 @@ class SavepointClaim(Claim):
             logger.info("Rolling back to a savepoint failed with %s", type(error).__name__)
         # The savepoint is gone. What was written since has no key, and the caller must not be
         # able to commit it.
-        self._db.spoil()
+        self._db.invalidate()

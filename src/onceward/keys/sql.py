@@ -12,7 +12,7 @@ from onceward.keys.lifecycle import STARTING, Event
 from onceward.keys.records import Command, Record, Records, Search
 from onceward.runtime.flow import Flow
 from onceward.storage.sql import columns, dialects, schema, search_indexes
-from onceward.storage.sql.store import SqlStore, Use
+from onceward.storage.sql.store import PoolKind, SqlStore
 
 logger = logging.getLogger("onceward")
 
@@ -32,11 +32,11 @@ class SqlRecords(Records):
         refusal = yield from self._upload(command, call) if is_large else call
         return refusal and (yield from self._completed(command, refusal))
 
-    def apply_aside(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
+    def apply_in_background(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         def apply_all(connection: Connection) -> list[Record | None]:
             return [self._apply(command, connection) for command in commands]
 
-        return self.store.call(apply_all, Use.RENEWALS)
+        return self.store.call(apply_all, PoolKind.RENEWALS)
 
     def _apply(self, command: Command, connection: Connection) -> Record | None:
         if self.store.family == "sqlite":
@@ -44,7 +44,7 @@ class SqlRecords(Records):
             record = command.event is Event.CLAIM and rows.glance(connection, command.identity.id)
             if record and not record.permits(command):
                 return record
-            dialects.take_turn(connection)
+            dialects.acquire_sqlite_write_lock(connection)
         refusal = rows.apply(connection, command)
         if command.event is Event.FINISH:
             rows.SWEEPER.nudge(connection, command.keep)

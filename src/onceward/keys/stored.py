@@ -9,7 +9,7 @@ RESPONSE = b"h"  # an HTTP response in the clear
 SEALED = b"s"  # what an HTTP request stores, with its response encrypted
 NOTHING = b"x"  # the reason that there is no result
 
-LARGEST = 10 << 20
+MAX_SIZE = 10 << 20
 
 
 def not_stored(reason: str) -> bytes:

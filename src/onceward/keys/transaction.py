@@ -17,15 +17,15 @@ from onceward.runtime import background
 from onceward.runtime.background import TIMEOUT
 from onceward.runtime.flow import Flow
 from onceward.storage.sql import dialects, faults, tenancy
-from onceward.storage.sql.pools import Line
-from onceward.storage.sql.store import SqlStore, Use
+from onceward.storage.sql.pools import Checkout
+from onceward.storage.sql.store import PoolKind, SqlStore
 
 # The handler's last writes may have to wait for row locks.
 _FLUSH_TIMEOUT = 60.0
 
 
 class TransactionClaim(CommittingClaim):
-    __slots__ = ("_line", "_reclaim", "_restore", "_store", "connection", "last_work")
+    __slots__ = ("_checkout", "_reclaim", "_restore", "_store", "connection", "last_work")
 
     connection: Connection
 
@@ -38,18 +38,20 @@ class TransactionClaim(CommittingClaim):
 
     def _take(self, command: Command) -> Flow[Record | None]:
         store, id_ = self._store, self.identity.id
-        self._line: Line = yield from store.line(Use.TRANSACTIONS)
+        self._checkout: Checkout = yield from store.checkout(PoolKind.TRANSACTIONS)
         in_line = store.part(keys_in_line).get()
         record: Record | None = rows.absent(command)
         try:
             # A repeat only reads, and need not queue. This also finds out a store that is hung.
-            if store.file or (not store.in_memory and (id_ in in_line or self._line.must_queue)):
+            if store.file or (
+                not store.in_memory and (id_ in in_line or self._checkout.must_queue)
+            ):
                 found = yield from records_of(store).read(id_)
                 if found and not found.permits(command):
                     return found
             if in_line.setdefault(id_, self.token) == self.token:
                 claim = functools.partial(self._claim, command)
-                record = yield from self._line.open(claim)
+                record = yield from self._checkout.open(claim)
         finally:
             if record:  # a duplicate waits without a connection
                 self._close()
@@ -59,7 +61,7 @@ class TransactionClaim(CommittingClaim):
         if not connection.in_transaction():
             connection.begin()
         dialects.require_transaction(connection, "atomic=True", "the engine")
-        dialects.take_turn(connection)
+        dialects.acquire_sqlite_write_lock(connection)
         if record := in_transaction.take(connection, command):
             return record
         self.connection = connection
@@ -72,13 +74,13 @@ class TransactionClaim(CommittingClaim):
     def raised(self, error: BaseException) -> Flow[None]:
         if isinstance(error, Exception):
             yield background.finished(self._close(), TIMEOUT)
-            self._line.give_up()  # in case the rollback hangs
+            self._checkout.give_up()  # in case the rollback hangs
         else:
             self.abandon()
 
     def abandon(self) -> background.Job[None]:
         """Roll back by cutting the connection, on which the handler may still be at work."""
-        self._line.give_up()
+        self._checkout.give_up()
         return self._close()
 
     def not_done(self) -> Flow[None]:
@@ -94,10 +96,10 @@ class TransactionClaim(CommittingClaim):
 
     def _apply_alone(self, command: Command) -> Flow[None]:
         def apply(connection: Connection) -> None:
-            dialects.take_turn(connection)
+            dialects.acquire_sqlite_write_lock(connection)
             rows.apply(connection, command)
 
-        return self._store.call(apply, Use.TRANSACTIONS, first=True)
+        return self._store.call(apply, PoolKind.TRANSACTIONS, first=True)
 
     def _end(self, ending: Callable[[Connection], None]) -> Flow[None]:
         work, writes = self.last_work
@@ -108,10 +110,10 @@ class TransactionClaim(CommittingClaim):
             work()
             ending(connection)
             del vars(connection)["commit"]
-            self._line.finish()
+            self._checkout.finish()
 
         try:
-            yield from self._line.call(commit, _FLUSH_TIMEOUT if writes else TIMEOUT)
+            yield from self._checkout.call(commit, _FLUSH_TIMEOUT if writes else TIMEOUT)
         except TransactionLost as error:
             raise StoreUnavailable(str(error)) from None
         except (exc.PendingRollbackError, exc.ResourceClosedError) as error:
@@ -128,7 +130,7 @@ class TransactionClaim(CommittingClaim):
         in_line = self._store.part(keys_in_line).get()
         if in_line.get(self.identity.id) == self.token:
             del in_line[self.identity.id]
-        return self._line.close()
+        return self._checkout.close()
 
 
 def _refuse_commit() -> NoReturn:

@@ -11,7 +11,7 @@ from onceward.messaging.producer import BaseProducer
 from onceward.messaging.relay import BaseRelay
 from onceward.messaging.service import Awaited
 from onceward.runtime.flow import arun
-from onceward.storage.sql.db import Db
+from onceward.storage.sql.db import CallerTransaction
 
 
 async def send(
@@ -25,7 +25,7 @@ async def send(
     notify: bool = True,
 ) -> str:
     """Send a message if and only if `db` commits, and return its id."""
-    given, message = Db(db), compose(topic, body, partition_key, id, headers)
+    given, message = CallerTransaction(db), compose(topic, body, partition_key, id, headers)
     return await given.awaited(write, given, message, notify)  # type: ignore[no-any-return]
 
 

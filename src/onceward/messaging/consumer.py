@@ -8,13 +8,13 @@ from typing import Any, Literal, TypedDict, Unpack
 from onceward.errors import ConfigurationError
 from onceward.messaging import observed
 from onceward.messaging.brokers import open_broker
-from onceward.messaging.brokers.base import PATIENCE, Broker, Terms
+from onceward.messaging.brokers.base import TIMEOUT, Broker, Subscription
 from onceward.messaging.brokers.sql import Sql
 from onceward.messaging.consuming.acking_first import AckingFirst
 from onceward.messaging.consuming.acking_last import AckingLast
-from onceward.messaging.consuming.feeder import Feeder
-from onceward.messaging.consuming.group import Group, Promise
-from onceward.messaging.consuming.handoff import Handoff
+from onceward.messaging.consuming.delivery_buffer import DeliveryBuffer
+from onceward.messaging.consuming.fetcher import Fetcher
+from onceward.messaging.consuming.group import ConsumerConfig, Promise
 from onceward.messaging.consuming.inbox import Inbox
 from onceward.messaging.consuming.stages import Bare, InTransaction
 from onceward.messaging.consuming.worker import Worker
@@ -33,7 +33,7 @@ from onceward.storage.sessionmakers import Maker, maker_for, store_with
 from onceward.storage.sql.store import SqlStore
 
 # PostgreSQL slows down for everyone once a transaction has more than 64 savepoints that wrote.
-_BATCH, _LARGEST_BATCH = 64, 500
+_BATCH, _MAX_BATCH = 64, 500
 
 
 class ConsumerOptions(TypedDict, total=False):
@@ -82,7 +82,7 @@ class BaseConsumer(Service):
         self._group = _group(group, topic, handler, delivery, options)
         self._is_async = is_async(handler)
         self._broker = self._open(broker, options.get("options"))
-        self._broker.check(self._terms())
+        self._broker.check(self._subscription())
         self._group.system = self._broker.system
         is_atomic = self._group.is_atomic
         if session and not is_atomic:
@@ -106,31 +106,31 @@ class BaseConsumer(Service):
     def __repr__(self) -> str:
         return f"<the group {self._group.name} on {self._group.topic} at {self._broker.label}>"
 
-    def _terms(self) -> Terms:
+    def _subscription(self) -> Subscription:
         group = self._group
-        return Terms(group.topic, group.name, group.ordered, group.lease, group.retention)
+        return Subscription(group.topic, group.name, group.ordered, group.lease, group.retention)
 
     def _serve(self, *, drains: bool) -> Flow[None]:
         # Out of order, it starts small, until it knows how fast its handler is.
-        handoff = Handoff(self._group.batch if self._group.ordered else 1)
-        feeder = Feeder(self._broker, self._terms(), handoff, drains=drains)
-        feeding = background.in_thread(feeder.serve)
+        buffer = DeliveryBuffer(self._group.batch if self._group.ordered else 1)
+        fetcher = Fetcher(self._broker, self._subscription(), buffer, drains=drains)
+        feeding = background.in_thread(fetcher.serve)
         try:
             with observed.watching(self._database):
-                yield from self._worker(handoff).work()
+                yield from self._worker(buffer).work()
         finally:
-            feeder.end()
-            yield background.finished(feeding, PATIENCE)
+            fetcher.end()
+            yield background.finished(feeding, TIMEOUT)
 
-    def _worker(self, handoff: Handoff) -> Worker:
+    def _worker(self, buffer: DeliveryBuffer) -> Worker:
         def is_stopping() -> bool:
             return self._is_stopping
 
         if self._group.promise is Promise.AT_MOST_ONCE:
-            return AckingFirst(self._group, self._database, handoff, is_stopping)
+            return AckingFirst(self._group, self._database, buffer, is_stopping)
         assert self._database
         stage = functools.partial(self._stage, self._database.store)
-        return AckingLast(self._group, self._database, handoff, is_stopping, stage)
+        return AckingLast(self._group, self._database, buffer, is_stopping, stage)
 
     def _stage(self, store: SqlStore, inbox: Inbox) -> Bare:
         group = self._group
@@ -139,7 +139,7 @@ class BaseConsumer(Service):
 
 def _group(
     name: str, topic: str, handler: Callable[..., object], delivery: str, options: ConsumerOptions
-) -> Group:
+) -> ConsumerConfig:
     refuse_unknown(options, ConsumerOptions, "a consumer has")
     check_name("topic", topic, ConfigurationError)
     check_name("group", name, ConfigurationError)
@@ -156,7 +156,7 @@ def _group(
         delay=delay,
         max_delay=options.get("max_delay", max(delay, 60)),
     )
-    return Group(
+    return ConsumerConfig(
         name=name,
         topic=topic,
         promise=promise,
@@ -164,7 +164,7 @@ def _group(
         ordered=bool(options.get("ordered", True)),
         attempts=whole("attempts", options.get("attempts", 5), 1),
         pauses=pauses,
-        batch=whole("batch", options.get("batch", _BATCH), 1, _LARGEST_BATCH),
+        batch=whole("batch", options.get("batch", _BATCH), 1, _MAX_BATCH),
         lease=seconds("lease", options.get("lease", 30)),
         retention=seconds("retention", options.get("retention", RETENTION)),
         message_id=message_id,

@@ -9,7 +9,7 @@ from onceward.errors import ConfigurationError
 from onceward.storage.base import Store
 from onceward.storage.registry import StoreLike, open_store
 from onceward.storage.sql import dialects, executor, schema
-from onceward.storage.sql.store import SqlStore, Use
+from onceward.storage.sql.store import PoolKind, SqlStore
 
 _SETTINGS = {
     # A host that vanishes must not keep a topic locked.
@@ -24,7 +24,7 @@ _OUR_SETTINGS = "SELECT " + ", ".join(
 )
 
 
-class Database(executor.Database):
+class Database(executor.SqlExecutor):
     def __init__(self, store: Store, *, is_async: bool | None = False) -> None:
         """A URL gets a driver that is async or not, as asked. With None, any will do."""
         if not isinstance(store, SqlStore):
@@ -40,8 +40,8 @@ class Database(executor.Database):
                 )
             store = store.with_driver(is_async=is_async)
         # In memory, the other uses get a database of their own, which has no outbox.
-        use = Use.TRANSACTIONS if store.in_memory else Use.COMMANDS
-        super().__init__(store, schema.MESSAGES, use)
+        kind = PoolKind.TRANSACTIONS if store.in_memory else PoolKind.COMMANDS
+        super().__init__(store, schema.MESSAGES, kind)
 
     @classmethod
     def for_a_thread(cls, given: "StoreLike | None") -> "Database":

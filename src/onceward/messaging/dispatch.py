@@ -10,7 +10,7 @@ from onceward.messaging.brokers.base import Broker, Postponed, Publisher, Verdic
 from onceward.messaging.message import BATCH_BYTES, Message
 from onceward.runtime.outages import FATAL
 
-_MOST_WAVES = 50  # each is a round trip, and other topics wait
+_MAX_WAVES = 50  # each is a round trip, and other topics wait
 
 
 class Dispatcher:
@@ -81,7 +81,7 @@ def _depths(messages: Sequence[Message], is_atomic: bool) -> Iterator[int]:
     size = 0
     for message in messages:
         depth = seen[message.partition_key]
-        if size >= BATCH_BYTES or depth == _MOST_WAVES:
+        if size >= BATCH_BYTES or depth == _MAX_WAVES:
             return
         yield depth
         size += len(message.body)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from onceward.errors import BrokerUnavailable
 from onceward.keys.identity import digest
-from onceward.messaging import letters
+from onceward.messaging import dead_letters
 from onceward.messaging.brokers.base import Postponed
 from onceward.messaging.database import Database
 from onceward.messaging.dispatch import Dispatcher
@@ -61,21 +61,21 @@ class Forwarder:
 
     def retry(self, letter: AnyRow) -> Flow[bool]:
         """Returns whether the broker answered."""
-        message = letters.message_of(letter)
+        message = dead_letters.message_of(letter)
         verdict = breach_by(message) or self.dispatcher.send([message])[0]
         if isinstance(verdict, BrokerUnavailable):
             return False
         if verdict is None:
-            yield from self.database.write(letters.discard, letter.id)
+            yield from self.database.write(dead_letters.discard, letter.id)
         else:
             yield from self.database.transact(
-                letters.bury, self._letter(letter.id, message, verdict)
+                dead_letters.dead_letter, self._letter(letter.id, message, verdict)
             )
         return True
 
     def _publish(
         self, offer: offers.Offer
-    ) -> tuple[dict[int, letters.Letter], list[BrokerUnavailable]]:
+    ) -> tuple[dict[int, dead_letters.DeadLetter], list[BrokerUnavailable]]:
         ready: dict[int, Message] = {}
         dead, failures = {}, []
 
@@ -101,8 +101,10 @@ class Forwarder:
                 give_up(position, message, verdict)
         return dead, failures
 
-    def _letter(self, id_: bytes, message: Message, error: Exception | str) -> letters.Letter:
+    def _letter(
+        self, id_: bytes, message: Message, error: Exception | str
+    ) -> dead_letters.DeadLetter:
         logger.warning("%r is a dead letter of the relay to %s: %s", message, self.relay, error)
-        return letters.Letter(
+        return dead_letters.DeadLetter(
             id_, self.reader, f"relay:{self.relay}", message, message.id, error, 1
         )

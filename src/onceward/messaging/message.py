@@ -13,13 +13,13 @@ from onceward.errors import InvalidKey, InvalidMessage, OncewardError, Unreadabl
 from onceward.keys.identity import key_bytes, text_or_bytes
 
 # With its framing, this fits a Kafka broker's default of 1,048,588.
-LARGEST = 1_000_000
+MAX_SIZE = 1_000_000
 # A batch that is read or published takes no further message at this size.
 BATCH_BYTES = 4 << 20
 # AMQP puts the id in a short string, and the key and all headers in one frame of 128 KiB.
-_LONGEST_ID = _LONGEST_HEADER_NAME = 255
-_MOST_HEADERS, _MOST_HEADER_BYTES = 500, 64_000
-_LONGEST_NAME = 249  # as Kafka's topics
+_MAX_ID = _MAX_HEADER_NAME = 255
+_MAX_HEADERS, _MAX_HEADER_BYTES = 500, 64_000
+_MAX_NAME_LENGTH = 249  # as Kafka's topics
 OUR_HEADERS = "onceward-"
 _ROUTING_HEADERS = ("CC", "BCC")  # RabbitMQ's
 
@@ -73,12 +73,12 @@ def _checked(
         raise InvalidMessage(str(error)) from None
     except UnicodeError:
         raise InvalidMessage("id, partition_key and headers must be valid Unicode") from None
-    if len(name.encode()) > _LONGEST_ID or "\0" in name:
-        raise InvalidMessage(f"id must be at most {_LONGEST_ID} bytes long, and have no NUL")
+    if len(name.encode()) > _MAX_ID or "\0" in name:
+        raise InvalidMessage(f"id must be at most {_MAX_ID} bytes long, and have no NUL")
     data = bytes(body) if isinstance(body, bytes | bytearray | memoryview) else _as_json(body)
-    if (size := len(data) + len(key or b"") + header_bytes) > LARGEST:
+    if (size := len(data) + len(key or b"") + header_bytes) > MAX_SIZE:
         raise InvalidMessage(
-            f"the body, key and headers are {size:,} bytes, over the limit of {LARGEST:,}: "
+            f"the body, key and headers are {size:,} bytes, over the limit of {MAX_SIZE:,}: "
             "store the content elsewhere, and send its address"
         )
     return Message(topic, name, data, key_from(key), dict(headers or {}))
@@ -96,26 +96,26 @@ def _traced(message: Message, context: dict[str, str]) -> Message:
 def check_name(what: str, name: object, error: type[OncewardError]) -> None:
     if not (isinstance(name, str) and name and name.isprintable() and name == name.strip()):
         raise error(f"a {what} is printable text with no space at either end, not {name!r:.80}")
-    if len(name.encode()) > _LONGEST_NAME:
-        raise error(f"a {what}'s name can be at most {_LONGEST_NAME} bytes long")
+    if len(name.encode()) > _MAX_NAME_LENGTH:
+        raise error(f"a {what}'s name can be at most {_MAX_NAME_LENGTH} bytes long")
 
 
 def _checked_size(headers: Mapping[str, str] | None) -> int:
     if headers is None:
         return 0
-    if not isinstance(headers, Mapping) or len(headers) > _MOST_HEADERS:
-        raise InvalidMessage(f"headers must be a mapping, of at most {_MOST_HEADERS}")
+    if not isinstance(headers, Mapping) or len(headers) > _MAX_HEADERS:
+        raise InvalidMessage(f"headers must be a mapping, of at most {_MAX_HEADERS}")
     size = 0
     for name, value in headers.items():
         if not (isinstance(name, str) and isinstance(value, str)):
             raise InvalidMessage(f"the header {name!r:.80} must have text as its name and value")
-        if not (0 < len(name.encode()) <= _LONGEST_HEADER_NAME and name.isprintable()):
-            raise InvalidMessage(f"a header's name is 1 to {_LONGEST_HEADER_NAME} printable bytes")
+        if not (0 < len(name.encode()) <= _MAX_HEADER_NAME and name.isprintable()):
+            raise InvalidMessage(f"a header's name is 1 to {_MAX_HEADER_NAME} printable bytes")
         if name.startswith(OUR_HEADERS) or name in _ROUTING_HEADERS:
             raise InvalidMessage(f"the header {name} is reserved: give it another name")
         size += len(name.encode()) + len(value.encode())
-    if size > _MOST_HEADER_BYTES:
-        raise InvalidMessage(f"the headers are over the limit of {_MOST_HEADER_BYTES:,} bytes")
+    if size > _MAX_HEADER_BYTES:
+        raise InvalidMessage(f"the headers are over the limit of {_MAX_HEADER_BYTES:,} bytes")
     return size
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from onceward import telemetry
 from onceward.errors import OncewardError
 from onceward.messaging import admin
-from onceward.messaging.consuming.group import Group, Job
+from onceward.messaging.consuming.group import ConsumerConfig, PendingMessage
 from onceward.messaging.database import Database
 from onceward.runtime.flow import Flow, run
 from onceward.storage.sql.store import SqlStore
@@ -17,12 +17,14 @@ _TOPIC, _GROUP = "messaging.destination.name", "messaging.consumer.group.name"
 _AGE, _BACKLOG, _DEAD = "onceward.outbox.age", "onceward.outbox.backlog", "onceward.dead_letters"
 
 
-def handling(group: Group, job: Job, work: Flow[Exception | None]) -> Flow[Exception | None]:
+def handling(
+    group: ConsumerConfig, job: PendingMessage, work: Flow[Exception | None]
+) -> Flow[Exception | None]:
     seen = telemetry.current()
     return _in_span(seen, group, job, work) if seen else work
 
 
-def count(group: Group, outcome: str, messages: int = 1) -> None:
+def count(group: ConsumerConfig, outcome: str, messages: int = 1) -> None:
     if messages and (seen := telemetry.current()):
         seen.messages(messages, _labels(group) | {"onceward.outcome": outcome})
 
@@ -38,7 +40,7 @@ def watching(database: Database | None) -> Iterator[None]:
 
 
 def _in_span(
-    seen: Telemetry, group: Group, job: Job, work: Flow[Exception | None]
+    seen: Telemetry, group: ConsumerConfig, job: PendingMessage, work: Flow[Exception | None]
 ) -> Flow[Exception | None]:
     about = {"messaging.system": group.system, "messaging.operation.name": "process"}
     with seen.span(f"process {group.topic}", _labels(group) | about, job.message.headers) as span:
@@ -47,7 +49,7 @@ def _in_span(
         return error
 
 
-def _labels(group: Group) -> Labels:
+def _labels(group: ConsumerConfig) -> Labels:
     return {_TOPIC: group.topic, _GROUP: group.name}
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
 from onceward.errors import BrokerUnavailable, ConfigurationError
 from onceward.messaging.brokers import open_broker
-from onceward.messaging.brokers.base import PATIENCE, Broker, Verdict
+from onceward.messaging.brokers.base import TIMEOUT, Broker, Verdict
 from onceward.messaging.dispatch import Dispatcher
 from onceward.messaging.message import Message
 from onceward.runtime import background
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("onceward")
 
 _AT_ONCE = 250
-_MOST_WAITING, _MOST_BYTES = 100_000, 256 << 20
+_MAX_WAITING, _MAX_BYTES = 100_000, 256 << 20
 _HEARTBEAT = 0.25
 
 _Request = tuple[Message, Future[Verdict]]
@@ -49,7 +49,7 @@ class _Courier:
     def submit(self, message: Message) -> Future[Verdict]:
         answer: Future[Verdict] = Future()
         with self._changed:
-            if len(self._waiting) >= _MOST_WAITING or self._bytes >= _MOST_BYTES:
+            if len(self._waiting) >= _MAX_WAITING or self._bytes >= _MAX_BYTES:
                 answer.set_result(BrokerUnavailable("too many messages wait for the broker"))
                 return answer
             self._waiting.append((message, answer))
@@ -66,7 +66,7 @@ class _Courier:
             self._changed.notify()
         left = None
         while serving and left != (left := len(self._waiting)):  # for as long as it gets on
-            if (yield background.finished(serving, PATIENCE)):
+            if (yield background.finished(serving, TIMEOUT)):
                 return
 
     def _serve(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from onceward.errors import ConfigurationError, StoreUnavailable
 from onceward.keys.records import new_token
-from onceward.messaging import letters, observed
+from onceward.messaging import dead_letters, observed
 from onceward.messaging.brokers.sql import Sql
 from onceward.messaging.database import Database
 from onceward.messaging.dispatch import Dispatcher
@@ -142,9 +142,9 @@ class BaseRelay(Service):
 
     def _retry_letters(self) -> Flow[bool]:
         database = self._database
-        if not (due := (yield from database.call(letters.find_due, self._readers))):
+        if not (due := (yield from database.call(dead_letters.find_due, self._readers))):
             return False
-        for row in (yield from database.write(letters.take, due, _LETTER_LEASE)):
+        for row in (yield from database.write(dead_letters.take, due, _LETTER_LEASE)):
             if not (yield from self._topics[row.topic].retry(row)):
                 return False
         return True

@@ -5,9 +5,9 @@ import threading
 
 from onceward.runtime.options import whole
 
-USUAL_SIZE = 30
+DEFAULT_SIZE = 30
 _EARNED_BY_A_SUCCESS = 0.2
-_MOST_SERVERS = 1000
+_MAX_SERVERS = 1000
 
 _lock = threading.Lock()  # one for all, so that a client can be pickled
 
@@ -30,7 +30,7 @@ class Budget:
         with _lock:
             spent = self._spent.pop(server, 0)
             self._spent[server] = min(spent + 1, self._size)
-            if len(self._spent) > _MOST_SERVERS:
+            if len(self._spent) > _MAX_SERVERS:
                 del self._spent[next(iter(self._spent))]
             return self._spent[server] - spent
 

@@ -9,7 +9,7 @@ Duration = float | timedelta
 
 DAY = 86_400.0
 # Longer spans count as for ever, which keeps every deadline inside each store's range of dates.
-_LONGEST = 100 * 365 * DAY
+_MAX_SECONDS = 100 * 365 * DAY
 
 
 def seconds(option: str, value: Duration, *, zero: bool = False, forever: bool = False) -> float:
@@ -23,7 +23,7 @@ def seconds(option: str, value: Duration, *, zero: bool = False, forever: bool =
         raise ConfigurationError(
             f"{option} must be {'0 or more' if zero else 'more than 0'} seconds, not {span:g}"
         )
-    if span <= _LONGEST:
+    if span <= _MAX_SECONDS:
         return float(span)
     if not forever:
         raise ConfigurationError(f"{option} cannot last for ever: give a number of seconds")

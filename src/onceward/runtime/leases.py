@@ -28,16 +28,16 @@ T = TypeVar("T")
 
 _RENEWALS_PER_LEASE = 3
 _AT_ONCE = 100
-_MOST_BYTES_AT_ONCE = 1 << 20
+_MAX_BYTES_AT_ONCE = 1 << 20
 _AFTER_FAILURES = Schedule(delay=0.1, max_delay=0.5)
 _WITHDRAWALS_AT_EXIT = 1.5
 # Only claims from the start of an outage can have reached the store, and those come first.
-_MOST_WITHDRAWALS = 10_000
+_MAX_WITHDRAWALS = 10_000
 # Servers close idle connections, so the one for renewals is tried again after this long.
 _CONNECTION_TRUSTED_FOR = 30.0
 _CONNECT_WAIT = 1.0
 
-_keepers: PerProcess["weakref.WeakSet[Keeper[Any]]"] = PerProcess(weakref.WeakSet)
+_renewers: PerProcess["weakref.WeakSet[LeaseRenewer[Any]]"] = PerProcess(weakref.WeakSet)
 
 
 class LeaseStore(Protocol):
@@ -54,7 +54,7 @@ class LeaseStore(Protocol):
     def connect_for_renewals(self, shard: str | None) -> Flow[None]: ...
 
 
-class Errands(ABC, Generic[C]):
+class LeaseBackend(ABC, Generic[C]):
     """What a keeper needs to know of one capability's commands."""
 
     store: LeaseStore
@@ -86,13 +86,13 @@ class _Lease(msgspec.Struct, gc=False):
     due: float
 
 
-class Keeper(Generic[C]):
+class LeaseRenewer(Generic[C]):
     """Its thread never waits for replicas, so one that is away costs no holder its lease."""
 
     _GIVEN_UP = "%d outcomes were not saved; their keys are unknown"
 
-    def __init__(self, errands: Errands[C], loop: asyncio.AbstractEventLoop | None) -> None:
-        self._errands = errands
+    def __init__(self, backend: LeaseBackend[C], loop: asyncio.AbstractEventLoop | None) -> None:
+        self._backend = backend
         self.loop = loop
         self._leases: dict[str, _Lease] = {}
         self._outcomes: deque[C] = deque()
@@ -116,7 +116,7 @@ class Keeper(Generic[C]):
             return
         with self._lock:
             if not self._connecting or self._connecting.done():
-                self._connecting = self._errands.store.in_background(self._errands.connect(shard))
+                self._connecting = self._backend.store.in_background(self._backend.connect(shard))
             connecting = self._connecting
         yield background.finished(connecting, _CONNECT_WAIT)
         self.connected_until = time.monotonic() + _CONNECTION_TRUSTED_FOR
@@ -135,10 +135,10 @@ class Keeper(Generic[C]):
 
     def deliver(self, command: C, *, is_withdrawal: bool = False) -> None:
         """Send this command until the store answers. A withdrawal only shortens others' wait."""
-        _keepers.get().add(self)
+        _renewers.get().add(self)
         if not is_withdrawal:
             self._enqueue(self._outcomes, [command])
-        elif len(self._withdrawals) < _MOST_WITHDRAWALS:
+        elif len(self._withdrawals) < _MAX_WITHDRAWALS:
             self._enqueue(self._withdrawals, [command])
 
     def is_owing(self, since: float) -> bool:
@@ -210,7 +210,7 @@ class Keeper(Generic[C]):
         for start in range(0, len(due), _AT_ONCE):
             leases = due[start : start + _AT_ONCE]
             # A refusal is no reason to stop: the claim itself may still be on its way.
-            renewals = [self._errands.renewal(lease.held) for lease in leases]
+            renewals = [self._backend.renewal(lease.held) for lease in leases]
             self._report(renewals, self._send(renewals))
             for lease in leases:
                 lease.due = now + lease.span / _RENEWALS_PER_LEASE
@@ -220,7 +220,7 @@ class Keeper(Generic[C]):
             commands = list(itertools.islice(queue, most))
         if not commands:
             return
-        if sum(map(self._errands.size, commands)) > _MOST_BYTES_AT_ONCE:
+        if sum(map(self._backend.size, commands)) > _MAX_BYTES_AT_ONCE:
             del commands[1:]
         try:
             replies = self._send(commands)
@@ -236,18 +236,18 @@ class Keeper(Generic[C]):
             queue.popleft()
 
     def _send(self, commands: list[C]) -> list[Any]:
-        return self._run(self._errands.store.unconfirmed(self._errands.send(commands)))
+        return self._run(self._backend.store.unconfirmed(self._backend.send(commands)))
 
     def _on_saved(self, outcomes: list[C], replies: list[Any]) -> None:
-        if self._errands.store.waits_for_replicas():
-            confirmer = self._confirmer = self._confirmer or _Confirmer(self._errands, self.loop)
+        if self._backend.store.waits_for_replicas():
+            confirmer = self._confirmer = self._confirmer or _Confirmer(self._backend, self.loop)
             confirmer._enqueue(confirmer._outcomes, outcomes)
         else:
             self._report(outcomes, replies)
 
     def _report(self, commands: list[C], replies: list[Any]) -> None:
         for command, reply in zip(commands, replies, strict=True):
-            self._errands.report(command, reply)
+            self._backend.report(command, reply)
 
     def _run(self, flow: Flow[list[Any]]) -> list[Any]:
         if not self.loop:
@@ -261,40 +261,42 @@ class Keeper(Generic[C]):
         raise RuntimeError("the client's event loop has closed")
 
 
-class _Confirmer(Keeper[C]):
+class _Confirmer(LeaseRenewer[C]):
     """Resends saved outcomes until replicas confirm them, so that a failover loses none."""
 
     _GIVEN_UP = "%d outcomes reached no replica; a failover would leave their keys unknown"
 
     def _send(self, commands: list[C]) -> list[Any]:
-        return self._run(self._errands.send(commands))
+        return self._run(self._backend.send(commands))
 
     def _on_saved(self, outcomes: list[C], replies: list[Any]) -> None:
         self._report(outcomes, replies)
 
 
-Keepers = PerProcess[dict[str | None, Keeper[C]]] | PerLoop[dict[str | None, Keeper[C]]]
+LeaseRenewers = (
+    PerProcess[dict[str | None, LeaseRenewer[C]]] | PerLoop[dict[str | None, LeaseRenewer[C]]]
+)
 
 
-def keepers_of(errands: Errands[C]) -> Keepers[C]:
+def renewers_of(backend: LeaseBackend[C]) -> LeaseRenewers[C]:
     """A keeper for each shard, so that one that is down costs the others no lease."""
-    if not errands.store.needs_loop:
-        return PerProcess(lambda: defaultdict(lambda: Keeper(errands, None)))
+    if not backend.store.needs_loop:
+        return PerProcess(lambda: defaultdict(lambda: LeaseRenewer(backend, None)))
     return PerLoop(
-        lambda: defaultdict(lambda: Keeper(errands, asyncio.get_running_loop())),
-        lambda keepers: arun(_finish(list(keepers.values()))),
+        lambda: defaultdict(lambda: LeaseRenewer(backend, asyncio.get_running_loop())),
+        lambda renewers: arun(_finish(list(renewers.values()))),
     )
 
 
-def _finish(keepers: list[Keeper[Any]]) -> Flow[None]:
+def _finish(renewers: list[LeaseRenewer[Any]]) -> Flow[None]:
     began = time.monotonic()
-    for keeper in keepers:
-        while keeper.is_owing(began):
+    for renewer in renewers:
+        while renewer.is_owing(began):
             yield pause(0.02)
-        if keeper.loop:
-            keeper.stop()
+        if renewer.loop:
+            renewer.stop()
 
 
 @atexit.register
 def _finish_at_exit() -> None:
-    run(_finish([keeper for keeper in _keepers.get() if not keeper.loop]))
+    run(_finish([renewer for renewer in _renewers.get() if not renewer.loop]))

@@ -12,11 +12,11 @@ from onceward.runtime.flow import Flow, restore
 
 T = TypeVar("T")
 
-_held: contextvars.ContextVar[tuple["Turnstile", ...]]
+_held: contextvars.ContextVar[tuple["FairSemaphore", ...]]
 _held = contextvars.ContextVar("onceward_turns", default=())
 
 
-class Turnstile:
+class FairSemaphore:
     """A semaphore."""
 
     def __init__(self, places: int) -> None:
@@ -66,7 +66,7 @@ class Turnstile:
             restore(token)
 
 
-class Queues:
+class KeyedLock:
     """A line for each name, kept only while someone is in it."""
 
     def __init__(self) -> None:

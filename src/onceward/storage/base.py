@@ -11,7 +11,7 @@ from onceward.storage.risks import NONE, Risks
 
 T = TypeVar("T")
 
-SQLITE_PATIENCE = TIMEOUT - 0.5
+SQLITE_TIMEOUT = TIMEOUT - 0.5
 MALFORMED = (
     "the store URL is malformed: expected scheme://user:password@host:port/database, "
     "with characters such as @ / # ? in the password percent-encoded"

@@ -11,7 +11,7 @@ from onceward.versions.changes import ANY, Expected
 from onceward.versions.machines import Machine
 from onceward.versions.stamps import VersionOption
 from onceward.versions.targets import Values, target_of
-from onceward.versions.updates import USUAL_ATTEMPTS, USUAL_LOCK_AFTER, VersionedUpdate
+from onceward.versions.updates import DEFAULT_ATTEMPTS, DEFAULT_LOCK_AFTER, VersionedUpdate
 
 
 async def insert_once(db: Any, table: Table | type, values: Values) -> bool:
@@ -49,8 +49,8 @@ async def update_versioned(
     *,
     version: str | None = None,
     expect: Expected = ANY,
-    attempts: int = USUAL_ATTEMPTS,
-    lock_after: int | None = USUAL_LOCK_AFTER,
+    attempts: int = DEFAULT_ATTEMPTS,
+    lock_after: int | None = DEFAULT_LOCK_AFTER,
 ) -> Any:
     """See `onceward.versions.update_versioned`. Here `change` may be async."""
     update = VersionedUpdate(target_of(table), where, change, version, expect)

@@ -9,20 +9,20 @@ from sqlalchemy.orm import Session
 
 from onceward.errors import ConfigurationError
 from onceward.runtime.flow import Flow
-from onceward.storage.sql.db import KINDS, Db
+from onceward.storage.sql.db import KINDS, CallerTransaction
 from onceward.versions.updates import VersionedUpdate
 
 
 def blocking(db: object) -> Session | Connection:
     if isinstance(db, (Connection, Session)):
         return db
-    if (given := Db(db)).is_async:
+    if (given := CallerTransaction(db)).is_async:
         raise ConfigurationError("db is async: await the twin in onceward.aio")
     return given.blocking
 
 
 async def awaited(work: Callable[..., bool], db: object, *args: Any) -> bool:
-    given = Db(db)
+    given = CallerTransaction(db)
     return await given.awaited(work, given.blocking, *args)  # type: ignore[no-any-return]
 
 
@@ -39,4 +39,4 @@ def updating(
         raise ConfigurationError(
             f"give a SQLAlchemy engine, Session or Connection, not {type(given).__name__}"
         )
-    return update.within(Db(given if awaited else blocking(given)), attempts)
+    return update.within(CallerTransaction(given if awaited else blocking(given)), attempts)

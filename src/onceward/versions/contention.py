@@ -14,7 +14,7 @@ from sqlalchemy import Engine, Table
 
 from onceward.runtime import background
 from onceward.runtime.flow import Flow
-from onceward.runtime.semaphores import Turnstile
+from onceward.runtime.semaphores import FairSemaphore
 from onceward.versions.targets import Values
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class _Writers:
 
     def __init__(self) -> None:
         self.count = self.finished = 0
-        self.queue: Turnstile | None = None
+        self.queue: FairSemaphore | None = None
 
 
 class _Reading(NamedTuple):
@@ -102,7 +102,7 @@ class RowWatch:
         with rows.lock:
             writers = rows.writers.get(row) or rows.writers.setdefault(row, _Writers())
             if writers.count and not writers.queue:
-                writers.queue = Turnstile(_AT_THE_DATABASE)
+                writers.queue = FairSemaphore(_AT_THE_DATABASE)
             writers.count += 1
         ticket = (queue := writers.queue) and queue.ask()
         try:

@@ -16,7 +16,7 @@ from onceward.versions import sources
 from onceward.versions.changes import Conflict, Expected, calling, check_expected, contending
 
 # There is no lock to fall back on, so the pauses must thin a crowd out.
-USUAL_ATTEMPTS = 50
+DEFAULT_ATTEMPTS = 50
 # How long an answer about the server or an index is trusted: either may be replaced meanwhile.
 RECHECK_AFTER = 60.0
 _NO_VECTOR_OPTION = "the server has no option for vectors"

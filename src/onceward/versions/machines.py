@@ -21,7 +21,7 @@ from onceward.versions.mirrors import Mirror
 from onceward.versions.stamps import VersionOption
 from onceward.versions.targets import Values, target_of
 
-_MOST_TRIES = 3
+_MAX_TRIES = 3
 
 
 class Machine:
@@ -94,7 +94,7 @@ class Machine:
             written |= stamps.generated(connection, target, where, written)
         for name in values.keys() & counted:
             written[name] = stamps.one_more(target.columns[name], values[name])
-        for _ in range(_MOST_TRIES):
+        for _ in range(_MAX_TRIES):
             if self._move(connection, moving, where, written, counted):
                 mirror.refresh([*written, *counted])
                 return True

@@ -5,7 +5,7 @@ from typing import Any
 
 from onceward.runtime.flow import run
 from onceward.versions.changes import ANY, Expected
-from onceward.versions.documents import USUAL_ATTEMPTS, Document, version_of
+from onceward.versions.documents import DEFAULT_ATTEMPTS, Document, version_of
 
 __all__ = ["create_once", "update_document", "version_of"]
 
@@ -24,7 +24,7 @@ def update_document(
     change: Callable[[dict[str, Any]], Mapping[str, Any]],
     *,
     expect: Expected = ANY,
-    attempts: int = USUAL_ATTEMPTS,
+    attempts: int = DEFAULT_ATTEMPTS,
     check_mapping: bool = True,
     **options: Any,
 ) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from onceward.runtime.flow import arun
 from onceward.versions.changes import ANY, Expected
-from onceward.versions.documents import USUAL_ATTEMPTS, Document
+from onceward.versions.documents import DEFAULT_ATTEMPTS, Document
 
 
 async def create_once(
@@ -22,7 +22,7 @@ async def update_document(
     change: Callable[[dict[str, Any]], Mapping[str, Any] | Awaitable[Mapping[str, Any]]],
     *,
     expect: Expected = ANY,
-    attempts: int = USUAL_ATTEMPTS,
+    attempts: int = DEFAULT_ATTEMPTS,
     check_mapping: bool = True,
     **options: Any,
 ) -> str:

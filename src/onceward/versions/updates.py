@@ -11,9 +11,9 @@ from sqlalchemy import Connection, Engine, StaticPool, Update, bindparam, exc
 from onceward.errors import ConfigurationError, InvalidValue
 from onceward.runtime.flow import Flow
 from onceward.runtime.options import whole
-from onceward.runtime.semaphores import Turnstile
+from onceward.runtime.semaphores import FairSemaphore
 from onceward.storage.sql import dialects, faults
-from onceward.storage.sql.db import Db, step_on
+from onceward.storage.sql.db import CallerTransaction, step_on
 from onceward.storage.sql.faults import Fault
 from onceward.versions import borrowed, rows, stamps
 from onceward.versions.changes import Conflict, Expected, calling, check_expected, contending
@@ -21,8 +21,8 @@ from onceward.versions.contention import RowWatch
 from onceward.versions.mirrors import Mirror
 from onceward.versions.targets import Part, Target, Values, is_expression
 
-USUAL_ATTEMPTS = 10
-USUAL_LOCK_AFTER = 3
+DEFAULT_ATTEMPTS = 10
+DEFAULT_LOCK_AFTER = 3
 
 _SEEN = "onceward_seen"
 
@@ -63,10 +63,10 @@ class VersionedUpdate:
         if not isinstance(engine.pool, StaticPool):
             return tries
         # All of this pool's connections are one, on which a rollback would undo another's write.
-        turns: Turnstile = vars(engine.pool).setdefault("_onceward_turns", Turnstile(1))
+        turns: FairSemaphore = vars(engine.pool).setdefault("_onceward_turns", FairSemaphore(1))
         return turns.during(tries)
 
-    def within(self, db: Db, attempts: int) -> Flow[Any]:
+    def within(self, db: CallerTransaction, attempts: int) -> Flow[Any]:
         """A caller's transaction cannot be retried, so the row is locked, if there is one."""
         connection = yield db.step(borrowed.connection_of, db.blocking, self._target)
         locking = not (yield db.step(dialects.is_autocommit, connection))

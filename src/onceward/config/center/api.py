@@ -20,11 +20,11 @@ from onceward.config import bundle, wire
 from onceward.config.access import STATUSES
 from onceward.config.answers import Forget, Promote, Publish, RollBack
 from onceward.config.center import changes, polling, queries
-from onceward.config.center.desk import NODES, Desk
-from onceward.config.center.hub import Hub
+from onceward.config.center.admin import NODES, AdminService
 from onceward.config.center.node_socket import NodeSocket
 from onceward.config.center.page import Page
 from onceward.config.center.pushing import Peer, Pushes
+from onceward.config.center.replica import Replica
 from onceward.config.center.tokens import Role, Tokens
 from onceward.errors import InvalidConfig, InvalidKey, KeyReused, OncewardError, StoreUnavailable
 from onceward.runtime.outages import Outage
@@ -40,12 +40,12 @@ _CHANGES: dict[str, tuple[Callable[..., Any], type]] = {
 
 
 class Api:
-    def __init__(self, hub: Hub, tokens: Tokens) -> None:
-        self._hub, self._tokens = hub, tokens
-        self._desk, self._pushes = Desk(hub), Pushes(hub)
+    def __init__(self, replica: Replica, tokens: Tokens) -> None:
+        self._replica, self._tokens = replica, tokens
+        self._desk, self._pushes = AdminService(replica), Pushes(replica)
         routes = [
             self._route("/healthz", Role.NOBODY, self._health),
-            self._route("/config", Role.NODE, functools.partial(polling.answer, hub)),
+            self._route("/config", Role.NODE, functools.partial(polling.answer, replica)),
             self._route(_SOCKET, Role.NODE, _not_upgraded),
             self._route("/configs", Role.NODE, lambda _: self._desk.summaries()),
             self._route("/config/status", Role.NODE, self._status),
@@ -66,7 +66,9 @@ class Api:
 
     async def run(self) -> None:
         with telemetry.reading(self._desk.gauges, NODES):
-            await asyncio.gather(self._hub.run(), self._pushes.scan(), self._desk.watch_canaries())
+            await asyncio.gather(
+                self._replica.run(), self._pushes.scan(), self._desk.watch_canaries()
+            )
 
     async def admit_socket(
         self, connection: HTTPConnection
@@ -77,7 +79,7 @@ class Api:
             self._admit(connection, Role.NODE)
             caller = queries.read(connection, queries.Caller)
             node = bundle.check_name("a node's name", caller.node)
-            feed = await self._hub.feed(caller.name)
+            feed = await self._replica.feed(caller.name)
         except (OncewardError, HTTPException) as error:
             return await _problem(connection, error)
         return functools.partial(Peer, self._pushes, feed, node, caller.heartbeat)
@@ -86,7 +88,7 @@ class Api:
         try:
             await self._http(scope, receive, send)
         except asyncio.CancelledError:
-            if not self._hub.is_stopping:
+            if not self._replica.is_stopping:
                 raise
             with contextlib.suppress(RuntimeError, TimeoutError):  # its response has begun
                 async with asyncio.timeout(0.1):
@@ -122,7 +124,7 @@ class Api:
             raise HTTPException(403, "this needs the admin's token, and that is a node's")
 
     async def _health(self, _: Request) -> object:
-        self._hub.require_service()
+        self._replica.require_service()
         return {"status": "ok"}
 
     async def _status(self, request: Request) -> object:
@@ -137,7 +139,7 @@ class Api:
 
     async def _change(self, verb: str, request: Request) -> object:
         name, (change, kind) = queries.read(request, queries.Named).name, _CHANGES[verb]
-        body = await queries.body_of(request, wire.LARGEST_BODY)
+        body = await queries.body_of(request, wire.MAX_BODY)
         try:
             order: Any = msgspec.json.decode(body or b"{}", type=kind)
         except wire.MALFORMED as error:

@@ -9,7 +9,7 @@ from onceward.errors import ConfigurationError
 from onceward.runtime.flow import arun
 from onceward.storage.registry import open_store
 from onceward.storage.sql import columns, executor, schema
-from onceward.storage.sql.store import SqlStore, Use
+from onceward.storage.sql.store import PoolKind, SqlStore
 
 T = TypeVar("T")
 
@@ -33,8 +33,8 @@ class Database:
             )
         self.store = store.with_driver(is_async=False)
         # SQLite's readers would sleep through our own commits, and for longer than those take.
-        reading = Use.TRANSACTIONS if store.family == "sqlite" else Use.COMMANDS
-        self.flows = executor.Database(self.store, schema.CONFIGS, reading)
+        reading = PoolKind.TRANSACTIONS if store.family == "sqlite" else PoolKind.COMMANDS
+        self.flows = executor.SqlExecutor(self.store, schema.CONFIGS, reading)
 
     async def read(self, work: Callable[..., T], *args: Any, timeout: float = _QUICK) -> T:
         return await arun(self.flows.call(work, *args, timeout=timeout))
@@ -49,4 +49,4 @@ class Database:
                 db.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '30s'")
             return work(db, *args)
 
-        return await arun(self.flows.write(whole, use=Use.TRANSACTIONS, timeout=timeout))
+        return await arun(self.flows.write(whole, kind=PoolKind.TRANSACTIONS, timeout=timeout))

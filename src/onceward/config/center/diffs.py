@@ -11,14 +11,14 @@ from onceward.config.answers import Diff, FileDiff
 from onceward.config.bundle import Config
 
 _CONTEXT = 3
-_MOST_LINES = 400_000
+_MAX_LINES = 400_000
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 # difflib is cubic at worst, so it gets only the short stretches between lines that are unique.
-_LONGEST_STRETCH = 100
+_MAX_STRETCH = 100
 
 
 def between(name: str, old: Config, new: Config) -> Diff:
-    files, room = [], _MOST_LINES
+    files, room = [], _MAX_LINES
     for path in sorted({*old.files, *new.files}):
         if (before := old.files.get(path)) == (after := new.files.get(path)):
             continue
@@ -100,7 +100,7 @@ def _matches(old: list[str], new: list[str]) -> Iterator[tuple[int, int, int]]:
     tail = _equal_lines(old[head:][::-1], new[head:][::-1])
     yield 0, 0, head
     old_rest, new_rest = old[head : len(old) - tail], new[head : len(new) - tail]
-    if old_rest and new_rest and max(len(old_rest), len(new_rest)) <= _LONGEST_STRETCH:
+    if old_rest and new_rest and max(len(old_rest), len(new_rest)) <= _MAX_STRETCH:
         for a, b, size in difflib.SequenceMatcher(None, old_rest, new_rest).get_matching_blocks():
             yield head + a, head + b, size
     yield len(old) - tail, len(new) - tail, tail

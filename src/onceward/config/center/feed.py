@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from onceward.config.center.database import Database
-from onceward.config.center.edition import Archive, Edition, Parcel
 from onceward.config.center.rollouts import Rollout
+from onceward.config.center.update_cache import Archive, Parcel, UpdateCache
 from onceward.config.wire import Report
 from onceward.errors import OncewardError
 from onceward.runtime import background
@@ -34,11 +34,11 @@ class Feed:
         self.listeners: set[Listener] = set()
         self.outage = Outage(f"Pushing {name}")
         self.rollout, self._archive = Rollout(name), Archive(name, database)
-        self._edition = Edition(self.rollout, self._archive)
+        self._update_cache = UpdateCache(self.rollout, self._archive)
 
     def take(self, rollout: Rollout) -> None:
         usual, self.rollout = self.rollout.due(None), rollout
-        self._edition = Edition(rollout, self._archive)
+        self._update_cache = UpdateCache(rollout, self._archive)
         if self.listeners:
             background.in_task(self._announce(Report(usual.version, usual.hash)))
 
@@ -49,19 +49,19 @@ class Feed:
         return not (holds or report.applying or report.rejected == due.id)
 
     def at_hand(self, node: str | None, report: Report) -> Parcel | None:
-        return self._edition.at_hand(node, report)
+        return self._update_cache.at_hand(node, report)
 
     async def parcel_for(self, node: str | None, report: Report) -> Parcel | None:
         is_fresh = False
         while self.is_behind(node, report):
-            edition = self._edition
-            if report.version >= edition.rollout.due(node).version and not is_fresh:
+            update_cache = self._update_cache
+            if report.version >= update_cache.rollout.due(node).version and not is_fresh:
                 # It may come from a replica that knows more, and must not be sent backwards.
                 await self._refresh()
                 is_fresh = True
                 continue
-            parcel = await edition.parcel_for(node, report)
-            if edition is self._edition:
+            parcel = await update_cache.parcel_for(node, report)
+            if update_cache is self._update_cache:
                 self.outage.end()
                 return parcel
         return None

@@ -34,7 +34,7 @@ class NodeSocket(Socket):
     protocol: ServerProtocol
 
     def __init__(self, door: Door, server_state: ServerState, **_: Any) -> None:
-        super().__init__(ServerProtocol(max_size=wire.LARGEST_PUSH, logger=SOCKET_LOG))
+        super().__init__(ServerProtocol(max_size=wire.MAX_PUSH, logger=SOCKET_LOG))
         self._door = door
         self._open_ones = cast("set[NodeSocket]", server_state.connections)
         self._hearer: Hearer | None = None

@@ -11,9 +11,9 @@ from starlette.responses import Response, StreamingResponse
 
 from onceward.config import bundle, wire
 from onceward.config.center import queries
-from onceward.config.center.edition import Parcel
 from onceward.config.center.feed import Feed
-from onceward.config.center.hub import Hub
+from onceward.config.center.replica import Replica
+from onceward.config.center.update_cache import Parcel
 from onceward.config.wire import Report
 from onceward.errors import NotFound
 from onceward.runtime import background
@@ -24,7 +24,7 @@ _PRIVATE = {"Cache-Control": "no-store"}
 
 class _Poll(queries.Caller):
     since_version: wire.Version = 0
-    wait: Annotated[float, Meta(ge=0, le=wire.LONGEST_HEARTBEAT)] = 0.0
+    wait: Annotated[float, Meta(ge=0, le=wire.MAX_HEARTBEAT)] = 0.0
     ack: bool = True
     notice: bool = False
 
@@ -41,17 +41,17 @@ class _Waiter(Struct, eq=False):
         self.woken.set()
 
 
-async def answer(hub: Hub, request: Request) -> Response:
+async def answer(replica: Replica, request: Request) -> Response:
     poll = queries.read(request, _Poll)
     report = queries.read(request, Report, version=poll.since_version, heartbeat=False)
     node = None if poll.node is None else bundle.check_name("a node's name", poll.node)
-    feed = await hub.feed(poll.name)
-    stamp, is_a_report = hub.roster.stamp(), poll.ack and "hash" in request.query_params
+    feed = await replica.feed(poll.name)
+    stamp, is_a_report = replica.report_writer.stamp(), poll.ack and "hash" in request.query_params
     if node and is_a_report:
         online_for = poll.wait + wire.silence_limit(poll.heartbeat)
-        hub.roster.note((feed.name, node), report.checked(), "pull", stamp, online_for)
+        replica.report_writer.note((feed.name, node), report.checked(), "pull", stamp, online_for)
     if not poll.wait:
-        await hub.refresh()  # so that it sees what another replica has just published
+        await replica.refresh()  # so that it sees what another replica has just published
 
     waiter = _Waiter(asyncio.Event())
     leaving = background.in_task(_notice_leaving(request, waiter))
@@ -61,9 +61,9 @@ async def answer(hub: Hub, request: Request) -> Response:
     finally:
         feed.listeners.discard(waiter)
         if leaving.done() and node and is_a_report:
-            hub.roster.note((feed.name, node), report, "pull", stamp, 0)
+            replica.report_writer.note((feed.name, node), report, "pull", stamp, 0)
         leaving.cancel()
-    if parcel and poll.notice and len(parcel.body) > wire.LARGEST_PUSH:
+    if parcel and poll.notice and len(parcel.body) > wire.MAX_PUSH:
         return Response(parcel.notice, headers=_PRIVATE, media_type="application/json")
     if parcel:
         return _response(parcel, request)

@@ -10,10 +10,10 @@ from websockets.frames import CloseCode
 
 from onceward.config import wire
 from onceward.config.center import events
-from onceward.config.center.edition import Parcel
 from onceward.config.center.feed import Feed
-from onceward.config.center.hub import Hub
 from onceward.config.center.node_socket import NodeSocket
+from onceward.config.center.replica import Replica
+from onceward.config.center.update_cache import Parcel
 from onceward.config.sockets import frame_of
 from onceward.config.wire import Report
 from onceward.errors import OncewardError
@@ -29,8 +29,8 @@ _TWIN_AFTER = 3
 
 
 class Pushes:
-    def __init__(self, hub: Hub) -> None:
-        self.hub = hub
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
         self.peers: set[Peer] = set()
         self.newest: dict[tuple[str, str], Peer] = {}
 
@@ -38,7 +38,7 @@ class Pushes:
         while True:
             slept_at = time.monotonic()
             await asyncio.sleep(_SCAN)
-            self.hub.roster.stamp()
+            self.replica.report_writer.stamp()
             now = time.monotonic()
             # If we were held up ourselves, the nodes' words may be waiting to be read.
             was_on_time = now - slept_at < 2 * _SCAN
@@ -93,7 +93,7 @@ class Peer:
         if pushes.newest.get(self._key) is self:
             del pushes.newest[self._key]
             # If it is we who leave, the node is on its way back, and `--wait` must wait for it.
-            if self._report and pushes.hub.is_serving:
+            if self._report and pushes.replica.is_serving:
                 self._note(self._report, online_for=0)
         self._report = None
 
@@ -133,7 +133,7 @@ class Peer:
         """Whatever becomes of it, the scan makes the next try."""
         self._offered, self._pushes_made = offer, self._pushes_made + 1
         self.again_at = time.monotonic() + _pause_after(self._pushes_made)
-        if parcel and not self._socket.transport.get_write_buffer_size() > wire.LARGEST_PUSH:
+        if parcel and not self._socket.transport.get_write_buffer_size() > wire.MAX_PUSH:
             self._socket.send(parcel.frame)
 
     def _record(self, report: Report, is_news: bool) -> None:
@@ -142,21 +142,21 @@ class Peer:
             if self._words_since_replaced == _TWIN_AFTER:
                 background.in_task(self._note_a_twin())
             return
-        self._stamp = self._pushes.hub.roster.stamp()
+        self._stamp = self._pushes.replica.report_writer.stamp()
         # The stored time matters only if this replica dies, so not every heartbeat renews it.
         if is_news or self.silent_at >= self._renew_at:
             self._renew_at = self.silent_at + self._silence
             self._note(report, online_for=2 * self._silence + 1)
 
     def _note(self, report: Report, online_for: float) -> None:
-        self._pushes.hub.roster.note(self._key, report, "push", self._stamp, online_for)
+        self._pushes.replica.report_writer.note(self._key, report, "push", self._stamp, online_for)
 
     async def _note_a_twin(self) -> None:
         message = f"two agents call themselves {self._node}, and only the newer one is shown"
         note = functools.partial(events.note, node=self._node)
         today = [self._node, time.time() // DAY]
         with contextlib.suppress(OncewardError):
-            await self._pushes.hub.database.write(
+            await self._pushes.replica.database.write(
                 note, self._feed.name, "duplicate", today, message
             )
 

@@ -23,8 +23,8 @@ class Named(Struct):
 
 class Caller(Named):
     node: str | None = None
-    heartbeat: Annotated[float, Meta(ge=wire.SHORTEST_HEARTBEAT, le=wire.LONGEST_HEARTBEAT)] = (
-        wire.USUAL_HEARTBEAT
+    heartbeat: Annotated[float, Meta(ge=wire.MIN_HEARTBEAT, le=wire.MAX_HEARTBEAT)] = (
+        wire.DEFAULT_HEARTBEAT
     )
 
 

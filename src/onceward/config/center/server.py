@@ -19,8 +19,8 @@ import uvicorn
 from onceward.config.access import ADMIN_TOKEN, NODE_TOKEN
 from onceward.config.center.api import Api
 from onceward.config.center.database import SLOW, Database, now
-from onceward.config.center.hub import Hub
 from onceward.config.center.node_socket import NodeSocket
+from onceward.config.center.replica import Replica
 from onceward.config.center.tokens import Tokens
 from onceward.errors import ConfigurationError
 from onceward.runtime import serving
@@ -30,13 +30,13 @@ from onceward.storage.base import describe
 logger = logging.getLogger("onceward")
 
 _DRAIN = 2.0
-_MOST_SOCKETS = 1 << 20
+_MAX_SOCKETS = 1 << 20
 
 
 def allow_many_sockets() -> None:
     """The usual limit is 1,024 open files, and each node is one."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (min(most % 2**63, _MOST_SOCKETS), 10_240):  # macOS takes no more than that
+    for wanted in (min(most % 2**63, _MAX_SOCKETS), 10_240):  # macOS takes no more than that
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
             break
@@ -55,8 +55,8 @@ def serve(
     asyncio.sslproto.SSLProtocol.max_size = 16 << 10
     database = Database(store or os.environ.get(registry.VARIABLE) or "sqlite:///onceward.db")
     tokens = Tokens(Path(database.store.file or "onceward").with_suffix(".tokens").absolute())
-    hub = Hub(database)
-    api = Api(hub, tokens)
+    replica = Replica(database)
+    api = Api(replica, tokens)
     settings = serving.settings(
         api,
         _DRAIN,
@@ -87,21 +87,21 @@ def serve(
             )
         if not tls and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             logger.warning("Tokens and configs travel in the clear: use --tls-cert, or a TLS proxy")
-        server = _Server(settings, hub, api, greet)
+        server = _Server(settings, replica, api, greet)
         serving.stop_at_signals(server)
         server.run([listener])
 
 
 class _Server(uvicorn.Server):
     def __init__(
-        self, settings: uvicorn.Config, hub: Hub, api: Api, ready: Callable[[], None]
+        self, settings: uvicorn.Config, replica: Replica, api: Api, ready: Callable[[], None]
     ) -> None:
         super().__init__(settings)
-        self._hub, self._api, self._ready = hub, api, ready
+        self._replica, self._api, self._ready = replica, api, ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await self._hub.database.read(now, timeout=SLOW)  # which makes the tables
-        await self._hub.refresh()
+        await self._replica.database.read(now, timeout=SLOW)  # which makes the tables
+        await self._replica.refresh()
         # As usually set, each burst of pushes would have the collector walk every connection.
         gc.freeze()
         gc.set_threshold(20_000, 10, 20)
@@ -115,6 +115,6 @@ class _Server(uvicorn.Server):
             upkeep.cancel()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._hub.stop()
+        self._replica.stop()
         await super().shutdown(sockets)
-        await self._hub.save_at_last()
+        await self._replica.save_at_last()

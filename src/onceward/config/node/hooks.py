@@ -13,7 +13,7 @@ from onceward.config import access, bundle
 from onceward.config.bundle import Config
 from onceward.runtime import background
 
-USUAL_LIMIT = 30.0
+DEFAULT_LIMIT = 30.0
 _TIME_TO_TIDY = 0.5
 _SECRETS = (access.TOKEN, access.ADMIN_TOKEN, access.NODE_TOKEN)
 

@@ -23,9 +23,9 @@ class Route:
         bundle.check_name("a node's name", self.node)
         if self.mode not in ("push", "pull"):
             raise ConfigurationError(f'mode is "push" or "pull", not {self.mode!r}')
-        if not wire.SHORTEST_HEARTBEAT <= self.heartbeat <= wire.LONGEST_HEARTBEAT:
+        if not wire.MIN_HEARTBEAT <= self.heartbeat <= wire.MAX_HEARTBEAT:
             raise ConfigurationError(
-                f"heartbeat is {wire.SHORTEST_HEARTBEAT} to {wire.LONGEST_HEARTBEAT:g} seconds"
+                f"heartbeat is {wire.MIN_HEARTBEAT} to {wire.MAX_HEARTBEAT:g} seconds"
             )
 
     @property

@@ -14,13 +14,13 @@ from onceward.config.node.line import Node, Route
 from onceward.config.wire import Fetch, Report, Update
 from onceward.errors import NotFound
 
-_DOWNLOAD_PATIENCE = 60.0
+_DOWNLOAD_TIMEOUT = 60.0
 
 
 async def fetch(route: Route, node: Node) -> Update | None:
     report = msgspec.structs.replace(node.report(), applying="")
     async with _client(route.access) as client:
-        answer = await _ask(client, route, report, _DOWNLOAD_PATIENCE, ack=False)
+        answer = await _ask(client, route, report, _DOWNLOAD_TIMEOUT, ack=False)
     return answer if isinstance(answer, Update) else None
 
 
@@ -69,7 +69,7 @@ async def _ask(
         async with client.stream("GET", url, params=query, timeout=timeout) as response:
             async for chunk in response.aiter_bytes():
                 body += chunk
-                if len(body) > wire.LARGEST_BODY:
+                if len(body) > wire.MAX_BODY:
                     raise access.unreachable("its answer is larger than any config")
         if response.status_code == 200:
             return wire.read_notice(body)

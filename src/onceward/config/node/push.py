@@ -31,7 +31,7 @@ async def hold(route: Route, node: Node, patience: float) -> NoReturn:
             open_timeout=patience,
             ping_interval=None,
             compression=None,
-            max_size=2 * wire.LARGEST_PUSH,
+            max_size=2 * wire.MAX_PUSH,
             logger=SOCKET_LOG,
         )
     except InvalidStatus as error:

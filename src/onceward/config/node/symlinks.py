@@ -136,8 +136,8 @@ def _target(path: str) -> str:
 def _swap(draft: Path, place: Path) -> None:
     """A plain rename cannot put a link in a folder's place, or the reverse."""
     if not _renameat2 or _renameat2(_HERE, bytes(draft), _HERE, bytes(place), _EXCHANGE):
-        aside = draft.with_suffix(".old")
-        os.rename(place, aside)
+        in_background = draft.with_suffix(".old")
+        os.rename(place, in_background)
         os.rename(draft, place)
-        draft = aside
+        draft = in_background
     remove(draft)

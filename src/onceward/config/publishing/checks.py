@@ -12,8 +12,8 @@ import yaml
 from onceward.config.bundle import Files
 from onceward.errors import InvalidConfig
 
-_DEEPEST = 200
-_MOST_NAMED = 10
+_MAX_DEPTH = 200
+_MAX_NAMED = 10
 _YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 # JSON and Java tools escape an emoji as two of these, which libyaml alone refuses.
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -38,8 +38,8 @@ def check(files: Files, origins: Mapping[str, Path]) -> None:
             except _Fault as fault:
                 faults.append(f"{origins[path]}{fault}{_unseen_in(data)}")
     if faults:
-        more = [f"and {len(faults) - _MOST_NAMED} more"] * (len(faults) > _MOST_NAMED)
-        listed = "; ".join(faults[:_MOST_NAMED] + more)
+        more = [f"and {len(faults) - _MAX_NAMED} more"] * (len(faults) > _MAX_NAMED)
+        listed = "; ".join(faults[:_MAX_NAMED] + more)
         raise InvalidConfig(f"{listed}. Nothing was published; --no-check skips this check")
 
 
@@ -81,7 +81,7 @@ def _yaml(text: str) -> None:
         for event in yaml.parse(_SURROGATE.sub(r"\\u00", text), _YAML_LOADER):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > _DEEPEST:
+            if depth > _MAX_DEPTH:
                 raise RecursionError
             if isinstance(event, yaml.AliasEvent) and event.anchor not in anchors:
                 raise _Fault(_line_at(event.start_mark), "this YAML alias has no anchor")

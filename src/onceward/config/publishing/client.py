@@ -23,8 +23,8 @@ from onceward.http.client import RetryTransport
 T = TypeVar("T")
 
 _VERBS = {Publish: "publish", RollBack: "rollback", Promote: "promote"}
-_LONGEST_SILENCE = 15
-_QUESTION = httpx.Timeout(_LONGEST_SILENCE, connect=5)
+_MAX_SILENCE = 15
+_QUESTION = httpx.Timeout(_MAX_SILENCE, connect=5)
 _SLOW_QUESTION = httpx.Timeout(70, connect=5)
 
 
@@ -60,7 +60,7 @@ class Client:
 
     def brief_status(self, name: str, timeout: float) -> Status:
         """In one try. It may leave out nodes that have applied the newest version."""
-        limit = httpx.Timeout(min(timeout, _LONGEST_SILENCE))
+        limit = httpx.Timeout(min(timeout, _MAX_SILENCE))
         return self._ask(
             "config/status", Status, timeout=limit, http=self._one_try, name=name, brief=True
         )
@@ -90,7 +90,7 @@ class Client:
                 params={name: value for name, value in query.items() if value is not None},
                 content=body,
                 headers={"Content-Type": "application/json"} if body else None,
-                timeout=_SLOW_QUESTION if body and len(body) > wire.LARGEST_PUSH else timeout,
+                timeout=_SLOW_QUESTION if body and len(body) > wire.MAX_PUSH else timeout,
             )
         except httpx.HTTPError as error:
             raise self._access.unreachable(error) from None

@@ -10,7 +10,7 @@ from onceward.errors import InvalidConfig
 
 # A repository holds every old secret, and an agent's state is no config.
 _LEFT_OUT = frozenset({".git", ".hg", ".svn", bundle.STATE})
-_MOST_ENTRIES = 10 * bundle.MOST_FILES
+_MAX_ENTRIES = 10 * bundle.MAX_FILES
 
 
 class Sources:
@@ -33,7 +33,7 @@ class Sources:
     def _add_folder(self, folder: Path, prefix: str, above: list[Path]) -> None:
         for entry in sorted(folder.iterdir()):
             self._entries += 1
-            if self._entries > _MOST_ENTRIES or len(above) > 100:
+            if self._entries > _MAX_ENTRIES or len(above) > 100:
                 raise InvalidConfig(f"{above[0]} has too many folders, or too deep ones")
             if entry.name in _LEFT_OUT or _is_emacs_lock(entry):
                 self.left_out.append(entry)

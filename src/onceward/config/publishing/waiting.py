@@ -9,7 +9,7 @@ from onceward.config.publishing.client import Client
 from onceward.errors import CenterUnavailable
 
 _POLL = 0.1
-_SHORTEST_TRY = 3.0
+_MIN_TRY = 3.0
 # As long as agents take to find a center that has just started.
 _TIME_TO_CONNECT = 5.0
 # A reload may restart the node's network.
@@ -77,7 +77,7 @@ def watch(
     while True:
         asked = time.monotonic()
         try:
-            status = client.brief_status(name, max(began + timeout - asked, _SHORTEST_TRY))
+            status = client.brief_status(name, max(began + timeout - asked, _MIN_TRY))
         except CenterUnavailable:
             if time.monotonic() - began >= timeout:
                 raise

@@ -53,9 +53,9 @@ class RedisBackend(Backend):
     def lock(self, command: LockCommand) -> Flow[int]:
         return self._ask(self._lock, *_lock_item(command))
 
-    def lock_aside(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
+    def lock_in_background(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
         items = list(map(_lock_item, commands))
-        replies = yield from self.store.evaluate_all(_LOCK, items, aside=True)
+        replies = yield from self.store.evaluate_all(_LOCK, items, in_background=True)
         return list(map(self.store.checked, replies))
 
     def shard_of_lock(self, name: Name) -> str | None:

@@ -10,29 +10,29 @@ from onceward.coordination.entries import Entry, State, StockCommand
 from onceward.coordination.sql import counters, locks, stocks
 from onceward.runtime.flow import Flow
 from onceward.storage.sql import schema
-from onceward.storage.sql.executor import Database
-from onceward.storage.sql.store import SqlStore, Use
+from onceward.storage.sql.executor import SqlExecutor
+from onceward.storage.sql.store import PoolKind, SqlStore
 
 T = TypeVar("T")
 
-_LONGEST_SCAN = 60.0
+_SCAN_TIMEOUT = 60.0
 
 
 class SqlBackend(Backend):
     store: SqlStore
 
     def __init__(self, store: SqlStore) -> None:
-        self.store, self._database = store, Database(store, schema.COORDINATION)
+        self.store, self._database = store, SqlExecutor(store, schema.COORDINATION)
 
     def lock(self, command: LockCommand) -> Flow[int]:
         # A release does not queue behind those who poll for the lock.
         return self._database.write(locks.apply, command, first=command.action is Action.RELEASE)
 
-    def lock_aside(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
+    def lock_in_background(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
         def apply_all(connection: Connection) -> list[int]:
             return [locks.apply(connection, command) for command in commands]
 
-        return self._database.write(apply_all, use=Use.RENEWALS)
+        return self._database.write(apply_all, kind=PoolKind.RENEWALS)
 
     def next_number(self, name: Name) -> Flow[int]:
         return self._database.write(counters.add, "sequence", name, 1)
@@ -50,7 +50,7 @@ class SqlBackend(Backend):
         found: dict[bytes, Entry] = {}
         after = b""
         while rows := (
-            yield from self._database.write(stocks.page, name, after, timeout=_LONGEST_SCAN)
+            yield from self._database.write(stocks.page, name, after, timeout=_SCAN_TIMEOUT)
         ):
             for row in rows:
                 found[row.exact_key or row.key.encode()] = Entry(State(row.state), row.quantity)
@@ -58,7 +58,7 @@ class SqlBackend(Backend):
         return found
 
     def delete_stock(self, name: Name) -> Flow[None]:
-        yield from self._transact(stocks.delete, name, timeout=_LONGEST_SCAN)
+        yield from self._transact(stocks.delete, name, timeout=_SCAN_TIMEOUT)
 
     def _transact(self, work: Callable[..., T | None], *args: Any, **options: Any) -> Flow[T]:
         while (result := (yield from self._database.transact(work, *args, **options))) is None:

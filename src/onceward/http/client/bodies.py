@@ -9,7 +9,7 @@ from onceward.http.spool import Spool
 from onceward.runtime.flow import Flow, Step
 
 # What our servers accept with a key.
-LARGEST_KEPT = 100 << 20
+MAX_KEPT = 100 << 20
 
 
 class Recording:
@@ -38,7 +38,7 @@ class Recording:
     def read_ahead(self) -> Flow[Spool]:
         """As much of the body as can be kept."""
         step = Step(self._read, self._aread, (True,))
-        while self.is_whole and self.kept.size <= LARGEST_KEPT and (yield step) is not None:
+        while self.is_whole and self.kept.size <= MAX_KEPT and (yield step) is not None:
             pass
         return self.kept
 
@@ -69,7 +69,7 @@ class Recording:
             raise
 
     def _keep(self, chunk: bytes | None, ahead: bool) -> bytes | None:
-        if chunk and not ahead and self.kept.size + len(chunk) > LARGEST_KEPT:
+        if chunk and not ahead and self.kept.size + len(chunk) > MAX_KEPT:
             self.is_whole = False
             self.kept.close()
         if chunk and self.is_whole:

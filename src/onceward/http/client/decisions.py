@@ -14,18 +14,18 @@ from onceward.http.client import replies
 from onceward.http.client.bodies import Recording
 from onceward.http.client.keys import Keys, conclude, key_of
 from onceward.http.rules import KEY_HEADER, KEYED_METHODS
-from onceward.retry.budget import USUAL_SIZE, Budget
+from onceward.retry.budget import DEFAULT_SIZE, Budget
 from onceward.retry.calls import Operation
 from onceward.runtime.backoff import RetryOptions, Schedule, Tries
 from onceward.runtime.flow import Flow, Step, pause
 
 # Without a deadline, a server that asks for more gets its answer passed to the caller.
-LONGEST_RETRY_AFTER = 60.0
+MAX_RETRY_AFTER = 60.0
 # Without a deadline, a bare 409 this long after a lost attempt is taken for a real conflict.
 MAX_LOST_ATTEMPT_TIME = 60.0
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
-_SHORTEST_TIMEOUT = 0.001
+_MIN_TIMEOUT = 0.001
 _MAX_LOST_KEYS = 1000
 
 
@@ -70,7 +70,7 @@ class Retrier:
         self,
         *,
         new_key: Callable[[], object] = uuid.uuid4,
-        budget: int | None = USUAL_SIZE,
+        budget: int | None = DEFAULT_SIZE,
         methods: Iterable[str] = KEYED_METHODS,
         header: str = KEY_HEADER,
         **options: Unpack[RetryOptions],
@@ -193,7 +193,7 @@ class Delivery:
             return "the request has no key"
         if isinstance(body, Recording) and not body.is_whole:
             return "its body cannot be sent again"
-        if wait is None or (asked > LONGEST_RETRY_AFTER and self._tries.time_left == math.inf):
+        if wait is None or (asked > MAX_RETRY_AFTER and self._tries.time_left == math.inf):
             return "the attempts or the time ran out"
         if not (is_outage and self._is_over_budget()):
             yield pause(wait)
@@ -205,7 +205,7 @@ class Delivery:
         return not self._charged and self._budget.is_spent(self._server)
 
     def _limit(self, timeout: float | None) -> float | None:
-        left = max(self._tries.time_left, _SHORTEST_TIMEOUT)
+        left = max(self._tries.time_left, _MIN_TIMEOUT)
         return timeout if left == math.inf else left if timeout is None else min(timeout, left)
 
 

@@ -11,7 +11,7 @@ from onceward.errors import BodyConsumed, ConfigurationError, InvalidKey
 from onceward.http import content
 from onceward.http.client.bodies import Recording
 from onceward.http.credentials import is_credential, is_custom
-from onceward.http.rules import LONGEST_KEY, tokens
+from onceward.http.rules import MAX_KEY_LENGTH, tokens
 from onceward.http.spool import Spool
 from onceward.keys.identity import digest, key_bytes
 from onceward.retry.calls import Operation, Run, Work, current_run
@@ -111,6 +111,6 @@ def _text(value: str | bytes) -> str:
 
 def _sendable(made: object) -> str:
     key = _text(key_bytes(made, "what new_key returned"))
-    if not (key.isascii() and key.isprintable() and len(key) <= LONGEST_KEY):
-        raise InvalidKey(f"new_key must return up to {LONGEST_KEY} printable ASCII characters")
+    if not (key.isascii() and key.isprintable() and len(key) <= MAX_KEY_LENGTH):
+        raise InvalidKey(f"new_key must return up to {MAX_KEY_LENGTH} printable ASCII characters")
     return key

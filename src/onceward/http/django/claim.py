@@ -23,7 +23,7 @@ from onceward.runtime.background import TIMEOUT
 from onceward.runtime.flow import Flow
 from onceward.storage.sql import faults, retries, schema
 from onceward.storage.sql.faults import Fault
-from onceward.storage.sql.pools import LONGEST_QUEUE
+from onceward.storage.sql.pools import QUEUE_TIMEOUT
 
 logger = logging.getLogger("onceward")
 
@@ -49,7 +49,7 @@ class DjangoClaim(CommittingClaim):
             line = held.enter_context(self._line)
             if database.is_sqlite:
                 # A repeat only reads, and need not queue for the write lock.
-                found = yield from self._outlast(lambda: rows.read(self._connect(), id_))
+                found = yield from self._retry_transient(lambda: rows.read(self._connect(), id_))
                 if found and not found.permits(command):
                     return found
                 in_line = database.part(keys_in_line).get()
@@ -58,14 +58,14 @@ class DjangoClaim(CommittingClaim):
                 line.callback(in_line.pop, id_)
                 ticket = database.writers.ask()
                 line.callback(database.writers.leave, ticket)
-                if not (yield background.finished(ticket, LONGEST_QUEUE)):
-                    raise database.unavailable(f"it did not come free in {LONGEST_QUEUE:.0f} s")
-            if record := (yield from self._outlast(lambda: self._begin(command, held))):
+                if not (yield background.finished(ticket, QUEUE_TIMEOUT)):
+                    raise database.unavailable(f"it did not come free in {QUEUE_TIMEOUT:.0f} s")
+            if record := (yield from self._retry_transient(lambda: self._begin(command, held))):
                 return record
             self._held = held.pop_all()
         return None
 
-    def _outlast(self, work: Callable[[], Record | None]) -> Flow[Record | None]:
+    def _retry_transient(self, work: Callable[[], Record | None]) -> Flow[Record | None]:
         def attempt() -> Flow[Record | None]:
             yield from ()
             self._driver = None
@@ -78,7 +78,7 @@ class DjangoClaim(CommittingClaim):
                 raise
 
         dialect, deadline = self.database.engine.dialect, time.monotonic() + TIMEOUT
-        return retries.outlast(attempt, self.database, dialect, deadline)
+        return retries.retry_transient(attempt, self.database, dialect, deadline)
 
     def _connect(self) -> Connection:
         connection = self.database.borrow(self.wrapper)
@@ -133,7 +133,7 @@ class DjangoClaim(CommittingClaim):
             with transaction.atomic(self.wrapper.alias):
                 rows.apply(self._connect(), command)
 
-        yield from self._outlast(apply)
+        yield from self._retry_transient(apply)
 
     def _commit(self, command: Command) -> Flow[None]:
         yield from ()

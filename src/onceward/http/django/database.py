@@ -8,7 +8,7 @@ from sqlalchemy import URL, Connection, NullPool, create_engine
 
 from onceward.errors import ConfigurationError
 from onceward.runtime.scoped import PerProcess
-from onceward.runtime.semaphores import Turnstile
+from onceward.runtime.semaphores import FairSemaphore
 from onceward.storage.base import Store
 from onceward.storage.sql import engines
 
@@ -57,7 +57,7 @@ class Database(Store):
         url = URL.create(scheme, database=str(given["NAME"]) if has_file else None)
         self.file = engines.sqlite_file(url)
         # SQLite's own wait for its one writer is no queue: some would starve.
-        self.writers = Turnstile(1)
+        self.writers = FairSemaphore(1)
         options = {"use_native_hstore": False} if scheme.startswith("postgresql") else {}
         self.engine = create_engine(
             url, creator=self._spare, poolclass=NullPool, hide_parameters=True, **options

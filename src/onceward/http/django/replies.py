@@ -11,7 +11,7 @@ from django.http import HttpResponse, HttpResponseBase
 from onceward.http import responses
 from onceward.http.django.streaming import Stream
 from onceward.http.exchange import Exchange
-from onceward.http.outflow import Outflow
+from onceward.http.response_buffer import ResponseBuffer
 from onceward.http.responses import Response
 from onceward.runtime.flow import Flow, run
 
@@ -61,17 +61,17 @@ def settling(exchange: Exchange, response: Any) -> Flow[HttpResponseBase]:
     settle = functools.partial(exchange.settle, status, headers)
     if not response.streaming:
         return _at_once(response, settle(response.content))
-    outflow = Outflow(exchange, status, headers)
+    buffer = ResponseBuffer(exchange, status, headers)
     if not exchange.holds_whole_response:
-        return Stream(exchange, outflow, settle, response).attach()
+        return Stream(exchange, buffer, settle, response).attach()
     source = response.streaming_content
     if response.is_async:
-        async_to_sync(_hold)(outflow, source)
+        async_to_sync(_hold)(buffer, source)
     else:
         for chunk in source:
-            outflow.take(chunk)
-    body = outflow.finish()
-    response.streaming_content = _awaited(outflow.rest()) if response.is_async else outflow.rest()
+            buffer.take(chunk)
+    body = buffer.finish()
+    response.streaming_content = _awaited(buffer.rest()) if response.is_async else buffer.rest()
     return _at_once(response, settle(body))
 
 
@@ -85,9 +85,9 @@ def add_cookies_at_close(exchange: Exchange, response: Any) -> None:
     response._resource_closers.append(add)
 
 
-async def _hold(outflow: Outflow, source: AsyncIterator[bytes]) -> None:
+async def _hold(buffer: ResponseBuffer, source: AsyncIterator[bytes]) -> None:
     async for chunk in source:
-        outflow.take(chunk)
+        buffer.take(chunk)
 
 
 async def _awaited(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:

@@ -7,9 +7,9 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from onceward.http.django.pump import Pump
+from onceward.http.django.stream_drainer import StreamDrainer
 from onceward.http.exchange import Exchange
-from onceward.http.outflow import Outflow
+from onceward.http.response_buffer import ResponseBuffer
 from onceward.http.streams import Chunks, Started
 from onceward.keys.attempt import Attempt
 from onceward.runtime.flow import Flow, Step, arun, run
@@ -57,12 +57,12 @@ class Stream:
     def __init__(
         self,
         exchange: Exchange,
-        outflow: Outflow,
+        buffer: ResponseBuffer,
         settle: Callable[[bytes | None], Flow[object]],
         response: Any,
     ) -> None:
         self._exchange = exchange
-        self._outflow = outflow
+        self._buffer = buffer
         self._settle = settle
         self._response = response
         self._source = response.streaming_content
@@ -83,27 +83,27 @@ class Stream:
             try:
                 yield b""
                 for chunk in _each_within(self._exchange, self._source):
-                    yield from self._outflow.take(chunk)
-                ending = self._settle(self._outflow.finish())
+                    yield from self._buffer.take(chunk)
+                ending = self._settle(self._buffer.finish())
             except BaseException as error:
                 run(self._exchange.raised(error))
                 raise
             run(ending)
-            yield from self._outflow.rest()
+            yield from self._buffer.rest()
 
     async def _awaited_chunks(self) -> AsyncIterator[bytes]:
         with self._closing():
             try:
                 yield b""
                 async for chunk in _each_awaited_within(self._exchange, self._source):
-                    for piece in self._outflow.take(chunk):
+                    for piece in self._buffer.take(chunk):
                         yield piece
-                ending = self._settle(self._outflow.finish())
+                ending = self._settle(self._buffer.finish())
             except BaseException as error:
                 await arun(self._exchange.raised(error))
                 raise
             await arun(ending)
-            for piece in self._outflow.rest():
+            for piece in self._buffer.rest():
                 yield piece
 
     def _for_a_later_loop(self) -> AsyncIterator[bytes]:
@@ -113,14 +113,14 @@ class Stream:
     async def _for_this_loop(self) -> AsyncIterator[bytes]:
         chunks = self._awaited_chunks()
         await anext(chunks)  # so that the loop closes it, if it is dropped
-        return Pump(chunks)
+        return StreamDrainer(chunks)
 
     @contextlib.contextmanager
     def _closing(self) -> Iterator[None]:
         try:
             yield
         finally:
-            self._outflow.close()
+            self._buffer.close()
             for close in self._closers:
                 with contextlib.suppress(Exception):  # as Django does
                     close()

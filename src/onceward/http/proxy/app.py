@@ -8,9 +8,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from onceward.http.asgi import IdempotencyMiddleware, Scope
+from onceward.http.asgi_channel import Message, Receive, Send, answer
 from onceward.http.proxy import forwarder
 from onceward.http.proxy.upstream import Upstream, hops_left
-from onceward.http.relay import Message, Receive, Send, answer
 from onceward.http.responses import Headers, Refusal, Response, header, problem
 from onceward.http.rules import tokens
 

@@ -9,10 +9,10 @@ from typing import Any
 import h11
 
 from onceward.http.asgi import Scope
+from onceward.http.asgi_channel import Receive, Send
 from onceward.http.guard import CLAIMED
 from onceward.http.proxy.link import Link
 from onceward.http.proxy.upstream import Upstream
-from onceward.http.relay import Receive, Send
 
 _CONNECT_TIMEOUT = 5.0
 # Below any usual server's own limit, so that it seldom closes a connection as we take it.

@@ -12,15 +12,15 @@ from typing import Any, cast
 
 import h11
 
-_MOST_UNREAD = 1 << 18
-_LARGEST_HEAD = 1 << 17
+_MAX_UNREAD = 1 << 18
+_MAX_HEAD = 1 << 17
 
 
 class Link(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
-        self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=_LARGEST_HEAD)
+        self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=_MAX_HEAD)
         self._readable, self._writable = asyncio.Event(), asyncio.Event()
         self._writable.set()
         self._unread = 0
@@ -66,7 +66,7 @@ class Link(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._http.receive_data(data)
         self._unread += len(data)
-        if self._unread > _MOST_UNREAD:
+        if self._unread > _MAX_UNREAD:
             self.transport.pause_reading()
         self._wake()
 
@@ -83,7 +83,7 @@ class Link(asyncio.Protocol):
             # A write that fails closes the transport at once, with the answer still unread.
             with contextlib.suppress(OSError, AttributeError, RuntimeError):
                 descriptor = self.transport.get_extra_info("socket").fileno()
-                if last := os.read(descriptor, _MOST_UNREAD):
+                if last := os.read(descriptor, _MAX_UNREAD):
                     self._http.receive_data(last)
         self._is_broken = True
         self._writable.set()

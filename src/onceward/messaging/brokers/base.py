@@ -17,7 +17,7 @@ from onceward.keys.records import new_token
 from onceward.messaging.message import Message
 from onceward.storage.base import describe
 
-PATIENCE = 10.0
+TIMEOUT = 10.0
 
 
 class Postponed(BrokerUnavailable):
@@ -28,7 +28,7 @@ class Postponed(BrokerUnavailable):
 Verdict = MessageRefused | BrokerUnavailable | None
 
 
-class Tenure:
+class Ownership:
     """The time for which deliveries are ours. After it, the broker delivers them again."""
 
     def __init__(self, source: "Source | None", until: float = math.inf) -> None:
@@ -54,7 +54,7 @@ class Delivery:
     message: Message
     fault: str | None
     """Why it is unreadable."""
-    tenure: Tenure
+    ownership: Ownership
     receipt: Any
     place: str | None = None
     """Where the broker keeps it, if that is the same at each delivery."""
@@ -63,7 +63,7 @@ class Delivery:
 
 
 @dataclass(frozen=True)
-class Terms:
+class Subscription:
     topic: str
     group: str
     ordered: bool
@@ -121,12 +121,12 @@ class Broker(ABC):
         self._secrets = secrets
 
     @abstractmethod
-    def source(self, terms: Terms) -> Source: ...
+    def source(self, subscription: Subscription) -> Source: ...
 
     @abstractmethod
     def publisher(self) -> Publisher: ...
 
-    def check(self, terms: Terms) -> None:  # noqa: B027
+    def check(self, subscription: Subscription) -> None:  # noqa: B027
         """Raise if these terms can never work here."""
 
     def check_caller(self) -> None:  # noqa: B027

@@ -10,7 +10,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from onceward.messaging.brokers.base import Delivery, Source, Tenure, Terms
+from onceward.messaging.brokers.base import Delivery, Ownership, Source, Subscription
 from onceward.messaging.message import Message
 from onceward.storage.sql.sweep import SweepTimer
 
@@ -20,20 +20,20 @@ _STANDBY_POLL = 0.25
 
 
 class LeasedSource(Source):
-    def __init__(self, terms: Terms) -> None:
-        self.terms = terms
-        self._tenure = Tenure(self, 0)
+    def __init__(self, subscription: Subscription) -> None:
+        self.subscription = subscription
+        self._ownership = Ownership(self, 0)
         self._held: set[Any] = set()
         self._last: Any = None
         self._renew_at = 0.0
-        self._sweeps = SweepTimer(terms.retention)
+        self._sweeps = SweepTimer(subscription.retention)
 
     def fetch(self, room: int, wait: float) -> list[Delivery]:
         if time.monotonic() >= self._renew_at:
             self._renew()
         if self._sweeps.is_due:
             self._sweeps.done(more=self._sweep())
-        if not room or self._tenure.is_over:
+        if not room or self._ownership.is_over:
             self._rest(wait)
             return []
         entries = self._take(room, self._last, wait)
@@ -43,7 +43,7 @@ class LeasedSource(Source):
         fresh = [entry for entry in entries if entry[0] not in self._held]
         self._held.update(place for place, _ in fresh)
         self._last = entries[-1][0] if entries else self._last
-        return [Delivery(*content, self._tenure, place, str(place)) for place, content in fresh]
+        return [Delivery(*content, self._ownership, place, str(place)) for place, content in fresh]
 
     def ack(self, deliveries: Sequence[Delivery], *, surely: bool) -> bool:
         places = [delivery.receipt for delivery in deliveries]
@@ -59,23 +59,29 @@ class LeasedSource(Source):
             self._release()
 
     def _start_over(self) -> None:
-        self._tenure.end()
+        self._ownership.end()
         self._renew_at = 0.0
 
     def _renew(self) -> None:
-        terms, now = self.terms, time.monotonic()
-        if self._tenure.is_over:
+        subscription, now = self.subscription, time.monotonic()
+        if self._ownership.is_over:
             self._held, self._last = set(), None
-            if not terms.ordered:
+            if not subscription.ordered:
                 self._release()
-        is_ours = self._lead() if terms.ordered else self._keep(list(self._held))
-        self._renew_at = now + (terms.lease / 3 if is_ours else min(terms.lease / 3, _STANDBY_POLL))
+        is_ours = self._lead() if subscription.ordered else self._keep(list(self._held))
+        self._renew_at = now + (
+            subscription.lease / 3 if is_ours else min(subscription.lease / 3, _STANDBY_POLL)
+        )
         if not is_ours:
-            self._tenure.end()
-        elif self._tenure.is_over:
-            self._tenure, self._held, self._last = Tenure(self, now + terms.lease), set(), None
+            self._ownership.end()
+        elif self._ownership.is_over:
+            self._ownership, self._held, self._last = (
+                Ownership(self, now + subscription.lease),
+                set(),
+                None,
+            )
         else:
-            self._tenure.extend(now + terms.lease)
+            self._ownership.extend(now + subscription.lease)
 
     def _rest(self, seconds: float) -> None:
         time.sleep(seconds)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, String, Update, bindparam, exists, or_, select
 
-from onceward.messaging.brokers.base import Broker, Publisher, Source, Terms, Verdict
+from onceward.messaging.brokers.base import Broker, Publisher, Source, Subscription, Verdict
 from onceward.messaging.brokers.leased import Entry, LeasedSource
 from onceward.messaging.database import Database
 from onceward.messaging.message import BATCH_BYTES, Message
@@ -60,8 +60,8 @@ class Sql(Broker):
     def check_caller(self) -> None:
         self.database.store.refuse_own_lock("a Producer", "use send with that code's db")
 
-    def source(self, terms: Terms) -> Source:
-        return _Source(self.database, terms)
+    def source(self, subscription: Subscription) -> Source:
+        return _Source(self.database, subscription)
 
     def publisher(self) -> Publisher:
         return _Publisher(self.database)
@@ -83,12 +83,16 @@ class _Publisher(Publisher):
 
 
 class _Source(LeasedSource):
-    def __init__(self, database: Database, terms: Terms) -> None:
-        super().__init__(terms)
+    def __init__(self, database: Database, subscription: Subscription) -> None:
+        super().__init__(subscription)
         self._database = database
-        who = (Kind.GROUP, terms.group, terms.topic, terms.retention)
+        who = (Kind.GROUP, subscription.group, subscription.topic, subscription.retention)
         reader = run(database.write(readers.register, *who))
-        self._given = {"p_reader": reader, "p_owner": terms.owner, "p_lease": terms.lease}
+        self._given = {
+            "p_reader": reader,
+            "p_owner": subscription.owner,
+            "p_lease": subscription.lease,
+        }
         self._wakeups = Wakeups(database.store)
         self._expects_more = True
 
@@ -100,36 +104,39 @@ class _Source(LeasedSource):
         super().close()
 
     def _rest(self, seconds: float) -> None:
-        self._expects_more |= self.terms.topic in (self._wakeups.wait(seconds) or ())
+        self._expects_more |= self.subscription.topic in (self._wakeups.wait(seconds) or ())
 
     def _take(self, most: int, after: int | None, wait: float) -> list[Entry] | None:
-        terms, news = self.terms, self._wakeups.wait(0 if self._expects_more else wait)
+        subscription, news = (
+            self.subscription,
+            self._wakeups.wait(0 if self._expects_more else wait),
+        )
         # An idle consumer only reads, and so leaves SQLite's write lock to others.
-        if not (self._expects_more or terms.topic in (news or ())) and (
-            news is not None or not self._has_work(terms.ordered, after or 0)
+        if not (self._expects_more or subscription.topic in (news or ())) and (
+            news is not None or not self._has_work(subscription.ordered, after or 0)
         ):
             return []
         rows = run(self._database.transact(self._claim, most, after or 0))
-        entries = [(row.position, log.message_of(terms.topic, row)) for row in rows or ()]
+        entries = [(row.position, log.message_of(subscription.topic, row)) for row in rows or ()]
         size = sum(len(message.body) for _, (message, _) in entries)
         self._expects_more = len(entries) == most or size >= BATCH_BYTES
         return None if rows is None else entries
 
     def _claim(self, db: Connection, most: int, after: int) -> Sequence[AnyRow] | None:
-        terms, given = self.terms, self._given | {"p_most": most, "p_after": after}
+        subscription, given = self.subscription, self._given | {"p_most": most, "p_after": after}
         position, owner = db.execute(_LOCK, given).one()
-        if terms.ordered and owner != terms.owner:
+        if subscription.ordered and owner != subscription.owner:
             return None
-        may_be_left = position > after or not terms.ordered
-        if may_be_left and (left := db.scalars(_FIND_LEFT[terms.ordered], given).all()):
-            rows = log.read_at(db, terms.topic, left)
+        may_be_left = position > after or not subscription.ordered
+        if may_be_left and (left := db.scalars(_FIND_LEFT[subscription.ordered], given).all()):
+            rows = log.read_at(db, subscription.topic, left)
             found = [row.position for row in rows]
             _ADOPT(db, found, **self._given)
             reached = (place for place in left if not found or place < found[-1])
             _REMOVE(db, list({*reached} - {*found}), **self._given)  # someone has deleted these
             return rows
-        if rows := log.read(db, terms.topic, position, most):
-            span = {"p_topic": terms.topic, "p_first": rows[0][0], "p_position": rows[-1][0]}
+        if rows := log.read(db, subscription.topic, position, most):
+            span = {"p_topic": subscription.topic, "p_first": rows[0][0], "p_position": rows[-1][0]}
             db.execute(_HOLD, self._given | span)
             db.execute(_MOVE, self._given | span)
         return rows
@@ -153,10 +160,10 @@ class _Source(LeasedSource):
         return self._write(_REMOVE, places)
 
     def _release(self) -> None:
-        self._write(_RESIGN if self.terms.ordered else _GIVE_BACK)
+        self._write(_RESIGN if self.subscription.ordered else _GIVE_BACK)
 
     def _sweep(self) -> bool:
-        return run(self._database.call(readers.sweep, self.terms.topic))
+        return run(self._database.call(readers.sweep, self.subscription.topic))
 
     def _write(self, statement: Update | Among, places: Sequence[int] = ()) -> int:
         def execute(db: Connection) -> int:

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Sequence
 
-from onceward.messaging import letters, observed
+from onceward.messaging import dead_letters, observed
 from onceward.messaging.consuming.batch import log_failure
-from onceward.messaging.consuming.group import Job
+from onceward.messaging.consuming.group import PendingMessage
 from onceward.messaging.consuming.stages import Bare
 from onceward.messaging.consuming.worker import TICK, Worker
 from onceward.runtime.flow import Flow, pause
@@ -14,21 +14,21 @@ from onceward.runtime.flow import Flow, pause
 class AckingFirst(Worker):
     """One message at a time, so that a death loses no more than that."""
 
-    _unburied: letters.Letter | None = None
+    _unburied: dead_letters.DeadLetter | None = None
 
     def record(self) -> Flow[None]:
         if self._unburied and self.database:
-            yield from self.database.transact(letters.bury, self._unburied)
+            yield from self.database.transact(dead_letters.dead_letter, self._unburied)
         self._unburied = None
 
-    def handle(self, picked: Sequence[Job]) -> Flow[None]:
+    def handle(self, picked: Sequence[PendingMessage]) -> Flow[None]:
         job, began = picked[0], time.monotonic()
         if job.letter and self.database:
-            is_ours = yield from self.database.write(letters.discard, job.letter)
+            is_ours = yield from self.database.write(dead_letters.discard, job.letter)
         elif not (is_ours := (yield from self.ack_surely(job))):
             yield pause(TICK)
             return
-        self.lineup.remove([job], ack=False)
+        self.scheduler.remove([job], ack=False)
         if not is_ours:
             return
         runs = int(job.fault is None)
@@ -39,4 +39,4 @@ class AckingFirst(Worker):
             fate = "it is a dead letter" if self.database else "it is lost"
             log_failure(self.group, job, error, fate)
             self._unburied = self.group.letter(job, error, runs)
-        self.lineup.note_pace(1, time.monotonic() - began)
+        self.scheduler.note_pace(1, time.monotonic() - began)

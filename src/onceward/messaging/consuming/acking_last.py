@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from onceward.errors import StoreUnavailable
-from onceward.messaging import letters, observed
+from onceward.messaging import dead_letters, observed
 from onceward.messaging.consuming import upkeep
 from onceward.messaging.consuming.batch import Batch, log_failure
-from onceward.messaging.consuming.group import Group, Job
-from onceward.messaging.consuming.handoff import Handoff
+from onceward.messaging.consuming.delivery_buffer import DeliveryBuffer
+from onceward.messaging.consuming.group import ConsumerConfig, PendingMessage
 from onceward.messaging.consuming.inbox import Attempt, Ending, Inbox
 from onceward.messaging.consuming.stages import Bare
 from onceward.messaging.consuming.worker import LETTER_POLL, TICK, Worker
@@ -17,9 +17,9 @@ from onceward.runtime.flow import Flow, pause
 from onceward.runtime.outages import Outage
 from onceward.storage.sql.sweep import SweepTimer
 
-_MOST_OVERDUE = 10_000
+_MAX_OVERDUE = 10_000
 # SQLite's other writers look for the lock only every 0.1 s, and give up after five seconds.
-_LONGEST_STINT, _BREAK = 1.0, 0.12
+_MAX_STINT, _BREAK = 1.0, 0.12
 
 
 class AckingLast(Worker):
@@ -27,13 +27,13 @@ class AckingLast(Worker):
 
     def __init__(
         self,
-        group: Group,
+        group: ConsumerConfig,
         database: Database,
-        handoff: Handoff,
+        buffer: DeliveryBuffer,
         stops: Callable[[], bool],
         stage: Callable[[Inbox], Bare],
     ) -> None:
-        super().__init__(group, database, handoff, stops)
+        super().__init__(group, database, buffer, stops)
         self._inbox, self._stage = Inbox(group, self.token), stage
         self._upkeep, self._has_counted_uptime = SweepTimer(group.retention), False
         self._obstacles = Outage(f"A handler of the group {group.name}")
@@ -48,14 +48,14 @@ class AckingLast(Worker):
             locked = yield from self.database.transact(self._inbox.record, attempts)
             self._forget(self._unrecorded.keys() - locked)
 
-    def tend(self) -> Flow[None]:
-        is_connected = self.handoff.is_connected
+    def sweep(self) -> Flow[None]:
+        is_connected = self.buffer.is_connected
         if self._upkeep.is_due or (is_connected and not self._has_counted_uptime):
             given = (self.group, self._inbox, self._upkeep.gap, is_connected)
-            self._upkeep.done(more=(yield from self.database.call(upkeep.tend, *given)))
+            self._upkeep.done(more=(yield from self.database.call(upkeep.sweep, *given)))
             self._has_counted_uptime = is_connected
 
-    def handle(self, picked: Sequence[Job]) -> Flow[None]:
+    def handle(self, picked: Sequence[PendingMessage]) -> Flow[None]:
         if overdue := [job for job in picked if job.id in self._overdue]:
             for job in overdue:
                 del self._overdue[job.id]
@@ -67,9 +67,9 @@ class AckingLast(Worker):
             yield from self._try((yield from self._announce(picked)))
             self._stint_ended = time.monotonic()
 
-    def _announce(self, picked: Sequence[Job]) -> Flow[list[Attempt]]:
+    def _announce(self, picked: Sequence[PendingMessage]) -> Flow[list[Attempt]]:
         self._unrecorded |= (in_doubt := {job.id: Attempt(job) for job in picked})
-        plan = yield from self.database.call(self._inbox.announce, picked)
+        plan = yield from self.database.call(self._inbox.mark_in_flight, picked)
         self._forget(in_doubt)
         self._unrecorded |= {attempt.job.id: attempt for attempt in plan.attempts}
         _put_off(plan.busy, TICK)
@@ -81,7 +81,7 @@ class AckingLast(Worker):
         return plan.attempts
 
     def _try(self, attempts: Sequence[Attempt]) -> Flow[None]:
-        finished: list[Job] = []
+        finished: list[PendingMessage] = []
         obstacle = None
         self.heartbeat.marks = [] if self.group.is_atomic else [each.job.id for each in attempts]
         try:
@@ -105,7 +105,7 @@ class AckingLast(Worker):
                     attempt.ending = Ending.NOT_RUN
             raise
 
-    def _run(self, attempts: Sequence[Attempt], finished: list[Job]) -> Flow[str | None]:
+    def _run(self, attempts: Sequence[Attempt], finished: list[PendingMessage]) -> Flow[str | None]:
         batch = Batch(self.group, attempts, self._stage(self._inbox))
         try:
             yield from batch.run(self.is_stopping)
@@ -115,7 +115,7 @@ class AckingLast(Worker):
             if batch.is_final and self.group.is_atomic:
                 self._forget([attempt.job.id for attempt in attempts])
             if batch.runs:
-                self.lineup.note_pace(batch.runs, batch.seconds)
+                self.scheduler.note_pace(batch.runs, batch.seconds)
         return batch.obstacle
 
     def _bear(self, obstacle: str | None, has_finished_any: bool) -> Flow[None]:
@@ -135,19 +135,19 @@ class AckingLast(Worker):
         elif (
             self.group.is_atomic
             and self.database.store.file
-            and now > self._stint_began + _LONGEST_STINT
+            and now > self._stint_began + _MAX_STINT
         ):
             yield pause(_BREAK)
             self._stint_began = time.monotonic()
 
-    def _note_overdue(self, finished: Sequence[Job]) -> None:
+    def _note_overdue(self, finished: Sequence[PendingMessage]) -> None:
         if not (self.group.is_atomic or self.group.has_outputs):
-            self._overdue |= {job.id: None for job in finished if job.delivery.tenure.is_over}
-        while len(self._overdue) > _MOST_OVERDUE:
+            self._overdue |= {job.id: None for job in finished if job.delivery.ownership.is_over}
+        while len(self._overdue) > _MAX_OVERDUE:
             del self._overdue[next(iter(self._overdue))]
 
-    def _finish(self, finished: Sequence[Job], *, is_dead: bool = False) -> Flow[None]:
-        self.lineup.remove([job for job in finished if not job.letter], ack=True)
+    def _finish(self, finished: Sequence[PendingMessage], *, is_dead: bool = False) -> Flow[None]:
+        self.scheduler.remove([job for job in finished if not job.letter], ack=True)
         for job in finished:
             if not job.letter:
                 continue
@@ -155,15 +155,15 @@ class AckingLast(Worker):
                 job.delivery.outputs, job.fault = (), job.delivery.fault
                 _put_off([job], LETTER_POLL)
                 continue
-            self.lineup.remove([job], ack=False)
+            self.scheduler.remove([job], ack=False)
             if not (is_dead and job.letter == job.id):
-                yield from self.database.write(letters.discard, job.letter)
+                yield from self.database.write(dead_letters.discard, job.letter)
 
     def _forget(self, ids: Iterable[bytes]) -> None:
         for id_ in ids:
             del self._unrecorded[id_]
 
 
-def _put_off(waiting: Sequence[Job], seconds: float) -> None:
+def _put_off(waiting: Sequence[PendingMessage], seconds: float) -> None:
     for job in waiting:
         job.not_before = time.monotonic() + seconds

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 from onceward import errors
 from onceward.messaging import observed
-from onceward.messaging.consuming.group import Group, Job
+from onceward.messaging.consuming.group import ConsumerConfig, PendingMessage
 from onceward.messaging.consuming.inbox import Attempt, Ending
-from onceward.messaging.consuming.lineup import LONGEST_BATCH
+from onceward.messaging.consuming.scheduler import MAX_BATCH_SECONDS
 from onceward.messaging.consuming.stages import CLASHES, Bare, Spoilt
 from onceward.runtime.backoff import Schedule
 from onceward.runtime.flow import Flow
@@ -20,9 +20,9 @@ from onceward.storage.sql import faults
 logger = logging.getLogger("onceward")
 
 # So many lost connections under one message are its own doing.
-_MOST_CUTS = 10
+_MAX_CUTS = 10
 # A deadlock or a serialization failure asks for a retry, and the inbox's own rows cause some.
-_MOST_CONFLICTS = 50
+_MAX_CONFLICTS = 50
 _AFTER_A_CONFLICT = Schedule(attempts=None, delay=0.005, max_delay=0.5)
 _FORCED = "the handler ended its transaction, so part of its effect may stand"
 _NOBODYS_FAULT = (errors.StoreUnavailable, errors.BrokerUnavailable, errors.InProgress)
@@ -33,7 +33,7 @@ _OUR_CODE = os.path.dirname(errors.__file__) + os.sep
 class Batch:
     """It sets each attempt's ending as it goes, so those are right wherever it is cut short."""
 
-    def __init__(self, group: Group, attempts: Sequence[Attempt], stage: Bare) -> None:
+    def __init__(self, group: ConsumerConfig, attempts: Sequence[Attempt], stage: Bare) -> None:
         self._group, self._attempts, self._stage = group, attempts, stage
         self.is_final = not group.is_atomic
         """Whether what passed is finished."""
@@ -58,9 +58,9 @@ class Batch:
         keys: set[object] = set()
         for attempt in self._attempts:
             job = attempt.job
-            if is_stopping() or self.obstacle or self.seconds > LONGEST_BATCH:
+            if is_stopping() or self.obstacle or self.seconds > MAX_BATCH_SECONDS:
                 break
-            if job.delivery.tenure.is_over or (job.key is not None and job.key in keys):
+            if job.delivery.ownership.is_over or (job.key is not None and job.key in keys):
                 keys.add(job.key)
                 continue
             attempt.is_torn = True
@@ -68,7 +68,7 @@ class Batch:
                 error = yield from observed.handling(self._group, job, self._stage.handle(job))
             except Spoilt as spoilt:
                 job.cuts += spoilt.is_cut
-                is_outage = spoilt.is_cut and job.cuts <= _MOST_CUTS
+                is_outage = spoilt.is_cut and job.cuts <= _MAX_CUTS
                 self._judge(attempt, spoilt.cause, is_outage, is_final=spoilt.is_forced)
                 return False
             except FATAL:
@@ -117,7 +117,7 @@ class Batch:
         elif fault in CLASHES and len(self._attempts) > 1:
             job.is_alone = True  # it may have clashed over a neighbour's locks
             return
-        elif fault is faults.Fault.CONFLICT and job.conflicts < _MOST_CONFLICTS:
+        elif fault is faults.Fault.CONFLICT and job.conflicts < _MAX_CONFLICTS:
             job.conflicts += 1
             job.not_before = now + _AFTER_A_CONFLICT.pause_after(job.conflicts)
             return
@@ -134,7 +134,9 @@ class Batch:
         log_failure(group, job, error, fate)
 
 
-def log_failure(group: Group, job: Job, error: BaseException | str, fate: str) -> None:
+def log_failure(
+    group: ConsumerConfig, job: PendingMessage, error: BaseException | str, fate: str
+) -> None:
     observed.count(group, "failed")
     cause = error if isinstance(error, str) else _described(error)
     logger.warning("The group %s failed on %s (%s): %s", group.name, job, cause, fate)

@@ -11,7 +11,7 @@ from onceward.errors import InvalidKey
 from onceward.keys.identity import digest, key_bytes, readable
 from onceward.keys.records import new_token
 from onceward.messaging.brokers.base import Delivery
-from onceward.messaging.letters import Letter
+from onceward.messaging.dead_letters import DeadLetter
 from onceward.messaging.message import Message
 from onceward.runtime.backoff import Schedule
 
@@ -23,7 +23,7 @@ class Promise(enum.StrEnum):
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class PendingMessage:
     delivery: Delivery
     message: Message
     """As the handler gets it."""
@@ -49,7 +49,7 @@ class Job:
 
 
 @dataclass(kw_only=True)
-class Group:
+class ConsumerConfig:
     name: str
     topic: str
     promise: Promise
@@ -75,7 +75,7 @@ class Group:
         """Whether handlers run in the inbox's transaction."""
         return self.promise is Promise.EFFECTIVELY_ONCE
 
-    def job(self, delivery: Delivery, letter: bytes | None = None) -> Job:
+    def job(self, delivery: Delivery, letter: bytes | None = None) -> PendingMessage:
         message = delivery.message
         fault: BaseException | str | None = delivery.fault
         if self.message_id and not fault:
@@ -92,11 +92,11 @@ class Group:
         else:
             id_ = digest(self.id, message.id)
         key = message.partition_key if self.ordered and not letter else None
-        return Job(delivery, message, id_, key, fault, letter)
+        return PendingMessage(delivery, message, id_, key, fault, letter)
 
-    def letter(self, job: Job, error: BaseException | str, attempts: int) -> Letter:
+    def letter(self, job: PendingMessage, error: BaseException | str, attempts: int) -> DeadLetter:
         message = job.delivery.message
-        return Letter(job.id, self.id, self.name, message, job.message.id, error, attempts)
+        return DeadLetter(job.id, self.id, self.name, message, job.message.id, error, attempts)
 
 
 def _copy(message: Message) -> Message:

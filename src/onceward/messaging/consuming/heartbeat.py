@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection
 
-from onceward.messaging import letters
+from onceward.messaging import dead_letters
 from onceward.messaging.consuming import inbox_rows
 from onceward.messaging.database import Database
 from onceward.runtime.flow import Flow
-from onceward.runtime.leases import Errands
-from onceward.storage.sql.store import Use
+from onceward.runtime.leases import LeaseBackend
+from onceward.storage.sql.store import PoolKind
 
 # The marks of a handler that has no transaction, and the dead letters that are being retried.
 Held = tuple[list[bytes], list[bytes]]
 
 
-class Heartbeat(Errands[Held]):
+class Heartbeat(LeaseBackend[Held]):
     def __init__(self, database: Database, lease: float) -> None:
         self.store, self._database, self._lease = database.store, database, lease
         self.marks: list[bytes] = []
@@ -26,7 +26,7 @@ class Heartbeat(Errands[Held]):
     def send(self, commands: Sequence[Held]) -> Flow[list[None]]:
         for marks, retried in commands:
             if marks or retried:
-                yield from self._database.write(self._renew, marks, retried, use=Use.RENEWALS)
+                yield from self._database.write(self._renew, marks, retried, kind=PoolKind.RENEWALS)
         return [None] * len(commands)
 
     def report(self, command: Held, reply: None) -> None:
@@ -34,4 +34,4 @@ class Heartbeat(Errands[Held]):
 
     def _renew(self, db: Connection, marks: list[bytes], retried: list[bytes]) -> None:
         inbox_rows.MARK(db, marks)
-        letters.keep(db, retried, self._lease)
+        dead_letters.keep(db, retried, self._lease)

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection, exc
 
-from onceward.messaging import letters
+from onceward.messaging import dead_letters
 from onceward.messaging.consuming import inbox_rows as rows
-from onceward.messaging.consuming.group import Group, Job
+from onceward.messaging.consuming.group import ConsumerConfig, PendingMessage
 from onceward.messaging.consuming.inbox_rows import MARKS, SETTLED, State
 from onceward.messaging.database import transaction
 from onceward.messaging.tables import AnyRow
@@ -38,7 +38,7 @@ class Ending(enum.Enum):
 
 @dataclass(slots=True)
 class Attempt:
-    job: Job
+    job: PendingMessage
     runs: int = 0
     """Those that count."""
     is_suspect: bool = False
@@ -50,9 +50,9 @@ class Attempt:
 
 @dataclass
 class Plan:
-    done: list[Job] = field(default_factory=list)
-    dead: list[Job] = field(default_factory=list)
-    busy: list[Job] = field(default_factory=list)
+    done: list[PendingMessage] = field(default_factory=list)
+    dead: list[PendingMessage] = field(default_factory=list)
+    busy: list[PendingMessage] = field(default_factory=list)
     hopeless: list[Attempt] = field(default_factory=list)
     """Dead letters from now on."""
     attempts: list[Attempt] = field(default_factory=list)
@@ -61,11 +61,11 @@ class Plan:
 class Inbox:
     """One worker's work on it. Its own marks never count as deaths."""
 
-    def __init__(self, group: Group, token: str) -> None:
+    def __init__(self, group: ConsumerConfig, token: str) -> None:
         self._group, self._token = group, token
         self.expires = 0
 
-    def announce(self, db: Connection, jobs: Sequence[Job]) -> Plan:
+    def mark_in_flight(self, db: Connection, jobs: Sequence[PendingMessage]) -> Plan:
         """Decide which of these run now, and mark them."""
         while True:
             try:
@@ -74,14 +74,14 @@ class Inbox:
                 if faults.fault_of(error) is not faults.Fault.DUPLICATE:
                     raise
 
-    def _announce_new(self, db: Connection, jobs: Sequence[Job]) -> Plan | None:
+    def _announce_new(self, db: Connection, jobs: Sequence[PendingMessage]) -> Plan | None:
         """The usual case, as one statement on PostgreSQL."""
         if db.dialect.name != "postgresql" or (plan := self._plan(jobs, {}, ())).hopeless:
             return None
         is_new = rows.insert_if_all_new(db, _ids(plan.attempts), self._mark(plan.attempts))
         return plan if is_new else None
 
-    def _announce_any(self, db: Connection, jobs: Sequence[Job]) -> Plan:
+    def _announce_any(self, db: Connection, jobs: Sequence[PendingMessage]) -> Plan:
         with transaction(db):
             found = rows.read(db, [job.id for job in jobs])
             unsettled = [id_ for id_, row in found.items() if row.state not in SETTLED]
@@ -97,7 +97,7 @@ class Inbox:
             return plan
 
     def _plan(
-        self, jobs: Sequence[Job], found: dict[bytes, AnyRow], taken: Collection[bytes]
+        self, jobs: Sequence[PendingMessage], found: dict[bytes, AnyRow], taken: Collection[bytes]
     ) -> Plan:
         plan, is_full = Plan(), False
         keys: set[object] = set()
@@ -176,7 +176,7 @@ class Inbox:
             rows.SET(db, _ids(alike), **values)
         for each in attempts:
             if each.ending is Ending.DEAD:
-                letters.bury(db, self._group.letter(each.job, each.error, each.runs))
+                dead_letters.dead_letter(db, self._group.letter(each.job, each.error, each.runs))
 
     def _row_after(self, attempt: Attempt) -> dict[str, object]:
         if attempt.ending in (Ending.FAILED, Ending.DEAD):

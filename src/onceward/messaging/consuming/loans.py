@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from sqlalchemy.orm import Session, SessionEvents
 
 from onceward.errors import TransactionMisuse
-from onceward.keys.fence import Fence
+from onceward.keys.fence import CommitGuard
 from onceward.storage.sessionmakers import Maker
 from onceward.storage.sql.engines import is_inside
 
@@ -28,7 +28,7 @@ _turn: contextvars.ContextVar[list[None] | None]
 _turn = contextvars.ContextVar("onceward_turn", default=None)
 
 
-class Loan:
+class JoinedSession:
     """Make it and end it in the context that the handler runs in."""
 
     def __init__(self, make: Maker, connection: Connection) -> None:
@@ -39,7 +39,7 @@ class Loan:
         if "binds" in make.kw or type(session).get_bind is not Session.get_bind:
             _reroute(session, connection)
         vars(session)["begin"] = functools.partial(_begin_within, session)
-        self.fence = Fence("the handler", session, connection)
+        self.fence = CommitGuard("the handler", session, connection)
         self.fence.put_up()
         if self.db is not session:
             _keep_to_turns(session, *_WAYS_IN)

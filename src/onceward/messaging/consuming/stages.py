@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from sqlalchemy import Connection, exc
 from sqlalchemy.orm import Session
 
-from onceward.messaging.consuming.group import Group, Job
+from onceward.messaging.consuming.group import ConsumerConfig, PendingMessage
 from onceward.messaging.consuming.inbox import Attempt, Inbox
-from onceward.messaging.consuming.loans import Loan, in_turns
+from onceward.messaging.consuming.loans import JoinedSession, in_turns
 from onceward.messaging.consuming.savepoints import Savepoint
 from onceward.runtime import background
 from onceward.runtime.background import TIMEOUT
@@ -17,7 +17,7 @@ from onceward.runtime.functions import refuse_coroutine
 from onceward.storage.sessionmakers import Maker
 from onceward.storage.sql import dialects, faults, schema, tenancy
 from onceward.storage.sql.db import step_on
-from onceward.storage.sql.store import SqlStore, Use
+from onceward.storage.sql.store import PoolKind, SqlStore
 from onceward.storage.sql.write_locks import holding_write_lock
 
 # Deferred constraints and triggers run at the commit.
@@ -37,14 +37,14 @@ class Spoilt(Exception):
 
 
 class Bare:
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: ConsumerConfig) -> None:
         self._group = group
 
     def open(self, attempts: Sequence[Attempt]) -> Flow[bool]:
         yield from ()
         return True
 
-    def handle(self, job: Job) -> Flow[Exception | None]:
+    def handle(self, job: PendingMessage) -> Flow[Exception | None]:
         handler = self._group.handler
         try:
             result = yield Step(handler, handler, (job.lend(),))
@@ -62,30 +62,30 @@ class Bare:
 
 
 class InTransaction(Bare):
-    def __init__(self, group: Group, store: SqlStore, make: Maker, inbox: Inbox) -> None:
+    def __init__(self, group: ConsumerConfig, store: SqlStore, make: Maker, inbox: Inbox) -> None:
         super().__init__(group)
         self._store, self._make, self._inbox = store, make, inbox
         self._savepoint: Savepoint | None = None
-        self._loan: Loan | None = None
+        self._loan: JoinedSession | None = None
         self._while_open = contextlib.ExitStack()
 
     def open(self, attempts: Sequence[Attempt]) -> Flow[bool]:
         def claim(connection: Connection) -> bool:
             connection.begin()
             dialects.require_transaction(connection, "effectively-once", "the engine")
-            dialects.take_turn(connection)
+            dialects.acquire_sqlite_write_lock(connection)
             self._connection, self._restore = connection, tenancy.restorer(connection)
             handler = self._group.handler
             self._handler = in_turns(handler, connection) if self._store.is_async else handler
             return self._inbox.claim(connection, attempts)
 
-        self._line = yield from self._store.line(Use.TRANSACTIONS, schema.MESSAGES)
+        self._checkout = yield from self._store.checkout(PoolKind.TRANSACTIONS, schema.MESSAGES)
         self._while_open.enter_context(holding_write_lock(self._store.file))
-        return (yield from self._line.open(claim))
+        return (yield from self._checkout.open(claim))
 
-    def handle(self, job: Job) -> Flow[Exception | None]:
+    def handle(self, job: PendingMessage) -> Flow[Exception | None]:
         handler, connection = self._handler, self._connection
-        loan = self._loan = self._loan or Loan(self._make, connection)
+        loan = self._loan = self._loan or JoinedSession(self._make, connection)
         try:
             if not self._savepoint:
                 self._savepoint = yield self._step(Savepoint, connection)
@@ -119,10 +119,10 @@ class InTransaction(Bare):
                 session.close()
             self._restore()
             self._inbox.seal(connection, attempts)
-            self._line.finish()
+            self._checkout.finish()
 
         try:
-            yield from self._line.call(finish, _COMMIT_TIMEOUT)
+            yield from self._checkout.call(finish, _COMMIT_TIMEOUT)
         except (exc.SQLAlchemyError, OSError) as error:
             # Only an error that the server sent shows that it has not committed.
             is_refusal = isinstance(error, exc.DBAPIError) and not error.connection_invalidated
@@ -134,8 +134,8 @@ class InTransaction(Bare):
         if self._loan:
             self._loan.end()
         self._while_open.close()
-        if not (yield background.finished(self._line.close(), TIMEOUT)):
-            self._line.give_up()
+        if not (yield background.finished(self._checkout.close(), TIMEOUT)):
+            self._checkout.give_up()
 
     def _step(self, work: Callable[..., object], *args: object) -> Step:
         return step_on(self._connection.engine, work, *args)

@@ -6,31 +6,35 @@ messages that the broker is about to deliver again.
 
 from sqlalchemy import Connection, select
 
-from onceward.messaging.consuming.group import Group
+from onceward.messaging.consuming.group import ConsumerConfig
 from onceward.messaging.consuming.inbox import Inbox
 from onceward.messaging.consuming.inbox_rows import EXPIRED
 from onceward.messaging.database import transaction
 from onceward.messaging.statements import delete_each
 from onceward.messaging.tables import GROUPS, INBOX
 from onceward.storage.sql.columns import clock
-from onceward.storage.sql.dialects import take_turn
+from onceward.storage.sql.dialects import acquire_sqlite_write_lock
 from onceward.storage.sql.sweep import SWEPT_AT_ONCE
 from onceward.versions import insert_once
 
 _c = GROUPS.c
 
 
-def tend(db: Connection, group: Group, inbox: Inbox, gap: float, is_connected: bool) -> bool:
+def sweep(
+    db: Connection, group: ConsumerConfig, inbox: Inbox, gap: float, is_connected: bool
+) -> bool:
     """Call it about every `gap` seconds. Returns whether there is more to sweep."""
-    take_turn(db)
+    acquire_sqlite_write_lock(db)
     if not db.scalar(select(_c.id).where(_c.id == group.id)):
         names = {"id": group.id, "name": group.name, "topic": group.topic}
         insert_once(db, GROUPS, {**names, "uptime": 0, "seen_at": clock()})
     with transaction(db):
-        return _tend(db, group, inbox, gap, is_connected)
+        return _sweep(db, group, inbox, gap, is_connected)
 
 
-def _tend(db: Connection, group: Group, inbox: Inbox, gap: float, is_connected: bool) -> bool:
+def _sweep(
+    db: Connection, group: ConsumerConfig, inbox: Inbox, gap: float, is_connected: bool
+) -> bool:
     reading = select(_c.uptime, _c.seen_at, clock()).where(_c.id == group.id).with_for_update()
     uptime, seen_at, now = db.execute(reading).one()
     if is_connected:

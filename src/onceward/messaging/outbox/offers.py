@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, Double, bindparam, select
 
-from onceward.messaging import letters
+from onceward.messaging import dead_letters
 from onceward.messaging.outbox import log
 from onceward.messaging.outbox.readers import HAS_NEWS, IS_FREE, LEASE_END, THE_READER
 from onceward.messaging.statements import Among
@@ -15,7 +15,7 @@ from onceward.storage.sql.columns import clock
 _AT_ONCE = 250
 # Only to spare duplicates: two relays that publish the same rows still keep their order.
 _LEASE = 5.0
-_SHORTEST_DOUBT = 3600.0
+_MIN_DOUBT = 3600.0
 
 _c = READERS.c
 _WAITING = Among(_c.id, lambda rows: select(_c.topic).where(rows, HAS_NEWS))
@@ -48,7 +48,7 @@ def waiting(db: Connection, readers: Sequence[bytes], owner: str | None) -> Sequ
 def take(db: Connection, reader: bytes, topic: str, owner: str, retention: float) -> Offer | None:
     """In a transaction."""
     given = {"p_reader": reader, "p_owner": owner, "p_lease": _LEASE}
-    found = db.execute(_LOCK, given | {"p_ago": -max(retention, _SHORTEST_DOUBT)}).first()
+    found = db.execute(_LOCK, given | {"p_ago": -max(retention, _MIN_DOUBT)}).first()
     if not found:  # it was forgotten, and will register again
         return None
     position, offered, is_stale, is_free = found
@@ -66,7 +66,7 @@ def settle(
     reader: bytes,
     owner: str,
     through: int,
-    dead: dict[int, letters.Letter],
+    dead: dict[int, dead_letters.DeadLetter],
     rest_is_unsent: bool,
 ) -> None:
     """In a transaction. All rows up to `through` are confirmed or dead."""
@@ -74,7 +74,7 @@ def settle(
         return
     for position, letter in dead.items():
         if found.position < position <= through:
-            letters.bury(db, letter)
+            dead_letters.dead_letter(db, letter)
     changes: dict[str, object] = {"position": max(found.position, through)}
     if found.owner == owner:
         changes |= {"owner": None} | ({"offered": through} if rest_is_unsent else {})

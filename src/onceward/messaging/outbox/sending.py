@@ -10,7 +10,7 @@ from onceward.messaging.message import Message, compose, headers_as_json, raw
 from onceward.messaging.outbox.wakeups import CHANNEL
 from onceward.messaging.tables import OUTBOX
 from onceward.storage.sql import dialects, faults, schema
-from onceward.storage.sql.db import Db
+from onceward.storage.sql.db import CallerTransaction
 from onceward.storage.sql.faults import Fault
 
 _MAP = "schema_translate_map"
@@ -35,12 +35,12 @@ def send(
     `body` is bytes, or a value that is sent as JSON. `notify=False` leaves PostgreSQL's readers
     to find the message by polling.
     """
-    if (given := Db(db)).is_async:
+    if (given := CallerTransaction(db)).is_async:
         raise ConfigurationError("db is async: await onceward.aio.send")
     return write(given, compose(topic, body, partition_key, id, headers), notify)
 
 
-def write(db: Db, message: Message, notify: bool) -> str:
+def write(db: CallerTransaction, message: Message, notify: bool) -> str:
     connection = db.connection()
     dialects.require_transaction(connection, "send", "db", ", or use a Producer")
     # A connection may have turned to a tenant's schema, whose outbox no relay would read.

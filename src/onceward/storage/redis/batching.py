@@ -9,11 +9,11 @@ from onceward.runtime.background import TICK, TIMEOUT
 from onceward.storage.base import Store
 
 # Redis runs a batch without a break, so these bound how long its other clients wait.
-_MOST_ITEMS = 256
-_MOST_BYTES = 1 << 20
+_MAX_ITEMS = 256
+_MAX_BYTES = 1 << 20
 # This many go without waiting for the batch ahead, so that Redis works while Python does.
 _WORTH_SENDING = 32
-_MOST_IN_FLIGHT = 4
+_MAX_IN_FLIGHT = 4
 
 # Gets a reply that is a string, before any caller of its batch wakes.
 Preview = Callable[[bytes], None]
@@ -57,7 +57,7 @@ class Batcher:
         batch.previews.append(preview)
         batch.size += len(argument)
         idle = not (self._in_flight or self._waking)
-        if idle or len(batch.keys) >= _WORTH_SENDING or batch.size >= _MOST_BYTES:
+        if idle or len(batch.keys) >= _WORTH_SENDING or batch.size >= _MAX_BYTES:
             self._send_next()
         return reply
 
@@ -92,8 +92,8 @@ class Batcher:
     def _send_next(self) -> None:
         if not (self._full or self._filling.keys):
             return
-        batch, room = self._filling, len(self._in_flight) < _MOST_IN_FLIGHT
-        if (room and not self._full) or len(batch.keys) >= _MOST_ITEMS or batch.size >= _MOST_BYTES:
+        batch, room = self._filling, len(self._in_flight) < _MAX_IN_FLIGHT
+        if (room and not self._full) or len(batch.keys) >= _MAX_ITEMS or batch.size >= _MAX_BYTES:
             self._full.append(batch)
             self._filling = Batch()
         if room:

@@ -12,8 +12,8 @@ from redis.backoff import NoBackoff
 from onceward.runtime.flow import Flow, awaiting
 
 # Short, as a call may have to pass over several sentinels that are gone.
-_PATIENCE: dict[str, Any] = {"socket_connect_timeout": 0.5, "socket_timeout": 0.5}
-_SHORTEST_GAP, _LONGEST_GAP = 0.5, 5.0
+_TIMEOUT: dict[str, Any] = {"socket_connect_timeout": 0.5, "socket_timeout": 0.5}
+_MIN_GAP, _MAX_GAP = 0.5, 5.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,7 +32,7 @@ class Sentinels:
         settings["retry"] = package.retry.Retry(NoBackoff(), 0)
         shared = {k: v for k, v in settings.items() if k.startswith(("ssl", "retry"))}
         login = {"username": self.username, "password": self.password}
-        sentinel = package.Sentinel(self.addresses, 0, shared | login | _PATIENCE)
+        sentinel = package.Sentinel(self.addresses, 0, shared | login | _TIMEOUT)
         return sentinel.master_for(self.service, **settings)
 
 
@@ -62,14 +62,14 @@ class Watch:
     def follow(self) -> Flow[None]:
         if (began := time.monotonic()) < self._ask_at:
             return
-        self._ask_at = began + _SHORTEST_GAP
+        self._ask_at = began + _MIN_GAP
         try:
             primary = yield awaiting(self._pool.get_master_address())
         except redis.ConnectionError:
             # Sentinels that are gone are slow to fail, and the primary may well outlive them.
             # Those that say at once that it is down are about to replace it.
             took = time.monotonic() - began
-            self._ask_at = began + min(max(4 * took, _SHORTEST_GAP), _LONGEST_GAP)
+            self._ask_at = began + min(max(4 * took, _MIN_GAP), _MAX_GAP)
             return
         earlier, self._primary = self._primary, primary
         # redis-py has dropped the idle connections. Before 8, an async pool keeps the busy ones.

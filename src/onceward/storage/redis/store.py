@@ -19,7 +19,7 @@ from onceward.runtime import background
 from onceward.runtime.background import TIMEOUT
 from onceward.runtime.flow import Flow, arun, restore, run
 from onceward.runtime.scoped import PerLoop, PerProcess
-from onceward.runtime.semaphores import Turnstile
+from onceward.runtime.semaphores import FairSemaphore
 from onceward.storage.base import Store
 from onceward.storage.redis import sentinels
 from onceward.storage.redis.links import ClientLink, Link
@@ -39,7 +39,7 @@ Work = Callable[[ClientLink], Flow[T]]
 FAILURES = (redis.RedisError, RedisClusterException, OSError)
 # A connection that fails this quickly had died while idle, so a new one is worth a try.
 _RESEND_WITHIN = 0.4
-_MOST_THREADS = 64
+_MAX_THREADS = 64
 _READ_ONLY = re.compile("READONLY|read only replica")
 _CROSS_SLOT = re.compile("CROSSSLOT|same slot")
 
@@ -55,7 +55,7 @@ class RedisStore(Store):
             theirs = source.sentinels and source.sentinels.password
             super().__init__(source.label, source.password, theirs, needs_loop=False)
             self.cluster = source.cluster
-            connect, connect_aside = source.client, source.client
+            connect, connect_in_background = source.client, source.client
         else:
             self.cluster = hasattr(source, "get_primaries")
             settings, manager = source.get_connection_kwargs(), sentinels.manager_of(source)
@@ -65,9 +65,9 @@ class RedisStore(Store):
                 manager and manager.sentinel_kwargs.get("password"),
                 needs_loop=isinstance(source, redis.asyncio.Redis | redis.asyncio.RedisCluster),
             )
-            connect = connect_aside = lambda: source
+            connect = connect_in_background = lambda: source
             if not self.cluster:
-                connect_aside = functools.partial(_twin, source)
+                connect_in_background = functools.partial(_twin, source)
         self.servers = Servers(
             cluster=self.cluster,
             replicas=self._url.replicas if self._url else None,
@@ -76,13 +76,13 @@ class RedisStore(Store):
         self.has_async_client = bool(self._url or self.needs_loop)
         self._link = PerProcess(lambda: ClientLink(connect))
         self.sockets = PerProcess(self._make_sockets)
-        self._aside: PerProcess[ClientLink] | PerLoop[ClientLink]
+        self._background_link: PerProcess[ClientLink] | PerLoop[ClientLink]
         if self.needs_loop and not self.cluster:  # the sentinels stay the user's
             close = functools.partial(ClientLink.aclose, with_sentinels=False)
-            self._aside = PerLoop(lambda: ClientLink(connect_aside), close)
+            self._background_link = PerLoop(lambda: ClientLink(connect_in_background), close)
         else:
-            self._aside = PerProcess(lambda: ClientLink(connect_aside))
-        self._threads = PerProcess(lambda: Turnstile(_MOST_THREADS))
+            self._background_link = PerProcess(lambda: ClientLink(connect_in_background))
+        self._threads = PerProcess(lambda: FairSemaphore(_MAX_THREADS))
         self._loop_link = PerLoop(self._make_loop_link, lambda link: link.aclose())
 
     @property
@@ -96,19 +96,19 @@ class RedisStore(Store):
         return ReplicatedLink(self._link.get(), self.servers)
 
     def evaluate_all(
-        self, script: KeyScript, items: Sequence[Item], *, aside: bool = False
+        self, script: KeyScript, items: Sequence[Item], *, in_background: bool = False
     ) -> Flow[list[Any]]:
         """Run `script` for many keys.
 
-        With `aside`, an `unconfirmed` write goes on the connection for renewals. Any other could
-        hold that connection while it waits for replicas.
+        With `in_background`, an `unconfirmed` write goes on the connection for renewals. Any
+        other could hold that connection while it waits for replicas.
         """
         work = functools.partial(self.evaluate_on, script=script, items=items)
-        if WAITS.get() or not aside:
+        if WAITS.get() or not in_background:
             return (yield from self.call(work))
         # If that connection is lost and no new one can be had, the callers' may still work.
         with contextlib.suppress(StoreUnavailable):
-            return (yield from self._call_at_once(work, self._aside.get()))
+            return (yield from self._call_at_once(work, self._background_link.get()))
         return (yield from self._call_at_once(work, self._link.get()))
 
     def evaluate_on(self, link: Link, script: KeyScript, items: Sequence[Item]) -> Flow[list[Any]]:
@@ -181,14 +181,14 @@ class RedisStore(Store):
 
     def connect_for_renewals(self, shard: str | None) -> Flow[None]:
         yield from self._call_at_once(
-            lambda link: link.send_to(shard, [("PING",)]), self._aside.get()
+            lambda link: link.send_to(shard, [("PING",)]), self._background_link.get()
         )
 
     def node_of(self, key: bytes) -> str | None:
         """None but on a cluster, whose nodes can fail apart."""
         if not self.cluster:
             return None
-        return self._aside.get().node_of(key) or self._link.get().node_of(key)
+        return self._background_link.get().node_of(key) or self._link.get().node_of(key)
 
     def checked(self, reply: Any) -> Any:
         """A key's reply from a `KeyScript`, unless that is an error."""
@@ -205,7 +205,7 @@ class RedisStore(Store):
             # A failover has made this server a replica, and the address now leads elsewhere.
             if sockets := self.sockets.get():
                 sockets.disconnect()
-            for link in (self._link.get(), self._aside.get()):
+            for link in (self._link.get(), self._background_link.get()):
                 link.client.connection_pool.disconnect(inuse_connections=False)
             with contextlib.suppress(RuntimeError):  # no event loop here
                 self._loop_link.get().disconnect_soon()
@@ -229,9 +229,9 @@ class RedisStore(Store):
 
     def _call_at_once(self, work: Work[T], link: ClientLink) -> Flow[T]:
         """Do not queue for the callers' threads, which may all be waiting for replicas."""
-        return self._call(work, link, Turnstile(1))
+        return self._call(work, link, FairSemaphore(1))
 
-    def _call(self, work: Work[T], link: ClientLink, threads: Turnstile) -> Flow[T]:
+    def _call(self, work: Work[T], link: ClientLink, threads: FairSemaphore) -> Flow[T]:
         flow, deadline = self.resending(lambda: work(link)), time.monotonic() + TIMEOUT
         if self.needs_loop:
             task = background.in_task(arun(flow))

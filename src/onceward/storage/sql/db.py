@@ -33,7 +33,7 @@ async def _off_the_loop(engine: Engine | None, work: Callable[..., Any], *args: 
     return await background.to_the_end(background.in_thread(lambda: work(*args)))
 
 
-class Db:
+class CallerTransaction:
     def __init__(self, given: object) -> None:
         if not isinstance(given, KINDS):
             raise ConfigurationError(
@@ -90,7 +90,7 @@ class Db:
             inner = inner.parent
         return inner is savepoint
 
-    def spoil(self) -> None:
+    def invalidate(self) -> None:
         """Make the open transaction fail at its commit."""
         if self.blocking.in_transaction():
             with contextlib.suppress(exc.SQLAlchemyError):  # then it is spoilt already

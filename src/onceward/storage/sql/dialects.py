@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, Dialect, exc
 
 from onceward.errors import ConfigurationError, TransactionMisuse
-from onceward.storage.base import SQLITE_PATIENCE
+from onceward.storage.base import SQLITE_TIMEOUT
 from onceward.storage.sql.faults import Fault, fault_of
 
 
@@ -44,10 +44,10 @@ def sqlite_began(connection: Connection) -> bool:
     return bool(connection.connection.driver_connection.in_transaction)  # type: ignore[union-attr]
 
 
-def take_turn(connection: Connection) -> None:
+def acquire_sqlite_write_lock(connection: Connection) -> None:
     """Wait to be SQLite's one writer. The other databases have no such turn."""
     if connection.dialect.name == "sqlite":
-        begin_sqlite_write(connection, SQLITE_PATIENCE)
+        begin_sqlite_write(connection, SQLITE_TIMEOUT)
 
 
 def begin_sqlite_write(connection: Connection, patience: float) -> None:
@@ -77,7 +77,7 @@ def begin_sqlite_write(connection: Connection, patience: float) -> None:
 def short_transaction(connection: Connection) -> Iterator[None]:
     """On an autocommit connection of ours. What is read after a row's lock is current."""
     if (name := family(connection.dialect)) == "sqlite":
-        take_turn(connection)
+        acquire_sqlite_write_lock(connection)
         yield
         return
     if name == "mysql":  # whose snapshot may be older than the lock, and whose gap locks wait
@@ -109,7 +109,7 @@ def mysql_without_lock_waits(connection: Connection) -> Iterator[None]:
             connection.exec_driver_sql("SET innodb_lock_wait_timeout = @onceward_wait")
 
 
-def sever(driver_connection: Any) -> None:
+def shutdown_socket(driver_connection: Any) -> None:
     """Wake whoever is blocked on this connection; most drivers have no read time-out."""
     with contextlib.suppress(Exception):  # it is closed already, or has no socket
         holder = getattr(driver_connection, "_sock", driver_connection)  # PyMySQL hides it

@@ -8,17 +8,17 @@ from sqlalchemy import Connection
 
 from onceward.runtime.flow import Flow
 from onceward.storage.sql import dialects
-from onceward.storage.sql.store import SqlStore, Use
+from onceward.storage.sql.store import PoolKind, SqlStore
 
 T = TypeVar("T")
 
 
-class Database:
+class SqlExecutor:
     """`revision` has the capability's tables. Options are those of `SqlStore.call`."""
 
-    def __init__(self, store: SqlStore, revision: str, use: Use = Use.COMMANDS) -> None:
+    def __init__(self, store: SqlStore, revision: str, kind: PoolKind = PoolKind.COMMANDS) -> None:
         self.store = store
-        self._usual: dict[str, Any] = {"revision": revision, "use": use}
+        self._usual: dict[str, Any] = {"revision": revision, "kind": kind}
 
     def call(self, work: Callable[..., T], *args: Any, **options: Any) -> Flow[T]:
         """Each statement commits by itself."""
@@ -28,7 +28,7 @@ class Database:
         """The same, once it has SQLite's write lock."""
 
         def in_turn(db: Connection) -> T:
-            dialects.take_turn(db)
+            dialects.acquire_sqlite_write_lock(db)
             return work(db, *args)
 
         return self.call(in_turn, **options)

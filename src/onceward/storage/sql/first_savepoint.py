@@ -14,7 +14,7 @@ _THE_START = "onceward_start"
 
 
 @contextlib.contextmanager
-def spared(connection: Connection) -> Iterator[None]:
+def elide_first_savepoint(connection: Connection) -> Iterator[None]:
     """Around `begin_nested`. Only psycopg tells that the server has begun nothing."""
     if not connection.in_transaction():
         connection.begin()  # whose hooks may send statements

@@ -9,42 +9,42 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import sqlalchemy.pool
 from sqlalchemy import Connection, Engine
-from sqlalchemy.pool import Pool
 
 from onceward.errors import OncewardError, StoreUnavailable
 from onceward.runtime import background
 from onceward.runtime.background import TIMEOUT
 from onceward.runtime.flow import Flow
-from onceward.runtime.semaphores import Turnstile
+from onceward.runtime.semaphores import FairSemaphore
 from onceward.storage.base import Store
 from onceward.storage.sql import dialects, engines, faults, retries, schema, tenancy
 
 T = TypeVar("T")
 
 # As long as SQLAlchemy waits for a pooled connection.
-LONGEST_QUEUE = 30.0
+QUEUE_TIMEOUT = 30.0
 
 
 @dataclass
-class Lane:
+class Pool:
     """A pool, the queue for it, and the way to run blocking code on its connections."""
 
     store: Store
     engine: Engine
-    pool: Pool
+    connections: sqlalchemy.pool.Pool
     start: Callable[[Callable[[], Any]], background.Job[Any]]
-    turnstile: Turnstile
+    semaphore: FairSemaphore
     autocommit: bool
     last_failure: tuple[float, str] = (0.0, "")
     hung: set[background.Job[Any]] = field(default_factory=set)
 
 
-class Line:
+class Checkout:
     """One connection, from `open` to `close`. Callers queue for it without holding a thread."""
 
-    def __init__(self, lane: Lane, revision: str) -> None:
-        self._lane = lane
+    def __init__(self, pool: Pool, revision: str) -> None:
+        self._pool = pool
         self._revision = revision
         self._ticket: Future[None] | None = None
         self._job: background.Job[Any] | None = None
@@ -55,7 +55,7 @@ class Line:
 
     @property
     def must_queue(self) -> bool:
-        return self._lane.turnstile.is_full
+        return self._pool.semaphore.is_full
 
     def open(
         self, work: Callable[[Connection], T], *, timeout: float = TIMEOUT, first: bool = False
@@ -64,8 +64,8 @@ class Line:
 
         `first` goes to the head of the queue. Call `close` afterwards, whatever the outcome.
         """
-        lane = self._lane
-        self._ticket = lane.turnstile.ask(first=first)
+        pool = self._pool
+        self._ticket = pool.semaphore.ask(first=first)
         if not self._ticket.done():
             yield from self._queue(self._ticket)
         deadline = time.monotonic() + timeout
@@ -73,22 +73,22 @@ class Line:
             return (yield from self._repeat(work, deadline))
         except StoreUnavailable as error:
             if self._given_up or time.monotonic() > deadline - timeout / 2:
-                lane.last_failure = time.monotonic(), str(error)
+                pool.last_failure = time.monotonic(), str(error)
             raise
 
     def _queue(self, ticket: Future[None]) -> Flow[None]:
         """A long queue is no sign of a hung store; that those ahead time out is."""
-        lane, asked, waited = self._lane, time.monotonic(), 0.0
+        pool, asked, waited = self._pool, time.monotonic(), 0.0
         while True:
             admitted = yield background.finished(ticket, background.TICK)
-            failed_at, message = lane.last_failure
+            failed_at, message = pool.last_failure
             if failed_at > asked:  # or each caller in the queue would find that out in turn
                 raise StoreUnavailable(message)
             if admitted:
                 return
             waited += background.TICK
-            if waited >= (TIMEOUT if lane.hung else LONGEST_QUEUE):
-                raise lane.store.unavailable(f"no connection came free in {waited:.0f} s")
+            if waited >= (TIMEOUT if pool.hung else QUEUE_TIMEOUT):
+                raise pool.store.unavailable(f"no connection came free in {waited:.0f} s")
 
     def _repeat(self, work: Callable[[Connection], T], deadline: float) -> Flow[T]:
         def afresh() -> T:
@@ -102,7 +102,7 @@ class Line:
                 # After a failover or a restore, this connection may lead to the wrong place.
                 is_known = isinstance(error, OncewardError) or faults.fault_of(error)
                 if not (
-                    is_known or connection.closed or engines.is_in_memory(self._lane.engine.url)
+                    is_known or connection.closed or engines.is_in_memory(self._pool.engine.url)
                 ):
                     connection.invalidate()
                 raise
@@ -110,7 +110,9 @@ class Line:
         def attempt() -> Flow[T]:
             return self._run(afresh, deadline - time.monotonic())
 
-        return retries.outlast(attempt, self._lane.store, self._lane.engine.dialect, deadline)
+        return retries.retry_transient(
+            attempt, self._pool.store, self._pool.engine.dialect, deadline
+        )
 
     def call(self, work: Callable[[Connection], T], timeout: float = TIMEOUT) -> Flow[T]:
         """Do more work on the open connection. Its errors come out as they are."""
@@ -119,12 +121,12 @@ class Line:
         return self._run(lambda: work(connection), timeout)
 
     def _run(self, work: Callable[[], T], timeout: float) -> Flow[T]:
-        job = self._job = self._lane.start(work)
+        job = self._job = self._pool.start(work)
         try:
             if not (yield background.finished(job, timeout)):
-                self._lane.hung.add(job)
-                job.add_done_callback(self._lane.hung.discard)
-                raise self._lane.store.silent(timeout)
+                self._pool.hung.add(job)
+                job.add_done_callback(self._pool.hung.discard)
+                raise self._pool.store.silent(timeout)
         except BaseException:
             self.give_up()
             raise
@@ -134,7 +136,7 @@ class Line:
         """Cut the connection, so that nothing still running can use it."""
         with self._lock:
             self._given_up = True
-            dialects.sever(self._driver)
+            dialects.shutdown_socket(self._driver)
         if isinstance(self._job, asyncio.Future) and not self._is_sqlite:
             self._job.cancel()
 
@@ -145,12 +147,12 @@ class Line:
 
         def leave(_: object = None) -> None:
             if ticket:
-                self._lane.turnstile.leave(ticket)
+                self._pool.semaphore.leave(ticket)
             closed.set_result(None)
 
         def release(_: object = None) -> None:
             if ticket and self._connection:
-                self._job = self._lane.start(self._release)
+                self._job = self._pool.start(self._release)
                 self._job.add_done_callback(leave)
             else:
                 leave()
@@ -169,24 +171,24 @@ class Line:
 
     @property
     def _is_sqlite(self) -> bool:
-        return self._lane.engine.dialect.name == "sqlite"
+        return self._pool.engine.dialect.name == "sqlite"
 
     def _connect(self) -> Connection:
-        lane = self._lane
-        connection = self._connection = engines.connect(lane.engine, lane.pool)
+        pool = self._pool
+        connection = self._connection = engines.connect(pool.engine, pool.connections)
         pooled = connection.connection
         with self._lock:
             if self._given_up:
-                raise lane.store.silent()
+                raise pool.store.silent()
             self._driver = pooled.driver_connection
         # An engine's own level is set anew at each checkout.
         is_undone = "isolation_level" in connection.get_execution_options()
-        if lane.autocommit and (is_undone or "onceward_autocommit" not in pooled.info):
+        if pool.autocommit and (is_undone or "onceward_autocommit" not in pooled.info):
             pooled.commit()  # what a checkout hook has begun
             # So that a process that is paused between statements holds no lock.
-            lane.engine.dialect.set_isolation_level(pooled.dbapi_connection, "AUTOCOMMIT")  # type: ignore[arg-type]
+            pool.engine.dialect.set_isolation_level(pooled.dbapi_connection, "AUTOCOMMIT")  # type: ignore[arg-type]
             pooled.info["onceward_autocommit"] = True
-        if not lane.autocommit:
+        if not pool.autocommit:
             tenancy.note_session(connection)
         return connection
 

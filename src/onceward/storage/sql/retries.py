@@ -17,10 +17,10 @@ T = TypeVar("T")
 
 _PASSING = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_TABLE, Fault.TABLE_TOO_NEW)
 _SOON = Schedule(attempts=None, delay=0.005, max_delay=0.01)
-_SHORTEST_TRY = 0.6
+_MIN_TRY = 0.6
 
 
-def outlast(
+def retry_transient(
     attempt: Callable[[], Flow[T]], store: Store, dialect: Dialect, deadline: float
 ) -> Flow[T]:
     """Any fault that stays becomes StoreUnavailable. Each attempt must `schema.ensure`."""
@@ -35,7 +35,7 @@ def outlast(
             tables_were_missing = True
             schema.forget(dialect)
         stale = isinstance(error, exc.DBAPIError) and error.connection_invalidated
-        return (stale or fault in _PASSING) and time.monotonic() < deadline - _SHORTEST_TRY
+        return (stale or fault in _PASSING) and time.monotonic() < deadline - _MIN_TRY
 
     try:
         return (yield from _SOON.repeat(attempt, is_passing))

@@ -78,7 +78,7 @@ def ensure(connection: Connection, revision: str = KEYS) -> None:
         try:
             if dialects.family(connection.dialect) == "sqlite":
                 # A second connection would wait for this one, or see another in-memory database.
-                dialects.take_turn(connection)
+                dialects.acquire_sqlite_write_lock(connection)
                 _upgrade(connection, target)
             else:
                 with engines.spare_connection(connection.engine, schema) as spare:

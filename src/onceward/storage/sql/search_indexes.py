@@ -31,7 +31,7 @@ _OPEN_ON_POSTGRESQL = text(
     "WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL "
     "AND (backend_xmin IS NOT NULL OR relation = to_regclass(:table))"
 )
-_POSTGRESQL_PATIENCE = 10.0
+_POSTGRESQL_TIMEOUT = 10.0
 _TRY_LOCK = {
     "postgresql": f"SELECT pg_try_advisory_xact_lock({int.from_bytes(b'oncewidx')})",
     "mysql": "SELECT GET_LOCK(CONCAT('onceward:indexes:', CRC32(COALESCE(DATABASE(), ''))), 0)",
@@ -63,7 +63,7 @@ def add_to_live_table(connection: Connection, schema: str | None) -> None:
     try:
         if dialects.family(connection.dialect) == "sqlite":
             for name in lacking:  # each in a transaction of its own, so claims can come between
-                dialects.take_turn(connection)
+                dialects.acquire_sqlite_write_lock(connection)
                 if columns := missing(connection, schema).get(name):
                     _create(connection, schema, name, columns)
                 connection.commit()
@@ -117,7 +117,7 @@ def _outlast_open_transactions(builder: Connection, schema: str | None) -> bool:
     pooler it would be set for other clients.
     """
     table = {"table": _qualified(builder, schema, _TABLE)}
-    deadline = time.monotonic() + _POSTGRESQL_PATIENCE
+    deadline = time.monotonic() + _POSTGRESQL_TIMEOUT
     older = set(builder.scalars(_OPEN_ON_POSTGRESQL, table))
     while older and time.monotonic() < deadline:
         builder.exec_driver_sql("SELECT pg_sleep(0.1)")  # which holds up no event loop

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import sqlalchemy.pool
 from sqlalchemy import URL, Connection, Engine, event, make_url
-from sqlalchemy.pool import Pool
 from sqlalchemy.util import greenlet_spawn
 
 from onceward.errors import ConfigurationError, SchemaMissing, StoreUnavailable, TransactionMisuse
@@ -18,11 +18,11 @@ from onceward.runtime import background
 from onceward.runtime.background import TIMEOUT
 from onceward.runtime.flow import Flow, Step
 from onceward.runtime.scoped import PerLoop, PerProcess
-from onceward.runtime.semaphores import Turnstile
+from onceward.runtime.semaphores import FairSemaphore
 from onceward.storage.base import Store
 from onceward.storage.risks import NONE, Risks
 from onceward.storage.sql import descriptors, dialects, engines, schema, write_locks
-from onceward.storage.sql.pools import Lane, Line
+from onceward.storage.sql.pools import Checkout, Pool
 
 T = TypeVar("T")
 Start = Callable[[Callable[[], Any]], background.Job[Any]]
@@ -30,11 +30,11 @@ Start = Callable[[Callable[[], Any]], background.Job[Any]]
 _MIGRATION_TIMEOUT = 600.0
 
 _by_url: dict[URL, "SqlStore"] = {}
-_sqlite_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+_sqlite_pools: weakref.WeakSet[sqlalchemy.pool.Pool] = weakref.WeakSet()
 
 
-class Use(enum.Enum):
-    """Each use has a pool of its own, so none can starve another, or wait on the user's."""
+class PoolKind(enum.Enum):
+    """Each kind of work has its own pool, so none can starve another or the user's."""
 
     COMMANDS = enum.auto()
     RENEWALS = enum.auto()
@@ -54,8 +54,8 @@ class SqlStore(Store):
         super().__init__(engines.label(url), url.password, needs_loop=self.is_async and not ours)
         self.is_users_engine = not ours
         self._users_engine = None if ours else engine
-        self._blocking: PerProcess[dict[Use, Lane]] = PerProcess(dict)
-        self._on_loop: PerLoop[dict[Use, Lane]] = PerLoop(dict, _close_lanes)
+        self._blocking: PerProcess[dict[PoolKind, Pool]] = PerProcess(dict)
+        self._on_loop: PerLoop[dict[PoolKind, Pool]] = PerLoop(dict, _close_pools)
         self._our_engine: PerProcess[Engine] | PerLoop[Engine] = (
             PerLoop(lambda: engines.build(url), lambda made: greenlet_spawn(made.dispose))
             if self.is_async
@@ -91,51 +91,56 @@ class SqlStore(Store):
         """The same database for a thread of ours, which cannot use a user's async engine."""
         return _ours(self.url) if self.needs_loop else self
 
-    def line(self, use: Use, revision: str = schema.KEYS) -> Flow[Line]:
+    def checkout(self, kind: PoolKind, revision: str = schema.KEYS) -> Flow[Checkout]:
         """`revision` is the one that has the tables which the work needs."""
-        if self.in_memory and use is not Use.TRANSACTIONS:
-            return Line(self._private_memory(), revision)
-        if self.needs_loop or (self.is_async and use is not Use.RENEWALS):
-            return Line((yield Step(self._blocking_lane, self._loop_lane, (use,))), revision)
-        return Line(self._blocking_lane(use), revision)
+        if self.in_memory and kind is not PoolKind.TRANSACTIONS:
+            return Checkout(self._private_memory(), revision)
+        if self.needs_loop or (self.is_async and kind is not PoolKind.RENEWALS):
+            return Checkout((yield Step(self._blocking_pool, self._loop_pool, (kind,))), revision)
+        return Checkout(self._blocking_pool(kind), revision)
 
     def call(
         self,
         work: Callable[[Connection], T],
-        use: Use = Use.COMMANDS,
+        kind: PoolKind = PoolKind.COMMANDS,
         *,
         timeout: float = TIMEOUT,
         first: bool = False,
         revision: str = schema.KEYS,
     ) -> Flow[T]:
         """Do `work` and commit it. It must be safe to repeat."""
-        if use is Use.RENEWALS:
+        if kind is PoolKind.RENEWALS:
             with contextlib.suppress(StoreUnavailable):
-                return (yield from self._call(work, use, timeout, first, revision))
+                return (yield from self._call(work, kind, timeout, first, revision))
             # If that connection is lost and no new one can be had, the callers' may still work.
-            use, first = Use.COMMANDS, True
-        return (yield from self._call(work, use, timeout, first, revision))
+            kind, first = PoolKind.COMMANDS, True
+        return (yield from self._call(work, kind, timeout, first, revision))
 
     def connect_for_renewals(self, shard: str | None) -> Flow[None]:
         def ping(connection: Connection) -> None:
             connection.exec_driver_sql("SELECT 1").close()
 
-        return self._call(ping, Use.RENEWALS, TIMEOUT, False, schema.NOTHING)
+        return self._call(ping, PoolKind.RENEWALS, TIMEOUT, False, schema.NOTHING)
 
     def _call(
-        self, work: Callable[[Connection], T], use: Use, timeout: float, first: bool, revision: str
+        self,
+        work: Callable[[Connection], T],
+        kind: PoolKind,
+        timeout: float,
+        first: bool,
+        revision: str,
     ) -> Flow[T]:
-        line = yield from self.line(use, revision)
+        checkout = yield from self.checkout(kind, revision)
 
         def whole(connection: Connection) -> T:
             result = work(connection)
-            line.finish()
+            checkout.finish()
             return result
 
         try:
-            return (yield from line.open(whole, timeout=timeout, first=first))
+            return (yield from checkout.open(whole, timeout=timeout, first=first))
         finally:
-            line.close()
+            checkout.close()
 
     def require_tables(self, revision: str) -> Flow[None]:
         if self.file and not os.path.exists(self.file):
@@ -147,67 +152,76 @@ class SqlStore(Store):
             )
 
     def migrate(self) -> Flow[None]:
-        yield from self.call(_migrate, Use.TRANSACTIONS, timeout=_MIGRATION_TIMEOUT)
+        yield from self.call(_migrate, PoolKind.TRANSACTIONS, timeout=_MIGRATION_TIMEOUT)
 
-    def _blocking_lane(self, use: Use) -> Lane:
-        lanes = self._blocking.get()
-        if use not in lanes:
-            if self.is_async and use is Use.RENEWALS:
-                lane = self._lane(use, engines.build(self.url), _on_lasting_loop)
+    def _blocking_pool(self, kind: PoolKind) -> Pool:
+        pools = self._blocking.get()
+        if kind not in pools:
+            if self.is_async and kind is PoolKind.RENEWALS:
+                pool = self._pool(kind, engines.build(self.url), _on_lasting_loop)
             elif self.is_async:
-                lane = self._lane_on_passing_loops(use)
+                pool = self._pool_on_temporary_loops(kind)
             else:
-                lane = self._lane(
-                    use,
+                pool = self._pool(
+                    kind,
                     self.engine,
                     background.in_place if self.in_memory else background.in_thread,
                 )
-            lanes.setdefault(use, lane)
-        return lanes[use]
+            pools.setdefault(kind, pool)
+        return pools[kind]
 
-    async def _loop_lane(self, use: Use) -> Lane:
-        lanes = self._on_loop.get()
-        if use not in lanes:
-            lanes[use] = self._lane(
-                use, self.engine, lambda w: background.in_task(greenlet_spawn(w))
+    async def _loop_pool(self, kind: PoolKind) -> Pool:
+        pools = self._on_loop.get()
+        if kind not in pools:
+            pools[kind] = self._pool(
+                kind, self.engine, lambda w: background.in_task(greenlet_spawn(w))
             )
-        return lanes[use]
+        return pools[kind]
 
-    def _lane(self, use: Use, engine: Engine, start: Start) -> Lane:
-        if use is Use.RENEWALS:
-            pool = engines.one_kept_connection(engine)
+    def _pool(self, kind: PoolKind, engine: Engine, start: Start) -> Pool:
+        if kind is PoolKind.RENEWALS:
+            connections = engines.one_kept_connection(engine)
             start = _with_spare_descriptors(start) if self.file else start
         else:
-            pool = engine.pool if self.in_memory else engine.pool.recreate()
-        alone = self.family == "sqlite" or use is Use.RENEWALS
-        places = 1 if alone else engines.places(pool, overflow=use is Use.TRANSACTIONS)
+            connections = engine.pool if self.in_memory else engine.pool.recreate()
+        alone = self.family == "sqlite" or kind is PoolKind.RENEWALS
+        places = 1 if alone else engines.places(connections, overflow=kind is PoolKind.TRANSACTIONS)
         if self.file and not self.is_async:
-            _sqlite_pools.add(pool)
-        return Lane(self, engine, pool, start, Turnstile(places), use is not Use.TRANSACTIONS)
+            _sqlite_pools.add(connections)
+        return Pool(
+            self,
+            engine,
+            connections,
+            start,
+            FairSemaphore(places),
+            kind is not PoolKind.TRANSACTIONS,
+        )
 
-    def _lane_on_passing_loops(self, use: Use) -> Lane:
+    def _pool_on_temporary_loops(self, kind: PoolKind) -> Pool:
         """Serve blocking code through an async driver: a loop and a connection for each call."""
 
         def start(work: Callable[[], T]) -> background.Job[T]:
             return background.in_thread(lambda: asyncio.run(greenlet_spawn(work)))
 
-        return self._lane(use, engines.build(self.url, pooled=False), start)
+        return self._pool(kind, engines.build(self.url, pooled=False), start)
 
-    def _private_memory(self) -> Lane:
+    def _private_memory(self) -> Pool:
         # An in-memory database has one connection, and our commits must not be its user's.
-        lanes = self._blocking.get()
-        if Use.COMMANDS not in lanes:
+        pools = self._blocking.get()
+        if PoolKind.COMMANDS not in pools:
             engine = engines.build(make_url("sqlite://"))
-            lanes.setdefault(Use.COMMANDS, self._lane(Use.COMMANDS, engine, background.in_thread))
-        return lanes[Use.COMMANDS]
+            pools.setdefault(
+                PoolKind.COMMANDS, self._pool(PoolKind.COMMANDS, engine, background.in_thread)
+            )
+        return pools[PoolKind.COMMANDS]
 
     def _dispose(self, engine: Engine) -> None:
         schema.forget(engine.dialect)
-        lanes = self._blocking.get()
+        pools = self._blocking.get()
         if self.is_async and not self.in_memory:
-            with contextlib.suppress(RuntimeError):  # no loop, so none of its lanes
-                lanes = self._on_loop.get()
-        _dispose_lanes(lanes)
+            with contextlib.suppress(RuntimeError):  # no loop, so none of its pools
+                pools = self._on_loop.get()
+        _dispose_pools(pools)
 
 
 def _on_lasting_loop(work: Callable[[], T]) -> background.Job[T]:
@@ -224,14 +238,14 @@ def _migrate(connection: Connection) -> None:
     schema.ensure(connection, schema.HEAD)
 
 
-def _dispose_lanes(lanes: dict[Use, Lane]) -> None:
-    while lanes:
-        _, lane = lanes.popitem()
-        if lane.pool is not lane.engine.pool:
-            lane.pool.dispose()
+def _dispose_pools(pools: dict[PoolKind, Pool]) -> None:
+    while pools:
+        _, pool = pools.popitem()
+        if pool.connections is not pool.engine.pool:
+            pool.connections.dispose()
 
 
-_close_lanes = functools.partial(greenlet_spawn, _dispose_lanes)
+_close_pools = functools.partial(greenlet_spawn, _dispose_pools)
 
 
 def _close_idle_sqlite() -> None:

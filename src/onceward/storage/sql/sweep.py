@@ -14,7 +14,7 @@ from onceward.storage.sql import columns, dialects, engines, schema
 logger = logging.getLogger("onceward")
 
 SWEPT_AT_ONCE = 500
-_SHORTEST_GAP, _LONGEST_GAP = 1.0, 60.0
+_MIN_GAP, _MAX_GAP = 1.0, 60.0
 
 
 class Sweeper:
@@ -34,7 +34,7 @@ class Sweeper:
         """Note that a row was written which lasts `lifetime`, and sweep if it is time."""
         last, where = self._last.setdefault(connection.dialect, {}), schema.schema_of(connection)
         now = time.monotonic()
-        if where in last and now < last[where] + min(max(lifetime, _SHORTEST_GAP), _LONGEST_GAP):
+        if where in last and now < last[where] + min(max(lifetime, _MIN_GAP), _MAX_GAP):
             return
         last[where] = now
         engine = connection.engine

@@ -16,13 +16,13 @@ from starlette.staticfiles import StaticFiles
 
 from onceward.config.answers import STATES, Status, visible
 from onceward.config.center import queries
-from onceward.config.center.desk import Desk
+from onceward.config.center.admin import AdminService
 from onceward.config.center.tokens import SESSION_LIFE, Role, Tokens
 from onceward.errors import InvalidConfig, NotFound, OncewardError
 from onceward.runtime import background
 
 _HERE = Path(__file__).parent
-_LARGEST_FORM = 8192
+_MAX_FORM = 8192
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -38,7 +38,7 @@ View = Callable[[Request], Awaitable[Response]]
 class Page:
     """Every address is relative and one level deep, so it works under any prefix of a proxy."""
 
-    def __init__(self, desk: Desk, tokens: Tokens) -> None:
+    def __init__(self, desk: AdminService, tokens: Tokens) -> None:
         self._desk, self._tokens = desk, tokens
         self._templates = jinja2.Environment(
             loader=jinja2.FileSystemLoader(_HERE / "templates"),
@@ -88,7 +88,7 @@ class Page:
     async def _login(self, request: Request) -> Response:
         if request.method != "POST":
             return await self._render("login", failed=False)
-        form = parse_qs((await queries.body_of(request, _LARGEST_FORM)).decode("latin-1"))
+        form = parse_qs((await queries.body_of(request, _MAX_FORM)).decode("latin-1"))
         token = form.get("token", [""])[0].strip()
         if self._tokens.role_of(token) is not Role.ADMIN:
             return await self._render("login", 401, failed=True)

@@ -3,21 +3,21 @@
 import re
 
 from onceward.errors import ConfigurationError, OncewardError
-from onceward.messaging.brokers.base import Publisher, Source, Terms
+from onceward.messaging.brokers.base import Publisher, Source, Subscription
 from onceward.messaging.brokers.kafka.clients import Clients
 from onceward.messaging.brokers.kafka.publisher import KafkaPublisher
 from onceward.messaging.brokers.kafka.source import KafkaSource
 
 
 class Kafka(Clients):
-    def source(self, terms: Terms) -> Source:
-        return KafkaSource(self, terms)
+    def source(self, subscription: Subscription) -> Source:
+        return KafkaSource(self, subscription)
 
     def publisher(self) -> Publisher:
         return KafkaPublisher(self)
 
-    def check(self, terms: Terms) -> None:
-        check_topic(terms.topic, ConfigurationError)
+    def check(self, subscription: Subscription) -> None:
+        check_topic(subscription.topic, ConfigurationError)
 
 
 def check_topic(topic: str, error: type[OncewardError]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from onceward.errors import MessageRefused
-from onceward.messaging.brokers.base import PATIENCE, Postponed, Publisher, Verdict
+from onceward.messaging.brokers.base import TIMEOUT, Postponed, Publisher, Verdict
 from onceward.messaging.brokers.kafka.clients import Clients, produce
 from onceward.messaging.message import Message
 
@@ -45,8 +45,8 @@ class KafkaPublisher(Publisher):
                 if error.args[0].code() == KafkaError._FATAL:
                     raise
                 report(index, error.args[0])
-        if self._producer.flush(PATIENCE):
-            raise self._broker.unavailable(self._cause(f"no answer within {PATIENCE:.0f} s"))
+        if self._producer.flush(TIMEOUT):
+            raise self._broker.unavailable(self._cause(f"no answer within {TIMEOUT:.0f} s"))
         self._troubles.clear()
         if any(errors.values()):
             self._known.discard(topic)
@@ -63,7 +63,7 @@ class KafkaPublisher(Publisher):
     def _look_up(self, topic: str) -> Verdict:
         """A message for an unknown topic would wait 30 s for it, and hold up the others."""
         try:
-            error = self._producer.list_topics(topic, timeout=PATIENCE / 2).topics[topic].error
+            error = self._producer.list_topics(topic, timeout=TIMEOUT / 2).topics[topic].error
         except KafkaException as failure:
             return Postponed(str(self._broker.unavailable(self._cause(failure))))
         if error is None:

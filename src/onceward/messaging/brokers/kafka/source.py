@@ -9,7 +9,7 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from onceward.errors import ConfigurationError
-from onceward.messaging.brokers.base import Delivery, Source, Tenure, Terms
+from onceward.messaging.brokers.base import Delivery, Ownership, Source, Subscription
 from onceward.messaging.brokers.kafka.clients import Clients, message_of
 from onceward.messaging.message import Message
 from onceward.runtime.outages import Outage
@@ -20,8 +20,8 @@ _COMMIT_AGAIN = 0.5
 
 
 class Partition:
-    def __init__(self, number: int, tenure: Tenure) -> None:
-        self.number, self.tenure = number, tenure
+    def __init__(self, number: int, ownership: Ownership) -> None:
+        self.number, self.ownership = number, ownership
         self.unfinished: OrderedDict[int, None] = OrderedDict()
         self.outputs: dict[int, Sequence[Message]] = {}
         self.committed = self.following = -1
@@ -39,18 +39,21 @@ class Partition:
 
 
 class KafkaSource(Source):
-    def __init__(self, broker: Clients, terms: Terms) -> None:
-        self.broker, self.terms = broker, terms
-        self.outage = Outage(f"The group {terms.group} on {terms.topic}")
+    def __init__(self, broker: Clients, subscription: Subscription) -> None:
+        self.broker, self.subscription = broker, subscription
+        self.outage = Outage(f"The group {subscription.group} on {subscription.topic}")
         self.partitions: dict[int, Partition] = {}
         self._is_member = self._is_paused = False
         self._polled_at = self._commit_at = time.monotonic()
         self._fatal: Any = None
-        settings = broker.settings.for_consumer(terms.group, terms.lease)
+        settings = broker.settings.for_consumer(subscription.group, subscription.lease)
         self._longest_rebalance = int(settings["max.poll.interval.ms"]) / 1000
         self.consumer = broker.make(Consumer, settings, self.note_trouble)
         self.consumer.subscribe(
-            [terms.topic], on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._lost
+            [subscription.topic],
+            on_assign=self._assigned,
+            on_revoke=self._revoked,
+            on_lost=self._lost,
         )
 
     @property
@@ -73,7 +76,7 @@ class KafkaSource(Source):
             elif partition:
                 partition.fetched(offset := record.offset())
                 receipt, place = (partition, offset), f"{partition.number}:{offset}"
-                found.append(Delivery(*message_of(record), partition.tenure, receipt, place))
+                found.append(Delivery(*message_of(record), partition.ownership, receipt, place))
         if self._fatal:
             raise KafkaException(self._fatal)
         self._polled_at = time.monotonic()
@@ -119,7 +122,7 @@ class KafkaSource(Source):
 
     def _commit_ahead(self, delivery: Delivery) -> bool:
         partition, offset = delivery.receipt
-        if delivery.tenure.is_over or offset != partition.mark:
+        if delivery.ownership.is_over or offset != partition.mark:
             return False
         if is_committed := self.commit({partition: offset + 1}):
             del partition.unfinished[offset]
@@ -127,7 +130,9 @@ class KafkaSource(Source):
         return is_committed
 
     def offsets(self, marks: dict[Partition, int]) -> list[TopicPartition]:
-        return [TopicPartition(self.terms.topic, p.number, mark) for p, mark in marks.items()]
+        return [
+            TopicPartition(self.subscription.topic, p.number, mark) for p, mark in marks.items()
+        ]
 
     def note_trouble(self, error: Any) -> None:
         if error.fatal() or error.code() == KafkaError._FATAL:  # as poll() reports one
@@ -140,8 +145,9 @@ class KafkaSource(Source):
                 partition.is_at_end = True
         elif error.code() == KafkaError.INVALID_SESSION_TIMEOUT:
             raise ConfigurationError(
-                f"Kafka refuses a lease of {self.terms.lease:g} s as the session timeout: brokers "
-                "allow 6 s to 30 min, unless group.min.session.timeout.ms says otherwise"
+                f"Kafka refuses a lease of {self.subscription.lease:g} s as the session "
+                "timeout: brokers allow 6 s to 30 min, unless "
+                "group.min.session.timeout.ms says otherwise"
             )
         elif error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
             raise KafkaException(error)  # librdkafka would look again only after five minutes
@@ -156,14 +162,14 @@ class KafkaSource(Source):
     def _assigned(self, _: object, given: list[TopicPartition]) -> None:
         self._is_member = True
         for each in given:
-            self.partitions[each.partition] = Partition(each.partition, Tenure(self))
+            self.partitions[each.partition] = Partition(each.partition, Ownership(self))
 
     def _revoked(self, consumer: object, taken: list[TopicPartition]) -> None:
         for each in taken:
             if partition := self.partitions.get(each.partition):
-                partition.tenure.end()
+                partition.ownership.end()
         if self.partitions:
-            self.terms.hand_over(self._longest_rebalance / 2)
+            self.subscription.hand_over(self._longest_rebalance / 2)
             self.commit_finished()
         self._lost(consumer, taken)
 
@@ -171,5 +177,5 @@ class KafkaSource(Source):
         self._pause(False)  # a partition would come back paused
         for each in taken:
             if partition := self.partitions.pop(each.partition, None):
-                partition.tenure.end()
+                partition.ownership.end()
         self._is_member = bool(self.partitions)

@@ -7,7 +7,7 @@ from typing import Any
 
 from confluent_kafka import KafkaException, Producer, TopicPartition
 
-from onceward.messaging.brokers.base import PATIENCE, Delivery, Source, Tenure, Terms
+from onceward.messaging.brokers.base import TIMEOUT, Delivery, Ownership, Source, Subscription
 from onceward.messaging.brokers.kafka import Kafka
 from onceward.messaging.brokers.kafka.clients import produce
 from onceward.messaging.brokers.kafka.publisher import FOR_GOOD
@@ -15,26 +15,26 @@ from onceward.messaging.brokers.kafka.source import KafkaSource, Partition
 from onceward.messaging.message import Message
 
 # Outputs wait in memory for each earlier offset of their partition.
-_MOST_WAITING = 5000
-_MOST_QUEUED = 1000  # of a million bytes each, which librdkafka's queue can hold
+_MAX_WAITING = 5000
+_MAX_QUEUED = 1000  # of a million bytes each, which librdkafka's queue can hold
 _TRIES = 6
 
 
 class TransactionalKafka(Kafka):
-    def source(self, terms: Terms) -> Source:
-        return _Source(self, terms)
+    def source(self, subscription: Subscription) -> Source:
+        return _Source(self, subscription)
 
 
 class _Source(KafkaSource):
-    def __init__(self, broker: Kafka, terms: Terms) -> None:
-        super().__init__(broker, terms)
+    def __init__(self, broker: Kafka, subscription: Subscription) -> None:
+        super().__init__(broker, subscription)
         self._membership: bytes | None = None
         self._refusals: list[tuple[str | None, Any]] = []
         self._is_careful = False
         self._refused: dict[str | None, str] = {}
         # The group's generation fences a zombie (KIP-447), so the id need not outlive us.
-        ours = {"transactional.id": f"{terms.group}-{terms.owner}"}
-        usual = {"transaction.timeout.ms": int(min(max(terms.lease, PATIENCE), 900) * 1000)}
+        ours = {"transactional.id": f"{subscription.group}-{subscription.owner}"}
+        usual = {"transaction.timeout.ms": int(min(max(subscription.lease, TIMEOUT), 900) * 1000)}
         try:
             settings = usual | broker.settings.for_producer() | ours
             self._producer = broker.make(Producer, settings, self.note_trouble)
@@ -46,7 +46,7 @@ class _Source(KafkaSource):
     def fetch(self, room: int, wait: float) -> list[Delivery]:
         self._producer.poll(0)
         waiting = sum(len(partition.outputs) for partition in self.partitions.values())
-        deliveries = super().fetch(room if waiting < _MOST_WAITING else 0, wait)
+        deliveries = super().fetch(room if waiting < _MAX_WAITING else 0, wait)
         for delivery in deliveries:
             delivery.fault = delivery.fault or self._refused.pop(delivery.place, None)
         return deliveries
@@ -123,15 +123,15 @@ class _Source(KafkaSource):
             if error is not None:
                 self._refusals.append((cause, error))
 
-        if len(self._producer) >= _MOST_QUEUED:
-            self._producer.flush(PATIENCE)
+        if len(self._producer) >= _MAX_QUEUED:
+            self._producer.flush(TIMEOUT)
         try:
             produce(self._producer, output, on_delivery=report)
         except KafkaException as failure:
             report(failure.args[0])
             raise
         if self._is_careful:
-            self._producer.flush(PATIENCE)
+            self._producer.flush(TIMEOUT)
 
     def _find_culprit(self) -> None:
         """A broker refuses a whole batch for one record, so the next try sends them one by one."""
@@ -145,11 +145,13 @@ class _Source(KafkaSource):
 
     def _rewind(self) -> None:
         for old in list(self.partitions.values()):
-            is_revoked = old.tenure.is_over
-            old.tenure.end()
-            self.partitions[old.number] = Partition(old.number, Tenure(self))
+            is_revoked = old.ownership.is_over
+            old.ownership.end()
+            self.partitions[old.number] = Partition(old.number, Ownership(self))
             if old.committed >= 0 and not is_revoked:
-                self.consumer.seek(TopicPartition(self.terms.topic, old.number, old.committed))
+                self.consumer.seek(
+                    TopicPartition(self.subscription.topic, old.number, old.committed)
+                )
             self.partitions[old.number].is_at_end = old.committed < 0 and old.is_at_end
 
 
@@ -157,7 +159,7 @@ def _resumed(call: Callable[..., None], *args: Any) -> None:
     """A retriable error leaves the call under way, and only that same call may follow."""
     for tries_left in reversed(range(_TRIES)):
         try:
-            return call(*args, PATIENCE)
+            return call(*args, TIMEOUT)
         except KafkaException as error:
             if not (tries_left and error.args[0].retriable()):
                 raise

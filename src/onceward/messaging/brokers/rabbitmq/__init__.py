@@ -8,12 +8,12 @@ from urllib.parse import quote, urlsplit
 import pika
 
 from onceward.errors import ConfigurationError
-from onceward.messaging.brokers.base import Broker, Publisher, Source, Terms
+from onceward.messaging.brokers.base import Broker, Publisher, Source, Subscription
 from onceward.messaging.brokers.rabbitmq.link import Link
 from onceward.messaging.brokers.rabbitmq.publisher import RabbitPublisher
 from onceward.messaging.brokers.rabbitmq.source import RabbitSource, queue_of
 
-_LONGEST_NAME = 255
+_MAX_NAME_LENGTH = 255
 
 
 class RabbitMq(Broker):
@@ -45,13 +45,13 @@ class RabbitMq(Broker):
         place = f"{parameters.host}:{parameters.port}/{quote(parameters.virtual_host, safe='')}"
         super().__init__(f"amqp://{place}", getattr(parameters.credentials, "password", None))
 
-    def source(self, terms: Terms) -> Source:
+    def source(self, subscription: Subscription) -> Source:
         parameters = copy.copy(self._parameters)
         if parameters.heartbeat is None:  # the broker gives up on us after three
-            parameters.heartbeat = min(max(round(terms.lease / 3), 1), 600)
+            parameters.heartbeat = min(max(round(subscription.lease / 3), 1), 600)
         link = Link(parameters)
         try:
-            return RabbitSource(link, terms, self._queue_arguments)
+            return RabbitSource(link, subscription, self._queue_arguments)
         except BaseException:
             link.close()
             raise
@@ -59,9 +59,11 @@ class RabbitMq(Broker):
     def publisher(self) -> Publisher:
         return RabbitPublisher(Link(self._parameters))
 
-    def check(self, terms: Terms) -> None:
-        if len(queue_of(terms).encode()) > _LONGEST_NAME or terms.topic.startswith("amq."):
+    def check(self, subscription: Subscription) -> None:
+        if len(queue_of(subscription).encode()) > _MAX_NAME_LENGTH or subscription.topic.startswith(
+            "amq."
+        ):
             raise ConfigurationError(
-                f"on RabbitMQ, topic and group together can be at most {_LONGEST_NAME - 1} bytes "
-                "long, and a topic cannot start with amq."
+                f"on RabbitMQ, topic and group together can be at most {_MAX_NAME_LENGTH - 1} "
+                "bytes long, and a topic cannot start with amq."
             )

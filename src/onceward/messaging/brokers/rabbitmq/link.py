@@ -10,7 +10,7 @@ import pika
 from pika.adapters.select_connection import IOLoop
 from pika.exceptions import ChannelClosedByBroker
 
-from onceward.messaging.brokers.base import PATIENCE
+from onceward.messaging.brokers.base import TIMEOUT
 
 # pika logs each failed connection as a dozen errors. We report it once.
 logging.getLogger("pika").addHandler(logging.NullHandler())
@@ -51,8 +51,8 @@ class Link:
         return answers[0].method
 
     def await_(self, is_done: Callable[[], bool], channel: object = None) -> None:
-        if not self.run(is_done, PATIENCE, channel):
-            raise TimeoutError(f"no answer within {PATIENCE:.0f} s")
+        if not self.run(is_done, TIMEOUT, channel):
+            raise TimeoutError(f"no answer within {TIMEOUT:.0f} s")
 
     def run(self, is_done: Callable[[], bool], seconds: float, channel: object = None) -> bool:
         """Do I/O at least once, and until done. The end of `channel` is an error."""

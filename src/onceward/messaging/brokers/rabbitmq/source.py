@@ -8,7 +8,7 @@ from typing import Any
 from pika.exceptions import ChannelClosedByBroker
 
 from onceward.errors import ConfigurationError
-from onceward.messaging.brokers.base import Delivery, Source, Tenure, Terms
+from onceward.messaging.brokers.base import Delivery, Ownership, Source, Subscription
 from onceward.messaging.brokers.rabbitmq.link import Link, declare_topic, is_precondition
 from onceward.messaging.brokers.rabbitmq.publisher import KEY_HEADER
 from onceward.messaging.message import decode, header_text
@@ -19,22 +19,24 @@ logger = logging.getLogger("onceward")
 _PREFETCH_IN_ORDER = 500
 
 
-def queue_of(terms: Terms) -> str:
+def queue_of(subscription: Subscription) -> str:
     """Escaped, so that no two groups can share a queue."""
-    return f"{terms.topic}:{terms.group.replace('%', '%25').replace(':', '%3A')}"
+    return f"{subscription.topic}:{subscription.group.replace('%', '%25').replace(':', '%3A')}"
 
 
 class RabbitSource(Source):
-    def __init__(self, link: Link, terms: Terms, arguments: Mapping[str, Any]) -> None:
-        self._link, self._terms, self._queue = link, terms, queue_of(terms)
-        self._tenure = Tenure(self)
+    def __init__(
+        self, link: Link, subscription: Subscription, arguments: Mapping[str, Any]
+    ) -> None:
+        self._link, self._subscription, self._queue = link, subscription, queue_of(subscription)
+        self._ownership = Ownership(self)
         self._arrived: list[Delivery] = []
         self._unacknowledged = self._prefetch = 0
-        self._subscription: str | None = None
+        self._consumer_tag: str | None = None
         self._is_cancelled = self._has_loose_acks = False
         # Named, because a virtual host's default may be another type.
         usual = {"x-queue-type": "classic", **arguments}
-        usual |= {"x-single-active-consumer": True} if terms.ordered else {}
+        usual |= {"x-single-active-consumer": True} if subscription.ordered else {}
         version = header_text(link.connection.server_properties.get("version"))
         self._is_quorum = usual["x-queue-type"] == "quorum"
         drops = self._is_quorum and not version.startswith("3.")
@@ -47,10 +49,10 @@ class RabbitSource(Source):
             if drops:  # it was declared under version 3
                 logger.warning("Give the queue %s a policy of delivery-limit -1", self._queue)
         self._channel.add_on_cancel_callback(self._on_cancel)
-        link.call(self._channel.queue_bind, self._queue, terms.topic)
+        link.call(self._channel.queue_bind, self._queue, subscription.topic)
 
     def fetch(self, room: int, wait: float) -> list[Delivery]:
-        if self._terms.ordered:
+        if self._subscription.ordered:
             self._subscribe(_PREFETCH_IN_ORDER)
         elif room and not self._prefetch // 4 < self._unacknowledged + room <= self._prefetch:
             # No more than the handler can soon get through, so that others get the rest.
@@ -84,7 +86,7 @@ class RabbitSource(Source):
         """Return why it was refused."""
         self._channel = channel = self._link.channel()
         try:
-            declare_topic(self._link, channel, self._terms.topic)
+            declare_topic(self._link, channel, self._subscription.topic)
             self._link.call(channel.queue_declare, self._queue, durable=True, arguments=arguments)
         except ChannelClosedByBroker as error:
             if not is_precondition(error):
@@ -106,18 +108,18 @@ class RabbitSource(Source):
     def _subscribe(self, prefetch: int) -> None:
         if prefetch == self._prefetch:
             return
-        if self._subscription:  # a prefetch applies to subscriptions made after it
-            self._link.call(self._channel.basic_cancel, self._subscription)
+        if self._consumer_tag:  # a prefetch applies to subscriptions made after it
+            self._link.call(self._channel.basic_cancel, self._consumer_tag)
         self._link.call(self._channel.basic_qos, prefetch_count=prefetch)
         subscribed = self._link.call(self._channel.basic_consume, self._queue, self._on_message)
-        self._subscription, self._prefetch = subscribed.consumer_tag, prefetch
+        self._consumer_tag, self._prefetch = subscribed.consumer_tag, prefetch
 
     def _on_message(self, _: object, method: Any, properties: Any, body: bytes) -> None:
         headers = dict(properties.headers or {})
         key = headers.pop(KEY_HEADER, None)
         key = key if key is None or isinstance(key, bytes) else header_text(key).encode()
-        content = decode(self._terms.topic, properties.message_id, body, key, headers)
-        self._arrived.append(Delivery(*content, self._tenure, method.delivery_tag))
+        content = decode(self._subscription.topic, properties.message_id, body, key, headers)
+        self._arrived.append(Delivery(*content, self._ownership, method.delivery_tag))
         self._unacknowledged += 1
 
     def _on_cancel(self, _: object) -> None:

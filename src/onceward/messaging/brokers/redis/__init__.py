@@ -7,7 +7,14 @@ from typing import Any
 import redis
 
 from onceward.errors import ConfigurationError, StoreUnavailable
-from onceward.messaging.brokers.base import Broker, Postponed, Publisher, Source, Terms, Verdict
+from onceward.messaging.brokers.base import (
+    Broker,
+    Postponed,
+    Publisher,
+    Source,
+    Subscription,
+    Verdict,
+)
 from onceward.messaging.brokers.leased import Entry, LeasedSource
 from onceward.messaging.message import (
     BATCH_BYTES,
@@ -43,9 +50,9 @@ class Streams(Broker):
         self.accepted = risks.NONE
         """The risks of losing a message that its publishers accept."""
 
-    def source(self, terms: Terms) -> Source:
+    def source(self, subscription: Subscription) -> Source:
         # Refusing to read would only leave messages for longer where they can be lost.
-        return _Source(self._connect(risks.FORGETTING), terms)
+        return _Source(self._connect(risks.FORGETTING), subscription)
 
     def publisher(self) -> Publisher:
         return _Publisher(self, self._connect(self.accepted))
@@ -132,14 +139,21 @@ class _Publisher(Publisher):
 
 
 class _Source(LeasedSource):
-    def __init__(self, link: _Link, terms: Terms) -> None:
-        super().__init__(terms)
+    def __init__(self, link: _Link, subscription: Subscription) -> None:
+        super().__init__(subscription)
         self._link = link
         # A cluster keeps the lease in its stream's slot.
-        stream = terms.topic.encode()
-        names = json.dumps([terms.topic, terms.group], ensure_ascii=False, separators=(",", ":"))
+        stream = subscription.topic.encode()
+        names = json.dumps(
+            [subscription.topic, subscription.group], ensure_ascii=False, separators=(",", ":")
+        )
         self._keys = [stream, b"onceward:group:{%s}:%s" % (hash_tag(stream), names.encode())]
-        self._who = terms.group, terms.owner, max(int(terms.lease * 1000), 1), int(terms.ordered)
+        self._who = (
+            subscription.group,
+            subscription.owner,
+            max(int(subscription.lease * 1000), 1),
+            int(subscription.ordered),
+        )
         self._newest: bytes | None = None
         self._call("join")
 
@@ -150,7 +164,7 @@ class _Source(LeasedSource):
         if wait and self._newest:
             # Only a look: taking must be one step with the check of the lease.
             block = ("COUNT", 1, "BLOCK", max(int(wait * 1000), 1))
-            self._link.ask("XREAD", *block, "STREAMS", self.terms.topic, self._newest)
+            self._link.ask("XREAD", *block, "STREAMS", self.subscription.topic, self._newest)
         reply = self._call("take", most, f"({after}" if after else "-", BATCH_BYTES)
         if not reply:
             return None
@@ -165,7 +179,7 @@ class _Source(LeasedSource):
             body = json.dumps({header_text(k): header_text(v) for k, v in fields.items()}).encode()
             fault = "it has no field named body; its fields are kept as the body"
         message, other = decode(
-            self.terms.topic, fields.get(b"id"), body, key, fields.get(b"headers")
+            self.subscription.topic, fields.get(b"id"), body, key, fields.get(b"headers")
         )
         return message, fault or other
 
@@ -179,13 +193,15 @@ class _Source(LeasedSource):
         if surely:
             return int(self._link.evaluate_durably(_GROUP, self._keys, "ack", *self._who, *places))
         # A failover that loses these only brings duplicates, which such a group is ready for.
-        return int(self._link.ask("XACK", self.terms.topic, self.terms.group, *places))
+        return int(
+            self._link.ask("XACK", self.subscription.topic, self.subscription.group, *places)
+        )
 
     def _release(self) -> None:
         self._call("release")
 
     def _sweep(self) -> bool:
-        return bool(self._call("trim", int(self.terms.retention * 1000)))
+        return bool(self._call("trim", int(self.subscription.retention * 1000)))
 
     def _call(self, action: str, *arguments: object) -> Any:
         return self._link.evaluate(_GROUP, self._keys, action, *self._who, *arguments)

@@ -1,0 +1,259 @@
+"""Consumers and relays in processes of their own, which are killed, stopped and cut off."""
+
+import contextlib
+import itertools
+import os
+import random
+import signal
+import sys
+from collections import Counter
+
+import pytest
+
+from onceward.messaging import Consumer, Relay, dispatch
+from tests.support import processes, stores
+from tests.support.bus import by_key, on, record
+from tests.support.waiting import PATIENCE, until
+
+pytestmark = pytest.mark.thorough("cluster", "mysql")
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def consume(url, topic, subscription, handler, *extra):
+    Consumer(url, topic, lambda *given: handler(*extra, *given), **subscription).run()
+
+
+def consuming(bus, handler, *extra, **options):
+    subscription = bus.subscription(lease=bus.short_lease, **options)
+    return processes.child(consume, bus.url, bus.topic, subscription, handler, *extra)
+
+
+def restarting(start, is_done, most=40):
+    """Returns how many processes died before one saw the work done."""
+    for deaths in range(most):
+        with start() as process:
+            until(lambda: is_done() or not process.is_alive(), patience=2 * PATIENCE)
+            if is_done():
+                return deaths
+    raise AssertionError("it never got through")
+
+
+def note(path, message):
+    with open(path, "a") as file:
+        file.write(f"{message.id}\n")
+
+
+def noted(path):
+    return path.read_text().split() if path.exists() else []
+
+
+def record_for(group, db, message):
+    stores.write(db, f"{group}/{message.id}")
+
+
+def consume_to_a_step(url, topic, subscription, step):
+    processes.die_at_step(step)
+    consume(url, topic, subscription, record_for, subscription["group"])
+
+
+def relay_to_a_wave(store, url, wave):
+    """It dies when the broker has a wave, and the outbox does not know."""
+    waves, publish = itertools.count(1), dispatch.Dispatcher._publish
+
+    def publish_and_die(*given):
+        verdicts = publish(*given)
+        return die() if next(waves) == wave else verdicts
+
+    dispatch.Dispatcher._publish = publish_and_die
+    sys.modules["onceward.messaging.outbox.offers"]._LEASE = 0.3
+    Relay(store, url, name="main").run()
+
+
+@pytest.mark.timeout(240)
+@pytest.mark.thorough("sqlite", "kafka", "postgresql", "rabbitmq")
+def test_kills_cuts_and_duplicates_leave_one_effect_for_each_id_in_each_group(bus):
+    chance, groups = random.Random(5), [bus.group, f"other-{bus.group}"]
+    bus.join(groups[1])
+    ids = [f"{n % 40}.{n}" for n in range(600)]
+    bus.send(
+        *(each for n, id_ in enumerate(ids) for each in [id_, ids[n // 2]][: 1 + (n % 10 == 9)]),
+        publish=False,
+    )
+    wires = (
+        [] if bus.kind in ("sqlite", "kafka", "cluster") else [bus.breakable(), bus.wire_to_store()]
+    )
+    lives = Counter()
+
+    def start(role):
+        lives[role] += 1
+        is_doomed = lives[role] <= (2 if bus.kind == "kafka" else 4)
+        if role[0] == "relay":
+            wave = chance.randint(1, 2) if is_doomed else 0
+            return processes.child(relay_to_a_wave, bus.store, bus.url, wave)
+        subscription = bus.subscription(group=role[0], lease=bus.short_lease)
+        step = chance.randint(80, 300) if is_doomed else 0
+        return processes.child(consume_to_a_step, bus.url, bus.topic, subscription, step)
+
+    names = groups if bus.is_sql else [*groups, "relay"]
+    running, cut_at = {}, 100
+
+    def keep_going():
+        nonlocal cut_at
+        for role in itertools.product(names, range(2)):
+            if role not in running or not running[role].is_alive():
+                running[role] = stack.enter_context(start(role))
+        if (count := len(bus.effects)) >= cut_at:
+            cut_at = count + 200
+            for wire in wires:
+                wire.cut()
+        return count >= 2 * len(ids)
+
+    with contextlib.ExitStack() as stack:
+        until(keep_going, patience=200)
+    for group in groups:  # whatever is still to come again
+        bus.publish()
+        bus.consumer(lambda db, m, group=group: record_for(group, db, m), group=group).drain()
+        own = [entry.partition("/")[2] for entry in bus.effects if entry.startswith(f"{group}/")]
+        assert by_key(own) == by_key(ids)
+    assert lives.total() - len(lives) >= 4
+    assert not bus.letters
+
+
+def poison(path, how, *given):
+    note(path, message := given[-1])
+    if message.id == "k.poison":
+        die() if how == "kill" else sys.exit(3)
+    if len(given) == 2:
+        record(*given)
+
+
+@pytest.mark.thorough("kafka", "redis")
+def test_a_message_that_kills_the_process_gets_its_attempts_and_no_more(bus, tmp_path):
+    bus.send(*(ids := ["k.0", "k.1", "k.poison", "k.2", "k.3"]))
+    path = tmp_path / "runs"
+    deaths = restarting(
+        lambda: consuming(bus, poison, path, "kill", attempts=3), lambda: "k.3" in bus.effects
+    )
+    assert (deaths, noted(path).count("k.poison"), bus.effects) == (3, 3, ids[:2] + ids[3:])
+    assert [(x.message_id, x.attempts, "died" in x.error) for x in bus.letters] == [
+        ("k.poison", 3, True)
+    ]
+
+
+@on("rabbitmq")
+@pytest.mark.parametrize(
+    ("how", "attempts", "delivery"),
+    [
+        ("kill", 1, "effectively-once"),
+        ("exit", 2, "effectively-once"),
+        ("kill", 2, "at-least-once"),
+    ],
+)
+def test_other_deaths_are_counted_too(bus, how, attempts, delivery, tmp_path):
+    bus.send("k.0", "k.poison", "k.1")
+    path, subscription = tmp_path / "runs", {"attempts": attempts, "delivery": delivery}
+    restarting(
+        lambda: consuming(bus, poison, path, how, **subscription), lambda: "k.1" in noted(path)
+    )
+    assert (noted(path).count("k.poison"), [x.message_id for x in bus.letters]) == (
+        attempts,
+        ["k.poison"],
+    )
+
+
+@pytest.mark.thorough("kafka")
+def test_at_most_once_loses_only_the_message_in_hand(bus, tmp_path):
+    bus.send(*(ids := ["k.0", "k.poison", "k.1", "k.2"]))
+    path = tmp_path / "runs"
+    deaths = restarting(
+        lambda: consuming(bus, poison, path, "kill", delivery="at-most-once"),
+        lambda: "k.2" in noted(path),
+    )
+    assert (deaths, noted(path)) == (1, ids)
+
+
+def signalled_at_the_second(number, db, message):
+    if message.id == "k.1":
+        os.kill(os.getpid(), number)
+    record(db, message)
+
+
+def test_sigterm_finishes_what_is_in_hand_and_hands_on_the_rest(bus):
+    bus.send(*(ids := [f"k.{n}" for n in range(5)]))
+    subscription = bus.subscription(lease=bus.lease * 10 if bus.is_sql else bus.lease)
+    given = (bus.url, bus.topic, subscription, signalled_at_the_second, signal.SIGTERM)
+    assert (processes.exit_code(consume, *given), bus.effects) == (0, ids[:2])
+    later = []
+    bus.consumer(
+        lambda message: later.append(message.id), delivery="at-least-once", attempts=1
+    ).drain()
+    assert (later, bus.letters) == (ids[2:], [])
+
+
+@on("redis", "rabbitmq", "kafka", "postgresql", "mysql")
+@pytest.mark.thorough("kafka", "rabbitmq")
+def test_a_frozen_consumer_loses_its_turn_and_doubles_nothing(bus):
+    bus.send("k.0", "k.1", "k.2")
+    with consuming(bus, signalled_at_the_second, signal.SIGSTOP) as frozen:
+        until(lambda: "State:\tT" in open(f"/proc/{frozen.pid}/status").read())  # noqa: SIM115
+        bus.send("k.3", "other.0")
+        stop = bus.start(bus.consumer())
+        assert "other.0" in until(lambda: "other.0" in bus.effects and bus.effects)
+        assert "k.3" not in bus.effects
+        os.kill(frozen.pid, signal.SIGCONT)
+        assert by_key(bus.until_effects(5))["k"] == ["k.0", "k.1", "k.2", "k.3"]
+        stop()
+    assert len(bus.effects) == 5
+
+
+@on("redis", "postgresql")
+def test_out_of_order_a_dead_consumers_messages_are_reclaimed(bus, tmp_path):
+    bus.send("0", "k.poison", "1")
+    with consuming(bus, poison, tmp_path / "runs", "kill", ordered=False) as doomed:
+        doomed.join(PATIENCE)
+    bus.consumer(ordered=False, lease=1).drain()
+    assert sorted(bus.effects) == ["0", "1", "k.poison"]
+
+
+def drain_to_a_step(url, topic, subscription, step):
+    def start_counting(db, message):
+        record(db, message)
+
+    consumer = Consumer(url, topic, start_counting, **subscription)
+    processes.die_at_step(step)
+    consumer.drain()
+
+
+@on("rabbitmq")
+@pytest.mark.thorough
+@pytest.mark.timeout(400)
+def test_a_kill_at_each_step_of_a_batch(bus):
+    for step in itertools.count(1):
+        bus.send(*(ids := [f"{step}.{n}" for n in range(3)]))
+        code = processes.exit_code(drain_to_a_step, bus.url, bus.topic, bus.subscription(), step)
+        bus.consumer().drain()
+        assert by_key(bus.effects)[str(step)] == ids
+        if code == 0:
+            break
+    assert step > 30
+
+
+def commit_by_force_and_die(db, message):
+    record(db, message)
+    if message.id == "1":
+        db.connection().connection.commit()
+        die()
+
+
+@on("sqlite", "mysql")
+def test_a_forced_commit_and_a_death_leave_the_batch_as_dead_letters(bus):
+    bus.send(0, 1, 2)
+    with consuming(bus, commit_by_force_and_die) as doomed:
+        doomed.join(PATIENCE)
+    bus.consumer().drain()
+    letters = {letter.message_id for letter in bus.letters if "may stand" in letter.error}
+    assert (bus.effects[:2], len({*bus.effects})) == (["0", "1"], len(bus.effects))
+    assert ("1" in letters, letters | {*bus.effects}) == (True, {"0", "1", "2"})

@@ -117,7 +117,7 @@ def test_status_and_dead_letters(bus, command, monkeypatch):
     assert as_json("dead-letters", "retry", "bad2") == {"retried": 1}
     bus.send("bad1")
     bus.consumer().drain()
-    assert (sorted(bus.effects), [x.message_id for x in bus.letters]) == (
+    assert (sorted(bus.effects), [x.message_id for x in bus.dead_letters]) == (
         ["bad2", "good", "waiting"],
         ["bad3"],
     )

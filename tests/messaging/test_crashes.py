@@ -22,13 +22,13 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def consume(url, topic, subscription, handler, *extra):
-    Consumer(url, topic, lambda *given: handler(*extra, *given), **subscription).run()
+def consume(url, topic, settings, handler, *extra):
+    Consumer(url, topic, lambda *given: handler(*extra, *given), **settings).run()
 
 
 def consuming(bus, handler, *extra, **options):
-    subscription = bus.subscription(lease=bus.short_lease, **options)
-    return processes.child(consume, bus.url, bus.topic, subscription, handler, *extra)
+    settings = bus.options(lease=bus.short_lease, **options)
+    return processes.child(consume, bus.url, bus.topic, settings, handler, *extra)
 
 
 def restarting(start, is_done, most=40):
@@ -54,9 +54,9 @@ def record_for(group, db, message):
     stores.write(db, f"{group}/{message.id}")
 
 
-def consume_to_a_step(url, topic, subscription, step):
+def consume_to_a_step(url, topic, settings, step):
     processes.die_at_step(step)
-    consume(url, topic, subscription, record_for, subscription["group"])
+    consume(url, topic, settings, record_for, settings["group"])
 
 
 def relay_to_a_wave(store, url, wave):
@@ -93,9 +93,9 @@ def test_kills_cuts_and_duplicates_leave_one_effect_for_each_id_in_each_group(bu
         if role[0] == "relay":
             wave = chance.randint(1, 2) if is_doomed else 0
             return processes.child(relay_to_a_wave, bus.store, bus.url, wave)
-        subscription = bus.subscription(group=role[0], lease=bus.short_lease)
+        settings = bus.options(group=role[0], lease=bus.short_lease)
         step = chance.randint(80, 300) if is_doomed else 0
-        return processes.child(consume_to_a_step, bus.url, bus.topic, subscription, step)
+        return processes.child(consume_to_a_step, bus.url, bus.topic, settings, step)
 
     names = groups if bus.is_sql else [*groups, "relay"]
     running, cut_at = {}, 100
@@ -119,7 +119,7 @@ def test_kills_cuts_and_duplicates_leave_one_effect_for_each_id_in_each_group(bu
         own = [entry.partition("/")[2] for entry in bus.effects if entry.startswith(f"{group}/")]
         assert by_key(own) == by_key(ids)
     assert lives.total() - len(lives) >= 4
-    assert not bus.letters
+    assert not bus.dead_letters
 
 
 def poison(path, how, *given):
@@ -138,7 +138,7 @@ def test_a_message_that_kills_the_process_gets_its_attempts_and_no_more(bus, tmp
         lambda: consuming(bus, poison, path, "kill", attempts=3), lambda: "k.3" in bus.effects
     )
     assert (deaths, noted(path).count("k.poison"), bus.effects) == (3, 3, ids[:2] + ids[3:])
-    assert [(x.message_id, x.attempts, "died" in x.error) for x in bus.letters] == [
+    assert [(x.message_id, x.attempts, "died" in x.error) for x in bus.dead_letters] == [
         ("k.poison", 3, True)
     ]
 
@@ -154,11 +154,9 @@ def test_a_message_that_kills_the_process_gets_its_attempts_and_no_more(bus, tmp
 )
 def test_other_deaths_are_counted_too(bus, how, attempts, delivery, tmp_path):
     bus.send("k.0", "k.poison", "k.1")
-    path, subscription = tmp_path / "runs", {"attempts": attempts, "delivery": delivery}
-    restarting(
-        lambda: consuming(bus, poison, path, how, **subscription), lambda: "k.1" in noted(path)
-    )
-    assert (noted(path).count("k.poison"), [x.message_id for x in bus.letters]) == (
+    path, settings = tmp_path / "runs", {"attempts": attempts, "delivery": delivery}
+    restarting(lambda: consuming(bus, poison, path, how, **settings), lambda: "k.1" in noted(path))
+    assert (noted(path).count("k.poison"), [x.message_id for x in bus.dead_letters]) == (
         attempts,
         ["k.poison"],
     )
@@ -183,14 +181,14 @@ def signalled_at_the_second(number, db, message):
 
 def test_sigterm_finishes_what_is_in_hand_and_hands_on_the_rest(bus):
     bus.send(*(ids := [f"k.{n}" for n in range(5)]))
-    subscription = bus.subscription(lease=bus.lease * 10 if bus.is_sql else bus.lease)
-    given = (bus.url, bus.topic, subscription, signalled_at_the_second, signal.SIGTERM)
+    settings = bus.options(lease=bus.lease * 10 if bus.is_sql else bus.lease)
+    given = (bus.url, bus.topic, settings, signalled_at_the_second, signal.SIGTERM)
     assert (processes.exit_code(consume, *given), bus.effects) == (0, ids[:2])
     later = []
     bus.consumer(
         lambda message: later.append(message.id), delivery="at-least-once", attempts=1
     ).drain()
-    assert (later, bus.letters) == (ids[2:], [])
+    assert (later, bus.dead_letters) == (ids[2:], [])
 
 
 @on("redis", "rabbitmq", "kafka", "postgresql", "mysql")
@@ -218,11 +216,11 @@ def test_out_of_order_a_dead_consumers_messages_are_reclaimed(bus, tmp_path):
     assert sorted(bus.effects) == ["0", "1", "k.poison"]
 
 
-def drain_to_a_step(url, topic, subscription, step):
+def drain_to_a_step(url, topic, settings, step):
     def start_counting(db, message):
         record(db, message)
 
-    consumer = Consumer(url, topic, start_counting, **subscription)
+    consumer = Consumer(url, topic, start_counting, **settings)
     processes.die_at_step(step)
     consumer.drain()
 
@@ -233,7 +231,7 @@ def drain_to_a_step(url, topic, subscription, step):
 def test_a_kill_at_each_step_of_a_batch(bus):
     for step in itertools.count(1):
         bus.send(*(ids := [f"{step}.{n}" for n in range(3)]))
-        code = processes.exit_code(drain_to_a_step, bus.url, bus.topic, bus.subscription(), step)
+        code = processes.exit_code(drain_to_a_step, bus.url, bus.topic, bus.options(), step)
         bus.consumer().drain()
         assert by_key(bus.effects)[str(step)] == ids
         if code == 0:
@@ -254,6 +252,6 @@ def test_a_forced_commit_and_a_death_leave_the_batch_as_dead_letters(bus):
     with consuming(bus, commit_by_force_and_die) as doomed:
         doomed.join(PATIENCE)
     bus.consumer().drain()
-    letters = {letter.message_id for letter in bus.letters if "may stand" in letter.error}
+    letters = {letter.message_id for letter in bus.dead_letters if "may stand" in letter.error}
     assert (bus.effects[:2], len({*bus.effects})) == (["0", "1"], len(bus.effects))
     assert ("1" in letters, letters | {*bus.effects}) == (True, {"0", "1", "2"})

@@ -146,13 +146,13 @@ def test_a_message_that_is_refused_for_good_blocks_nothing(bus, command):
     bus.publish()
     bus.consumer().drain()
     assert by_key(bus.effects) == by_key(["a.0", "a.1", "b.0", "huge.1"])
-    assert [(x.group_name, x.message_id, len(x.body)) for x in bus.letters] == [
+    assert [(x.group_name, x.message_id, len(x.body)) for x in bus.dead_letters] == [
         ("relay:main", "huge.0", 2_000_000)
     ]
     change(bus, "UPDATE onceward_dead_letters SET body = 'small'; DELETE FROM onceward_outbox")
     command("dead-letters", "retry", "--group", "relay:main", "--store", bus.store)
     bus.publish()
-    assert (arrivals(bus), bus.letters) == (["huge.0"], [])
+    assert (arrivals(bus), bus.dead_letters) == (["huge.0"], [])
 
 
 @on("rabbitmq", "kafka", "redis")
@@ -177,8 +177,8 @@ def test_a_topic_that_cannot_take_messages_yet_holds_up_no_other(bus, caplog):
         bus.server.call("topic_set_error", early, 0)
     if bus.kind == "redis":
         bus.server.client.delete(early)
-    bus.start(Consumer(bus.url, early, record, **bus.terms(group=early)))
-    assert (bus.until_effects(301)[1:], bus.letters) == (ids, [])
+    bus.start(Consumer(bus.url, early, record, **bus.options(group=early)))
+    assert (bus.until_effects(301)[1:], bus.dead_letters) == (ids, [])
 
 
 class Picky(Publisher):
@@ -228,7 +228,7 @@ def test_the_outbox_never_resends_what_an_inbox_may_have_forgotten(bus, was_trie
     change(bus, f"UPDATE onceward_readers SET offered_at = {LONG_AGO}")
     bus.send("later")
     assert arrivals(bus) == ["warm", "doubtful", "later"]
-    assert [letter.message_id for letter in bus.letters] == ["doubtful"] * was_tried
+    assert [letter.message_id for letter in bus.dead_letters] == ["doubtful"] * was_tried
 
 
 @on("redis")
@@ -331,7 +331,7 @@ def test_a_foreign_row_that_no_broker_can_frame_is_a_dead_letter(bus):
     bus.send("k.0", "k.1", "k.2", publish=False)
     change(bus, "UPDATE onceward_outbox SET id = :id WHERE id = 'k.1'", id="é" * 200)
     bus.publish()
-    assert (arrivals(bus), ["255 bytes" in x.error for x in bus.letters]) == (
+    assert (arrivals(bus), ["255 bytes" in x.error for x in bus.dead_letters]) == (
         ["k.0", "k.2"],
         [True],
     )

@@ -74,12 +74,12 @@ class Bus:
     def relay(self, **options):
         return Relay(self.store, self.url, name="main", **options)
 
-    def terms(self, **options):
+    def options(self, **options):
         usual = {"group": self.group, "store": self.store, "lease": self.lease, "delay": 0.02}
         return usual | options
 
     def consumer(self, handler=record, **options):
-        return Consumer(self.url, self.topic, handler, **self.terms(**options))
+        return Consumer(self.url, self.topic, handler, **self.options(**options))
 
     def start(self, service):
         """Returns the function that stops it."""
@@ -113,7 +113,7 @@ class Bus:
             return work(db, *args)
 
     @property
-    def letters(self):
+    def dead_letters(self):
         return self.ask(admin.find_letters, (), None, None, None, None, True)
 
     def count(self, table):
@@ -155,3 +155,20 @@ def by_key(ids):
     for id_ in ids:
         found.setdefault(id_.partition(".")[0], []).append(id_)
     return found
+
+
+def send_samples(bus):
+    with bus.engine.begin() as db:
+        send(db, bus.topic, {"cents": 1}, id="A", partition_key="O-1", headers={"é": "1"})
+        send(db, bus.topic, b"", id="B")
+    bus.publish()
+
+
+def received(bus, **options):
+    seen = []
+    bus.consumer(lambda db, message: seen.append(message), **options).drain()
+    return [(m.id, m.partition_key, m.body, m.headers) for m in seen]
+
+
+def faults(bus):
+    return [row.error.partition(":")[0].partition(";")[0] for row in bus.dead_letters]

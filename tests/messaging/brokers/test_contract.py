@@ -106,11 +106,11 @@ def test_a_dead_letter_frees_its_key_and_can_be_retried(bus, command):
     bus.send("a.1", "a.0")
     bus.start(bus.consumer(handler, attempts=3))
     assert bus.until_effects(1) == ["a.1"]
-    (letter,) = bus.letters
+    (letter,) = bus.dead_letters
     assert (letter.body, letter.headers, letter.attempts) == (b"\xff", '{"h":"1"}', 3)
     assert letter.error == "KeyError: 'no such account'"
     command("dead-letters", "retry", "a.0", "--store", bus.store)
-    until(lambda: not bus.letters)
+    until(lambda: not bus.dead_letters)
     assert (bus.effects, runs.count("a.0")) == (["a.1", "a.0"], 5)
 
 
@@ -128,8 +128,8 @@ def test_a_handler_slower_than_the_lease_runs_once(delivery, bus, monkeypatch):
     polling = {"options": {"max.poll.interval.ms": lease * 1000}} if bus.kind == "kafka" else {}
     # At least once, a rebalance that cannot wait for the handler has it run again.
     rivals = 1 if polling and delivery == "at-least-once" else 2
-    subscription = {"delivery": delivery, "lease": lease, **polling}
-    stops = [bus.start(bus.consumer(slow, **subscription)) for _ in range(rivals)]
+    settings = {"delivery": delivery, "lease": lease, **polling}
+    stops = [bus.start(bus.consumer(slow, **settings)) for _ in range(rivals)]
     bus.send("slow", "next", key="k")
     until(lambda: "next" in runs)
     for stop in stops:
@@ -187,7 +187,7 @@ def test_at_most_once_never_retries(bus):
     for _ in range(2):
         bus.consumer(handler, delivery="at-most-once").drain()
     assert runs == ["k.0", "k.1", "k.2"]
-    assert [letter.message_id for letter in bus.letters] == ["k.1"]
+    assert [letter.message_id for letter in bus.dead_letters] == ["k.1"]
 
 
 @BREAKABLE
@@ -212,7 +212,7 @@ def test_outages_are_waited_out_and_use_up_no_attempts(bus, caplog):
     until(lambda: "uses up no attempt" in caplog.text)
     waited.set()
     store.come_up()
-    assert (bus.until_effects(3), bus.letters) == (["k.0", "k.1", "k.2"], [])
+    assert (bus.until_effects(3), bus.dead_letters) == (["k.0", "k.1", "k.2"], [])
 
 
 @pytest.mark.parametrize("delivery", ["at-least-once", "at-most-once"])

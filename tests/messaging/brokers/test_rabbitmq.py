@@ -1,0 +1,134 @@
+"""RabbitMQ's messages, queues and connections, seen through a plain client."""
+
+import contextlib
+
+import pika
+import pytest
+
+import onceward
+from onceward.messaging import Message, Producer
+from onceward.messaging.brokers import open_broker
+from onceward.messaging.brokers.base import Subscription
+from onceward.messaging.brokers.rabbitmq.link import Link
+from tests.support.bus import faults, on, received, send_samples
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def amqp(bus, stack):
+    link = Link(pika.URLParameters(bus.url))
+    stack.callback(link.close)
+    return link, link.channel()
+
+
+@on("rabbitmq")
+def test_rabbitmq_messages(bus, amqp):
+    (link, channel), got = amqp, []
+    link.call(channel.queue_declare, f"{bus.topic}:billing", passive=True)
+    link.call(channel.queue_declare, tap := f"tap-{bus.topic}", exclusive=True)
+    link.call(channel.queue_bind, tap, bus.topic)
+    send_samples(bus)
+    channel.basic_consume(
+        tap, lambda _, __, p, body: got.append((p.message_id, p.headers, p.delivery_mode, body))
+    )
+    link.await_(lambda: len(got) == 2)
+    assert got == [
+        ("A", {"é": "1", "onceward-partition-key": "O-1"}, 2, b'{"cents":1}'),
+        ("B", None, 2, b""),
+    ]
+    channel.basic_publish(bus.topic, "", b"anonymous")
+    odd = pika.BasicProperties(message_id="C", headers={"n": 1, "x-death": [{"a": b"\xff"}]})
+    channel.basic_publish(bus.topic, "any", b"x", odd)
+    link.await_(lambda: len(got) == 4)
+    assert [(id_, headers.get("n")) for id_, _, _, headers in received(bus)[2:]] == [("C", "1")]
+    assert faults(bus) == ["it has no id"]
+
+
+@on("rabbitmq")
+def test_a_full_queue_keeps_the_rest_in_the_outbox(bus, caplog):
+    small = {"options": {"queue_arguments": {"x-max-length": 2, "x-overflow": "reject-publish"}}}
+    bus.topic += "-small"
+    bus.consumer(**small).drain()
+    bus.send(*(ids := ["a.0", "a.1", "b.0", "c.0", "c.1", "a.2"]), publish=False)
+    bus.start(bus.relay())
+    until(lambda: "a queue is full" in caplog.text)
+    seen = []
+    bus.start(bus.consumer(seen.append, delivery="at-least-once", **small))
+    until(lambda: {message.id for message in seen} == {*ids})
+    assert len(seen) == 6
+
+
+@on("rabbitmq")
+def test_a_queues_settings_and_its_deletion(bus, amqp):
+    with pytest.raises(onceward.ConfigurationError, match="other settings"):
+        bus.consumer(ordered=False).drain()
+    bus.start(bus.consumer())
+    bus.send("0")
+    bus.until_effects(1)
+    amqp[0].call(amqp[1].queue_delete, f"{bus.topic}:billing")
+    bus.send("1")
+    assert bus.until_effects(2) == ["0", "1"]
+
+
+@on("rabbitmq")
+def test_a_quorum_queue(bus):
+    bus.join("safe", **(quorum := {"options": {"queue_arguments": {"x-queue-type": "quorum"}}}))
+    bus.send(0, 1)
+    bus.consumer(group="safe", **quorum).drain()
+    assert bus.effects == ["0", "1"]
+
+
+@on("rabbitmq")
+def test_a_quorum_queue_from_before_version_4(bus, monkeypatch, caplog):
+    bus.join("old", **(quorum := {"options": {"queue_arguments": {"x-queue-type": "quorum"}}}))
+    monkeypatch.setattr("onceward.messaging.brokers.rabbitmq.source.header_text", lambda _: "4.1")
+    bus.consumer(group="old", **quorum).drain()
+    assert "delivery-limit" in caplog.text
+
+
+@on("rabbitmq")
+@pytest.mark.parametrize("ordered", [True, False])
+def test_a_quorum_queue_keeps_the_acks_from_right_before_a_close(bus, ordered):
+    broker = open_broker(bus.url, {"queue_arguments": {"x-queue-type": "quorum"}})
+    subscription = Subscription(bus.topic, "safe", ordered, 30, 100)
+    broker.source(subscription).close()
+    for _ in range(3):
+        with contextlib.closing(broker.publisher()) as publisher:
+            publisher.publish(bus.topic, [Message(bus.topic, str(n), b"") for n in range(400)])
+        with contextlib.closing(broker.source(subscription)) as source:
+            held = []
+            while len(held) < 400:
+                held += source.fetch(500 - len(held), 0.1)
+            source.ack(held, surely=False)
+        with contextlib.closing(broker.source(subscription)) as source:
+            assert (source.fetch(500, 0.1), source.is_drained()) == ([], True)
+
+
+@on("rabbitmq")
+def test_an_orderly_stop_does_not_cancel_before_it_gives_back(bus):
+    wire = bus.breakable()
+    bus.consumer().drain()
+    cancel = (60).to_bytes(2) + (30).to_bytes(2)
+    assert not any(cancel in request for request in wire.requests)
+
+
+@on("rabbitmq")
+def test_at_least_once_a_handler_that_outlasts_its_channel_does_not_loop(bus, caplog):
+    wire, runs = bus.breakable(), []
+
+    def handler(message):
+        runs.append(message.id)
+        caplog.clear()
+        wire.cut()  # as the broker does after 30 minutes
+        until(lambda: "is waiting" in caplog.text)
+
+    bus.send("0")
+    bus.consumer(handler, delivery="at-least-once").drain()
+    assert runs == ["0"]
+
+
+@on("rabbitmq")
+def test_no_password_reaches_an_error(bus):
+    with pytest.raises(onceward.BrokerUnavailable, match="ACCESS_REFUSED") as failure:
+        Producer(bus.url.replace(":guest", ":hunter2"), attempts=1).send("t", 1)
+    assert "hunter2" not in str(failure.value)

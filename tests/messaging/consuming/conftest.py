@@ -1,0 +1,13 @@
+"""Fixtures for the consumer's tests."""
+
+import pytest
+
+from onceward.messaging.consuming import batch, scheduler
+from tests.support.waiting import PATIENCE
+
+
+@pytest.fixture(autouse=True)
+def whole_batches(monkeypatch):
+    """So that a busy machine cuts none short."""
+    for module in (batch, scheduler):
+        monkeypatch.setattr(module, "MAX_BATCH_SECONDS", PATIENCE)

@@ -1,0 +1,97 @@
+"""The inbox's marks, and the sweep of its rows."""
+
+import pytest
+import sqlalchemy as sa
+
+from onceward.messaging import dead_letters
+from onceward.messaging.consuming.inbox import Ending, Inbox
+from tests.support import stores
+from tests.support.bus import on
+from tests.support.waiting import PATIENCE, until
+
+
+@on(*stores.SQL)
+@pytest.mark.parametrize("grace", [True, False])
+def test_a_rival_between_mark_and_claim_neither_doubles_nor_buries(bus, grace, monkeypatch):
+    mark_in_flight, verdicts = Inbox.mark_in_flight, []
+
+    def mark_and_stall(inbox, db, jobs):
+        plan = mark_in_flight(inbox, db, jobs)
+        monkeypatch.setattr(Inbox, "mark_in_flight", mark_in_flight)
+        db.commit()  # SQLite has one writer
+        if not grace:
+            with bus.engine.begin() as other:
+                other.execute(
+                    sa.text("UPDATE onceward_inbox SET marked_at = '2001-01-01 00:00:00'")
+                )
+        rival = Inbox(inbox._group, "rival")
+        rival.expires = inbox.expires
+        verdicts.append(theirs := rival.mark_in_flight(db, jobs))
+        db.commit()
+        with bus.engine.begin() as other:
+            if theirs.attempts and rival.claim(other, theirs.attempts):
+                stores.write(other, "the rival's")
+                theirs.attempts[0].ending = Ending.PASSED
+                rival.seal(other, theirs.attempts)
+        return plan
+
+    monkeypatch.setattr(Inbox, "mark_in_flight", mark_and_stall)
+    monkeypatch.setattr("onceward.messaging.consuming.inbox._UNTIL_LOCKED", PATIENCE)
+    bus.send("ours")
+    bus.consumer().drain()
+    assert (len(verdicts[0].busy), bus.effects) == (
+        (1, ["ours"]) if grace else (0, ["the rival's"])
+    )
+
+
+@on("postgresql")
+@pytest.mark.thorough
+def test_a_slow_handler_with_no_transaction_is_not_taken_for_dead(bus, command, monkeypatch):
+    runs, taken, read = [], [], dead_letters.message_of
+    monkeypatch.setattr(dead_letters, "message_of", lambda row: taken.append(row) or read(row))
+
+    def handler(message):
+        runs.append(message.id)
+        assert len(runs) > 1
+        bus.send("0")  # for the other consumer, which meets our mark
+        began = bus.ask(lambda db: db.scalar(sa.text("SELECT marked_at FROM onceward_inbox")))
+        until(lambda: bus.count(f"inbox WHERE marked_at > '{began}'::timestamptz + '3.5 s'"))
+        found.append(
+            (len(runs), len(taken), [letter.due_at is not None for letter in bus.dead_letters])
+        )
+        for consumer in consumers:
+            consumer.stop()
+
+    settings, found = (
+        {"delivery": "at-least-once", "attempts": 1, "ordered": False, "lease": 2},
+        [],
+    )
+    bus.send("0")
+    bus.consumer(handler, **settings).drain()
+    command("dead-letters", "retry", "0", "--store", bus.store)
+    consumers = [bus.consumer(handler, **settings) for _ in range(2)]
+    for consumer in consumers:
+        bus.start(consumer)
+    assert until(lambda: found)[0] == (2, 1, [True])
+
+
+@on(*stores.SQL)
+def test_the_inbox_is_swept_by_the_groups_uptime_and_not_the_calendar(bus):
+    bus.send(0, 1)
+    bus.consumer(retention=3600).drain()
+    with bus.engine.begin() as db:
+        db.execute(sa.text("UPDATE onceward_groups SET seen_at = '2001-01-01 00:00:00'"))
+    bus.send(0, 2)
+    stop = bus.start(bus.consumer(retention=0.2))
+    assert bus.until_effects(3) == ["0", "1", "2"]
+    until(lambda: bus.count("inbox") == 2 and not bus.count("groups WHERE seen_at < '2002-01-01'"))
+    stop()
+    assert bus.count("inbox") == 2
+
+
+@on("postgresql")
+def test_short_runs_sweep_the_inbox(bus):
+    bus.send(0)
+    for _ in range(2):
+        bus.consumer(lambda message: None, delivery="at-least-once").drain()
+    assert bus.count("inbox") == 0

@@ -1,0 +1,143 @@
+"""Running and stopping a consumer, its pace, and the options that it refuses."""
+
+import asyncio
+import threading
+import time
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from onceward import ConfigurationError, aio
+from onceward.messaging import Consumer, Processor, Producer, Relay
+from onceward.messaging.consuming import acking_last
+from onceward.runtime.flow import pause
+from tests.support import stores
+from tests.support.bus import on, record
+from tests.support.waiting import auntil
+
+
+@pytest.mark.parametrize("kind", stores.ASYNC_DRIVERS)
+@pytest.mark.thorough("mysql+aiomysql", "psycopg_async")
+async def test_on_a_users_loop_and_engine_a_cancellation_finishes_what_is_in_hand(
+    kind, async_ledger
+):
+    (engine, watch), inside = async_ledger(kind), asyncio.Event()
+    await aio.migrate(engine)
+
+    async def handler(db, message):
+        if message.id == "1":
+            await asyncio.wait([doomed := asyncio.create_task(asyncio.sleep(60))], timeout=0)
+            doomed.cancel()
+            await doomed
+        if message.id == "2":
+            inside.set()
+            await auntil(task.cancelling)
+        await stores.write(db, message.id)
+
+    async with engine.begin() as db:
+        for n in range(4):
+            await aio.send(db, "t", n, id=n, partition_key="k")
+    task = asyncio.create_task(aio.Consumer(engine, "t", handler, group="g", attempts=1).run())
+    await inside.wait()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert stores.entries(watch) == ["0", "2"]
+    await engine.dispose()
+
+
+@on("redis")
+async def test_the_async_twins(bus):
+    threads = set()
+    async with aio.Producer(bus.url) as producer:
+        await asyncio.gather(*(producer.send(bus.topic, n, id=n) for n in range(20)))
+    bus.send("20", publish=False)
+    await aio.Relay(bus.store, bus.url).drain()
+
+    def handler(db, message):
+        threads.add(threading.current_thread())
+        record(db, message)
+
+    await aio.Consumer(bus.url, bus.topic, handler, **bus.options()).drain()
+    assert (len(bus.effects), threading.current_thread() in threads) == (21, False)
+
+
+@on("redis")
+def test_an_in_memory_store_and_none_at_all(bus):
+    engine, seen = sa.create_engine("sqlite://"), []
+    stores.LEDGER.create(engine)
+    bus.send(0, 0, 1)
+    bus.consumer(store=engine).drain()
+    bus.consumer(seen.append, store=None, group="quick", delivery="at-most-once").drain()
+    assert (stores.entries(engine), len(seen)) == (["0", "1"], 3)
+
+
+@on("redis")
+def test_a_slow_consumer_takes_little_ahead(bus):
+    held = []
+
+    def handler(db, message):
+        held.append(bus.server.client.xpending(bus.topic, bus.group)["pending"])
+        time.sleep(0.1)
+        if len(held) == 8:
+            consumer.stop()
+
+    bus.send(*range(100))
+    (consumer := bus.consumer(handler, ordered=False)).run()
+    assert max(held) < 10
+
+
+@on("sqlite")
+def test_on_sqlite_a_backlog_lets_others_write(bus, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(
+        acking_last, "pause", lambda seconds: pauses.append(seconds) or pause(seconds)
+    )
+    monkeypatch.setattr(acking_last, "_MAX_STINT", 0.1)
+    bus.send(*range(40))
+    bus.consumer(lambda db, message: time.sleep(0.02), batch=1).drain()
+    assert min(pauses) > 0.1  # SQLite's longest step between two looks at the lock
+
+
+@on("sqlite")
+def test_what_cannot_work_is_refused(bus):
+    async def awaited(db, message):
+        pass
+
+    def generator(db, message):
+        yield
+
+    for cause, make in [
+        ("delivery is one of", lambda: bus.consumer(delivery="exactly-once")),
+        (r"function of \(message\)", lambda: bus.consumer(delivery="at-least-once")),
+        (r"function of \(db, message\)", lambda: bus.consumer(lambda message: None)),
+        ("generator", lambda: bus.consumer(generator)),
+        ("no option 'retries'", lambda: bus.consumer(retries=3)),
+        ("attempts", lambda: bus.consumer(attempts=None)),
+        ("batch", lambda: bus.consumer(batch=0)),
+        ("lease", lambda: bus.consumer(lease=0)),
+        ("group is printable", lambda: bus.consumer(group="a\n")),
+        ("are tables", lambda: bus.consumer(store="redis://127.0.0.1:1")),
+        ("AsyncEngine", lambda: bus.consumer(awaited, store=bus.engine)),
+        ("an Engine", lambda: bus.consumer(store=create_async_engine("sqlite+aiosqlite://"))),
+        ("no store", lambda: Consumer("kafka://127.0.0.1:1", "t", record, group="g")),
+        ("Kafka topic", lambda: Consumer("kafka://127.0.0.1:1", "^t", record, group="g")),
+        ("SQLite file", lambda: Consumer("sqlite://", "t", record, group="g")),
+        ("needs Kafka", lambda: Processor(bus.url, "t", record, group="g")),
+        ("no relay", lambda: Relay(bus.store, bus.url)),
+        ("kafka://, amqp://", lambda: Producer("nats://127.0.0.1:1")),
+        ("sets acks itself", lambda: Producer("kafka://127.0.0.1:1?acks=0")),
+        ("malformed", lambda: Producer("kafka://me:sec@ret@127.0.0.1:1")),
+        ("malformed", lambda: Producer("amqp://me:sec/ret@127.0.0.1:1")),
+        ("does not accept", lambda: Producer("amqp://127.0.0.1:1", options={"colour": 1})),
+        ("refuses the settings", lambda: Producer("kafka://127.0.0.1:1?colour=1").send("t", 1)),
+    ]:
+        with pytest.raises(ConfigurationError, match=cause) as refusal:
+            make()
+        assert "ret@" not in str(refusal.value)
+    bus.send(0)
+    with pytest.raises(ConfigurationError, match="coroutine that nothing awaits"):
+        bus.consumer(lambda db, message: awaited(db, message)).drain()
+    bus.consumer(attempts=1).drain()
+    assert bus.effects == ["0"]

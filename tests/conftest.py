@@ -6,6 +6,7 @@ import gc
 import inspect
 import logging
 import os
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -130,6 +131,14 @@ def released(tmp_path_factory):
 def stack():
     with contextlib.ExitStack() as stack:
         yield stack
+
+
+@pytest.fixture
+def nginx():
+    try:
+        return Path(servers.program("nginx"))
+    except servers.MissingServer:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("missing server: nginx-light")
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The config pages work as written, with a real nginx."""
 
 import base64
-import contextlib
 import hashlib
 import os
 import signal
@@ -11,26 +10,11 @@ import sys
 from pathlib import Path
 
 import httpx
-import pytest
 
-from tests.support.edge import ADMIN, NODE, lines
-from tests.support.servers import MissingServer, certificate, free_port, program
+from tests.support.edge import ADMIN, NODE
+from tests.support.servers import certificate, end_daemon, free_port
 from tests.support.waiting import until
 from tests.test_docs import ROOT, blocks
-
-
-@pytest.fixture
-def nginx():
-    try:
-        return Path(program("nginx"))
-    except MissingServer:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("missing server: nginx-light")
-
-
-def end(pid_file):
-    for pid in lines(pid_file):
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(int(pid), signal.SIGTERM)
 
 
 def test_nginx_in_five_minutes(tmp_path, stack, nginx):
@@ -48,7 +32,7 @@ def test_nginx_in_five_minutes(tmp_path, stack, nginx):
         stack.callback(os.killpg, process.pid, signal.SIGKILL)
         return process
 
-    stack.callback(end, tmp_path / "live/nginx.pid")
+    stack.callback(end_daemon, tmp_path / "live/nginx.pid")
     assert "Tokens" in start(f"{center.strip()} --port {port}", stdout=-1).stdout.readline()
     assert "Following" in start(agent, stderr=-1).stderr.readline()
     said = subprocess.check_output("set -e\n" + "".join(operator), **options)
@@ -65,7 +49,7 @@ def test_replicas_behind_the_proxy_in_the_docs(bare_edge, new_store, nginx, monk
     proxy = proxy.replace("listen 8443", f"listen 127.0.0.1:{port}")
     basics = "pid nginx.pid; events {} http { access_log off; client_body_buffer_size 1m;"
     (edge.folder / "nginx.conf").write_text(f"{basics} {proxy} }}")
-    edge.stack.callback(end, edge.folder / "nginx.pid")
+    edge.stack.callback(end_daemon, edge.folder / "nginx.pid")
     subprocess.run([nginx, "-e", "stderr", "-p", edge.folder, "-c", "nginx.conf"], check=True)
 
     url = f"https://127.0.0.1:{port}/onceward"

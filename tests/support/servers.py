@@ -38,6 +38,13 @@ def program(name):
     return path
 
 
+def end_daemon(pid_file):
+    """Ends the process that wrote this file, if it got that far."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for pid in pid_file.read_text().split():
+            os.kill(int(pid), signal.SIGTERM)
+
+
 # Below the ephemeral range, so that no client takes a port while its server restarts.
 _ports = itertools.cycle(range(10_000, 32_000))
 for _ in range(os.getpid() * 997 % 22_000):

@@ -1,0 +1,52 @@
+"""Versions, and an installer that runs without a center."""
+
+import asyncio
+
+from onceward.config import Config, bundle
+from onceward.config.node.folder import Folder
+from onceward.config.node.folder_installer import FolderInstaller
+from onceward.config.node.hooks import Hooks, Rejection
+from onceward.config.node.permissions import Permissions
+from tests.support.edge import files_in
+
+V1 = {"app.conf": "v1", "gone": "1", "d/gone": "1", "file": "1", "folder/a/b": "1"}
+V2 = {"app.conf": "v2", "new": "2", "e/f/new": "2", "file/a/b": "2", "folder": "2", "found": "2"}
+BAD = {"app.conf": "bad"}
+
+
+def config(version, files):
+    files = {path: text.encode() for path, text in files.items()}
+    return Config(version, bundle.hash_of(files), files)
+
+
+class Service(Hooks):
+    """A program that reads the folder at each reload, and remembers that across our crash."""
+
+    def __init__(self, root, failing=()):
+        self.root, self.failing = root, failing
+
+    async def check(self, config, staged):
+        pass
+
+    async def reload(self, config):
+        self.root.with_suffix(".loaded").write_text(repr(sorted(files_in(self.root).items())))
+        if config.version in self.failing:
+            raise Rejection("no")
+
+
+def install(root, *configs, failing=(), permissions=None):
+    """What an agent does at its start, and with these versions."""
+
+    async def work():
+        await installer.open()
+        await installer.repair()
+        for each in configs:
+            await installer.install(each, "offer")
+
+    folder = Folder(root, "app", permissions or Permissions())
+    installer = FolderInstaller("app", Service(root, failing), folder)
+    try:
+        asyncio.run(work())
+    finally:
+        installer.close()
+    return installer

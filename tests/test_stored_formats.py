@@ -78,10 +78,10 @@ def test_messages_keep_their_digests():
     consumer = Consumer("sqlite:///unused.db", "payments", lambda db, message: 0, group="billing")
     delivery = Delivery(Message("payments", "7c1d", b""), None, Ownership(None), None)
     assert [
-        consumer._group.job(delivery).id.hex(),
-        readers.id_of(readers.Kind.GROUP, "billing", "payments").hex(),
+        consumer._config.identify(delivery).inbox_id.hex(),
+        readers.id_of(readers.ReaderKind.GROUP, "billing", "payments").hex(),
         readers.id_of(
-            readers.Kind.RELAY, Relay("sqlite:///unused.db", "kafka://127.0.0.1").name, "t"
+            readers.ReaderKind.RELAY, Relay("sqlite:///unused.db", "kafka://127.0.0.1").name, "t"
         ).hex(),
         Outputs("billing", delivery.message).send("t", 1),
     ] == [

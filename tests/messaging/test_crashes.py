@@ -10,7 +10,7 @@ from collections import Counter
 
 import pytest
 
-from onceward.messaging import Consumer, Relay, dispatch
+from onceward.messaging import Consumer, Relay, dispatch, relay
 from tests.support import processes, stores
 from tests.support.bus import by_key, on, record
 from tests.support.waiting import PATIENCE, until
@@ -68,7 +68,7 @@ def relay_to_a_wave(store, url, wave):
         return die() if next(waves) == wave else verdicts
 
     dispatch.Dispatcher._publish = publish_and_die
-    sys.modules["onceward.messaging.outbox.offers"]._LEASE = 0.3
+    relay._TOPIC_LEASE_SECONDS = 0.3
     Relay(store, url, name="main").run()
 
 

@@ -16,10 +16,11 @@ import onceward
 from onceward.errors import BrokerUnavailable, MessageRefused
 from onceward.messaging import Consumer, Message, Relay, admin, dead_letters, send
 from onceward.messaging.brokers.base import Publisher
-from onceward.messaging.consuming.delivery_buffer import DeliveryBuffer
+from onceward.messaging.consuming.fetcher import DeliveryBuffer
 from onceward.messaging.dispatch import Dispatcher
 from onceward.messaging.message import MAX_SIZE, compose
-from onceward.messaging.outbox import offers, wakeups
+from onceward.messaging.outbox import wakeups
+from onceward.messaging.relay import with_backlog
 from tests.support import stores
 from tests.support.bus import by_key, down, on, record
 from tests.support.stores import only
@@ -288,10 +289,10 @@ def test_an_empty_list_of_ids_selects_nothing(bus):
         (
             bus.ask(dead_letters.find_due, []),
             bus.ask(dead_letters.take, [], 1),
-            bus.ask(offers.waiting, [], None),
+            bus.ask(with_backlog, [], None),
         )
     )
-    assert len(bus.ask(admin.find_letters, ["1"], None, None, None)) == 1
+    assert len(bus.ask(admin.find_dead_letters, ["1"], None, None, None)) == 1
 
 
 @on("postgresql")

@@ -114,7 +114,7 @@ class Bus:
 
     @property
     def dead_letters(self):
-        return self.ask(admin.find_letters, (), None, None, None, None, True)
+        return self.ask(admin.find_dead_letters, (), None, None, None, None, True)
 
     def count(self, table):
         return self.ask(lambda db: db.scalar(sa.text(f"SELECT count(*) FROM onceward_{table}")))

@@ -1,4 +1,4 @@
-"""Messaging's commands: the options. The work is in message_desk.py and runner.py."""
+"""Messaging's commands: the options. The work is in message_admin.py and runner.py."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,12 +7,12 @@ import typer
 from onceward.cli.options import Json, Store, Yes, span
 
 if TYPE_CHECKING:
-    from onceward.cli.message_desk import MessageDesk
+    from onceward.cli.message_admin import MessageAdmin
 
 app = typer.Typer(
     help="See how far messages have come.", no_args_is_help=True, rich_markup_mode=None
 )
-letters_app = typer.Typer(
+dead_letters_app = typer.Typer(
     help="Inspect, retry or drop the messages that were given up on.",
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -29,10 +29,10 @@ Error = Annotated[str | None, typer.Option(help="Only those whose error contains
 Every = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
 
 
-def _desk(store: str | None, as_json: bool) -> "MessageDesk":
-    from onceward.cli.message_desk import MessageDesk
+def _admin(store: str | None, as_json: bool) -> "MessageAdmin":
+    from onceward.cli.message_admin import MessageAdmin
 
-    return MessageDesk(store, as_json=as_json)
+    return MessageAdmin(store, as_json=as_json)
 
 
 def consume(
@@ -77,7 +77,7 @@ def relay(
 @app.command()
 def status(store: Store = None, as_json: Json = False) -> None:
     """Show the outbox's backlog, and dead letters by group."""
-    _desk(store, as_json).status()
+    _admin(store, as_json).status()
 
 
 @app.command()
@@ -91,11 +91,11 @@ def forget(
 
     No rows are kept for it any more.
     """
-    _desk(store, False).forget(name, topic, ask=not yes)
+    _admin(store, False).forget(name, topic, ask=not yes)
 
 
-@letters_app.command("list")
-def list_letters(
+@dead_letters_app.command("list")
+def list_dead_letters(
     store: Store = None,
     topic: Topic = None,
     group: Group = None,
@@ -106,10 +106,10 @@ def list_letters(
     as_json: Json = False,
 ) -> None:
     """List dead letters, oldest first."""
-    _desk(store, as_json).list((topic, group, error), limit or (None if as_json else 100))
+    _admin(store, as_json).list((topic, group, error), limit or (None if as_json else 100))
 
 
-@letters_app.command()
+@dead_letters_app.command()
 def show(
     id_: Annotated[str, typer.Argument(metavar="ID", help="A message's id, as `list` prints it.")],
     store: Store = None,
@@ -118,10 +118,10 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a dead letter with its body, headers and traceback."""
-    _desk(store, as_json).show(id_, (topic, group, None))
+    _admin(store, as_json).show(id_, (topic, group, None))
 
 
-@letters_app.command()
+@dead_letters_app.command()
 def retry(
     ids: Ids = None,
     store: Store = None,
@@ -136,10 +136,10 @@ def retry(
     They get all their attempts anew.
     """
     _require_choice(ids or every or topic or group or error)
-    _desk(store, as_json).retry(ids or [], (topic, group, error))
+    _admin(store, as_json).retry(ids or [], (topic, group, error))
 
 
-@letters_app.command()
+@dead_letters_app.command()
 def drop(
     ids: Ids = None,
     store: Store = None,
@@ -152,7 +152,7 @@ def drop(
 ) -> None:
     """Delete dead letters for good. It asks first, unless each is named by its id."""
     _require_choice(ids or every or topic or group or error)
-    _desk(store, as_json).drop(ids or [], (topic, group, error), ask=not yes)
+    _admin(store, as_json).drop(ids or [], (topic, group, error), ask=not yes)
 
 
 def _require_choice(choice: object) -> None:

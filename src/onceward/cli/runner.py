@@ -10,7 +10,7 @@ import typer
 
 from onceward.cli.options import fail, log_to_stderr, without_passwords
 from onceward.errors import ConfigurationError
-from onceward.messaging.service import Service
+from onceward.runtime.service import Service, Until
 
 
 def load(path: str) -> Service:
@@ -45,6 +45,7 @@ def serve(service: Service, *, drain: bool) -> None:
     for noisy in map(logging.getLogger, ("pika", "onceward.kafka")):  # we report their failures
         noisy.setLevel(noisy.level or logging.CRITICAL)
     ours.info("Running %s", service)
-    if service._block(drains=drain) and drain:
+    service._run_blocking(Until.DRAINED if drain else Until.STOPPED)
+    if drain and service._was_stopped:
         fail("it was stopped before it had drained")
     ours.info("Stopped")

@@ -9,11 +9,11 @@ from onceward.messaging.database import transaction
 from onceward.messaging.outbox import log
 from onceward.messaging.outbox.readers import EVERY_TOPIC
 from onceward.messaging.statements import delete_each
-from onceward.messaging.tables import GROUPS, INBOX, LETTERS, OUTBOX, PENDING, READERS, AnyRow
+from onceward.messaging.tables import DEAD_LETTERS, GROUPS, INBOX, OUTBOX, PENDING, READERS, AnyRow
 from onceward.storage.sql.columns import blob_in, clock
 from onceward.storage.sql.sweep import SWEPT_AT_ONCE
 
-_row, _reader, _letter = OUTBOX.c, READERS.c, LETTERS.c
+_row, _reader, _letter = OUTBOX.c, READERS.c, DEAD_LETTERS.c
 
 
 def backlogs(db: Connection) -> list[dict[str, Any]]:
@@ -43,7 +43,7 @@ def _is_ahead_of(reader: AnyRow) -> ColumnElement[bool]:
     return or_(_row.position <= 0, _row.position > reader.position, _row.position.in_(pending))
 
 
-def letter_counts(db: Connection) -> list[dict[str, Any]]:
+def count_dead_letters(db: Connection) -> list[dict[str, Any]]:
     names = func.min(_letter.topic), func.min(_letter.group_name)
     rows = db.execute(
         select(*names, func.count(), func.count(_letter.due_at)).group_by(_letter.group_id)
@@ -53,7 +53,7 @@ def letter_counts(db: Connection) -> list[dict[str, Any]]:
     ]
 
 
-def find_letters(
+def find_dead_letters(
     db: Connection,
     ids: Sequence[str],
     topic: str | None,

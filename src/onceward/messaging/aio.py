@@ -9,8 +9,8 @@ from onceward.messaging.outbox.sending import write
 from onceward.messaging.processor import BaseProcessor
 from onceward.messaging.producer import BaseProducer
 from onceward.messaging.relay import BaseRelay
-from onceward.messaging.service import Awaited
 from onceward.runtime.flow import arun
+from onceward.runtime.service import AsyncService
 from onceward.storage.sql.db import CallerTransaction
 
 
@@ -29,15 +29,15 @@ async def send(
     return await given.awaited(write, given, message, notify)  # type: ignore[no-any-return]
 
 
-class Consumer(BaseConsumer, Awaited):
+class Consumer(BaseConsumer, AsyncService):
     """Runs a handler on each message of a topic: on this loop, or a `def` one in a thread."""
 
 
-class Processor(BaseProcessor, Awaited):
+class Processor(BaseProcessor, AsyncService):
     """Reads a Kafka topic and writes to others, in Kafka transactions."""
 
 
-class Relay(BaseRelay, Awaited):
+class Relay(BaseRelay, AsyncService):
     """Publishes what `send` has committed, from a thread."""
 
 

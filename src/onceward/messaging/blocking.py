@@ -8,19 +8,19 @@ from onceward.messaging.message import compose
 from onceward.messaging.processor import BaseProcessor
 from onceward.messaging.producer import BaseProducer
 from onceward.messaging.relay import BaseRelay
-from onceward.messaging.service import Blocking
 from onceward.runtime.flow import run
+from onceward.runtime.service import BlockingService
 
 
-class Consumer(BaseConsumer, Blocking):
+class Consumer(BaseConsumer, BlockingService):
     """Runs a handler on each message of a topic, as one member of a group."""
 
 
-class Processor(BaseProcessor, Blocking):
+class Processor(BaseProcessor, BlockingService):
     """Reads a Kafka topic and writes to others, in Kafka transactions."""
 
 
-class Relay(BaseRelay, Blocking):
+class Relay(BaseRelay, BlockingService):
     """Publishes what `send` has committed."""
 
 

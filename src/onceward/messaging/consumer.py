@@ -1,64 +1,39 @@
-"""Checking a consumer's options, and putting its parts together."""
+"""The consumer as a user makes it: checking its options, and starting its fetcher and worker."""
 
+import asyncio
 import functools
+import inspect
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal
 
 from onceward.errors import ConfigurationError
 from onceward.messaging import observed
 from onceward.messaging.brokers import open_broker
 from onceward.messaging.brokers.base import TIMEOUT, Broker, Subscription
 from onceward.messaging.brokers.sql import Sql
-from onceward.messaging.consuming.acking_first import AckingFirst
-from onceward.messaging.consuming.acking_last import AckingLast
-from onceward.messaging.consuming.delivery_buffer import DeliveryBuffer
-from onceward.messaging.consuming.fetcher import Fetcher
-from onceward.messaging.consuming.group import ConsumerConfig, Promise
+from onceward.messaging.consuming.config import ConsumerConfig, Guarantee
+from onceward.messaging.consuming.fetcher import DeliveryBuffer, Fetcher
 from onceward.messaging.consuming.inbox import Inbox
 from onceward.messaging.consuming.stages import Bare, InTransaction
-from onceward.messaging.consuming.worker import Worker
-from onceward.messaging.database import Database
-from onceward.messaging.handlers import check_handler, failing_if_cancelled, is_async
+from onceward.messaging.consuming.worker import AckFirstWorker, AckLastWorker, Worker
+from onceward.messaging.database import executor_for
 from onceward.messaging.message import Message, check_name
-from onceward.messaging.outbox.readers import RETENTION
-from onceward.messaging.service import Service
+from onceward.messaging.outbox.readers import DEFAULT_RETENTION
 from onceward.runtime import background
 from onceward.runtime.backoff import Schedule
 from onceward.runtime.durations import Duration, seconds
-from onceward.runtime.flow import Flow
-from onceward.runtime.options import refuse_unknown, whole
+from onceward.runtime.flow import Flow, run
+from onceward.runtime.functions import is_generator, signature_of
+from onceward.runtime.options import whole
+from onceward.runtime.service import Service, Until
 from onceward.storage.registry import VARIABLE, StoreLike, open_store
 from onceward.storage.sessionmakers import Maker, maker_for, store_with
+from onceward.storage.sql.executor import SqlExecutor
 from onceward.storage.sql.store import SqlStore
 
 # PostgreSQL slows down for everyone once a transaction has more than 64 savepoints that wrote.
-_BATCH, _MAX_BATCH = 64, 500
-
-
-class ConsumerOptions(TypedDict, total=False):
-    """Durations are seconds or timedeltas."""
-
-    ordered: bool
-    """Whether each partition key keeps its order: True."""
-    attempts: int
-    """How many runs of the handler a message gets, those that kill the process too: 5."""
-    backoff: Literal["fixed", "exponential", "jittered"]
-    """How the pauses between them grow: "exponential"."""
-    delay: Duration
-    """The first pause: 0.5 s."""
-    max_delay: Duration
-    """The longest: 60 s."""
-    lease: Duration
-    """How soon a dead consumer's messages go to another: 30 s."""
-    message_id: Callable[[Message], object] | None
-    """For producers that keep the id elsewhere, as in the body."""
-    retention: Duration
-    """How long a stream or the outbox keeps a message, and half as long as the inbox: 7 days."""
-    batch: int
-    """The most messages in one transaction: 64."""
-    options: Mapping[str, Any] | None
-    """Settings for librdkafka or pika."""
+DEFAULT_BATCH, _MAX_BATCH_MESSAGES = 64, 500
 
 
 class BaseConsumer(Service):
@@ -71,101 +46,156 @@ class BaseConsumer(Service):
         group: str,
         store: "StoreLike | None" = None,
         delivery: Literal["effectively-once", "at-least-once", "at-most-once"] = "effectively-once",
+        ordered: bool = True,
+        attempts: int = 5,
+        backoff: Literal["fixed", "exponential", "jittered"] = "exponential",
+        delay: Duration = 0.5,
+        max_delay: Duration | None = None,
+        lease: Duration = 30,
+        message_id: Callable[[Message], object] | None = None,
+        retention: Duration = DEFAULT_RETENTION,
+        batch: int = DEFAULT_BATCH,
         session: Maker | None = None,
-        **options: Unpack[ConsumerOptions],
+        options: Mapping[str, Any] | None = None,
     ) -> None:
-        """Nothing connects until it runs.
+        """Check the options. Nothing connects until it runs. Durations are seconds or timedeltas.
 
-        The handler takes `(db, message)` in effectively-once, and else only the message.
+        Args:
+            broker: The URL of Kafka, RabbitMQ, Redis or a SQL store, or your own client or engine.
+            topic: The topic to read.
+            handler: A function of `(db, message)` in effectively-once, and else of `(message)`.
+            group: The consumers of one group share one inbox, and each group gets every message.
+            store: The SQL database of the inbox and dead letters. By default it is
+                `$ONCEWARD_STORE`, or else the broker if that is a SQL store.
+            delivery: How many times a message may take effect.
+            ordered: Whether the messages of one partition key run one at a time, in order.
+            attempts: How many runs of the handler a message gets, including those that kill the
+                process, before it becomes a dead letter.
+            backoff: How the pauses between those attempts grow.
+            delay: The first pause.
+            max_delay: The longest pause. By default it is 60 s, or `delay` if that is longer.
+            lease: How soon a dead consumer's messages go to another.
+            message_id: A function that returns a message's id, for producers that keep it in the
+                body or a header.
+            retention: How long a Redis stream or the outbox keeps a message. The inbox keeps its id
+                twice as long.
+            batch: The most messages in one transaction.
+            session: Your own sessionmaker, to make the handler's `db`.
+            options: Settings for librdkafka or pika.
         """
         super().__init__()
-        self._group = _group(group, topic, handler, delivery, options)
-        self._is_async = is_async(handler)
-        self._broker = self._open(broker, options.get("options"))
-        self._broker.check(self._subscription())
-        self._group.system = self._broker.system
-        is_atomic = self._group.is_atomic
+        check_name("topic", topic, ConfigurationError)
+        check_name("group", group, ConfigurationError)
+        if delivery not in list(Guarantee):
+            raise ConfigurationError(f"delivery is one of {', '.join(Guarantee)}, not {delivery!r}")
+        is_atomic = Guarantee(delivery) is Guarantee.EFFECTIVELY_ONCE
+        check_handler(handler, "db, message" if is_atomic else "message")
         if session and not is_atomic:
             raise ConfigurationError(f"session is for effectively-once: {delivery} has no db")
-        usual = os.environ.get(VARIABLE)  # which may be a Redis, for keys
-        has_store = store is not None or session or (usual and open_store(usual).kind == "sql")
-        if not has_store and isinstance(self._broker, Sql):
-            store, has_store = broker, True
-        self._database = self._maker = None
-        if has_store or self._group.promise is not Promise.AT_MOST_ONCE:
-            # A blocking driver can keep the books of an async handler that has no db.
-            wanted = self._is_async if is_atomic or not self._is_async else None
-            self._database = Database(store_with(session, store), is_async=wanted)
-            self._maker = maker_for(self._database.store, session) if is_atomic else None
-        if self._is_async:
-            self._group.handler = failing_if_cancelled(handler)
-
-    def _open(self, broker: "StoreLike", options: Mapping[str, Any] | None) -> Broker:
-        return open_broker(broker, options)
+        if message_id is not None and (not callable(message_id) or is_async(message_id)):
+            raise ConfigurationError("message_id must be a plain function of the message")
+        if max_delay is None:
+            max_delay = max(seconds("delay", delay, zero=True), 60)
+        self._is_async = is_async(handler)
+        self._broker = self._open_broker(broker, options)
+        self._config = config = ConsumerConfig(
+            group=group,
+            topic=topic,
+            guarantee=Guarantee(delivery),
+            handler=_failing_if_cancelled(handler) if self._is_async else handler,
+            ordered=bool(ordered),
+            attempts=whole("attempts", attempts, 1),
+            backoff=Schedule(backoff=backoff, delay=delay, max_delay=max_delay),
+            batch=whole("batch", batch, 1, _MAX_BATCH_MESSAGES),
+            lease=seconds("lease", lease),
+            retention=seconds("retention", retention),
+            message_id=message_id,
+            telemetry=observed.GroupTelemetry(group, topic, self._broker.system),
+        )
+        self._broker.check(self._subscription())
+        self._executor = executor = self._open_store(broker, store, session)
+        self._maker = maker_for(executor.store, session) if executor and config.is_atomic else None
 
     def __repr__(self) -> str:
-        return f"<the group {self._group.name} on {self._group.topic} at {self._broker.label}>"
+        return f"<the group {self._config.group} on {self._config.topic} at {self._broker.label}>"
+
+    def _open_broker(self, broker: "StoreLike", options: Mapping[str, Any] | None) -> Broker:
+        return open_broker(broker, options)
+
+    def _open_store(
+        self, broker: "StoreLike", store: "StoreLike | None", session: Maker | None
+    ) -> SqlExecutor | None:
+        """Return the executor of the inbox's store. Only at-most-once can do without one."""
+        default = os.environ.get(VARIABLE)  # which may be a Redis, for keys
+        if store is None and not session and not (default and open_store(default).kind == "sql"):
+            if isinstance(self._broker, Sql):
+                store = broker
+            elif self._config.guarantee is Guarantee.AT_MOST_ONCE:
+                return None
+        # An async handler that has no db can have its attempts counted through either driver.
+        wanted = None if self._is_async and not self._config.is_atomic else self._is_async
+        return executor_for(store_with(session, store), is_async=wanted)
 
     def _subscription(self) -> Subscription:
-        group = self._group
-        return Subscription(group.topic, group.name, group.ordered, group.lease, group.retention)
+        config = self._config
+        return Subscription(
+            config.topic, config.group, config.ordered, config.lease, config.retention
+        )
 
-    def _serve(self, *, drains: bool) -> Flow[None]:
-        # Out of order, it starts small, until it knows how fast its handler is.
-        buffer = DeliveryBuffer(self._group.batch if self._group.ordered else 1)
-        fetcher = Fetcher(self._broker, self._subscription(), buffer, drains=drains)
-        feeding = background.in_thread(fetcher.serve)
+    def _serve(self, until: Until) -> Flow[bool]:
+        # Unordered consumers share the work, so each takes little until it knows its own speed.
+        buffer = DeliveryBuffer(self._config.batch if self._config.ordered else 1)
+        fetcher = Fetcher(self._broker, self._subscription(), buffer, until)
+        fetching = background.in_thread(lambda: run(fetcher.run()))
         try:
-            with observed.watching(self._database):
-                yield from self._worker(buffer).work()
+            with observed.reporting_gauges(self._executor):
+                if until is Until.ONE_PASS:
+                    yield from fetcher.wait_for_first_fetch(self._is_stopping)
+                return (yield from self._worker(buffer, until).run())
         finally:
             fetcher.end()
-            yield background.finished(feeding, TIMEOUT)
+            yield background.finished(fetching, TIMEOUT)
 
-    def _worker(self, buffer: DeliveryBuffer) -> Worker:
-        def is_stopping() -> bool:
-            return self._is_stopping
-
-        if self._group.promise is Promise.AT_MOST_ONCE:
-            return AckingFirst(self._group, self._database, buffer, is_stopping)
-        assert self._database
-        stage = functools.partial(self._stage, self._database.store)
-        return AckingLast(self._group, self._database, buffer, is_stopping, stage)
+    def _worker(self, buffer: DeliveryBuffer, until: Until) -> Worker:
+        config, executor = self._config, self._executor
+        if config.guarantee is Guarantee.AT_MOST_ONCE:
+            return AckFirstWorker(config, executor, buffer, until, self._is_stopping)
+        assert executor
+        make_stage = functools.partial(self._stage, executor.store)
+        return AckLastWorker(config, executor, buffer, until, self._is_stopping, make_stage)
 
     def _stage(self, store: SqlStore, inbox: Inbox) -> Bare:
-        group = self._group
-        return InTransaction(group, store, self._maker, inbox) if self._maker else Bare(group)
+        """Return what runs the handlers of one batch."""
+        config = self._config
+        return InTransaction(config, store, self._maker, inbox) if self._maker else Bare(config)
 
 
-def _group(
-    name: str, topic: str, handler: Callable[..., object], delivery: str, options: ConsumerOptions
-) -> ConsumerConfig:
-    refuse_unknown(options, ConsumerOptions, "a consumer has")
-    check_name("topic", topic, ConfigurationError)
-    check_name("group", name, ConfigurationError)
-    if delivery not in list(Promise):
-        raise ConfigurationError(f"delivery is one of {', '.join(Promise)}, not {delivery!r}")
-    promise = Promise(delivery)
-    check_handler(handler, "db, message" if promise is Promise.EFFECTIVELY_ONCE else "message")
-    message_id = options.get("message_id")
-    if message_id is not None and (not callable(message_id) or is_async(message_id)):
-        raise ConfigurationError("message_id must be a plain function of the message")
-    delay = seconds("delay", options.get("delay", 0.5), zero=True)
-    pauses = Schedule(
-        backoff=options.get("backoff", "exponential"),
-        delay=delay,
-        max_delay=options.get("max_delay", max(delay, 60)),
-    )
-    return ConsumerConfig(
-        name=name,
-        topic=topic,
-        promise=promise,
-        handler=handler,
-        ordered=bool(options.get("ordered", True)),
-        attempts=whole("attempts", options.get("attempts", 5), 1),
-        pauses=pauses,
-        batch=whole("batch", options.get("batch", _BATCH), 1, _MAX_BATCH),
-        lease=seconds("lease", options.get("lease", 30)),
-        retention=seconds("retention", options.get("retention", RETENTION)),
-        message_id=message_id,
-    )
+def check_handler(handler: Callable[..., object], parameters: str) -> None:
+    """Raise unless `handler` can be called with `parameters`, such as "db, message"."""
+    if is_generator(handler):
+        raise ConfigurationError("the handler is a generator, whose body would never run")
+    try:
+        signature_of(handler, follow_wrapped=False).bind(*parameters.split())
+    except TypeError:
+        raise ConfigurationError(f"the handler must be a function of ({parameters})") from None
+    except ValueError:  # some built-in functions have no signature
+        pass
+
+
+def is_async(handler: Callable[..., object]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (handler, type(handler).__call__)))
+
+
+def _failing_if_cancelled(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Make awaiting a cancelled task a failure of the handler, instead of the consumer's end."""
+
+    @functools.wraps(handler)
+    async def wrapper(*args: object) -> object:
+        try:
+            return await handler(*args)
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("something that the handler awaited was cancelled") from error
+
+    return wrapper

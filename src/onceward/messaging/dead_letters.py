@@ -8,13 +8,14 @@ from sqlalchemy import Connection, select
 
 from onceward.errors import ConfigurationError
 from onceward.keys.identity import readable
+from onceward.messaging.lifecycle import Event, rows_permitting, state_after
 from onceward.messaging.message import Message, decode, headers_as_json, raw
-from onceward.messaging.tables import INBOX, LETTERS, AnyRow
+from onceward.messaging.tables import DEAD_LETTERS, INBOX, AnyRow
 from onceward.storage.sql.columns import blob_fits, blob_in, clock
 
-DUE_AT_ONCE = 20
+RETRIED_AT_ONCE = 20
 _MAX_ERROR, _MAX_TRACEBACK = 2000, 20_000
-_c = LETTERS.c
+_c = DEAD_LETTERS.c
 
 
 class DeadLetter(msgspec.Struct):
@@ -28,7 +29,7 @@ class DeadLetter(msgspec.Struct):
     attempts: int
 
 
-def dead_letter(connection: Connection, letter: DeadLetter) -> None:
+def save(connection: Connection, letter: DeadLetter) -> None:
     """In a transaction. It replaces the letter of an earlier round of attempts."""
     message, error, trace = letter.message, letter.error, ""
     if isinstance(error, BaseException):
@@ -39,9 +40,9 @@ def dead_letter(connection: Connection, letter: DeadLetter) -> None:
             f"a dead letter of {len(message.body):,} bytes is too large for this database: "
             "raise its max_allowed_packet"
         )
-    discard(connection, letter.id)
+    delete(connection, letter.id)
     connection.execute(
-        LETTERS.insert().values(failed_at=clock()),
+        DEAD_LETTERS.insert().values(failed_at=clock()),
         {
             "id": letter.id,
             "group_id": letter.group_id,
@@ -70,43 +71,43 @@ def _storable(text: str) -> str:
     return readable(text.encode(errors="backslashreplace"))
 
 
-def discard(connection: Connection, id_: bytes) -> bool:
-    return bool(connection.execute(LETTERS.delete().where(_c.id == id_)).rowcount)
+def delete(connection: Connection, id_: bytes) -> bool:
+    return bool(connection.execute(DEAD_LETTERS.delete().where(_c.id == id_)).rowcount)
 
 
 def make_due(connection: Connection, id_: bytes) -> bool:
     """In a transaction: have the letter's group try it again, with all its attempts."""
-    idle = LETTERS.update().where(_c.id == id_, _c.due_at.is_(None))
+    idle = DEAD_LETTERS.update().where(_c.id == id_, _c.due_at.is_(None))
     if not connection.execute(idle.values(due_at=clock())).rowcount:
         return False
-    closed = INBOX.update().where(INBOX.c.id == id_, INBOX.c.state == "dead")
-    connection.execute(closed.values(state="open", runs=0, token=""))
+    closed = INBOX.update().where(INBOX.c.id == id_, rows_permitting(Event.RETRY))
+    connection.execute(closed.values(state=state_after(Event.RETRY), runs=0, token=""))
     return True
 
 
 def drop(connection: Connection, id_: bytes) -> bool:
     """In a transaction. This also calls off a retry, unless that is in its handler or done."""
-    reopened = INBOX.update().where(INBOX.c.id == id_, INBOX.c.state != "done")
-    connection.execute(reopened.values(state="dead"))
-    return discard(connection, id_)
+    reopened = INBOX.update().where(INBOX.c.id == id_, rows_permitting(Event.DROP))
+    connection.execute(reopened.values(state=state_after(Event.DROP)))
+    return delete(connection, id_)
 
 
 def find_due(connection: Connection, groups: Collection[bytes]) -> Sequence[bytes]:
     due = select(_c.id).where(blob_in(_c.group_id, groups), _c.due_at <= clock())
-    return connection.scalars(due.order_by(_c.failed_at).limit(DUE_AT_ONCE)).all()
+    return connection.scalars(due.order_by(_c.failed_at).limit(RETRIED_AT_ONCE)).all()
 
 
 def take(connection: Connection, ids: Sequence[bytes], lease: float) -> list[AnyRow]:
     """Those that are still due. They come due again after `lease`, should their taker die."""
-    later = LETTERS.update().where(_c.due_at <= clock()).values(due_at=clock(lease))
+    later = DEAD_LETTERS.update().where(_c.due_at <= clock()).values(due_at=clock(lease))
     taken = [id_ for id_ in ids if connection.execute(later.where(_c.id == id_)).rowcount]
     return list(
-        connection.execute(select(LETTERS).where(blob_in(_c.id, taken)).order_by(_c.failed_at))
+        connection.execute(select(DEAD_LETTERS).where(blob_in(_c.id, taken)).order_by(_c.failed_at))
     )
 
 
-def keep(connection: Connection, ids: Sequence[bytes], lease: float) -> None:
-    taken = LETTERS.update().where(blob_in(_c.id, ids), _c.due_at > clock())
+def set_lease(connection: Connection, ids: Sequence[bytes], lease: float) -> None:
+    taken = DEAD_LETTERS.update().where(blob_in(_c.id, ids), _c.due_at > clock())
     connection.execute(taken.values(due_at=clock(lease)))
 
 

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from onceward.errors import BrokerUnavailable, MessageRefused
-from onceward.messaging.brokers.base import Broker, Postponed, Publisher, Verdict
+from onceward.messaging.brokers.base import Broker, Postponed, Publisher, PublishResult
 from onceward.messaging.message import BATCH_BYTES, Message
-from onceward.runtime.outages import FATAL
+from onceward.runtime.service import FATAL
 
 _MAX_WAVES = 50  # each is a round trip, and other topics wait
 
@@ -20,7 +20,7 @@ class Dispatcher:
         self._broker = broker
         self._publisher: Publisher | None = None
 
-    def send(self, messages: Sequence[Message]) -> list[Verdict]:
+    def send(self, messages: Sequence[Message]) -> list[PublishResult]:
         """Return a verdict for each of the first few. After a passing failure, the rest wait."""
         try:
             publisher = self._publisher = self._publisher or self._broker.publisher()
@@ -29,7 +29,7 @@ class Dispatcher:
         except Exception as error:
             return [Postponed(str(self._broker.unavailable(error)))] * len(messages)
         waves = _waves(messages, publisher.is_atomic)
-        verdicts: list[Verdict] = [None] * sum(map(len, waves))
+        verdicts: list[PublishResult] = [None] * sum(map(len, waves))
         while waves:
             wave = waves.pop(0)
             answers = self._publish(publisher, [messages[index] for index in wave])
@@ -57,7 +57,7 @@ class Dispatcher:
             with contextlib.suppress(Exception):
                 publisher.close()
 
-    def _publish(self, publisher: Publisher, wave: Sequence[Message]) -> Sequence[Verdict]:
+    def _publish(self, publisher: Publisher, wave: Sequence[Message]) -> Sequence[PublishResult]:
         try:
             return publisher.publish(wave[0].topic, wave)
         except FATAL:

@@ -49,7 +49,7 @@ def compose(
     return _traced(message, seen.trace_headers()) if (seen := telemetry.current()) else message
 
 
-def breach_by(message: Message) -> str | None:
+def broken_limit(message: Message) -> str | None:
     """Which of our limits it breaks, apart from its body's size."""
     try:
         _checked(message.topic, b"", message.partition_key, message.id, message.headers)

@@ -7,9 +7,10 @@ from typing import Any
 from onceward import telemetry
 from onceward.errors import OncewardError
 from onceward.messaging import admin
-from onceward.messaging.consuming.group import ConsumerConfig, PendingMessage
-from onceward.messaging.database import Database
+from onceward.messaging.database import executor_for
+from onceward.messaging.message import Message
 from onceward.runtime.flow import Flow, run
+from onceward.storage.sql.executor import SqlExecutor
 from onceward.storage.sql.store import SqlStore
 from onceward.telemetry import Labels, Telemetry
 
@@ -17,59 +18,61 @@ _TOPIC, _GROUP = "messaging.destination.name", "messaging.consumer.group.name"
 _AGE, _BACKLOG, _DEAD = "onceward.outbox.age", "onceward.outbox.backlog", "onceward.dead_letters"
 
 
-def handling(
-    group: ConsumerConfig, job: PendingMessage, work: Flow[Exception | None]
-) -> Flow[Exception | None]:
-    seen = telemetry.current()
-    return _in_span(seen, group, job, work) if seen else work
+class GroupTelemetry:
+    """Counts and traces the messages of one group on one topic. `system` is the kind of broker."""
 
+    def __init__(self, group: str, topic: str, system: str) -> None:
+        self._labels = {_TOPIC: topic, _GROUP: group}
+        self._span_name = f"process {topic}"
+        self._operation = {"messaging.system": system, "messaging.operation.name": "process"}
 
-def count(group: ConsumerConfig, outcome: str, messages: int = 1) -> None:
-    if messages and (seen := telemetry.current()):
-        seen.messages(messages, _labels(group) | {"onceward.outcome": outcome})
+    def count(self, outcome: str, messages: int = 1) -> None:
+        if messages and (current := telemetry.current()):
+            current.messages(messages, self._labels | {"onceward.outcome": outcome})
+
+    def trace(self, message: Message, handling: Flow[Exception | None]) -> Flow[Exception | None]:
+        """Wrap in a span the flow that runs a handler and returns its exception."""
+        current = telemetry.current()
+        return self._in_span(current, message, handling) if current else handling
+
+    def _in_span(
+        self, current: Telemetry, message: Message, handling: Flow[Exception | None]
+    ) -> Flow[Exception | None]:
+        with current.span(self._span_name, self._labels | self._operation, message.headers) as span:
+            if error := (yield from handling):
+                span.fail(error)
+            return error
 
 
 @contextlib.contextmanager
-def watching(database: Database | None) -> Iterator[None]:
+def reporting_gauges(executor: SqlExecutor | None) -> Iterator[None]:
+    """Report the store's backlogs and dead letters for as long as the block runs."""
     with contextlib.ExitStack() as stack:
-        if database and not database.store.in_memory:
-            gauges = database.store.part(_Gauges)
-            stack.enter_context(telemetry.reading(gauges.ages, _AGE, _BACKLOG))
-            stack.enter_context(telemetry.reading(gauges.letters, _DEAD))
+        if executor and not executor.store.in_memory:
+            gauges = executor.store.part(_Gauges)
+            stack.enter_context(telemetry.reading(gauges.backlogs, _AGE, _BACKLOG))
+            stack.enter_context(telemetry.reading(gauges.dead_letters, _DEAD))
         yield
 
 
-def _in_span(
-    seen: Telemetry, group: ConsumerConfig, job: PendingMessage, work: Flow[Exception | None]
-) -> Flow[Exception | None]:
-    about = {"messaging.system": group.system, "messaging.operation.name": "process"}
-    with seen.span(f"process {group.topic}", _labels(group) | about, job.message.headers) as span:
-        if error := (yield from work):
-            span.fail(error)
-        return error
-
-
-def _labels(group: ConsumerConfig) -> Labels:
-    return {_TOPIC: group.topic, _GROUP: group.name}
-
-
 class _Gauges:
-    """A store that does not answer gives no reading, rather than an old one."""
+    """Reads the gauges. A store that does not answer gives no reading, rather than an old one."""
 
     def __init__(self, store: SqlStore) -> None:
         self._store = store
 
-    def _read(self, work: Callable[..., list[dict[str, Any]]]) -> list[dict[str, Any]]:
-        return run(Database(self._store.off_its_loop(), is_async=None).call(work))
+    def backlogs(self) -> Iterator[tuple[str, float, Labels]]:
+        for row in self._read(admin.backlogs):
+            labels = {_TOPIC: row["topic"], "onceward.reader": row["reader"] or ""}
+            yield _AGE, row["age_seconds"] or 0, labels
+            yield _BACKLOG, row["backlog"], labels
 
-    def ages(self) -> Iterator[tuple[str, float, Labels]]:
-        with contextlib.suppress(OncewardError):
-            for each in self._read(admin.backlogs):
-                labels = {_TOPIC: each["topic"], "onceward.reader": each["reader"] or ""}
-                yield _AGE, each["age_seconds"] or 0, labels
-                yield _BACKLOG, each["backlog"], labels
+    def dead_letters(self) -> Iterator[tuple[str, float, Labels]]:
+        for row in self._read(admin.count_dead_letters):
+            yield _DEAD, row["count"], {_TOPIC: row["topic"], _GROUP: row["group"]}
 
-    def letters(self) -> Iterator[tuple[str, float, Labels]]:
-        with contextlib.suppress(OncewardError):
-            for each in self._read(admin.letter_counts):
-                yield _DEAD, each["count"], {_TOPIC: each["topic"], _GROUP: each["group"]}
+    def _read(self, query: Callable[..., list[dict[str, Any]]]) -> list[dict[str, Any]]:
+        try:
+            return run(executor_for(self._store.off_its_loop()).call(query))
+        except OncewardError:
+            return []

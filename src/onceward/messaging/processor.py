@@ -2,15 +2,16 @@
 
 import uuid
 from collections.abc import Callable, Mapping
-from typing import Any, Unpack
+from typing import Any, Literal
 
 from onceward.errors import ConfigurationError, InvalidMessage
 from onceward.keys.identity import digest
 from onceward.messaging.brokers import require
 from onceward.messaging.brokers.base import Broker
-from onceward.messaging.consumer import BaseConsumer, ConsumerOptions
-from onceward.messaging.handlers import check_handler, is_async
+from onceward.messaging.consumer import DEFAULT_BATCH, BaseConsumer, check_handler, is_async
 from onceward.messaging.message import Message, compose
+from onceward.messaging.outbox.readers import DEFAULT_RETENTION
+from onceward.runtime.durations import Duration
 from onceward.runtime.functions import refuse_coroutine
 from onceward.storage.registry import StoreLike
 
@@ -50,11 +51,24 @@ class BaseProcessor(BaseConsumer):
         *,
         group: str,
         store: "StoreLike | None" = None,
-        **options: Unpack[ConsumerOptions],
+        ordered: bool = True,
+        attempts: int = 5,
+        backoff: Literal["fixed", "exponential", "jittered"] = "exponential",
+        delay: Duration = 0.5,
+        max_delay: Duration | None = None,
+        lease: Duration = 30,
+        message_id: Callable[[Message], object] | None = None,
+        retention: Duration = DEFAULT_RETENTION,
+        batch: int = DEFAULT_BATCH,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
-        """What the handler sends to `out` commits together with its message's offset.
+        """Check the options, which mean what they do for a `Consumer`.
 
-        The store counts attempts and keeps dead letters.
+        Args:
+            broker: A kafka:// URL.
+            handler: A function of `(out, message)`. What it sends to `out` commits together with
+                the message's offset.
+            store: The SQL database that counts attempts and keeps dead letters.
         """
         check_handler(handler, "out, message")
 
@@ -69,11 +83,26 @@ class BaseProcessor(BaseConsumer):
 
         collector = collect_awaiting if is_async(handler) else collect
         super().__init__(
-            broker, topic, collector, group=group, store=store, delivery="at-least-once", **options
+            broker,
+            topic,
+            collector,
+            group=group,
+            store=store,
+            delivery="at-least-once",
+            ordered=ordered,
+            attempts=attempts,
+            backoff=backoff,
+            delay=delay,
+            max_delay=max_delay,
+            lease=lease,
+            message_id=message_id,
+            retention=retention,
+            batch=batch,
+            options=options,
         )
-        self._group.has_outputs = True
+        self._config.has_outputs = True
 
-    def _open(self, broker: "StoreLike", options: Mapping[str, Any] | None) -> Broker:
+    def _open_broker(self, broker: "StoreLike", options: Mapping[str, Any] | None) -> Broker:
         if not (isinstance(broker, str) and broker.strip().startswith("kafka://")):
             raise ConfigurationError("a Processor needs Kafka: elsewhere, send in a Consumer's db")
         require("confluent-kafka")

@@ -8,15 +8,16 @@ import weakref
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from onceward.errors import BrokerUnavailable, ConfigurationError
 from onceward.messaging.brokers import open_broker
-from onceward.messaging.brokers.base import TIMEOUT, Broker, Verdict
+from onceward.messaging.brokers.base import TIMEOUT, Broker, PublishResult
 from onceward.messaging.dispatch import Dispatcher
 from onceward.messaging.message import Message
 from onceward.runtime import background
 from onceward.runtime.backoff import RetryOptions, Schedule
+from onceward.runtime.durations import Duration
 from onceward.runtime.flow import Flow, run
 from onceward.runtime.scoped import PerProcess
 from onceward.storage import risks
@@ -31,7 +32,7 @@ _AT_ONCE = 250
 _MAX_WAITING, _MAX_BYTES = 100_000, 256 << 20
 _HEARTBEAT = 0.25
 
-_Request = tuple[Message, Future[Verdict]]
+_Request = tuple[Message, Future[PublishResult]]
 _couriers: PerProcess["weakref.WeakSet[_Courier]"] = PerProcess(weakref.WeakSet)
 
 
@@ -46,8 +47,8 @@ class _Courier:
         self._serving: Future[None] | None = None
         self._is_closing = False
 
-    def submit(self, message: Message) -> Future[Verdict]:
-        answer: Future[Verdict] = Future()
+    def submit(self, message: Message) -> Future[PublishResult]:
+        answer: Future[PublishResult] = Future()
         with self._changed:
             if len(self._waiting) >= _MAX_WAITING or self._bytes >= _MAX_BYTES:
                 answer.set_result(BrokerUnavailable("too many messages wait for the broker"))
@@ -88,7 +89,7 @@ class _Courier:
             for topic in dict.fromkeys(message.topic for message, _ in batch):
                 self._publish(topic, [request for request in batch if request[0].topic == topic])
 
-    def _give_up(self, topic: str, verdict: Verdict) -> None:
+    def _give_up(self, topic: str, verdict: PublishResult) -> None:
         """Trying each batch in turn would keep a process from exiting for as long as an outage."""
         with self._changed:
             doomed = [request for request in self._waiting if request[0].topic == topic]
@@ -133,13 +134,27 @@ class BaseProducer:
         broker: "StoreLike",
         *,
         delivery: Literal["at-least-once", "at-most-once"] = "at-least-once",
+        attempts: int | None = 5,
+        deadline: Duration | None = None,
+        backoff: Literal["fixed", "exponential", "jittered"] = "jittered",
+        delay: Duration = 0.2,
+        max_delay: Duration | None = None,
         options: Mapping[str, Any] | None = None,
         allow_loss: bool = False,
-        **retries: Unpack[RetryOptions],
     ) -> None:
-        """At least once, `send` waits for the broker's ACK, and retries under the same id.
+        """Check the options. It connects at the first `send`. Durations are seconds or timedeltas.
 
-        At most once, it does neither. `allow_loss` accepts a Redis that may forget messages.
+        Args:
+            broker: The URL of Kafka, RabbitMQ, Redis or a SQL store, or your own client or engine.
+            delivery: At least once, `send` waits for the broker's ACK and retries under the same
+                id. At most once, it returns at once, and a thread tries once.
+            attempts: How many tries a message gets in all, or None for no limit.
+            deadline: How long after the first try the last may start. By default there is no limit.
+            backoff: How the pauses between tries grow.
+            delay: The first pause.
+            max_delay: The longest pause. By default it is 10 s, or `delay` if that is longer.
+            options: Settings for librdkafka or pika.
+            allow_loss: Whether to accept a Redis that may forget messages.
         """
         if delivery not in ("at-least-once", "at-most-once"):
             raise ConfigurationError(
@@ -149,6 +164,9 @@ class BaseProducer:
         if delivery == "at-most-once":  # nobody hears its refusal, which would lose every message
             accepted |= risks.FORGETTING
         self._broker = opened = open_destination(broker, options, accepted)
+        retries = RetryOptions(attempts=attempts, deadline=deadline, backoff=backoff, delay=delay)
+        if max_delay is not None:
+            retries["max_delay"] = max_delay
         self._schedule = Schedule(**retries) if delivery == "at-least-once" else None
         self._courier = PerProcess(lambda: _Courier(opened))
 
@@ -173,6 +191,6 @@ def _is_passing(error: Exception | None) -> bool:
     return isinstance(error, BrokerUnavailable)
 
 
-def _log_loss(answer: Future[Verdict]) -> None:
+def _log_loss(answer: Future[PublishResult]) -> None:
     if failure := answer.exception() or answer.result():
         logger.warning("A message that was sent at most once may be lost: %s", failure)

@@ -19,7 +19,7 @@ from sqlalchemy import (
 from onceward.storage.sql import dialects
 
 
-class Among:
+class BulkStatement:
     """A statement on the rows whose `column` is one of some numbers or digests."""
 
     def __init__(self, column: Column[Any], make: Callable[[ColumnElement[bool]], Any]) -> None:
@@ -43,7 +43,7 @@ def as_array(keys: Sequence[bytes] | Sequence[int]) -> dict[str, str]:
     return {"p_among": f"{{{','.join(items)}}}"}
 
 
-def by_key(statement: Any) -> Any:
+def by_primary_key(statement: Any) -> Any:
     """MySQL would rather scan a small table, and then wait for rows that others have locked."""
     where = [] if statement.is_dml else statement.columns_clause_froms
     for name in ("mysql", "mariadb"):

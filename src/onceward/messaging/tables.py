@@ -85,7 +85,7 @@ INBOX = Table(
     Column("marked_at", Instant),
     Column("expires", BigInteger),  # by its group's uptime
 )
-LETTERS = Table(
+DEAD_LETTERS = Table(
     "onceward_dead_letters",
     _TABLES,
     Column("id", BLOB, primary_key=True),

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 import onceward
 from onceward.messaging import Producer, send
-from onceward.messaging.consuming.group import ConsumerConfig
+from onceward.messaging.consuming.config import ConsumerConfig
 from onceward.messaging.message import MAX_SIZE
 from tests.support import stores
 from tests.support.bus import by_key, down, on, record
@@ -117,8 +117,10 @@ def test_a_dead_letter_frees_its_key_and_can_be_retried(bus, command):
 @pytest.mark.parametrize("delivery", ["effectively-once", "at-least-once"])
 @pytest.mark.thorough("postgresql-at", "rabbitmq-at", "kafka-at", "redis-eff", "rabbitmq", "redis")
 def test_a_handler_slower_than_the_lease_runs_once(delivery, bus, monkeypatch):
-    arrivals, job = [], ConsumerConfig.job
-    monkeypatch.setattr(ConsumerConfig, "job", lambda *given: arrivals.append(1) or job(*given))
+    arrivals, identify = [], ConsumerConfig.identify
+    monkeypatch.setattr(
+        ConsumerConfig, "identify", lambda *given: arrivals.append(1) or identify(*given)
+    )
     lease, runs = max(bus.short_lease, KEPT_LEASE), []
 
     def slow(*args):

@@ -187,5 +187,25 @@ def test_a_processor_that_was_thrown_out_commits_under_its_old_generation(bus, m
         member = source.consumer.consumer_group_metadata()
         bus.server.fail(HEARTBEAT, KafkaError.ILLEGAL_GENERATION)
         until(lambda: source.consumer.consumer_group_metadata() != member)
-        source.ack(deliveries, surely=False)
+        source.ack(deliveries, confirm=False)
     assert named == [member]
+
+
+@on("kafka")
+def test_one_pass_of_a_processor_commits_its_outputs(bus, doubling):
+    processor, _, read = doubling
+    bus.send("0")
+    assert (processor.run_once(), read(2)[0]) == (True, ["0a", "0b"])
+
+
+@ON_THE_MOCK
+@on("kafka")
+@pytest.mark.thorough
+def test_single_passes_find_an_output_that_kafka_refuses_for_good(bus):
+    def handler(out, message):
+        out.send(f"{bus.topic}-out", bytes(5000))
+
+    bus.send("0")
+    processor = Processor(bus.url + "?message.max.bytes=2000", bus.topic, handler, **bus.options())
+    assert [processor.run_once() for _ in range(3)] == [True] * 3
+    assert faults(bus) == ["Kafka refuses an output of it"]

@@ -9,29 +9,29 @@ import onceward
 from onceward.messaging import Message, Producer
 from onceward.messaging.brokers import open_broker
 from onceward.messaging.brokers.base import Subscription
-from onceward.messaging.brokers.rabbitmq.link import Link
+from onceward.messaging.brokers.rabbitmq.connection import AmqpConnection
 from tests.support.bus import faults, on, received, send_samples
 from tests.support.waiting import until
 
 
 @pytest.fixture
 def amqp(bus, stack):
-    link = Link(pika.URLParameters(bus.url))
-    stack.callback(link.close)
-    return link, link.channel()
+    connection = AmqpConnection(pika.URLParameters(bus.url))
+    stack.callback(connection.close)
+    return connection, connection.channel()
 
 
 @on("rabbitmq")
 def test_rabbitmq_messages(bus, amqp):
-    (link, channel), got = amqp, []
-    link.call(channel.queue_declare, f"{bus.topic}:billing", passive=True)
-    link.call(channel.queue_declare, tap := f"tap-{bus.topic}", exclusive=True)
-    link.call(channel.queue_bind, tap, bus.topic)
+    (connection, channel), got = amqp, []
+    connection.call(channel.queue_declare, f"{bus.topic}:billing", passive=True)
+    connection.call(channel.queue_declare, tap := f"tap-{bus.topic}", exclusive=True)
+    connection.call(channel.queue_bind, tap, bus.topic)
     send_samples(bus)
     channel.basic_consume(
         tap, lambda _, __, p, body: got.append((p.message_id, p.headers, p.delivery_mode, body))
     )
-    link.await_(lambda: len(got) == 2)
+    connection.wait_until(lambda: len(got) == 2)
     assert got == [
         ("A", {"é": "1", "onceward-partition-key": "O-1"}, 2, b'{"cents":1}'),
         ("B", None, 2, b""),
@@ -39,7 +39,7 @@ def test_rabbitmq_messages(bus, amqp):
     channel.basic_publish(bus.topic, "", b"anonymous")
     odd = pika.BasicProperties(message_id="C", headers={"n": 1, "x-death": [{"a": b"\xff"}]})
     channel.basic_publish(bus.topic, "any", b"x", odd)
-    link.await_(lambda: len(got) == 4)
+    connection.wait_until(lambda: len(got) == 4)
     assert [(id_, headers.get("n")) for id_, _, _, headers in received(bus)[2:]] == [("C", "1")]
     assert faults(bus) == ["it has no id"]
 
@@ -99,7 +99,7 @@ def test_a_quorum_queue_keeps_the_acks_from_right_before_a_close(bus, ordered):
             held = []
             while len(held) < 400:
                 held += source.fetch(500 - len(held), 0.1)
-            source.ack(held, surely=False)
+            source.ack(held, confirm=False)
         with contextlib.closing(broker.source(subscription)) as source:
             assert (source.fetch(500, 0.1), source.is_drained()) == ([], True)
 
@@ -110,6 +110,22 @@ def test_an_orderly_stop_does_not_cancel_before_it_gives_back(bus):
     bus.consumer().drain()
     cancel = (60).to_bytes(2) + (30).to_bytes(2)
     assert not any(cancel in request for request in wire.requests)
+
+
+@on("rabbitmq")
+@pytest.mark.parametrize("name", ["_terminate_stream", "_consumers"])
+def test_a_pika_that_has_renamed_a_private_name_is_refused(bus, name, monkeypatch):
+    def without_consumers(*args):
+        del (channel := make_channel(*args))._consumers
+        return channel
+
+    make_channel = pika.SelectConnection.channel
+    if name == "_consumers":
+        monkeypatch.setattr(pika.SelectConnection, "channel", without_consumers)
+    else:
+        monkeypatch.delattr(pika.connection.Connection, name)
+    with pytest.raises(onceward.ConfigurationError, match=f"has no .*{name}"):
+        bus.consumer().run_once()
 
 
 @on("rabbitmq")

@@ -2,12 +2,12 @@
 
 import pytest
 
-from onceward.messaging.consuming import batch, scheduler
+from onceward.messaging.consuming import batch, worker
 from tests.support.waiting import PATIENCE
 
 
 @pytest.fixture(autouse=True)
 def whole_batches(monkeypatch):
     """So that a busy machine cuts none short."""
-    for module in (batch, scheduler):
+    for module in (batch, worker):
         monkeypatch.setattr(module, "MAX_BATCH_SECONDS", PATIENCE)

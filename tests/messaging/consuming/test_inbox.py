@@ -4,7 +4,7 @@ import pytest
 import sqlalchemy as sa
 
 from onceward.messaging import dead_letters
-from onceward.messaging.consuming.inbox import Ending, Inbox
+from onceward.messaging.consuming.inbox import AttemptResult, Inbox
 from tests.support import stores
 from tests.support.bus import on
 from tests.support.waiting import PATIENCE, until
@@ -12,11 +12,13 @@ from tests.support.waiting import PATIENCE, until
 
 @on(*stores.SQL)
 @pytest.mark.parametrize("grace", [True, False])
-def test_a_rival_between_mark_and_claim_neither_doubles_nor_buries(bus, grace, monkeypatch):
-    mark_in_flight, verdicts = Inbox.mark_in_flight, []
+def test_a_rival_between_mark_and_claim_neither_doubles_nor_makes_a_dead_letter(
+    bus, grace, monkeypatch
+):
+    mark_in_flight, plans = Inbox.mark_in_flight, []
 
-    def mark_and_stall(inbox, db, jobs):
-        plan = mark_in_flight(inbox, db, jobs)
+    def mark_and_stall(inbox, db, messages):
+        plan = mark_in_flight(inbox, db, messages)
         monkeypatch.setattr(Inbox, "mark_in_flight", mark_in_flight)
         db.commit()  # SQLite has one writer
         if not grace:
@@ -24,24 +26,22 @@ def test_a_rival_between_mark_and_claim_neither_doubles_nor_buries(bus, grace, m
                 other.execute(
                     sa.text("UPDATE onceward_inbox SET marked_at = '2001-01-01 00:00:00'")
                 )
-        rival = Inbox(inbox._group, "rival")
+        rival = Inbox(inbox._config, "rival")
         rival.expires = inbox.expires
-        verdicts.append(theirs := rival.mark_in_flight(db, jobs))
+        plans.append(theirs := rival.mark_in_flight(db, messages))
         db.commit()
         with bus.engine.begin() as other:
             if theirs.attempts and rival.claim(other, theirs.attempts):
                 stores.write(other, "the rival's")
-                theirs.attempts[0].ending = Ending.PASSED
+                theirs.attempts[0].result = AttemptResult.SUCCEEDED
                 rival.seal(other, theirs.attempts)
         return plan
 
     monkeypatch.setattr(Inbox, "mark_in_flight", mark_and_stall)
-    monkeypatch.setattr("onceward.messaging.consuming.inbox._UNTIL_LOCKED", PATIENCE)
+    monkeypatch.setattr("onceward.messaging.consuming.inbox._CLAIM_GRACE_SECONDS", PATIENCE)
     bus.send("ours")
     bus.consumer().drain()
-    assert (len(verdicts[0].busy), bus.effects) == (
-        (1, ["ours"]) if grace else (0, ["the rival's"])
-    )
+    assert (len(plans[0].busy), bus.effects) == ((1, ["ours"]) if grace else (0, ["the rival's"]))
 
 
 @on("postgresql")

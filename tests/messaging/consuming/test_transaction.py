@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 import onceward
 from onceward.messaging import Producer, send
-from onceward.messaging.consuming import batch, scheduler
+from onceward.messaging.consuming import batch, worker
 from tests.support import stores
 from tests.support.bus import on, record
 from tests.support.waiting import PATIENCE, until
@@ -79,7 +79,7 @@ def test_one_that_fails_touches_none_of_its_neighbours(bus):
 
 @on("postgresql")
 def test_waiting_messages_share_a_transaction_whose_inbox_rows_come_first(bus, monkeypatch):
-    monkeypatch.setattr(scheduler, "_WORK_AHEAD", PATIENCE)
+    monkeypatch.setattr(worker, "_PREFETCH_SECONDS", PATIENCE)
     seen = []
 
     def handler(db, message):
@@ -147,7 +147,7 @@ def test_a_handler_that_rolls_back_by_force_and_commits_anew_is_not_retried(bus)
 
 @on("postgresql")
 def test_a_message_that_always_loses_the_connection_ends_as_a_dead_letter(bus, monkeypatch):
-    monkeypatch.setattr(batch, "_MAX_CUTS", 2)
+    monkeypatch.setattr(batch, "_MAX_LOST_CONNECTIONS", 2)
     runs = Counter()
 
     def handler(db, message):

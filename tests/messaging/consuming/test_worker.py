@@ -1,6 +1,7 @@
 """Running and stopping a consumer, its pace, and the options that it refuses."""
 
 import asyncio
+import inspect
 import threading
 import time
 
@@ -10,7 +11,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from onceward import ConfigurationError, aio
 from onceward.messaging import Consumer, Processor, Producer, Relay
-from onceward.messaging.consuming import acking_last
+from onceward.messaging.consuming import worker
 from onceward.runtime.flow import pause
 from tests.support import stores
 from tests.support.bus import on, record
@@ -91,10 +92,8 @@ def test_a_slow_consumer_takes_little_ahead(bus):
 @on("sqlite")
 def test_on_sqlite_a_backlog_lets_others_write(bus, monkeypatch):
     pauses = []
-    monkeypatch.setattr(
-        acking_last, "pause", lambda seconds: pauses.append(seconds) or pause(seconds)
-    )
-    monkeypatch.setattr(acking_last, "_MAX_STINT", 0.1)
+    monkeypatch.setattr(worker, "pause", lambda seconds: pauses.append(seconds) or pause(seconds))
+    monkeypatch.setattr(worker, "_MAX_WRITING_SECONDS", 0.1)
     bus.send(*range(40))
     bus.consumer(lambda db, message: time.sleep(0.02), batch=1).drain()
     assert min(pauses) > 0.1  # SQLite's longest step between two looks at the lock
@@ -113,7 +112,6 @@ def test_what_cannot_work_is_refused(bus):
         (r"function of \(message\)", lambda: bus.consumer(delivery="at-least-once")),
         (r"function of \(db, message\)", lambda: bus.consumer(lambda message: None)),
         ("generator", lambda: bus.consumer(generator)),
-        ("no option 'retries'", lambda: bus.consumer(retries=3)),
         ("attempts", lambda: bus.consumer(attempts=None)),
         ("batch", lambda: bus.consumer(batch=0)),
         ("lease", lambda: bus.consumer(lease=0)),
@@ -141,3 +139,18 @@ def test_what_cannot_work_is_refused(bus):
         bus.consumer(lambda db, message: awaited(db, message)).drain()
     bus.consumer(attempts=1).drain()
     assert bus.effects == ["0"]
+
+
+def test_options_are_keywords_whose_defaults_agree():
+    def defaults(kind):
+        parameters = inspect.signature(kind).parameters.values()
+        assert all(each.kind is not each.VAR_KEYWORD for each in parameters)
+        return {each.name: each.default for each in parameters}
+
+    consumer, processor = defaults(Consumer), defaults(Processor)
+    assert {name for name, _ in consumer.items() ^ processor.items()} == {"delivery", "session"}
+    assert all(f" {name}: " in Consumer.__init__.__doc__ for name in consumer)
+    for kind in (Producer, Relay):
+        assert all(f" {name}: " in kind.__init__.__doc__ for name in defaults(kind))
+    with pytest.raises(TypeError, match="'retries'"):
+        Consumer("sqlite:///unused.db", "t", record, group="g", retries=3)

@@ -27,7 +27,7 @@ from onceward.config.center.pushing import Peer, Pushes
 from onceward.config.center.replica import Replica
 from onceward.config.center.tokens import Role, Tokens
 from onceward.errors import InvalidConfig, InvalidKey, KeyReused, OncewardError, StoreUnavailable
-from onceward.runtime.outages import Outage
+from onceward.runtime.service import Outage
 
 _STATUSES: dict[type, int] = {**STATUSES, InvalidKey: 400, KeyReused: 422}
 _SOCKET = "/config/push"

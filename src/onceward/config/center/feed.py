@@ -12,7 +12,7 @@ from onceward.config.center.update_cache import Archive, Parcel, UpdateCache
 from onceward.config.wire import Report
 from onceward.errors import OncewardError
 from onceward.runtime import background
-from onceward.runtime.outages import Outage
+from onceward.runtime.service import Outage
 
 _WOKEN_AT_ONCE = 250
 

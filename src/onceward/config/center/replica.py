@@ -15,7 +15,7 @@ from onceward.config.center.report_writer import ReportWriter
 from onceward.config.center.rollouts import Rollout
 from onceward.errors import OncewardError, StoreUnavailable
 from onceward.runtime import background
-from onceward.runtime.outages import Outage
+from onceward.runtime.service import Outage
 
 logger = logging.getLogger("onceward")
 

@@ -14,7 +14,7 @@ from onceward.config.node.line import Route
 from onceward.config.wire import Fetch, Report, Update
 from onceward.errors import InvalidConfig, OncewardError
 from onceward.runtime.backoff import Schedule
-from onceward.runtime.outages import Outage
+from onceward.runtime.service import Outage
 
 logger = logging.getLogger("onceward")
 

@@ -25,7 +25,7 @@ class Postponed(BrokerUnavailable):
 
 
 # None is the broker's confirmation.
-Verdict = MessageRefused | BrokerUnavailable | None
+PublishResult = MessageRefused | BrokerUnavailable | None
 
 
 class Ownership:
@@ -56,7 +56,7 @@ class Delivery:
     """Why it is unreadable."""
     ownership: Ownership
     receipt: Any
-    place: str | None = None
+    location: str | None = None
     """Where the broker keeps it, if that is the same at each delivery."""
     outputs: Sequence[Message] = ()
     """To publish in one transaction with the acknowledgement."""
@@ -69,9 +69,12 @@ class Subscription:
     ordered: bool
     lease: float
     retention: float
-    hand_over: Callable[[float], None] = lambda _: None
+    on_revoke: Callable[[float], None] = lambda _: None
     """Waits so long for the handler to be through with ended tenures, and acknowledges its work."""
     owner: str = field(default_factory=new_token)
+
+    def __str__(self) -> str:
+        return f"The group {self.group} on {self.topic}"
 
 
 class Source(ABC):
@@ -82,12 +85,16 @@ class Source(ABC):
         """Return about `room` deliveries, oldest first. This also keeps the earlier ones ours."""
 
     @abstractmethod
-    def ack(self, deliveries: Sequence[Delivery], *, surely: bool) -> bool:
-        """With `surely`, True means that no other consumer has had, or will get, any of them."""
+    def ack(self, deliveries: Sequence[Delivery], *, confirm: bool) -> bool:
+        """With `confirm`, True means that no other consumer has had, or will get, any of them."""
 
     @abstractmethod
     def is_drained(self) -> bool:
         """Whether nothing is left for this consumer, which holds no delivery."""
+
+    def is_caught_up(self) -> bool:
+        """Return whether the fetch that was just empty means that no delivery is on its way."""
+        return self.is_drained()
 
     @abstractmethod
     def close(self) -> None:
@@ -103,7 +110,7 @@ class Publisher(ABC):
     """Whether it takes a batch whole or not at all."""
 
     @abstractmethod
-    def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[Verdict]: ...
+    def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[PublishResult]: ...
 
     def idle(self) -> None:  # noqa: B027
         """Keep the connection alive."""

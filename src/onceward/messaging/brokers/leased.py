@@ -45,14 +45,17 @@ class LeasedSource(Source):
         self._last = entries[-1][0] if entries else self._last
         return [Delivery(*content, self._ownership, place, str(place)) for place, content in fresh]
 
-    def ack(self, deliveries: Sequence[Delivery], *, surely: bool) -> bool:
+    def ack(self, deliveries: Sequence[Delivery], *, confirm: bool) -> bool:
         places = [delivery.receipt for delivery in deliveries]
         self._held.difference_update(places)
-        if self._remove(places, surely=surely) == len(places):
+        if self._remove(places, confirm=confirm) == len(places):
             return True
-        if surely:  # another consumer has been here, and may have the rest too
+        if confirm:  # another consumer has been here, and may have the rest too
             self._start_over()
         return False
+
+    def is_caught_up(self) -> bool:
+        return True  # each fetch asks the server, and what is left is leased to other consumers
 
     def close(self) -> None:
         with contextlib.suppress(Exception):  # then the leases run out
@@ -99,7 +102,7 @@ class LeasedSource(Source):
         """None if the group's lease is another's. It must lose nothing if it is sent twice."""
 
     @abstractmethod
-    def _remove(self, places: Sequence[Any], *, surely: bool) -> int: ...
+    def _remove(self, places: Sequence[Any], *, confirm: bool) -> int: ...
 
     @abstractmethod
     def _release(self) -> None: ...

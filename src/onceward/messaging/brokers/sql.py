@@ -4,36 +4,45 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, String, Update, bindparam, exists, or_, select
 
-from onceward.messaging.brokers.base import Broker, Publisher, Source, Subscription, Verdict
+from onceward.messaging.brokers.base import Broker, Publisher, PublishResult, Source, Subscription
 from onceward.messaging.brokers.leased import Entry, LeasedSource
-from onceward.messaging.database import Database
+from onceward.messaging.database import executor_for_thread
 from onceward.messaging.message import BATCH_BYTES, Message
 from onceward.messaging.outbox import log, readers, sending
-from onceward.messaging.outbox.readers import HAS_NEWS, IS_FREE, LEASE_END, THE_READER, Kind
+from onceward.messaging.outbox.readers import (
+    HAS_BACKLOG,
+    IS_FREE,
+    IS_THE_READER,
+    LEASE_END,
+    ReaderKind,
+)
 from onceward.messaging.outbox.wakeups import Wakeups
-from onceward.messaging.statements import Among
+from onceward.messaging.statements import BulkStatement
 from onceward.messaging.tables import OUTBOX, PENDING, READERS, AnyRow
 from onceward.runtime.flow import run
 from onceward.storage.registry import StoreLike
 from onceward.storage.sql.columns import BLOB, clock
+from onceward.storage.sql.executor import SqlExecutor
 
 _p, _OWNER = PENDING.c, bindparam("p_owner", type_=String)
 _OF_READER = _p.reader == bindparam("p_reader")
 _LEASED = {"owner": _OWNER, "lease_until": LEASE_END}
-_LEAD = READERS.update().where(THE_READER, IS_FREE).values(_LEASED)
-_RESIGN = READERS.update().where(THE_READER, READERS.c.owner == _OWNER).values(owner=None)
-_MOVE = READERS.update().where(THE_READER).values(position=bindparam("p_position"))
-_LOCK = select(READERS.c.position, READERS.c.owner).where(THE_READER).with_for_update()
+_LEAD = READERS.update().where(IS_THE_READER, IS_FREE).values(_LEASED)
+_RESIGN = READERS.update().where(IS_THE_READER, READERS.c.owner == _OWNER).values(owner=None)
+_MOVE = READERS.update().where(IS_THE_READER).values(position=bindparam("p_position"))
+_LOCK = select(READERS.c.position, READERS.c.owner).where(IS_THE_READER).with_for_update()
 _JUST_READ = select(bindparam("p_reader", type_=BLOB), OUTBOX.c.position, _OWNER, LEASE_END).where(
     OUTBOX.c.topic == bindparam("p_topic"),
     OUTBOX.c.position.between(bindparam("p_first"), bindparam("p_position")),
 )
 _HOLD = PENDING.insert().from_select(["reader", "position", "owner", "lease_until"], _JUST_READ)
-_ADOPT = Among(_p.position, lambda rows: PENDING.update().where(_OF_READER, rows).values(_LEASED))
+_ADOPT = BulkStatement(
+    _p.position, lambda rows: PENDING.update().where(_OF_READER, rows).values(_LEASED)
+)
 _OURS = PENDING.update().where(_OF_READER, _p.owner == _OWNER)
-_KEEP = Among(_p.position, lambda rows: _OURS.where(rows).values(lease_until=LEASE_END))
+_KEEP = BulkStatement(_p.position, lambda rows: _OURS.where(rows).values(lease_until=LEASE_END))
 _GIVE_BACK = _OURS.values(lease_until=clock())
-_REMOVE = Among(_p.position, lambda rows: PENDING.delete().where(_OF_READER, rows))
+_REMOVE = BulkStatement(_p.position, lambda rows: PENDING.delete().where(_OF_READER, rows))
 # By whether the group is ordered: what is pending, and this consumer's to take.
 _LEFT = {True: _p.position > bindparam("p_after"), False: _p.lease_until <= clock()}
 _FIND_LEFT = {
@@ -44,7 +53,7 @@ _FIND_LEFT = {
     for ordered, left in _LEFT.items()
 }
 _HAS_WORK = {
-    ordered: select(or_(HAS_NEWS, exists().where(_OF_READER, left))).where(THE_READER)
+    ordered: select(or_(HAS_BACKLOG, exists().where(_OF_READER, left))).where(IS_THE_READER)
     for ordered, left in _LEFT.items()
 }
 
@@ -53,47 +62,47 @@ class Sql(Broker):
     system = "onceward"
 
     def __init__(self, given: "StoreLike") -> None:
-        self.database = Database.for_a_thread(given)
-        self.url = self.database.store.url
-        super().__init__(self.database.store.label, self.url.password)
+        self.executor = executor_for_thread(given)
+        self.url = self.executor.store.url
+        super().__init__(self.executor.store.label, self.url.password)
 
     def check_caller(self) -> None:
-        self.database.store.refuse_own_lock("a Producer", "use send with that code's db")
+        self.executor.store.refuse_own_lock("a Producer", "use send with that code's db")
 
     def source(self, subscription: Subscription) -> Source:
-        return _Source(self.database, subscription)
+        return _Source(self.executor, subscription)
 
     def publisher(self) -> Publisher:
-        return _Publisher(self.database)
+        return _Publisher(self.executor)
 
 
 class _Publisher(Publisher):
     is_atomic = True
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, executor: SqlExecutor) -> None:
+        self._executor = executor
 
-    def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[Verdict]:
+    def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[PublishResult]:
         def insert_all(db: Connection) -> None:
             for message in messages:
                 sending.insert(db, message)
 
-        run(self._database.transact(insert_all))
+        run(self._executor.transact(insert_all))
         return [None] * len(messages)
 
 
 class _Source(LeasedSource):
-    def __init__(self, database: Database, subscription: Subscription) -> None:
+    def __init__(self, executor: SqlExecutor, subscription: Subscription) -> None:
         super().__init__(subscription)
-        self._database = database
-        who = (Kind.GROUP, subscription.group, subscription.topic, subscription.retention)
-        reader = run(database.write(readers.register, *who))
+        self._executor = executor
+        who = (ReaderKind.GROUP, subscription.group, subscription.topic, subscription.retention)
+        reader = run(executor.write(readers.register, *who))
         self._given = {
             "p_reader": reader,
             "p_owner": subscription.owner,
             "p_lease": subscription.lease,
         }
-        self._wakeups = Wakeups(database.store)
+        self._wakeups = Wakeups(executor.store)
         self._expects_more = True
 
     def is_drained(self) -> bool:
@@ -116,7 +125,7 @@ class _Source(LeasedSource):
             news is not None or not self._has_work(subscription.ordered, after or 0)
         ):
             return []
-        rows = run(self._database.transact(self._claim, most, after or 0))
+        rows = run(self._executor.transact(self._claim, most, after or 0))
         entries = [(row.position, log.message_of(subscription.topic, row)) for row in rows or ()]
         size = sum(len(message.body) for _, (message, _) in entries)
         self._expects_more = len(entries) == most or size >= BATCH_BYTES
@@ -144,7 +153,7 @@ class _Source(LeasedSource):
     def _has_work(self, ordered: bool, after: int) -> bool:
         given = self._given | {"p_after": after}
         return bool(
-            run(self._database.call(lambda db: db.execute(_HAS_WORK[ordered], given).one()))[0]
+            run(self._executor.call(lambda db: db.execute(_HAS_WORK[ordered], given).one()))[0]
         )
 
     def _lead(self) -> bool:
@@ -156,19 +165,19 @@ class _Source(LeasedSource):
     def _keep(self, places: Sequence[int]) -> bool:
         return not places or self._write(_KEEP, places) == len(places)
 
-    def _remove(self, places: Sequence[int], *, surely: bool) -> int:
+    def _remove(self, places: Sequence[int], *, confirm: bool) -> int:
         return self._write(_REMOVE, places)
 
     def _release(self) -> None:
         self._write(_RESIGN if self.subscription.ordered else _GIVE_BACK)
 
     def _sweep(self) -> bool:
-        return run(self._database.call(readers.sweep, self.subscription.topic))
+        return run(self._executor.call(readers.sweep, self.subscription.topic))
 
-    def _write(self, statement: Update | Among, places: Sequence[int] = ()) -> int:
+    def _write(self, statement: Update | BulkStatement, places: Sequence[int] = ()) -> int:
         def execute(db: Connection) -> int:
-            if isinstance(statement, Among):
+            if isinstance(statement, BulkStatement):
                 return statement(db, places, **self._given).rowcount
             return db.execute(statement, self._given).rowcount
 
-        return run(self._database.write(execute))
+        return run(self._executor.write(execute))

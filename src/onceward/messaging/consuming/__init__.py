@@ -1,1 +1,1 @@
-"""A consumer's parts. A feeder thread talks to the broker; a worker runs the handler."""
+"""A running consumer: a fetcher thread talks to the broker, and a worker runs the handler."""

@@ -1,4 +1,4 @@
-"""Running one batch, and judging each message's attempt."""
+"""Running the handlers of one batch, and deciding what each failure means for its message."""
 
 import logging
 import os
@@ -7,150 +7,149 @@ import traceback
 from collections.abc import Callable, Sequence
 
 from onceward import errors
-from onceward.messaging import observed
-from onceward.messaging.consuming.group import ConsumerConfig, PendingMessage
-from onceward.messaging.consuming.inbox import Attempt, Ending
-from onceward.messaging.consuming.scheduler import MAX_BATCH_SECONDS
+from onceward.messaging.consuming.config import ConsumerConfig, PendingMessage
+from onceward.messaging.consuming.inbox import AttemptResult, MessageAttempt
 from onceward.messaging.consuming.stages import CLASHES, Bare, Spoilt
 from onceward.runtime.backoff import Schedule
 from onceward.runtime.flow import Flow
-from onceward.runtime.outages import FATAL
+from onceward.runtime.service import FATAL
 from onceward.storage.sql import faults
 
 logger = logging.getLogger("onceward")
 
-# So many lost connections under one message are its own doing.
-_MAX_CUTS = 10
+# A batch holds its row locks to its end, so it starts no further handler after this long.
+MAX_BATCH_SECONDS = 0.1
+# A message that loses more connections than this is taken to be the cause.
+_MAX_LOST_CONNECTIONS = 10
 # A deadlock or a serialization failure asks for a retry, and the inbox's own rows cause some.
 _MAX_CONFLICTS = 50
-_AFTER_A_CONFLICT = Schedule(attempts=None, delay=0.005, max_delay=0.5)
-_FORCED = "the handler ended its transaction, so part of its effect may stand"
-_NOBODYS_FAULT = (errors.StoreUnavailable, errors.BrokerUnavailable, errors.InProgress)
-_WHILE_WAITING = Schedule(attempts=None, delay=0.2, max_delay=5)
-_OUR_CODE = os.path.dirname(errors.__file__) + os.sep
+_CONFLICT_BACKOFF = Schedule(attempts=None, delay=0.005, max_delay=0.5)
+_OUTAGES = (errors.StoreUnavailable, errors.BrokerUnavailable, errors.InProgress)
+_OUTAGE_BACKOFF = Schedule(attempts=None, delay=0.2, max_delay=5)
+_ENDED_BY_FORCE = "the handler ended its transaction, so part of its effect may stand"
+_OUR_FOLDER = os.path.dirname(errors.__file__) + os.sep
 
 
-class Batch:
-    """It sets each attempt's ending as it goes, so those are right wherever it is cut short."""
+class BatchRun:
+    """Sets each attempt's result as it goes, so the results are right wherever it is cut short."""
 
-    def __init__(self, group: ConsumerConfig, attempts: Sequence[Attempt], stage: Bare) -> None:
-        self._group, self._attempts, self._stage = group, attempts, stage
-        self.is_final = not group.is_atomic
-        """Whether what passed is finished."""
-        self.obstacle: str | None = None
-        """What a handler has to wait for."""
+    def __init__(
+        self, config: ConsumerConfig, attempts: Sequence[MessageAttempt], stage: Bare
+    ) -> None:
+        self._config, self._attempts, self._stage = config, attempts, stage
+        self.is_committed = not config.is_atomic
+        """Whether the effects of the handlers that succeeded stand."""
+        self.outage: str | None = None
+        """A description of the outage that a handler met, which ends the batch."""
         self.runs, self.seconds = 0, 0.0
 
     @property
-    def passed(self) -> list[Attempt]:
-        return [attempt for attempt in self._attempts if attempt.ending is Ending.PASSED]
+    def succeeded(self) -> list[MessageAttempt]:
+        return [each for each in self._attempts if each.result is AttemptResult.SUCCEEDED]
 
     def run(self, is_stopping: Callable[[], bool]) -> Flow[None]:
         try:
             is_open = yield from self._stage.open(self._attempts)
-            if is_open and (yield from self._handle_all(is_stopping)):
+            if is_open and (yield from self._run_handlers(is_stopping)):
                 yield from self._commit()
         finally:
             yield from self._stage.close()
 
-    def _handle_all(self, is_stopping: Callable[[], bool]) -> Flow[bool]:
-        began = time.monotonic()
-        keys: set[object] = set()
+    def _run_handlers(self, is_stopping: Callable[[], bool]) -> Flow[bool]:
+        """Return whether the transaction survived, so that it can be committed."""
+        began, trace = time.monotonic(), self._config.telemetry.trace
+        held_keys: set[object] = set()
         for attempt in self._attempts:
-            job = attempt.job
-            if is_stopping() or self.obstacle or self.seconds > MAX_BATCH_SECONDS:
+            pending, key = attempt.pending, attempt.pending.order_key
+            if is_stopping() or self.outage or self.seconds > MAX_BATCH_SECONDS:
                 break
-            if job.delivery.ownership.is_over or (job.key is not None and job.key in keys):
-                keys.add(job.key)
+            if pending.delivery.ownership.is_over or (key is not None and key in held_keys):
+                held_keys.add(key)
                 continue
-            attempt.is_torn = True
+            attempt.was_interrupted = True
             try:
-                error = yield from observed.handling(self._group, job, self._stage.handle(job))
-            except Spoilt as spoilt:
-                job.cuts += spoilt.is_cut
-                is_outage = spoilt.is_cut and job.cuts <= _MAX_CUTS
-                self._judge(attempt, spoilt.cause, is_outage, is_final=spoilt.is_forced)
+                error = yield from trace(pending.message, self._stage.handle(pending))
+            except Spoilt as lost:
+                pending.lost_connections += lost.is_cut
+                is_outage = lost.is_cut and pending.lost_connections <= _MAX_LOST_CONNECTIONS
+                self._fail(attempt, lost.cause, is_outage=is_outage, was_forced=lost.is_forced)
                 return False
             except FATAL:
                 raise
             except BaseException as fatal:  # such as sys.exit(), which would end each successor too
-                self._judge(attempt, fatal)
+                self._fail(attempt, fatal)
                 raise
-            attempt.is_torn = False
+            attempt.was_interrupted = False
             self.runs, self.seconds = self.runs + 1, time.monotonic() - began
             if error is None:
-                attempt.ending = Ending.PASSED
+                attempt.result = AttemptResult.SUCCEEDED
             else:
-                keys.add(job.key)
-                self._judge(attempt, error)
+                held_keys.add(key)
+                self._fail(attempt, error)
         return True
 
     def _commit(self) -> Flow[None]:
         try:
             yield from self._stage.commit(self._attempts)
-        except Spoilt as spoilt:
-            for attempt in (passed := self.passed):
-                attempt.job.is_alone = True  # to find whose writes it refused
-                attempt.ending = Ending.NOT_RUN
-            if len(passed) == 1:
-                self._judge(passed[0], spoilt.cause.with_traceback(None))
+        except Spoilt as lost:
+            for attempt in (succeeded := self.succeeded):
+                attempt.pending.must_run_alone = True  # to find whose writes were refused
+                attempt.result = AttemptResult.NOT_RUN
+            if len(succeeded) == 1:
+                self._fail(succeeded[0], lost.cause.with_traceback(None))
         else:
-            self.is_final = True
+            self.is_committed = True
 
-    def _judge(
+    def _fail(
         self,
-        attempt: Attempt,
+        attempt: MessageAttempt,
         error: BaseException,
+        *,
         is_outage: bool = False,
-        is_final: bool = False,
+        was_forced: bool = False,
     ) -> None:
-        group, job, now = self._group, attempt.job, time.monotonic()
+        """Decide whether a failure uses up an attempt, and when the message runs again."""
+        config, pending, now = self._config, attempt.pending, time.monotonic()
         fault = faults.fault_of(error)
-        if is_final:
-            cause, error = error, errors.TransactionMisuse(_FORCED)
+        if was_forced:
+            cause, error = error, errors.TransactionMisuse(_ENDED_BY_FORCE)
             error.__cause__ = cause
-        elif is_outage or isinstance(error, _NOBODYS_FAULT):
-            job.waits += 1
-            job.not_before = now + _WHILE_WAITING.pause_after(job.waits)
-            self.obstacle = f"{job} met {_described(error)}, which uses up no attempt"
+        elif is_outage or isinstance(error, _OUTAGES):
+            pending.outages += 1
+            pending.not_before = now + _OUTAGE_BACKOFF.pause_after(pending.outages)
+            self.outage = f"{pending} met {_describe(error)}, which uses up no attempt"
             return
         elif fault in CLASHES and len(self._attempts) > 1:
-            job.is_alone = True  # it may have clashed over a neighbour's locks
+            pending.must_run_alone = True  # the locks of another message may have been the cause
             return
-        elif fault is faults.Fault.CONFLICT and job.conflicts < _MAX_CONFLICTS:
-            job.conflicts += 1
-            job.not_before = now + _AFTER_A_CONFLICT.pause_after(job.conflicts)
+        elif fault is faults.Fault.CONFLICT and pending.conflicts < _MAX_CONFLICTS:
+            pending.conflicts += 1
+            pending.not_before = now + _CONFLICT_BACKOFF.pause_after(pending.conflicts)
             return
         attempt.runs, attempt.error = attempt.runs + 1, error
-        if (
-            is_final
-            or attempt.runs >= group.attempts
-            or isinstance(error, errors.UnreadableMessage)
-        ):
-            attempt.ending, fate = Ending.DEAD, "it is a dead letter"
+        is_permanent = was_forced or isinstance(error, errors.UnreadableMessage)
+        if is_permanent or attempt.runs >= config.attempts:
+            attempt.result = AttemptResult.DEAD
+            log_failure(config, pending, error, "it is a dead letter")
         else:
-            attempt.ending, fate = Ending.FAILED, f"attempt {attempt.runs} of {group.attempts}"
-            job.not_before = now + group.pauses.pause_after(attempt.runs)
-        log_failure(group, job, error, fate)
+            attempt.result = AttemptResult.FAILED
+            pending.not_before = now + config.backoff.pause_after(attempt.runs)
+            log_failure(config, pending, error, f"attempt {attempt.runs} of {config.attempts}")
 
 
 def log_failure(
-    group: ConsumerConfig, job: PendingMessage, error: BaseException | str, fate: str
+    config: ConsumerConfig, pending: PendingMessage, error: BaseException | str, consequence: str
 ) -> None:
-    observed.count(group, "failed")
-    cause = error if isinstance(error, str) else _described(error)
-    logger.warning("The group %s failed on %s (%s): %s", group.name, job, cause, fate)
+    config.telemetry.count("failed")
+    cause = error if isinstance(error, str) else _describe(error)
+    logger.warning("The group %s failed on %s (%s): %s", config.group, pending, cause, consequence)
 
 
-def _described(error: BaseException) -> str:
-    """Without a text that may quote the message. A dead letter has that."""
+def _describe(error: BaseException) -> str:
+    """Name an error's type and line. Its text may quote the message, so only ours is shown."""
     frames = traceback.extract_tb(error.__traceback__)
-    places = (
-        f" at {f.filename}:{f.lineno}" for f in frames if not f.filename.startswith(_OUR_CODE)
+    lines = (
+        f" at {f.filename}:{f.lineno}" for f in frames if not f.filename.startswith(_OUR_FOLDER)
     )
-    advice = (
-        f": {error}"
-        if isinstance(error, (errors.TransactionMisuse, errors.StoreUnavailable))
-        else ""
-    )
-    return f"{type(error).__name__}{next(places, '')}{advice}"
+    is_ours = isinstance(error, errors.TransactionMisuse | errors.StoreUnavailable)
+    return f"{type(error).__name__}{next(lines, '')}{f': {error}' if is_ours else ''}"

@@ -1,193 +1,326 @@
-"""The inbox: what has become of each message of a group.
+"""The inbox, which records what has become of each message of a group.
 
-Before a handler runs, its row is marked in a commit of its own. Whoever finds another's old mark on
-an unlocked row knows that a process died there. A death in a batch only makes each of its messages
-a suspect, to be run alone; it counts against the one that then kills again.
+`messaging/lifecycle.py` has the states of a row. A worker calls `mark_in_flight`, then `claim` and
+`seal` at the two ends of the handlers' transaction, and `record` for attempts that were not sealed.
 """
 
 import enum
 import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from sqlalchemy import Connection, exc
+import sqlalchemy as sa
+from sqlalchemy import Connection, bindparam, exc, func, select
 
 from onceward.messaging import dead_letters
-from onceward.messaging.consuming import inbox_rows as rows
-from onceward.messaging.consuming.group import ConsumerConfig, PendingMessage
-from onceward.messaging.consuming.inbox_rows import MARKS, SETTLED, State
+from onceward.messaging.consuming.config import ConsumerConfig, PendingMessage
 from onceward.messaging.database import transaction
-from onceward.messaging.tables import AnyRow
+from onceward.messaging.lifecycle import MARKED, Event, State, permits, rows_permitting, state_after
+from onceward.messaging.statements import (
+    BulkStatement,
+    array_of,
+    as_array,
+    by_primary_key,
+    delete_each,
+)
+from onceward.messaging.tables import GROUPS, INBOX, AnyRow
 from onceward.storage.sql import faults
+from onceward.storage.sql.columns import clock
+from onceward.storage.sql.dialects import acquire_sqlite_write_lock
+from onceward.storage.sql.sweep import SWEPT_AT_ONCE
+from onceward.versions import insert_once
 
-# A younger mark's lock is about to follow. With no transaction there is none, so marks are renewed.
-_UNTIL_LOCKED, RENEWED_WITHIN = 0.5, 2.0
-_UNSEEN = (None, State.OPEN, "", 0, False, 0.0, 0.0)
+# A mark that is younger than this shows no death: its worker is about to lock the row.
+_CLAIM_GRACE_SECONDS = 0.5
+# A handler with no transaction locks no row, so its mark is renewed, and lasts this long.
+MARK_LEASE_SECONDS = 2.0
+
 _KILLED = "the process died while handling it"
 _COMMITTED = "its handler committed the transaction, so part of its effect may stand"
 _IN_DOUBT = "a handler committed its batch's transaction and was cut short, so its effect may stand"
 
 
-class Ending(enum.Enum):
-    NOT_RUN = enum.auto()
-    """Or its run does not count."""
-    PASSED = enum.auto()
-    FAILED = enum.auto()
+class AttemptResult(enum.Enum):
+    NOT_RUN = enum.auto()  # the handler did not run, or its run does not count
+    SUCCEEDED = enum.auto()
+    FAILED = enum.auto()  # and the message has attempts left
     DEAD = enum.auto()
 
 
 @dataclass(slots=True)
-class Attempt:
-    job: PendingMessage
+class MessageAttempt:
+    """One attempt at a message, from the mark on its row until its result is recorded."""
+
+    pending: PendingMessage
     runs: int = 0
-    """Those that count."""
+    """How many attempts the message has used up."""
     is_suspect: bool = False
-    ending: Ending = Ending.NOT_RUN
+    """Whether a process died in a batch that had this message."""
+    result: AttemptResult = AttemptResult.NOT_RUN
     error: BaseException | str = ""
-    is_torn: bool = False
-    """The transaction ended under its handler."""
+    was_interrupted: bool = False
+    """Whether the transaction ended while the handler was running."""
 
 
 @dataclass
 class Plan:
+    """What to do with the messages that were picked. Those in no list wait for a later pass."""
+
+    attempts: list[MessageAttempt] = field(default_factory=list)
+    """These are marked, and run now."""
+    given_up: list[MessageAttempt] = field(default_factory=list)
+    """These have just become dead letters, without running."""
     done: list[PendingMessage] = field(default_factory=list)
+    """These are duplicates of messages that are done."""
     dead: list[PendingMessage] = field(default_factory=list)
+    """These are duplicates of dead letters."""
     busy: list[PendingMessage] = field(default_factory=list)
-    hopeless: list[Attempt] = field(default_factory=list)
-    """Dead letters from now on."""
-    attempts: list[Attempt] = field(default_factory=list)
+    """Another worker is running these."""
 
 
 class Inbox:
-    """One worker's work on it. Its own marks never count as deaths."""
+    """The inbox as one worker uses it. A mark with its own `token` never counts as a death."""
 
-    def __init__(self, group: ConsumerConfig, token: str) -> None:
-        self._group, self._token = group, token
+    def __init__(self, config: ConsumerConfig, token: str) -> None:
+        self._config, self._token = config, token
         self.expires = 0
+        """The uptime at which a row that is marked now will expire. `sweep` advances it."""
 
-    def mark_in_flight(self, db: Connection, jobs: Sequence[PendingMessage]) -> Plan:
-        """Decide which of these run now, and mark them."""
+    def mark_in_flight(self, db: Connection, messages: Sequence[PendingMessage]) -> Plan:
+        """Decide which of these messages run now, and mark their rows in a commit of its own."""
         while True:
             try:
-                return self._announce_new(db, jobs) or self._announce_any(db, jobs)
-            except exc.IntegrityError as error:  # another consumer has a duplicate
+                return self._mark_if_all_new(db, messages) or self._mark_any(db, messages)
+            except exc.IntegrityError as error:  # another consumer has just marked a duplicate
                 if faults.fault_of(error) is not faults.Fault.DUPLICATE:
                     raise
 
-    def _announce_new(self, db: Connection, jobs: Sequence[PendingMessage]) -> Plan | None:
-        """The usual case, as one statement on PostgreSQL."""
-        if db.dialect.name != "postgresql" or (plan := self._plan(jobs, {}, ())).hopeless:
-            return None
-        is_new = rows.insert_if_all_new(db, _ids(plan.attempts), self._mark(plan.attempts))
-        return plan if is_new else None
+    def claim(self, db: Connection, attempts: Sequence[MessageAttempt]) -> bool:
+        """Lock the rows, first in the handlers' transaction. Roll that back if this is False."""
+        ids = _ids(attempts)
+        if db.dialect.name == "postgresql":
+            db.exec_driver_sql(_FORBID_COMMIT)
+            values = {"state": state_after(Event.FINISH), "token": self._token}
+            return db.execute(_UPDATE_CLAIMABLE, values | as_array(ids)).rowcount == len(ids)
+        return len(_LOCK_CLAIMABLE(db, ids).all()) == len(ids) and bool(
+            _UPDATE(db, ids, state=state_after(Event.CLAIM), token=self._token).rowcount
+        )
 
-    def _announce_any(self, db: Connection, jobs: Sequence[PendingMessage]) -> Plan:
+    def seal(self, db: Connection, attempts: Sequence[MessageAttempt]) -> None:
+        """Write the attempts' results, last in the handlers' transaction."""
+        if db.dialect.name == "postgresql":
+            db.exec_driver_sql(_ALLOW_COMMIT)
+        else:
+            succeeded = _ids(each for each in attempts if each.result is AttemptResult.SUCCEEDED)
+            _UPDATE(db, succeeded, state=state_after(Event.FINISH))
+        self._unmark(db, [each for each in attempts if each.result is not AttemptResult.SUCCEEDED])
+
+    def record(self, db: Connection, attempts: Sequence[MessageAttempt]) -> set[bytes]:
+        """Write results that no transaction sealed. Return the ids of locked rows, to try again."""
+        ours = [row.id for row in _READ(db, _ids(attempts)) if self._is_ours(row)]
+        locked, committed, others = _lock_free_rows(db, ours), [], []
+        for attempt in attempts:
+            if not ((row := locked.get(attempt.pending.inbox_id)) and self._is_ours(row)):
+                continue
+            # A claim outlives its transaction only if a handler has committed that by force.
+            if permits(Event.FINISH, row.state) and attempt.was_interrupted:
+                others.append(_given_up(attempt.pending, row.runs + 1, _COMMITTED))
+            elif permits(Event.FINISH, row.state) and attempt.result is AttemptResult.SUCCEEDED:
+                committed.append(row.id)
+            else:
+                others.append(attempt)
+        _UPDATE(db, committed, state=state_after(Event.FINISH))
+        self._unmark(db, others)
+        return {*ours} - {*locked}
+
+    def sweep(self, db: Connection, interval: float, is_connected: bool) -> bool:
+        """Delete some expired rows, about every `interval` seconds. Return whether more are left.
+
+        Rows expire by the group's uptime. By the calendar, a group that came back from a long
+        outage would delete the rows of the very messages that the broker is about to deliver again.
+        """
+        config, group = self._config, GROUPS.c
+        is_this_group = group.id == config.group_id
+        acquire_sqlite_write_lock(db)
+        if not db.scalar(select(group.id).where(is_this_group)):
+            names = {"id": config.group_id, "name": config.group, "topic": config.topic}
+            insert_once(db, GROUPS, {**names, "uptime": 0, "seen_at": clock()})
         with transaction(db):
-            found = rows.read(db, [job.id for job in jobs])
-            unsettled = [id_ for id_, row in found.items() if row.state not in SETTLED]
-            found |= (locked := rows.lock(db, unsettled))
-            plan = self._plan(jobs, found, {*unsettled} - {*locked})
-            for some in filter(None, (plan.attempts, plan.hopeless)):
-                mark, ids = self._mark(some), _ids(some)
-                if new := [{"id": id_} | mark for id_ in ids if id_ not in found]:
-                    db.execute(rows.INSERT, new)
-                if known := [id_ for id_ in ids if id_ in found]:
-                    rows.MARK(db, known, **mark)
-            self._write(db, plan.hopeless)
+            times = select(group.uptime, group.seen_at, clock()).where(is_this_group)
+            uptime, seen_at, now = db.execute(times.with_for_update()).one()
+            if is_connected:
+                uptime += int(min(max(now - seen_at, 0), 2 * interval) * 1000)
+                advance = GROUPS.update().values(uptime=uptime, seen_at=clock())
+                db.execute(advance.where(is_this_group))
+            # A relay resends a message for up to `retention` after its first try.
+            self.expires = uptime + int(2 * (config.retention + interval) * 1000)
+            given = {"p_group": config.group_id, "p_now": uptime, "p_limit": SWEPT_AT_ONCE}
+            delete_each(db, _c.id, ids := db.scalars(_LOCK_EXPIRED, given).all())
+            return len(ids) == SWEPT_AT_ONCE
+
+    def _mark_if_all_new(self, db: Connection, messages: Sequence[PendingMessage]) -> Plan | None:
+        """On PostgreSQL, do the usual case in one statement: none of the messages has a row."""
+        if db.dialect.name != "postgresql" or (plan := self._plan(messages, {}, ())).given_up:
+            return None
+        given = {f"p_{name}": value for name, value in self._mark_for(plan.attempts).items()}
+        inserted = db.execute(_INSERT_IF_ALL_NEW, given | as_array(_ids(plan.attempts))).rowcount
+        return plan if inserted else None
+
+    def _mark_any(self, db: Connection, messages: Sequence[PendingMessage]) -> Plan:
+        with transaction(db):
+            rows = {row.id: row for row in _READ(db, [each.inbox_id for each in messages])}
+            unsettled = [id_ for id_, row in rows.items() if permits(Event.MARK_ALONE, row.state)]
+            rows |= (locked := _lock_free_rows(db, unsettled))
+            plan = self._plan(messages, rows, {*unsettled} - {*locked})
+            for attempts in filter(None, (plan.attempts, plan.given_up)):
+                mark, ids = self._mark_for(attempts), _ids(attempts)
+                if new := [{"id": id_} | mark for id_ in ids if id_ not in rows]:
+                    db.execute(_INSERT, new)
+                if known := [id_ for id_ in ids if id_ in rows]:
+                    _MARK(db, known, **mark)
+            self._unmark(db, plan.given_up)
             return plan
 
     def _plan(
-        self, jobs: Sequence[PendingMessage], found: dict[bytes, AnyRow], taken: Collection[bytes]
+        self,
+        messages: Sequence[PendingMessage],
+        rows: dict[bytes, AnyRow],
+        locked_by_others: Collection[bytes],
     ) -> Plan:
-        plan, is_full = Plan(), False
-        keys: set[object] = set()
-        grace = _UNTIL_LOCKED if self._group.is_atomic else RENEWED_WITHIN
-        for job in jobs:
-            _, state, token, runs, is_suspect, marked_at, now = found.get(job.id, _UNSEEN)
-            is_left = state in MARKS and token != self._token
-            if state in SETTLED:
-                (plan.done if state == State.DONE else plan.dead).append(job)
+        config, plan, is_full = self._config, Plan(), False
+        held_keys: set[object] = set()
+        grace = _CLAIM_GRACE_SECONDS if config.is_atomic else MARK_LEASE_SECONDS
+        for pending in messages:
+            _, state, token, runs, is_suspect, marked_at, now = rows.get(pending.inbox_id, _NO_ROW)
+            if not permits(Event.MARK_ALONE, state):
+                (plan.done if state == State.DONE else plan.dead).append(pending)
                 continue
-            if job.id in taken or (is_left and now < marked_at + grace):
-                plan.busy.append(job)
-                keys.add(job.key)
+            key, has_others_mark = pending.order_key, state in MARKED and token != self._token
+            is_fresh = has_others_mark and now < marked_at + grace
+            if is_fresh or pending.inbox_id in locked_by_others:
+                plan.busy.append(pending)
+                held_keys.add(key)
                 continue
-            if is_left and state == State.ALONE:
+            if has_others_mark and state == State.ALONE:
+                # It killed its process, so the earlier death that made it a suspect counts too.
                 runs, is_suspect = runs + 1 + is_suspect, False
-            is_suspect = bool(is_suspect or (is_left and state == State.BATCHED))
-            cause = _KILLED if runs >= self._group.attempts else job.fault
+            is_suspect = bool(is_suspect or (has_others_mark and state == State.BATCHED))
+            cause = _KILLED if runs >= config.attempts else pending.fault
             if (cause := _IN_DOUBT if state == State.CLAIMED else cause) is not None:
-                plan.hopeless.append(Attempt(job, runs, False, Ending.DEAD, cause))
-            elif not is_full and (job.key is None or job.key not in keys):
-                # With one attempt, a suspect's run would be one too many.
-                is_full = bool(runs or is_suspect or job.is_alone or self._group.attempts == 1)
+                plan.given_up.append(_given_up(pending, runs, cause))
+            elif not is_full and (key is None or key not in held_keys):
+                # A message that must run alone ends the plan. With one attempt each must, as a
+                # suspect's second run would be one too many.
+                is_full = bool(runs or is_suspect or pending.must_run_alone or config.attempts == 1)
                 if not (is_full and plan.attempts):
-                    plan.attempts.append(Attempt(job, runs, is_suspect))
+                    plan.attempts.append(MessageAttempt(pending, runs, is_suspect))
         return plan
 
-    def _mark(self, attempts: Sequence[Attempt]) -> dict[str, object]:
+    def _mark_for(self, attempts: Sequence[MessageAttempt]) -> dict[str, object]:
         return {
-            "group_id": self._group.id,
-            "state": (State.ALONE if len(attempts) == 1 else State.BATCHED).value,
+            "group_id": self._config.group_id,
+            "state": state_after(Event.MARK_ALONE if len(attempts) == 1 else Event.MARK_BATCH),
             "token": self._token,
             "runs": attempts[0].runs,
             "suspect": attempts[0].is_suspect,
             "expires": self.expires,
         }
 
-    def claim(self, db: Connection, attempts: Sequence[Attempt]) -> bool:
-        """First in the handlers' transaction, which must be rolled back if this is False."""
-        if is_guarded := db.dialect.name == "postgresql":
-            db.exec_driver_sql(rows.FORBID_COMMIT)
-        state = State.DONE if is_guarded else State.CLAIMED
-        return rows.set_if_free(db, _ids(attempts), state=state.value, token=self._token)
-
-    def seal(self, db: Connection, attempts: Sequence[Attempt]) -> None:
-        """Last in that transaction."""
-        if db.dialect.name == "postgresql":
-            db.exec_driver_sql(rows.ALLOW_COMMIT)
-        else:
-            passed = _ids(attempt for attempt in attempts if attempt.ending is Ending.PASSED)
-            rows.SET(db, passed, state=State.DONE.value)
-        self._write(db, [attempt for attempt in attempts if attempt.ending is not Ending.PASSED])
-
-    def record(self, db: Connection, attempts: Sequence[Attempt]) -> set[bytes]:
-        """For those that no transaction sealed. Returns the locked rows, to be tried again."""
-        ours = [id_ for id_, row in rows.read(db, _ids(attempts)).items() if self._is_ours(row)]
-        found, committed, others = rows.lock(db, ours), [], []
-        for attempt in attempts:
-            if not ((row := found.get(attempt.job.id)) and self._is_ours(row)):
-                continue
-            if row.state == State.CLAIMED and attempt.is_torn:
-                others.append(Attempt(attempt.job, row.runs + 1, False, Ending.DEAD, _COMMITTED))
-            elif row.state == State.CLAIMED and attempt.ending is Ending.PASSED:
-                committed.append(row.id)
-            else:
-                others.append(attempt)
-        rows.SET(db, committed, state=State.DONE.value)
-        self._write(db, others)
-        return {*ours} - {*found}
-
     def _is_ours(self, row: AnyRow) -> bool:
-        return row.token == self._token and row.state not in SETTLED
+        return row.token == self._token and permits(Event.REOPEN, row.state)
 
-    def _write(self, db: Connection, attempts: Sequence[Attempt]) -> None:
-        for values, alike in itertools.groupby(attempts, self._row_after):
-            rows.SET(db, _ids(alike), **values)
+    def _unmark(self, db: Connection, attempts: Sequence[MessageAttempt]) -> None:
+        """Reopen or give up on rows that this transaction has locked, as their results say."""
+        for values, alike in itertools.groupby(attempts, self._values_after):
+            _UPDATE(db, _ids(alike), **values)
         for each in attempts:
-            if each.ending is Ending.DEAD:
-                dead_letters.dead_letter(db, self._group.letter(each.job, each.error, each.runs))
+            if each.result is AttemptResult.DEAD:
+                dead_letter = self._config.dead_letter_of(each.pending, each.error, each.runs)
+                dead_letters.save(db, dead_letter)
 
-    def _row_after(self, attempt: Attempt) -> dict[str, object]:
-        if attempt.ending in (Ending.FAILED, Ending.DEAD):
-            state = State.DEAD if attempt.ending is Ending.DEAD else State.OPEN
-            return {"state": state.value, "runs": attempt.runs, "suspect": False}
-        if (
-            attempt.ending is Ending.PASSED and not self._group.is_atomic
-        ):  # it only counted attempts
-            return {"state": State.OPEN.value, "runs": 0, "suspect": False, "expires": 0}
-        return {"state": State.OPEN.value}
+    def _values_after(self, attempt: MessageAttempt) -> dict[str, object]:
+        result = attempt.result
+        state = state_after(Event.GIVE_UP if result is AttemptResult.DEAD else Event.REOPEN)
+        if result in (AttemptResult.FAILED, AttemptResult.DEAD):
+            return {"state": state, "runs": attempt.runs, "suspect": False}
+        if result is AttemptResult.SUCCEEDED and not self._config.is_atomic:
+            # At least once, the row only counted attempts, so the next sweep may delete it.
+            return {"state": state, "runs": 0, "suspect": False, "expires": 0}
+        return {"state": state}
 
 
-def _ids(attempts: Iterable[Attempt]) -> list[bytes]:
-    return [attempt.job.id for attempt in attempts]
+def renew_marks(db: Connection, ids: Sequence[bytes]) -> None:
+    _MARK(db, ids)
+
+
+def _lock_free_rows(db: Connection, ids: Sequence[bytes]) -> dict[bytes, AnyRow]:
+    """Lock and return those of the rows that nobody else has locked."""
+    return {row.id: row for row in _LOCK(db, ids)} if ids else {}
+
+
+def _given_up(pending: PendingMessage, runs: int, cause: BaseException | str) -> MessageAttempt:
+    return MessageAttempt(pending, runs, result=AttemptResult.DEAD, error=cause)
+
+
+def _ids(attempts: Iterable[MessageAttempt]) -> list[bytes]:
+    return [attempt.pending.inbox_id for attempt in attempts]
+
+
+_c = INBOX.c
+_ROW = select(_c.id, _c.state, _c.token, _c.runs, _c.suspect, _c.marked_at, clock())
+_NO_ROW = (None, State.OPEN, "", 0, False, 0.0, 0.0)
+_IS_CLAIMABLE = rows_permitting(Event.CLAIM)
+
+
+def _skipping_locked(query: Any) -> Any:
+    return by_primary_key(query).with_for_update(skip_locked=True)
+
+
+_READ = BulkStatement(_c.id, _ROW.where)
+_LOCK = BulkStatement(_c.id, lambda rows: _skipping_locked(_ROW.where(rows)))
+_LOCK_CLAIMABLE = BulkStatement(
+    _c.id, lambda rows: _skipping_locked(select(_c.id).where(rows, _IS_CLAIMABLE))
+)
+_UPDATE = BulkStatement(_c.id, lambda rows: by_primary_key(INBOX.update().where(rows)))
+_MARK = BulkStatement(
+    _c.id, lambda rows: by_primary_key(INBOX.update().where(rows)).values(marked_at=clock())
+)
+_INSERT = INBOX.insert().values(marked_at=clock())
+_LOCK_EXPIRED = (
+    select(_c.id)
+    .where(_c.group_id == bindparam("p_group"), _c.expires < bindparam("p_now"))
+    .order_by(_c.expires)
+    .limit(bindparam("p_limit"))
+    .with_for_update(skip_locked=True)
+)
+
+# PostgreSQL's most frequent statements look each id up by itself. Given a list, it would scan a
+# table of up to ten thousand rows.
+_EACH_ID = func.unnest(array_of(_c.id)).table_valued("id").render_derived()
+_CTID: sa.ColumnElement[object] = sa.literal_column("ctid")
+_FIND_CTID = select(_CTID).select_from(INBOX).where(_c.id == _EACH_ID.c.id).correlate(_EACH_ID)
+_MARK_COLUMNS = ("group_id", "state", "token", "runs", "suspect", "expires")
+_NEW_ROWS = select(
+    func.unnest(array_of(_c.id)),
+    clock(),
+    *(bindparam(f"p_{name}", type_=_c[name].type) for name in _MARK_COLUMNS),
+).where(
+    ~sa.exists().select_from(_EACH_ID).where(_FIND_CTID.scalar_subquery().is_not(None)),
+    # A mark need only outlive this process, and not the server.
+    func.set_config("synchronous_commit", "off", sa.true()) == "off",
+)
+_INSERT_IF_ALL_NEW = (
+    INBOX.insert()
+    .from_select(["id", "marked_at", *_MARK_COLUMNS], _NEW_ROWS)
+    .execution_options(preserve_rowcount=True)
+)
+_LOCK_CTID = _FIND_CTID.where(_IS_CLAIMABLE).with_for_update(skip_locked=True).scalar_subquery()
+_LOCKED_CTIDS = func.array(select(_LOCK_CTID).select_from(_EACH_ID).scalar_subquery())
+_UPDATE_CLAIMABLE = INBOX.update().where(sa.any_(_LOCKED_CTIDS) == _CTID)
+# A commit reads this cursor to its end, and fails on the unknown setting.
+_FORBID_COMMIT = (
+    "DECLARE onceward_guard CURSOR WITH HOLD FOR "
+    "SELECT current_setting('onceward: a handler must not commit its transaction')"
+)
+_ALLOW_COMMIT = "CLOSE onceward_guard"

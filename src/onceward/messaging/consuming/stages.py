@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from sqlalchemy import Connection, exc
 from sqlalchemy.orm import Session
 
-from onceward.messaging.consuming.group import ConsumerConfig, PendingMessage
-from onceward.messaging.consuming.inbox import Attempt, Inbox
+from onceward.messaging.consuming.config import ConsumerConfig, PendingMessage
+from onceward.messaging.consuming.inbox import Inbox, MessageAttempt
 from onceward.messaging.consuming.loans import JoinedSession, in_turns
 from onceward.messaging.consuming.savepoints import Savepoint
 from onceward.runtime import background
@@ -40,7 +40,7 @@ class Bare:
     def __init__(self, group: ConsumerConfig) -> None:
         self._group = group
 
-    def open(self, attempts: Sequence[Attempt]) -> Flow[bool]:
+    def open(self, attempts: Sequence[MessageAttempt]) -> Flow[bool]:
         yield from ()
         return True
 
@@ -54,7 +54,7 @@ class Bare:
         job.delivery.outputs = result if self._group.has_outputs else ()
         return None
 
-    def commit(self, attempts: Sequence[Attempt]) -> Flow[None]:
+    def commit(self, attempts: Sequence[MessageAttempt]) -> Flow[None]:
         yield from ()
 
     def close(self) -> Flow[None]:
@@ -69,7 +69,7 @@ class InTransaction(Bare):
         self._loan: JoinedSession | None = None
         self._while_open = contextlib.ExitStack()
 
-    def open(self, attempts: Sequence[Attempt]) -> Flow[bool]:
+    def open(self, attempts: Sequence[MessageAttempt]) -> Flow[bool]:
         def claim(connection: Connection) -> bool:
             connection.begin()
             dialects.require_transaction(connection, "effectively-once", "the engine")
@@ -111,7 +111,7 @@ class InTransaction(Bare):
         refuse_coroutine(handler, result)
         return None
 
-    def commit(self, attempts: Sequence[Attempt]) -> Flow[None]:
+    def commit(self, attempts: Sequence[MessageAttempt]) -> Flow[None]:
         session = self._loan and self._loan.end()
 
         def finish(connection: Connection) -> None:

@@ -1,111 +1,455 @@
-"""The loop that takes jobs from their arrival to their ACK."""
+"""The worker, which takes each message from its arrival in the buffer to its acknowledgement.
+
+On each pass, the `Scheduler` picks the messages that may run. `AckFirstWorker` acknowledges one and
+then runs it. `AckLastWorker` marks them in the inbox, runs them in batches, and then acknowledges.
+"""
 
 import logging
+import math
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+
+from sqlalchemy import Connection
 
 from onceward.errors import StoreUnavailable
 from onceward.keys.records import new_token
 from onceward.messaging import dead_letters
 from onceward.messaging.brokers.base import Delivery, Ownership
-from onceward.messaging.consuming.delivery_buffer import DeliveryBuffer
-from onceward.messaging.consuming.group import ConsumerConfig, PendingMessage
-from onceward.messaging.consuming.heartbeat import Heartbeat
-from onceward.messaging.consuming.inbox import RENEWED_WITHIN
-from onceward.messaging.consuming.scheduler import Scheduler
-from onceward.messaging.database import Database
+from onceward.messaging.consuming.batch import MAX_BATCH_SECONDS, BatchRun, log_failure
+from onceward.messaging.consuming.config import ConsumerConfig, PendingMessage
+from onceward.messaging.consuming.fetcher import DeliveryBuffer
+from onceward.messaging.consuming.inbox import (
+    MARK_LEASE_SECONDS,
+    AttemptResult,
+    Inbox,
+    MessageAttempt,
+    renew_marks,
+)
+from onceward.messaging.consuming.stages import Bare
 from onceward.runtime import background
 from onceward.runtime.flow import Flow, pause
-from onceward.runtime.leases import renewers_of
-from onceward.runtime.outages import Outage
+from onceward.runtime.leases import LeaseBackend, renewers_of
+from onceward.runtime.service import Loop, Outage, Until
+from onceward.storage.sql.executor import SqlExecutor
+from onceward.storage.sql.store import PoolKind
+from onceward.storage.sql.sweep import SweepTimer
 
 logger = logging.getLogger("onceward")
 
-TICK, LETTER_POLL = 0.1, 1.0
+_POLL_SECONDS, _DEAD_LETTER_POLL_SECONDS = 0.1, 1.0
+# The batches of one pass share one commit of their marks.
+_BATCHES_PER_PASS = 4
+# A worker fetches as many messages ahead as it can handle in this time.
+_PREFETCH_SECONDS, _MAX_PREFETCH_MESSAGES = 0.25, 500
+_MAX_UNACKNOWLEDGED_IDS = 10_000
+# SQLite's other writers look for the lock only every 0.1 s, and give up after five seconds.
+_MAX_WRITING_SECONDS, _WRITING_PAUSE_SECONDS = 1.0, 0.12
 
 
-class Worker(ABC):
+class Scheduler:
+    """Holds the pending messages, and picks those that may run next."""
+
+    def __init__(self, config: ConsumerConfig, buffer: DeliveryBuffer) -> None:
+        self._config, self._buffer = config, buffer
+        self._waiting: OrderedDict[PendingMessage, None] = OrderedDict()
+        self._seconds_per_message = 0.0
+        self.dead_letter_ids: set[bytes] = set()
+        """The dead letters that are being retried here."""
+        self.next_due = math.inf
+        """When to pick again, unless something arrives before."""
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add_dead_letter(self, pending: PendingMessage) -> None:
+        """Put the retry of a dead letter ahead of all that is waiting."""
+        assert pending.dead_letter_id
+        self.dead_letter_ids.add(pending.dead_letter_id)
+        self._waiting[pending] = None
+        self._waiting.move_to_end(pending, last=False)
+
+    def pick(self) -> list[PendingMessage]:
+        """Return messages in order of arrival, but none behind a waiting message of its key."""
+        config = self._config
+        for delivery in self._buffer.take_arrivals():
+            self._waiting[config.identify(delivery)] = None
+        limit = config.batch * _BATCHES_PER_PASS if config.batch > 1 else 1
+        limit = min(limit, self._messages_in(MAX_BATCH_SECONDS))
+        now, held_back, self.next_due = time.monotonic(), 0, math.inf
+        picked: dict[bytes, PendingMessage] = {}
+        held_ids: set[bytes] = set()
+        held_keys: set[object] = set()
+        lost = []
+        for pending in self._waiting:
+            id_, key, is_early = pending.inbox_id, pending.order_key, pending.not_before > now
+            if pending.delivery.ownership.is_over:
+                lost.append(pending)
+            elif is_early or id_ in held_ids or (key is not None and key in held_keys):
+                held_back += not pending.dead_letter_id
+                held_keys.add(key)
+                if is_early:
+                    held_ids.add(id_)
+                    self.next_due = min(self.next_due, pending.not_before)
+            elif (first := picked.setdefault(id_, pending)) is not pending:
+                # A duplicate waits for the next pass. If it may run then, it holds back its key.
+                if first.order_key != key or not config.is_atomic:
+                    held_keys.add(key)
+            elif len(picked) == limit:
+                break
+        if picked:
+            self.next_due = now
+        self._buffer.held_back = held_back
+        self.remove(lost, ack=False)
+        return list(picked.values())
+
+    def remove(self, messages: Iterable[PendingMessage], *, ack: bool) -> None:
+        deliveries = []
+        for pending in messages:
+            del self._waiting[pending]
+            if pending.dead_letter_id:
+                self.dead_letter_ids.discard(pending.dead_letter_id)
+            else:
+                deliveries.append(pending.delivery)
+        if deliveries:
+            self._buffer.release(deliveries, ack=ack)
+
+    def note_speed(self, count: int, seconds: float) -> None:
+        """Fit the prefetch to the handler's speed, so a slow consumer leaves the rest to others."""
+        latest = seconds / count
+        self._seconds_per_message = (latest + (self._seconds_per_message or latest)) / 2
+        self._buffer.wanted = min(self._messages_in(_PREFETCH_SECONDS), 4 * self._buffer.wanted)
+
+    def _messages_in(self, seconds: float) -> int:
+        each = max(self._seconds_per_message, seconds / _MAX_PREFETCH_MESSAGES)
+        return max(int(seconds / each), 1)
+
+
+class Worker(Loop):
+    """What both workers do: pick messages, take in dead letters to retry, and renew leases."""
+
     def __init__(
         self,
-        group: ConsumerConfig,
-        database: Database | None,
+        config: ConsumerConfig,
+        executor: SqlExecutor | None,
         buffer: DeliveryBuffer,
-        stops: Callable[[], bool],
+        until: Until,
+        is_stopping: Callable[[], bool],
     ) -> None:
-        self.group, self.database, self.buffer = group, database, buffer
-        self.scheduler = Scheduler(group, buffer)
-        self.is_stopping, self.token = stops, new_token()
-        if database:
-            self.heartbeat = Heartbeat(database, group.lease)
-        self._outage = Outage(f"The group {group.name} on {group.topic}")
-        self._letters_at = 0.0
+        super().__init__(f"The group {config.group} on {config.topic}", until, is_stopping)
+        self.config, self.executor, self.buffer = config, executor, buffer
+        self.scheduler, self.token = Scheduler(config, buffer), new_token()
+        if executor:
+            self.leases = _WorkerLeases(executor, config.lease)
+        self._poll_dead_letters_at = 0.0
+        self._broker_was_drained = False
 
-    def work(self) -> Flow[None]:
-        renewer = None
-        if self.database and not self.database.store.in_memory:
-            renewer = renewers_of(self.heartbeat).get()[None]
-            renewer.hold(self.token, min(RENEWED_WITHIN, self.group.lease), self.scheduler.letters)
+    def run(self) -> Flow[bool]:
+        renewer, retried = None, self.scheduler.dead_letter_ids
+        if self.executor and not self.executor.store.in_memory:
+            renewer = renewers_of(self.leases).get()[None]
+            renewer.hold(self.token, min(MARK_LEASE_SECONDS, self.config.lease), retried)
         try:
             if renewer:
                 yield from renewer.connect()
-            yield from self._loop()
+            return (yield from super().run())
         finally:
             if renewer:
                 renewer.stop()
             try:
-                yield from self.record()
+                yield from self.record_attempts()
+                if self.executor and retried:  # or the next run would wait for their leases
+                    yield from self.executor.write(dead_letters.set_lease, list(retried), 0)
             except StoreUnavailable as error:
-                logger.warning(
-                    "The last attempts of %s are not recorded: %s", self.group.name, error
-                )
+                group = self.config.group
+                logger.warning("The last attempts of %s are not recorded: %s", group, error)
 
-    def _loop(self) -> Flow[None]:
+    def run_pass(self) -> Flow[bool]:
         buffer = self.buffer
-        while not self.is_stopping():
-            if buffer.failure:
-                raise buffer.failure
-            try:
-                is_last = buffer.is_drained and buffer.is_empty
-                yield from self.record()
-                yield from self.sweep()
-                if self.database and (is_last or time.monotonic() >= self._letters_at):
-                    yield from self._fetch_letters(self.database)
-                if picked := self.scheduler.pick():
-                    buffer.in_hand = [job.delivery for job in picked]
-                    yield from self.handle(picked)
-                elif is_last and not self.scheduler:
-                    return
-                else:
-                    yield from buffer.wait(min(self.scheduler.next_due - time.monotonic(), TICK))
-                self._outage.end()
-            except StoreUnavailable as error:
-                buffer.in_hand = ()
-                yield pause(self._outage.note(error))
-            buffer.in_hand = ()
+        if buffer.failure:
+            raise buffer.failure
+        # Read first, so that a drain ends only after a whole pass that began with nothing left.
+        self._broker_was_drained = buffer.is_drained and buffer.is_empty
+        yield from self.record_attempts()
+        yield from self.sweep_inbox()
+        if self._broker_was_drained or time.monotonic() >= self._poll_dead_letters_at:
+            yield from self._take_dead_letters()
+        picked = first = self.scheduler.pick()
+        has_worked = False
+        try:
+            while picked:
+                buffer.in_progress = [pending.delivery for pending in picked]
+                if not (yield from self.process(picked)):
+                    break
+                has_worked = True
+                if self.until is not Until.ONE_PASS or self.is_stopping():
+                    break
+                # The next run will not know which messages must run alone, so a single pass goes
+                # on with its own messages until each is finished or has to wait.
+                picked = [pending for pending in self.scheduler.pick() if pending in first]
+        finally:
+            buffer.in_progress = ()
+        return has_worked
+
+    def is_drained(self) -> Flow[bool]:
+        yield from ()
+        return self._broker_was_drained and not self.scheduler
+
+    def wait_for_work(self) -> Flow[None]:
+        return self.buffer.wait(min(self.scheduler.next_due - time.monotonic(), _POLL_SECONDS))
 
     @abstractmethod
-    def record(self) -> Flow[None]:
-        """Tell the store what it does not know yet."""
+    def process(self, picked: Sequence[PendingMessage]) -> Flow[bool]:
+        """Run or finish as many of these as can be, and return whether that was any."""
 
-    def sweep(self) -> Flow[None]:
+    @abstractmethod
+    def record_attempts(self) -> Flow[None]:
+        """Save the results of attempts that the store does not have yet."""
+
+    def sweep_inbox(self) -> Flow[None]:
         yield from ()
 
-    @abstractmethod
-    def handle(self, picked: Sequence[PendingMessage]) -> Flow[None]: ...
-
-    def ack_surely(self, job: PendingMessage) -> Flow[bool]:
-        answer = self.buffer.ack_surely(job.delivery)
-        while not (yield background.finished(answer, TICK)):
+    def ack_and_confirm(self, pending: PendingMessage) -> Flow[bool]:
+        """Acknowledge a message now, and return whether the broker confirmed that."""
+        answer = self.buffer.request_confirmed_ack(pending.delivery)
+        while not (yield background.finished(answer, _POLL_SECONDS)):
             if self.buffer.failure or (self.is_stopping() and not self.buffer.is_connected):
                 return False
         return answer.result()
 
-    def _fetch_letters(self, database: Database) -> Flow[None]:
-        group, due = self.group, (yield from database.call(dead_letters.find_due, [self.group.id]))
-        self._letters_at = time.monotonic() + (TICK if due else LETTER_POLL)
-        if due and len(self.scheduler.letters) < dead_letters.DUE_AT_ONCE:
-            for row in reversed((yield from database.write(dead_letters.take, due, group.lease))):
-                if row.id not in self.scheduler.letters:
+    def _take_dead_letters(self) -> Flow[None]:
+        """Schedule the group's dead letters that an operator has asked to retry."""
+        if not (executor := self.executor):
+            return
+        config, scheduler = self.config, self.scheduler
+        due = yield from executor.call(dead_letters.find_due, [config.group_id])
+        interval = _POLL_SECONDS if due else _DEAD_LETTER_POLL_SECONDS
+        self._poll_dead_letters_at = time.monotonic() + interval
+        if due and len(scheduler.dead_letter_ids) < dead_letters.RETRIED_AT_ONCE:
+            for row in reversed((yield from executor.write(dead_letters.take, due, config.lease))):
+                if row.id not in scheduler.dead_letter_ids:
                     delivery = Delivery(dead_letters.message_of(row), None, Ownership(None), None)
-                    self.scheduler.add_letter(group.job(delivery, row.id))
+                    scheduler.add_dead_letter(config.identify(delivery, row.id))
+
+
+class AckFirstWorker(Worker):
+    """Gives at most once. It takes one message at a time, so a death loses no more than that."""
+
+    _unrecorded: dead_letters.DeadLetter | None = None
+
+    def process(self, picked: Sequence[PendingMessage]) -> Flow[bool]:
+        config, pending, began = self.config, picked[0], time.monotonic()
+        if pending.dead_letter_id and self.executor:
+            is_ours = yield from self.executor.write(dead_letters.delete, pending.dead_letter_id)
+        elif not (is_ours := (yield from self.ack_and_confirm(pending))):
+            yield pause(_POLL_SECONDS)
+            return False
+        self.scheduler.remove([pending], ack=False)
+        if not is_ours:
+            return False
+        error, runs = pending.fault, 0
+        if error is None:
+            handling = config.telemetry.trace(pending.message, Bare(config).handle(pending))
+            error, runs = (yield from handling), 1
+        if error is None:
+            config.telemetry.count("done")
+        else:
+            consequence = "it is a dead letter" if self.executor else "it is lost"
+            log_failure(config, pending, error, consequence)
+            self._unrecorded = config.dead_letter_of(pending, error, runs)
+        self.scheduler.note_speed(1, time.monotonic() - began)
+        return True
+
+    def record_attempts(self) -> Flow[None]:
+        if self._unrecorded and self.executor:
+            yield from self.executor.transact(dead_letters.save, self._unrecorded)
+        self._unrecorded = None
+
+
+class AckLastWorker(Worker):
+    """Gives at least once, or effectively once if `make_stage` runs handlers in a transaction."""
+
+    executor: SqlExecutor
+
+    def __init__(
+        self,
+        config: ConsumerConfig,
+        executor: SqlExecutor,
+        buffer: DeliveryBuffer,
+        until: Until,
+        is_stopping: Callable[[], bool],
+        make_stage: Callable[[Inbox], Bare],
+    ) -> None:
+        super().__init__(config, executor, buffer, until, is_stopping)
+        self._inbox, self._make_stage = Inbox(config, self.token), make_stage
+        self._sweep_timer, self._has_counted_uptime = SweepTimer(config.retention), False
+        self._handler_outage = Outage(f"A handler of the group {config.group}")
+        self._has_progressed = True
+        self._writing_began = self._writing_ended = 0.0
+        # Attempts whose rows may still hold our mark, by inbox id.
+        self._unrecorded: dict[bytes, MessageAttempt] = {}
+        # Messages that finished too late for their ACK, and will come again. At least once, no
+        # inbox row says that they are done, so a slow handler would get them for ever.
+        self._unacknowledged: dict[bytes, None] = {}
+
+    def process(self, picked: Sequence[PendingMessage]) -> Flow[bool]:
+        if returned := [each for each in picked if each.inbox_id in self._unacknowledged]:
+            for pending in returned:
+                del self._unacknowledged[pending.inbox_id]
+            yield from self._finish(returned)
+            return True
+        if unrecorded := [each for each in picked if each.inbox_id in self._unrecorded]:
+            _postpone(unrecorded, _POLL_SECONDS)
+            return False
+        yield from self._let_others_write()
+        # Until the store answers, any of these rows may hold our mark.
+        self._unrecorded |= (in_doubt := {each.inbox_id: MessageAttempt(each) for each in picked})
+        plan = yield from self.executor.call(self._inbox.mark_in_flight, picked)
+        self._note_recorded(in_doubt)
+        self._unrecorded |= {attempt.pending.inbox_id: attempt for attempt in plan.attempts}
+        _postpone(plan.busy, _POLL_SECONDS)
+        for attempt in plan.given_up:
+            log_failure(self.config, attempt.pending, attempt.error, "it is a dead letter")
+        self.config.telemetry.count("duplicate", len(plan.done))
+        dead = [*plan.dead, *(attempt.pending for attempt in plan.given_up)]
+        yield from self._finish(plan.done)
+        yield from self._finish(dead, is_dead=True)
+        yield from self._run_attempts(plan.attempts)
+        self._writing_ended = time.monotonic()
+        return bool(plan.attempts or plan.done or dead)
+
+    def record_attempts(self) -> Flow[None]:
+        if attempts := list(self._unrecorded.values()):
+            locked = yield from self.executor.transact(self._inbox.record, attempts)
+            self._note_recorded(self._unrecorded.keys() - locked)
+
+    def sweep_inbox(self) -> Flow[None]:
+        timer, is_connected = self._sweep_timer, self.buffer.is_connected
+        if timer.is_due or (is_connected and not self._has_counted_uptime):
+            more = yield from self.executor.call(self._inbox.sweep, timer.gap, is_connected)
+            timer.done(more=more)
+            self._has_counted_uptime = is_connected
+
+    def _run_attempts(self, attempts: Sequence[MessageAttempt]) -> Flow[None]:
+        """Run batches until one has a message that did not finish, and acknowledge the rest."""
+        config, outage = self.config, None
+        finished: list[PendingMessage] = []
+        if not config.is_atomic:  # no row lock shows that these are still running
+            self.leases.marked_ids = [attempt.pending.inbox_id for attempt in attempts]
+        try:
+            for start in range(0, len(attempts), config.batch):
+                if len(finished) < start or self.is_stopping():
+                    break
+                batch = attempts[start : start + config.batch]
+                outage = yield from self._run_batch(batch, finished)
+        finally:
+            self.leases.marked_ids = []
+            config.telemetry.count("done", len(finished))
+            self._note_unacknowledged(finished)
+            yield from self._finish(finished)
+        if outage and not finished and self.until is Until.ONE_PASS:
+            raise StoreUnavailable(outage)
+        if outage:
+            seconds = self._handler_outage.note(outage)
+            # While no message gets through, trying thousands would only add to the trouble.
+            if not (self._has_progressed or finished):
+                yield pause(seconds)
+            self._has_progressed = False
+        elif any(pending.outages for pending in finished):
+            self._handler_outage.end()
+        self._has_progressed |= bool(finished)
+        try:
+            yield from self.record_attempts()
+        except StoreUnavailable:
+            # A handler with a connection of its own has most likely failed of this same outage.
+            for attempt in () if config.is_atomic else attempts:
+                if attempt.result in (AttemptResult.FAILED, AttemptResult.DEAD):
+                    attempt.result = AttemptResult.NOT_RUN
+            raise
+
+    def _run_batch(
+        self, attempts: Sequence[MessageAttempt], finished: list[PendingMessage]
+    ) -> Flow[str | None]:
+        """Add the messages that succeed to `finished`, and return any outage that a handler met."""
+        batch = BatchRun(self.config, attempts, self._make_stage(self._inbox))
+        try:
+            yield from batch.run(self.is_stopping)
+        finally:
+            if batch.is_committed:
+                finished += (attempt.pending for attempt in batch.succeeded)
+            if batch.is_committed and self.config.is_atomic:
+                self._note_recorded([attempt.pending.inbox_id for attempt in attempts])
+            if batch.runs:
+                self.scheduler.note_speed(batch.runs, batch.seconds)
+        return batch.outage
+
+    def _finish(self, messages: Sequence[PendingMessage], *, is_dead: bool = False) -> Flow[None]:
+        """Acknowledge those that came from the broker, and delete the dead letters of the rest."""
+        self.scheduler.remove([each for each in messages if not each.dead_letter_id], ack=True)
+        for pending in messages:
+            if not pending.dead_letter_id:
+                continue
+            # A processor's outputs are published by the ACK, even where the broker needs none.
+            if pending.delivery.outputs and not (yield from self.ack_and_confirm(pending)):
+                pending.delivery.outputs, pending.fault = (), pending.delivery.fault
+                _postpone([pending], _DEAD_LETTER_POLL_SECONDS)
+                continue
+            self.scheduler.remove([pending], ack=False)
+            if not (is_dead and pending.dead_letter_id == pending.inbox_id):  # not replaced
+                yield from self.executor.write(dead_letters.delete, pending.dead_letter_id)
+
+    def _let_others_write(self) -> Flow[None]:
+        """Pause now and then on SQLite, where a backlog would keep the write lock for ever."""
+        now, holds_lock = time.monotonic(), self.config.is_atomic and self.executor.store.file
+        if now > self._writing_ended + _WRITING_PAUSE_SECONDS:
+            self._writing_began = now
+        elif holds_lock and now > self._writing_began + _MAX_WRITING_SECONDS:
+            yield pause(_WRITING_PAUSE_SECONDS)
+            self._writing_began = time.monotonic()
+
+    def _note_unacknowledged(self, finished: Sequence[PendingMessage]) -> None:
+        if not (self.config.is_atomic or self.config.has_outputs):
+            late = (each.inbox_id for each in finished if each.delivery.ownership.is_over)
+            self._unacknowledged |= dict.fromkeys(late)
+        while len(self._unacknowledged) > _MAX_UNACKNOWLEDGED_IDS:
+            del self._unacknowledged[next(iter(self._unacknowledged))]
+
+    def _note_recorded(self, inbox_ids: Iterable[bytes]) -> None:
+        for id_ in inbox_ids:
+            del self._unrecorded[id_]
+
+
+def _postpone(messages: Sequence[PendingMessage], seconds: float) -> None:
+    for pending in messages:
+        pending.not_before = time.monotonic() + seconds
+
+
+# The ids of the inbox rows, and of the dead letters, that one renewal covers.
+_Renewal = tuple[list[bytes], list[bytes]]
+
+
+class _WorkerLeases(LeaseBackend[_Renewal]):
+    """Shows other consumers that work which no row lock covers is still going on.
+
+    It renews the marks of a handler that has no transaction, and the dead letters being retried.
+    """
+
+    def __init__(self, executor: SqlExecutor, lease: float) -> None:
+        self.store, self._executor, self._lease = executor.store, executor, lease
+        self.marked_ids: list[bytes] = []
+
+    def renewal(self, held: set[bytes]) -> _Renewal:
+        return self.marked_ids, list(held)
+
+    def send(self, commands: Sequence[_Renewal]) -> Flow[list[None]]:
+        for renewal in filter(any, commands):
+            yield from self._executor.write(self._renew, *renewal, kind=PoolKind.RENEWALS)
+        return [None] * len(commands)
+
+    def report(self, command: _Renewal, reply: None) -> None:
+        pass
+
+    def _renew(self, db: Connection, marked: list[bytes], retried: list[bytes]) -> None:
+        renew_marks(db, marked)
+        dead_letters.set_lease(db, retried, self._lease)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from sqlalchemy import BigInteger, Connection, bindparam, func, select
 
 from onceward.messaging.message import BATCH_BYTES, Message, decode
-from onceward.messaging.statements import Among, by_key
+from onceward.messaging.statements import BulkStatement, by_primary_key
 from onceward.messaging.tables import OUTBOX, TOPICS, AnyRow
 
 _PLACED_AT_ONCE = 500
@@ -25,8 +25,8 @@ _MOVE_HEAD = TOPICS.update().where(_THE_TOPIC).values(head=bindparam("p_head"))
 _UNPLACED = select(_c.number).where(_OF_TOPIC, _c.position <= 0).order_by(_c.position, _c.number)
 _UNPLACED = _UNPLACED.limit(_PLACED_AT_ONCE)
 _SHIFTED = _c.number + bindparam("p_shift", type_=BigInteger)
-_PLACE = Among(
-    _c.number, lambda rows: by_key(OUTBOX.update().where(rows).values(position=_SHIFTED))
+_PLACE = BulkStatement(
+    _c.number, lambda rows: by_primary_key(OUTBOX.update().where(rows).values(position=_SHIFTED))
 )
 _READ = select(_c.position, _c.id, _c.body, _c.partition_key, _c.headers).where(_OF_TOPIC)
 _READ = _READ.order_by(_c.position)
@@ -34,8 +34,8 @@ _SIZES = select(_c.position, func.length(_c.body)).where(_OF_TOPIC).order_by(_c.
 _IS_AFTER = _c.position > bindparam("p_after")
 _SIZES_AFTER = _SIZES.where(_IS_AFTER).limit(bindparam("p_most"))
 _BETWEEN = _READ.where(_IS_AFTER, _c.position <= bindparam("p_last"))
-_SIZES_AT = Among(_c.position, _SIZES.where)
-_AT = Among(_c.position, _READ.where)
+_SIZES_AT = BulkStatement(_c.position, _SIZES.where)
+_AT = BulkStatement(_c.position, _READ.where)
 _NEXT_TOPIC = select(func.min(_c.topic)).where(_c.topic > bindparam("p_topic"))
 
 

@@ -15,18 +15,18 @@ from onceward.storage.sql.columns import clock
 from onceward.storage.sql.sweep import SWEPT_AT_ONCE
 from onceward.versions import insert_once
 
-RETENTION = 7 * DAY
+DEFAULT_RETENTION = 7 * DAY
 # The row by which a relay says that it will want topics that it has not seen yet.
 EVERY_TOPIC = ""
 
 
-class Kind(enum.StrEnum):
+class ReaderKind(enum.StrEnum):
     GROUP = enum.auto()
     RELAY = enum.auto()
 
 
 _c, _row = READERS.c, OUTBOX.c
-THE_READER = _c.id == bindparam("p_reader")
+IS_THE_READER = _c.id == bindparam("p_reader")
 IS_FREE = or_(_c.owner.is_(None), _c.owner == bindparam("p_owner"), _c.lease_until <= clock())
 LEASE_END = clock(bindparam("p_lease", type_=Double))
 
@@ -36,17 +36,21 @@ def _edge(end: Any) -> ColumnElement[int]:
 
 
 # The two ends of an index range, which no planner reads by a scan.
-HAS_NEWS = or_(_edge(func.min) <= 0, _edge(func.max) > _c.position)
+HAS_BACKLOG = or_(_edge(func.min) <= 0, _edge(func.max) > _c.position)
 
 
-def id_of(kind: Kind, name: str, topic: str) -> bytes:
+def id_of(kind: ReaderKind, name: str, topic: str) -> bytes:
     return digest(str(kind), name, topic)
 
 
-def register(connection: Connection, kind: Kind, name: str, topic: str, retention: float) -> bytes:
+def register(
+    connection: Connection, kind: ReaderKind, name: str, topic: str, retention: float
+) -> bytes:
     id_, known = id_of(kind, name, topic), READERS.update().values(retention=retention)
     if not connection.execute(known.where(_c.id == id_)).rowcount:
-        is_stranger = kind is Kind.RELAY and EVERY_TOPIC not in topics_of(connection, kind, name)
+        is_stranger = kind is ReaderKind.RELAY and EVERY_TOPIC not in topics_of(
+            connection, kind, name
+        )
         start = _start_of_relay(connection, topic, retention) if is_stranger else 0
         insert_once(connection, TOPICS, {"topic": topic, "head": 0})
         row = {"kind": str(kind), "name": name, "topic": topic, "retention": retention}
@@ -54,14 +58,14 @@ def register(connection: Connection, kind: Kind, name: str, topic: str, retentio
     return id_
 
 
-def topics_of(connection: Connection, kind: Kind, name: str) -> set[str]:
+def topics_of(connection: Connection, kind: ReaderKind, name: str) -> set[str]:
     return set(connection.scalars(select(_c.topic).where(_c.kind == kind.value, _c.name == name)))
 
 
 def _start_of_relay(connection: Connection, topic: str, retention: float) -> int:
     """It may be an old relay under a new name, and inboxes forget what is past `retention`."""
     others = select(_c.name, _c.position).where(
-        _c.kind == Kind.RELAY.value, _c.topic.in_([EVERY_TOPIC, topic])
+        _c.kind == ReaderKind.RELAY.value, _c.topic.in_([EVERY_TOPIC, topic])
     )
     relays = {row.name: row.position for row in connection.execute(others.order_by(_c.position))}
     old = select(func.max(_row.position)).where(

@@ -1,4 +1,4 @@
-"""A capability's short pieces of work on a SQL store. Each must be safe to repeat."""
+"""Running short pieces of work on a SQL store. Each piece must be safe to repeat."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,31 +14,43 @@ T = TypeVar("T")
 
 
 class SqlExecutor:
-    """`revision` has the capability's tables. Options are those of `SqlStore.call`."""
+    """Calls `work(connection, *args)` on a pooled connection, with `SqlStore.call`'s options.
 
-    def __init__(self, store: SqlStore, revision: str, kind: PoolKind = PoolKind.COMMANDS) -> None:
-        self.store = store
-        self._usual: dict[str, Any] = {"revision": revision, "kind": kind}
+    `revision` is the migration that makes the tables that the work needs, and `transaction` is
+    what `transact` wraps the work in.
+    """
+
+    def __init__(
+        self,
+        store: SqlStore,
+        revision: str,
+        kind: PoolKind = PoolKind.COMMANDS,
+        *,
+        transaction: Callable[
+            [Connection], AbstractContextManager[None]
+        ] = dialects.short_transaction,
+    ) -> None:
+        self.store, self._transaction = store, transaction
+        self._defaults: dict[str, Any] = {"revision": revision, "kind": kind}
 
     def call(self, work: Callable[..., T], *args: Any, **options: Any) -> Flow[T]:
-        """Each statement commits by itself."""
-        return self.store.call(lambda db: work(db, *args), **self._usual | options)
+        """Run work whose statements each commit by themselves."""
+        return self.store.call(lambda db: work(db, *args), **self._defaults | options)
 
     def write(self, work: Callable[..., T], *args: Any, **options: Any) -> Flow[T]:
-        """The same, once it has SQLite's write lock."""
+        """Run work as `call` does, after taking SQLite's write lock."""
 
-        def in_turn(db: Connection) -> T:
+        def with_write_lock(db: Connection) -> T:
             dialects.acquire_sqlite_write_lock(db)
             return work(db, *args)
 
-        return self.call(in_turn, **options)
+        return self.call(with_write_lock, **options)
 
     def transact(self, work: Callable[..., T], *args: Any, **options: Any) -> Flow[T]:
-        def whole(db: Connection) -> T:
+        """Run work in one transaction."""
+
+        def in_transaction(db: Connection) -> T:
             with self._transaction(db):
                 return work(db, *args)
 
-        return self.call(whole, **options)
-
-    def _transaction(self, db: Connection) -> AbstractContextManager[None]:
-        return dialects.short_transaction(db)
+        return self.call(in_transaction, **options)

@@ -7,7 +7,7 @@ from typing import Any
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from onceward.errors import MessageRefused
-from onceward.messaging.brokers.base import TIMEOUT, Postponed, Publisher, Verdict
+from onceward.messaging.brokers.base import TIMEOUT, Postponed, Publisher, PublishResult
 from onceward.messaging.brokers.kafka.clients import Clients, produce
 from onceward.messaging.message import Message
 
@@ -29,7 +29,7 @@ class KafkaPublisher(Publisher):
         )
         self._known: set[str] = set()
 
-    def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[Verdict]:
+    def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[PublishResult]:
         if topic not in self._known and (obstacle := self._look_up(topic)):
             return [obstacle] * len(messages)
         errors: dict[int, Any] = {}
@@ -60,7 +60,7 @@ class KafkaPublisher(Publisher):
         self._producer.purge(blocking=False)
         self._producer.flush(0)
 
-    def _look_up(self, topic: str) -> Verdict:
+    def _look_up(self, topic: str) -> PublishResult:
         """A message for an unknown topic would wait 30 s for it, and hold up the others."""
         try:
             error = self._producer.list_topics(topic, timeout=TIMEOUT / 2).topics[topic].error
@@ -78,7 +78,7 @@ class KafkaPublisher(Publisher):
         self._troubles.clear()
         return telling[-1] if telling else otherwise
 
-    def _verdict(self, error: Any) -> Verdict:
+    def _verdict(self, error: Any) -> PublishResult:
         if error.code() in FOR_GOOD:
             return MessageRefused(f"Kafka refuses it: {self._broker.describe(error)}")
         return self._broker.unavailable(error)

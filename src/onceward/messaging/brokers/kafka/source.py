@@ -12,7 +12,7 @@ from onceward.errors import ConfigurationError
 from onceward.messaging.brokers.base import Delivery, Ownership, Source, Subscription
 from onceward.messaging.brokers.kafka.clients import Clients, message_of
 from onceward.messaging.message import Message
-from onceward.runtime.outages import Outage
+from onceward.runtime.service import Outage
 
 # Pausing drops what librdkafka has fetched, so it waits until a poll is nearly due.
 _PAUSE_AFTER = 0.5
@@ -41,7 +41,7 @@ class Partition:
 class KafkaSource(Source):
     def __init__(self, broker: Clients, subscription: Subscription) -> None:
         self.broker, self.subscription = broker, subscription
-        self.outage = Outage(f"The group {subscription.group} on {subscription.topic}")
+        self.outage = Outage(str(subscription))
         self.partitions: dict[int, Partition] = {}
         self._is_member = self._is_paused = False
         self._polled_at = self._commit_at = time.monotonic()
@@ -82,8 +82,8 @@ class KafkaSource(Source):
         self._polled_at = time.monotonic()
         return found
 
-    def ack(self, deliveries: Sequence[Delivery], *, surely: bool) -> bool:
-        if surely:
+    def ack(self, deliveries: Sequence[Delivery], *, confirm: bool) -> bool:
+        if confirm:
             return all(map(self._commit_ahead, deliveries))
         for delivery in deliveries:
             partition, offset = delivery.receipt
@@ -169,7 +169,7 @@ class KafkaSource(Source):
             if partition := self.partitions.get(each.partition):
                 partition.ownership.end()
         if self.partitions:
-            self.subscription.hand_over(self._longest_rebalance / 2)
+            self.subscription.on_revoke(self._longest_rebalance / 2)
             self.commit_finished()
         self._lost(consumer, taken)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from confluent_kafka import KafkaException, Producer, TopicPartition
@@ -21,17 +21,24 @@ _TRIES = 6
 
 
 class TransactionalKafka(Kafka):
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        super().__init__(url, options)
+        # These outlive a source, because finding a refused output takes several transactions.
+        self.sends_one_by_one = False
+        self.refused: dict[str | None, str] = {}
+        """Why Kafka refuses an output, by the location of the input that it came from."""
+
     def source(self, subscription: Subscription) -> Source:
         return _Source(self, subscription)
 
 
 class _Source(KafkaSource):
-    def __init__(self, broker: Kafka, subscription: Subscription) -> None:
+    broker: TransactionalKafka
+
+    def __init__(self, broker: TransactionalKafka, subscription: Subscription) -> None:
         super().__init__(broker, subscription)
         self._membership: bytes | None = None
         self._refusals: list[tuple[str | None, Any]] = []
-        self._is_careful = False
-        self._refused: dict[str | None, str] = {}
         # The group's generation fences a zombie (KIP-447), so the id need not outlive us.
         ours = {"transactional.id": f"{subscription.group}-{subscription.owner}"}
         usual = {"transaction.timeout.ms": int(min(max(subscription.lease, TIMEOUT), 900) * 1000)}
@@ -48,15 +55,15 @@ class _Source(KafkaSource):
         waiting = sum(len(partition.outputs) for partition in self.partitions.values())
         deliveries = super().fetch(room if waiting < _MAX_WAITING else 0, wait)
         for delivery in deliveries:
-            delivery.fault = delivery.fault or self._refused.pop(delivery.place, None)
+            delivery.fault = delivery.fault or self.broker.refused.pop(delivery.location, None)
         return deliveries
 
-    def ack(self, deliveries: Sequence[Delivery], *, surely: bool) -> bool:
+    def ack(self, deliveries: Sequence[Delivery], *, confirm: bool) -> bool:
         if deliveries[0].receipt is None:  # a dead letter, which has no offset to commit
             is_sent = self._transact([(None, output) for output in deliveries[0].outputs], [])
-            deliveries[0].fault = self._refused.pop(None, None)
+            deliveries[0].fault = self.broker.refused.pop(None, None)
             return is_sent
-        return super().ack(deliveries, surely=surely)
+        return super().ack(deliveries, confirm=confirm)
 
     def commit(self, marks: dict[Partition, int]) -> bool:
         outputs = [
@@ -115,7 +122,7 @@ class _Source(KafkaSource):
             self._find_culprit()
             time.sleep(self.outage.note(f"a transaction failed: {self.broker.describe(error)}"))
             return False
-        self._is_careful = False
+        self.broker.sends_one_by_one = False
         return True
 
     def _produce(self, cause: str | None, output: Message) -> None:
@@ -130,7 +137,7 @@ class _Source(KafkaSource):
         except KafkaException as failure:
             report(failure.args[0])
             raise
-        if self._is_careful:
+        if self.broker.sends_one_by_one:
             self._producer.flush(TIMEOUT)
 
     def _find_culprit(self) -> None:
@@ -138,10 +145,12 @@ class _Source(KafkaSource):
         self._producer.poll(0)
         refusals = [each for each in self._refusals if each[1].code() in FOR_GOOD]
         self._refusals.clear()
-        if refusals and self._is_careful:
+        if refusals and self.broker.sends_one_by_one:
             cause, error = refusals[0]
-            self._refused[cause] = f"Kafka refuses an output of it: {self.broker.describe(error)}"
-        self._is_careful |= bool(refusals)
+            self.broker.refused[cause] = (
+                f"Kafka refuses an output of it: {self.broker.describe(error)}"
+            )
+        self.broker.sends_one_by_one |= bool(refusals)
 
     def _rewind(self) -> None:
         for old in list(self.partitions.values()):

@@ -9,7 +9,7 @@ import pika
 
 from onceward.errors import ConfigurationError
 from onceward.messaging.brokers.base import Broker, Publisher, Source, Subscription
-from onceward.messaging.brokers.rabbitmq.link import Link
+from onceward.messaging.brokers.rabbitmq.connection import AmqpConnection
 from onceward.messaging.brokers.rabbitmq.publisher import RabbitPublisher
 from onceward.messaging.brokers.rabbitmq.source import RabbitSource, queue_of
 
@@ -49,15 +49,15 @@ class RabbitMq(Broker):
         parameters = copy.copy(self._parameters)
         if parameters.heartbeat is None:  # the broker gives up on us after three
             parameters.heartbeat = min(max(round(subscription.lease / 3), 1), 600)
-        link = Link(parameters)
+        connection = AmqpConnection(parameters)
         try:
-            return RabbitSource(link, subscription, self._queue_arguments)
+            return RabbitSource(connection, subscription, self._queue_arguments)
         except BaseException:
-            link.close()
+            connection.close()
             raise
 
     def publisher(self) -> Publisher:
-        return RabbitPublisher(Link(self._parameters))
+        return RabbitPublisher(AmqpConnection(self._parameters))
 
     def check(self, subscription: Subscription) -> None:
         if len(queue_of(subscription).encode()) > _MAX_NAME_LENGTH or subscription.topic.startswith(

@@ -7,8 +7,12 @@ import pika
 from pika.exceptions import ChannelClosedByBroker
 
 from onceward.errors import BrokerUnavailable, MessageRefused
-from onceward.messaging.brokers.base import Postponed, Publisher, Verdict
-from onceward.messaging.brokers.rabbitmq.link import Link, declare_topic, is_precondition
+from onceward.messaging.brokers.base import Postponed, Publisher, PublishResult
+from onceward.messaging.brokers.rabbitmq.connection import (
+    AmqpConnection,
+    declare_topic,
+    is_precondition_failure,
+)
 from onceward.messaging.message import OUR_HEADERS, Message
 
 KEY_HEADER = f"{OUR_HEADERS}partition-key"
@@ -16,8 +20,8 @@ _PERSISTENT = 2
 
 
 class RabbitPublisher(Publisher):
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, connection: AmqpConnection) -> None:
+        self._connection = connection
         self._channel: Any = None
         self._declared: set[str] = set()
         self._tag = 0
@@ -25,9 +29,9 @@ class RabbitPublisher(Publisher):
         self._nacked: set[int] = set()
         self._returned: set[str] = set()
 
-    def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[Verdict]:
+    def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[PublishResult]:
         self.idle()
-        if self._link.blocked_by:  # a new connection would only be blocked in turn
+        if self._connection.blocked_by:  # a new connection would only be blocked in turn
             return [Postponed(self._block())] * len(messages)
         try:
             self._prepare(topic)
@@ -47,27 +51,27 @@ class RabbitPublisher(Publisher):
                 message_id=message.id, headers=headers, delivery_mode=_PERSISTENT
             )
             self._channel.basic_publish(topic, "", message.body, properties, mandatory=True)
-        closure: Verdict
+        closure: PublishResult
         try:
-            self._link.await_(
-                lambda: bool(self._link.blocked_by) or not self._unconfirmed, self._channel
+            self._connection.wait_until(
+                lambda: bool(self._connection.blocked_by) or not self._unconfirmed, self._channel
             )
             closure = BrokerUnavailable(self._block())
         except ChannelClosedByBroker as error:
-            kind = MessageRefused if is_precondition(error) else BrokerUnavailable
+            kind = MessageRefused if is_precondition_failure(error) else BrokerUnavailable
             closure = kind(f"RabbitMQ refuses it: {error.reply_text}")
         return [self._verdict(*each, closure) for each in zip(tags, messages, strict=True)]
 
     def idle(self) -> None:
-        self._link.run(lambda: True, 0)
+        self._connection.run(lambda: True, 0)
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
     def _block(self) -> str:
-        return f"RabbitMQ blocks publishers: {self._link.blocked_by}"
+        return f"RabbitMQ blocks publishers: {self._connection.blocked_by}"
 
-    def _verdict(self, tag: int, message: Message, closure: Verdict) -> Verdict:
+    def _verdict(self, tag: int, message: Message, closure: PublishResult) -> PublishResult:
         if message.id in self._returned:
             return Postponed("no queue is bound to the topic yet: start a consumer of it")
         if tag in self._nacked:
@@ -76,11 +80,11 @@ class RabbitPublisher(Publisher):
 
     def _prepare(self, topic: str) -> None:
         if not (self._channel and self._channel.is_open):
-            self._channel, self._declared, self._tag = self._link.channel(), set(), 0
+            self._channel, self._declared, self._tag = self._connection.channel(), set(), 0
             self._channel.add_on_return_callback(self._on_return)
-            self._link.call(self._channel.confirm_delivery, self._on_confirm)
+            self._connection.call(self._channel.confirm_delivery, self._on_confirm)
         if topic not in self._declared:
-            declare_topic(self._link, self._channel, topic)
+            declare_topic(self._connection, self._channel, topic)
             self._declared.add(topic)
 
     def _on_return(self, _: object, __: object, properties: Any, ___: object) -> None:

@@ -9,7 +9,11 @@ from pika.exceptions import ChannelClosedByBroker
 
 from onceward.errors import ConfigurationError
 from onceward.messaging.brokers.base import Delivery, Ownership, Source, Subscription
-from onceward.messaging.brokers.rabbitmq.link import Link, declare_topic, is_precondition
+from onceward.messaging.brokers.rabbitmq.connection import (
+    AmqpConnection,
+    declare_topic,
+    is_precondition_failure,
+)
 from onceward.messaging.brokers.rabbitmq.publisher import KEY_HEADER
 from onceward.messaging.message import decode, header_text
 
@@ -26,9 +30,13 @@ def queue_of(subscription: Subscription) -> str:
 
 class RabbitSource(Source):
     def __init__(
-        self, link: Link, subscription: Subscription, arguments: Mapping[str, Any]
+        self, connection: AmqpConnection, subscription: Subscription, arguments: Mapping[str, Any]
     ) -> None:
-        self._link, self._subscription, self._queue = link, subscription, queue_of(subscription)
+        self._connection, self._subscription, self._queue = (
+            connection,
+            subscription,
+            queue_of(subscription),
+        )
         self._ownership = Ownership(self)
         self._arrived: list[Delivery] = []
         self._unacknowledged = self._prefetch = 0
@@ -37,7 +45,7 @@ class RabbitSource(Source):
         # Named, because a virtual host's default may be another type.
         usual = {"x-queue-type": "classic", **arguments}
         usual |= {"x-single-active-consumer": True} if subscription.ordered else {}
-        version = header_text(link.connection.server_properties.get("version"))
+        version = header_text(connection.server_version)
         self._is_quorum = usual["x-queue-type"] == "quorum"
         drops = self._is_quorum and not version.startswith("3.")
         if not (drops and self._declare({"x-delivery-limit": -1} | usual) is None):
@@ -49,7 +57,7 @@ class RabbitSource(Source):
             if drops:  # it was declared under version 3
                 logger.warning("Give the queue %s a policy of delivery-limit -1", self._queue)
         self._channel.add_on_cancel_callback(self._on_cancel)
-        link.call(self._channel.queue_bind, self._queue, subscription.topic)
+        connection.call(self._channel.queue_bind, self._queue, subscription.topic)
 
     def fetch(self, room: int, wait: float) -> list[Delivery]:
         if self._subscription.ordered:
@@ -57,18 +65,18 @@ class RabbitSource(Source):
         elif room and not self._prefetch // 4 < self._unacknowledged + room <= self._prefetch:
             # No more than the handler can soon get through, so that others get the rest.
             self._subscribe(1 << (self._unacknowledged + room - 1).bit_length())
-        self._link.run(lambda: bool(self._arrived), wait, self._channel)
+        self._connection.run(lambda: bool(self._arrived), wait, self._channel)
         if self._is_cancelled:
             raise ConnectionError("the queue was deleted, or its node is down")
         arrived, self._arrived = self._arrived, []
         return arrived
 
-    def ack(self, deliveries: Sequence[Delivery], *, surely: bool) -> bool:
+    def ack(self, deliveries: Sequence[Delivery], *, confirm: bool) -> bool:
         for delivery in deliveries:
             self._channel.basic_ack(delivery.receipt)
         self._unacknowledged -= len(deliveries)
         self._has_loose_acks = self._is_quorum
-        if surely:
+        if confirm:
             self._count()  # an ACK has no answer, but the queue takes our requests in order
         return True
 
@@ -78,18 +86,19 @@ class RabbitSource(Source):
     def close(self) -> None:
         with contextlib.suppress(Exception):  # the connection is dead already
             self._count()
-        # Else pika cancels first, and a standby gets later messages while we hold earlier ones.
-        self._channel._consumers.clear()
-        self._link.close()
+        self._connection.forget_consumers(self._channel)
+        self._connection.close()
 
     def _declare(self, arguments: Mapping[str, Any]) -> str | None:
         """Return why it was refused."""
-        self._channel = channel = self._link.channel()
+        self._channel = channel = self._connection.channel()
         try:
-            declare_topic(self._link, channel, self._subscription.topic)
-            self._link.call(channel.queue_declare, self._queue, durable=True, arguments=arguments)
+            declare_topic(self._connection, channel, self._subscription.topic)
+            self._connection.call(
+                channel.queue_declare, self._queue, durable=True, arguments=arguments
+            )
         except ChannelClosedByBroker as error:
-            if not is_precondition(error):
+            if not is_precondition_failure(error):
                 raise
             return str(error.reply_text)
         return None
@@ -98,20 +107,26 @@ class RabbitSource(Source):
         if self._has_loose_acks:
             # A quorum queue answers a count ahead of the ACKs before it, but not a subscription.
             self._has_loose_acks = False
-            self._link.call(self._channel.basic_qos, prefetch_count=1)
-            extra = self._link.call(self._channel.basic_consume, self._queue, self._on_message)
-            self._link.call(self._channel.basic_cancel, extra.consumer_tag)
+            self._connection.call(self._channel.basic_qos, prefetch_count=1)
+            extra = self._connection.call(
+                self._channel.basic_consume, self._queue, self._on_message
+            )
+            self._connection.call(self._channel.basic_cancel, extra.consumer_tag)
         return int(
-            self._link.call(self._channel.queue_declare, self._queue, passive=True).message_count
+            self._connection.call(
+                self._channel.queue_declare, self._queue, passive=True
+            ).message_count
         )
 
     def _subscribe(self, prefetch: int) -> None:
         if prefetch == self._prefetch:
             return
         if self._consumer_tag:  # a prefetch applies to subscriptions made after it
-            self._link.call(self._channel.basic_cancel, self._consumer_tag)
-        self._link.call(self._channel.basic_qos, prefetch_count=prefetch)
-        subscribed = self._link.call(self._channel.basic_consume, self._queue, self._on_message)
+            self._connection.call(self._channel.basic_cancel, self._consumer_tag)
+        self._connection.call(self._channel.basic_qos, prefetch_count=prefetch)
+        subscribed = self._connection.call(
+            self._channel.basic_consume, self._queue, self._on_message
+        )
         self._consumer_tag, self._prefetch = subscribed.consumer_tag, prefetch
 
     def _on_message(self, _: object, method: Any, properties: Any, body: bytes) -> None:

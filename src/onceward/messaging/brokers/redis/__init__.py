@@ -11,9 +11,9 @@ from onceward.messaging.brokers.base import (
     Broker,
     Postponed,
     Publisher,
+    PublishResult,
     Source,
     Subscription,
-    Verdict,
 )
 from onceward.messaging.brokers.leased import Entry, LeasedSource
 from onceward.messaging.message import (
@@ -122,7 +122,7 @@ class _Publisher(Publisher):
     def __init__(self, broker: Broker, link: _Link) -> None:
         self._broker, self._link = broker, link
 
-    def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[Verdict]:
+    def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[PublishResult]:
         arguments: list[object] = []
         for message in messages:
             key = raw(message.partition_key)
@@ -189,8 +189,8 @@ class _Source(LeasedSource):
     def _keep(self, places: Sequence[str]) -> bool:
         return not places or bool(self._call("keep", *places) == len(places))
 
-    def _remove(self, places: Sequence[str], *, surely: bool) -> int:
-        if surely:
+    def _remove(self, places: Sequence[str], *, confirm: bool) -> int:
+        if confirm:
             return int(self._link.evaluate_durably(_GROUP, self._keys, "ack", *self._who, *places))
         # A failover that loses these only brings duplicates, which such a group is ready for.
         return int(

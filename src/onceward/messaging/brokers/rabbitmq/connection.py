@@ -1,4 +1,7 @@
-"""A pika connection whose loop runs only while its one thread waits for something."""
+"""A pika connection whose I/O loop runs only while its one thread waits for something.
+
+This file has every use of pika's private names, and checks each one before it is needed.
+"""
 
 import contextlib
 import logging
@@ -10,52 +13,59 @@ import pika
 from pika.adapters.select_connection import IOLoop
 from pika.exceptions import ChannelClosedByBroker
 
+from onceward.errors import ConfigurationError
 from onceward.messaging.brokers.base import TIMEOUT
 
 # pika logs each failed connection as a dozen errors. We report it once.
 logging.getLogger("pika").addHandler(logging.NullHandler())
 
 
-class Link:
+class AmqpConnection:
     def __init__(self, parameters: pika.URLParameters) -> None:
         self._failure: BaseException | None = None
         self.blocked_by: str | None = None
         self._closed: dict[object, BaseException] = {}
         self._loop: Any = IOLoop()
         self._loop.activate_poller()
-        self.connection: Any = pika.SelectConnection(
+        self._pika: Any = pika.SelectConnection(
             parameters,
             on_open_error_callback=self._fail,
             on_close_callback=self._fail,
             custom_ioloop=self._loop,
         )
-        self.connection.add_on_connection_blocked_callback(self._note_block)
-        self.connection.add_on_connection_unblocked_callback(self._note_block)
+        self._pika.add_on_connection_blocked_callback(self._note_block)
+        self._pika.add_on_connection_unblocked_callback(self._note_block)
         try:
-            self.await_(lambda: self.connection.is_open)
+            _require_private(self._pika, "_terminate_stream")
+            self.wait_until(lambda: self._pika.is_open)
         except BaseException:
             self.close()
             raise
 
+    @property
+    def server_version(self) -> object:
+        return self._pika.server_properties.get("version")
+
     def channel(self) -> Any:
-        channel = self.connection.channel()
+        channel = self._pika.channel()
+        _require_private(channel, "_consumers")
         channel.add_on_close_callback(self._closed.__setitem__)
-        self.await_(lambda: channel.is_open, channel)
+        self.wait_until(lambda: channel.is_open, channel)
         return channel
 
     def call(self, method: Any, *args: Any, **options: Any) -> Any:
         """Call a channel's method, and return the broker's answer."""
         answers: list[Any] = []
         method(*args, **options, callback=answers.append)
-        self.await_(lambda: bool(answers), method.__self__)
+        self.wait_until(lambda: bool(answers), method.__self__)
         return answers[0].method
 
-    def await_(self, is_done: Callable[[], bool], channel: object = None) -> None:
+    def wait_until(self, is_done: Callable[[], bool], channel: object = None) -> None:
         if not self.run(is_done, TIMEOUT, channel):
             raise TimeoutError(f"no answer within {TIMEOUT:.0f} s")
 
     def run(self, is_done: Callable[[], bool], seconds: float, channel: object = None) -> bool:
-        """Do I/O at least once, and until done. The end of `channel` is an error."""
+        """Do I/O until `is_done`, and return False after `seconds`. Raise if `channel` closes."""
         deadline = time.monotonic() + seconds
         while True:
             if self._failure:
@@ -72,13 +82,20 @@ class Link:
             if not left and not self._failure and channel not in self._closed:
                 return False
 
+    def forget_consumers(self, channel: Any) -> None:
+        """Keep pika from cancelling a channel's consumers before it closes the channel.
+
+        After a cancel, a standby would get later messages while we still hold earlier ones.
+        """
+        channel._consumers.clear()
+
     def close(self) -> None:
         with contextlib.suppress(Exception):  # it is closed already
-            self.connection.close()
+            self._pika.close()
             self.run(lambda: False, 1)
         with contextlib.suppress(Exception):
-            if not self.connection.is_closed:  # a hung broker; pika has no public way to hang up
-                self.connection._terminate_stream(TimeoutError())
+            if not self._pika.is_closed:  # a hung broker; pika has no public way to hang up
+                self._pika._terminate_stream(TimeoutError())
                 self.run(lambda: False, 1)
         self._loop.close()
 
@@ -90,9 +107,17 @@ class Link:
         self._failure = ConnectionError(repr(error))
 
 
-def declare_topic(link: Link, channel: Any, topic: str) -> None:
-    link.call(channel.exchange_declare, topic, "fanout", durable=True)
+def _require_private(holder: object, name: str) -> None:
+    if not hasattr(holder, name):
+        raise ConfigurationError(
+            f"pika {pika.__version__} has no {type(holder).__name__}.{name}, which onceward needs "
+            "to close a connection safely: install pika 1.5, or a newer onceward"
+        )
 
 
-def is_precondition(error: BaseException) -> bool:
+def declare_topic(connection: AmqpConnection, channel: Any, topic: str) -> None:
+    connection.call(channel.exchange_declare, topic, "fanout", durable=True)
+
+
+def is_precondition_failure(error: BaseException) -> bool:
     return isinstance(error, ChannelClosedByBroker) and error.reply_code == 406

@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 from onceward.cli.printing import counted, print_fields, print_json, print_rows, short_span
 from onceward.errors import NotFound
 from onceward.messaging import admin, dead_letters
-from onceward.messaging.database import Database
+from onceward.messaging.database import executor_for
 from onceward.messaging.message import header_text
 from onceward.messaging.tables import AnyRow
 from onceward.runtime.durations import iso
@@ -28,13 +28,13 @@ _SCAN_TIMEOUT = 120.0
 _AT_ONCE = 200
 
 
-class MessageDesk:
+class MessageAdmin:
     def __init__(self, store: str | None, *, as_json: bool) -> None:
-        self._database, self._as_json = Database(open_store(store), is_async=None), as_json
-        run(self._database.store.require_tables(schema.MESSAGES))
+        self._executor, self._as_json = executor_for(open_store(store)), as_json
+        run(self._executor.store.require_tables(schema.MESSAGES))
 
     def status(self) -> None:
-        outbox, dead = self._read(admin.backlogs), self._read(admin.letter_counts)
+        outbox, dead = self._read(admin.backlogs), self._read(admin.count_dead_letters)
         if self._as_json:
             return print_json({"outbox": outbox, "dead_letters": dead})
         rows = [
@@ -69,7 +69,7 @@ class MessageDesk:
         typer.echo(f"Forgot {name}.")
 
     def list(self, filters: Filters, limit: int | None) -> None:
-        found = self._read(admin.find_letters, (), *filters, limit and limit + 1)
+        found = self._read(admin.find_dead_letters, (), *filters, limit and limit + 1)
         if self._as_json:
             return print_json([_summary(row) for row in found[:limit]])
         rows = [
@@ -109,7 +109,7 @@ class MessageDesk:
         self._report("dropped", self._change(dead_letters.drop, found), "dropped")
 
     def _find(self, ids: Sequence[str], filters: Filters, whole: bool = False) -> Sequence[AnyRow]:
-        found = self._read(admin.find_letters, ids, *filters, None, whole)
+        found = self._read(admin.find_dead_letters, ids, *filters, None, whole)
         known = {name for row in found for name in (row.message_id, row.id.hex())}
         if missing := [id_ for id_ in ids if id_ not in known]:
             raise NotFound(f"there is no dead letter with the id {missing[0]!r}")
@@ -120,7 +120,7 @@ class MessageDesk:
             return sum(change(db, row.id) for row in some)
 
         parts = (rows[start : start + _AT_ONCE] for start in range(0, len(rows), _AT_ONCE))
-        return sum(run(self._database.transact(change_all, some)) for some in parts)
+        return sum(run(self._executor.transact(change_all, some)) for some in parts)
 
     def _report(self, verb: str, count: int, fate: str) -> None:
         if self._as_json:
@@ -129,7 +129,7 @@ class MessageDesk:
             typer.echo(f"{counted(count, 'dead letter')} {fate}.")
 
     def _read(self, work: Callable[..., T], *args: object) -> T:
-        return run(self._database.call(work, *args, timeout=_SCAN_TIMEOUT))
+        return run(self._executor.call(work, *args, timeout=_SCAN_TIMEOUT))
 
 
 def _print(head: Sequence[str], rows: Sequence[Sequence[str]], otherwise: str) -> None:

@@ -17,7 +17,7 @@ from onceward.config.access import Access
 from onceward.config.aio import Agent
 from onceward.config.answers import Publish
 from onceward.config.center.server import allow_many_sockets
-from onceward.config.publishing.client import Client
+from onceward.config.publishing.client import AdminClient
 from onceward.demo.fleet import Center
 from tests.support.servers import certificate
 
@@ -89,7 +89,7 @@ class Onceward(contextlib.ExitStack):
         self.center = center = Center(folder, pem)
         self.callback(self.center.kill)
         self.center.start()
-        self.client = self.enter_context(Client(Access(center.url, center.admin_token, pem)))
+        self.client = self.enter_context(AdminClient(Access(center.url, center.admin_token, pem)))
         options = {"center": center.url, "token": center.node_token, "ca_file": pem}
         self._fleet = Fleet(self, count, _start_agent, options)
         return self

@@ -17,7 +17,7 @@ from websockets.exceptions import InvalidStatus
 from onceward.config.access import Access
 from onceward.config.center import tokens
 from onceward.config.publishing import waiting
-from onceward.config.publishing.client import Client
+from onceward.config.publishing.client import AdminClient
 from tests.support.edge import ADMIN, NODE, TOKENS, files_in
 from tests.support.relay import Relay
 from tests.support.scripted import Scripted, reply
@@ -252,7 +252,7 @@ def test_wait_fails_if_the_version_kills_a_node(edge, mode):
     until(lambda: edge.status()["nodes"][1]["last_word"] == "applying")
     (edge.folder / "go").touch()
     edge.settle(n1=("offline", 1), m1=("applied", 2))
-    with Client(Access(edge.center.url, ADMIN)) as client:
+    with AdminClient(Access(edge.center.url, ADMIN)) as client:
         progress = waiting.Progress(client.status("app"), 2)
     assert (progress.is_final(9), "1 of its nodes went offline" in progress.failure) == (
         False,
@@ -285,7 +285,7 @@ def test_wait_gives_nodes_time_to_find_a_center_that_has_just_returned(edge):
     edge.center.start()
     edge.in_memory()
     edge.settle(m1=("applied", 1), away=("offline", 0))
-    with Client(Access(edge.center.url, ADMIN)) as client:
+    with AdminClient(Access(edge.center.url, ADMIN)) as client:
         assert not waiting.Progress(client.status("app"), 1).is_final(99)
 
 
@@ -299,8 +299,8 @@ def test_the_timeout_bounds_a_wait_on_a_hung_center(edge, monkeypatch):
         polls.append(1)
         return usual(self, *more)
 
-    node, polls, usual = edge.socket(), [], Client.brief_status
-    monkeypatch.setattr(Client, "brief_status", counted)
+    node, polls, usual = edge.socket(), [], AdminClient.brief_status
+    monkeypatch.setattr(AdminClient, "brief_status", counted)
     monkeypatch.setattr(waiting, "_MIN_TRY", 0.2)
     node.exchange(heartbeat=True)
     threading.Thread(target=freeze).start()

@@ -3,9 +3,9 @@
 import asyncio
 
 from onceward.config import Config, bundle
-from onceward.config.node.folder import Folder
-from onceward.config.node.folder_installer import FolderInstaller
+from onceward.config.node.folder import AgentFolder
 from onceward.config.node.hooks import Hooks, Rejection
+from onceward.config.node.installer import FolderInstaller
 from onceward.config.node.permissions import Permissions
 from tests.support.edge import files_in
 
@@ -43,7 +43,7 @@ def install(root, *configs, failing=(), permissions=None):
         for each in configs:
             await installer.install(each, "offer")
 
-    folder = Folder(root, "app", permissions or Permissions())
+    folder = AgentFolder(root, "app", permissions or Permissions())
     installer = FolderInstaller("app", Service(root, failing), folder)
     try:
         asyncio.run(work())

@@ -4,13 +4,14 @@ import asyncio
 import gc
 import itertools
 import logging
+import runpy
 import threading
 
 import pytest
 
 import onceward
 from onceward.config import Agent
-from onceward.config.node import follower
+from onceward.config.node import connection, follower
 from onceward.config.node import installer as installers
 from tests.config.helpers import BAD, V1, V2, config
 from tests.support.edge import NODE
@@ -116,7 +117,6 @@ def test_an_agent_without_a_version_says_why(edge):
         ({"file_mode": 640}, "octal"),
         ({"file_group": "no-such-group"}, "no group"),
         ({"on_change": "reload"}, "function"),
-        ({"reload": print}, "no option 'reload'"),
     ],
 )
 def test_bad_options(options, cause):
@@ -159,10 +159,10 @@ def test_an_agent_outlasts_any_answer_and_says_what_is_wrong(edge, caplog, mode)
 
 
 def test_early_in_an_outage_a_try_and_its_random_pause_fit_in_five_seconds():
-    patience, schedule = follower._EARLY_TRIES
+    timeout, schedule = follower._EARLY_TRIES
     pauses = [schedule.pause_after(failures) for failures in range(1, 200)]
-    assert (patience + max(pauses) < 5, len(set(pauses)) > 100) == (True, True)
-    assert follower._EARLY >= 10
+    assert (timeout + max(pauses) < 5, len(set(pauses)) > 100) == (True, True)
+    assert follower._EARLY_OUTAGE_SECONDS >= 10
 
 
 def test_a_callback_that_fails_on_going_back_is_called_again(edge, monkeypatch):
@@ -172,9 +172,15 @@ def test_a_callback_that_fails_on_going_back_is_called_again(edge, monkeypatch):
             raise ConnectionError
 
     calls = []
-    monkeypatch.setattr(installers, "REST", 0.1)
+    monkeypatch.setattr(installers, "_RELOAD_RETRY_PAUSE", 0.1)
     edge.in_memory(on_change=on_change)
     edge.publish(V1, "--wait")
     edge.publish(V2, "--wait", code=1)
     until(lambda: edge.status()["nodes"][0]["error"] == "on_change raised ConnectionError")
     assert calls == [1, 2, 1, 1, 1]
+
+
+def test_a_websockets_whose_redirects_we_cannot_turn_off_is_refused(monkeypatch):
+    monkeypatch.delattr("websockets.asyncio.client.connect.process_redirect")
+    with pytest.raises(ImportError, match="this version of websockets"):
+        runpy.run_path(connection.__file__)

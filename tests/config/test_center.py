@@ -10,10 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
+import uvicorn
+from starlette.requests import HTTPConnection
 
+from onceward import ConfigurationError
 from onceward.config.center import replica, rollouts
+from onceward.config.center.api import Api
+from onceward.config.center.tables import ConfigTables
+from onceward.config.center.tokens import Tokens
+from onceward.runtime import serving
 from tests.support import stores
-from tests.support.edge import NODE
+from tests.support.edge import NODE, TOKENS
 from tests.support.relay import Relay
 from tests.support.waiting import until
 
@@ -398,3 +405,24 @@ def test_a_rejection_that_comes_after_the_next_publish_still_counts(edge):
     edge.publish(V3, "--canary", 100)
     node.exchange(**held, rejected=offer)
     assert "a copy of version 1" in edge.config("rollback", "app")
+
+
+async def test_a_socket_that_opens_while_the_center_stops_is_refused(tmp_path, monkeypatch):
+    async def refresh_and_stop():
+        await refresh()
+        center.stop()
+
+    for name, token in TOKENS.items():
+        monkeypatch.setenv(name, token)
+    center = replica.Replica(ConfigTables(f"sqlite:///{tmp_path}/center.db"))
+    refresh, center.refresh = center.refresh, refresh_and_stop
+    scope = {"type": "websocket", "path": "/config/push", "query_string": b"name=app&node=n1"}
+    upgrade = HTTPConnection(scope | {"headers": [(b"authorization", f"Bearer {NODE}".encode())]})
+    answer = await Api(center, Tokens(tmp_path / "tokens")).admit_socket(upgrade)
+    assert answer.status_code == 503
+
+
+def test_a_uvicorn_that_has_renamed_what_we_override_is_refused(monkeypatch):
+    monkeypatch.delattr(uvicorn.Server, "main_loop")
+    with pytest.raises(ConfigurationError, match=r"no Server\.main_loop"):
+        serving.Server(uvicorn.Config(None, log_config=None))

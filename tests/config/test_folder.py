@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import onceward
 from onceward.config import bundle
-from onceward.config.node.folder import Folder
+from onceward.config.node.folder import AgentFolder
 from onceward.config.node.hooks import Rejection
 from onceward.config.node.permissions import Permissions
 from tests.config.helpers import V1, V2, Service, config, install
@@ -186,7 +186,7 @@ def test_a_full_disk_rejects_and_keeps_the_last_version(tmp_path, monkeypatch, s
 
 def test_a_folder_has_one_agent_one_config_and_a_known_format(tmp_path):
     install(tmp_path / "dir", config(1, V1))
-    opening = functools.partial(Folder, tmp_path / "dir", permissions=Permissions())
+    opening = functools.partial(AgentFolder, tmp_path / "dir", permissions=Permissions())
     with pytest.raises(onceward.ConfigurationError, match="holds the config app"):
         opening("other")
     first = opening("app")
@@ -197,7 +197,7 @@ def test_a_folder_has_one_agent_one_config_and_a_known_format(tmp_path):
     with pytest.raises(onceward.ConfigurationError, match="newer onceward"):
         opening("app")
     with pytest.raises(onceward.ConfigurationError, match="not a folder"):
-        Folder(tmp_path / "dir/app.conf", "app", Permissions())
+        AgentFolder(tmp_path / "dir/app.conf", "app", Permissions())
 
 
 def test_files_are_private_unless_a_mode_or_group_says_otherwise(edge):
@@ -323,10 +323,10 @@ def test_a_users_chmod_of_the_folder_stays_until_the_options_change(tmp_path):
 
 
 def test_a_forked_child_does_not_keep_the_folder(tmp_path):
-    folder = Folder(tmp_path, "app", Permissions())
+    folder = AgentFolder(tmp_path, "app", Permissions())
     inherited = os.dup(folder.state._lock)
     folder.state.close()
-    assert Folder(tmp_path, "app", Permissions()).held.version == 0
+    assert AgentFolder(tmp_path, "app", Permissions()).held.version == 0
     os.close(inherited)
 
 

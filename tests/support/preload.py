@@ -21,7 +21,6 @@ for name in (
     "onceward.messaging.brokers.redis",
     "drill.shop",
     "onceward.cli",
-    "onceward.config.node.folder_installer",
     "uvicorn.protocols.http.h11_impl",
     "tests.support.edge",
     "onceward.config.center.server",

@@ -15,7 +15,7 @@ class _Root(TyperGroup):
         try:
             return super().invoke(ctx)
         except Exception as error:
-            # A usage error quotes the words, such as a store's URL that lacks its --store.
+            # A usage error quotes the arguments, which may include a URL with a password.
             if isinstance(message := getattr(error, "message", None), str):
                 vars(error)["message"] = without_passwords(message)
             raise

@@ -64,11 +64,11 @@ def agent(
     import signal
 
     from onceward.config.access import Access
-    from onceward.config.node.folder import Folder
-    from onceward.config.node.folder_installer import FolderInstaller
+    from onceward.config.node.connection import ConnectionSettings
+    from onceward.config.node.folder import AgentFolder
     from onceward.config.node.follower import Follower
-    from onceward.config.node.hooks import Shell
-    from onceward.config.node.line import Route
+    from onceward.config.node.hooks import ShellHooks
+    from onceward.config.node.installer import FolderInstaller
     from onceward.config.node.permissions import Permissions
     from onceward.runtime.durations import seconds
 
@@ -76,18 +76,24 @@ def agent(
         octal = None if file_mode is None else int(file_mode, 8)
     except ValueError:
         raise typer.BadParameter("give it in octal, as 0640", param_hint="--file-mode") from None
-    limit = seconds("--hook-timeout", span(hook_timeout, "--hook-timeout"))
+    timeout = seconds("--hook-timeout", span(hook_timeout, "--hook-timeout"))
     interval = span(heartbeat, "--heartbeat").total_seconds()
-    route = Route(Access(center, None), name, node, mode, interval)
+    settings = ConnectionSettings(Access(center, None), name, node, mode, interval)
     log = log_to_stderr()
-    folder = Folder(dir, name, Permissions.of(octal, file_group))
-    facts = {"ONCEWARD_CONFIG": name, "ONCEWARD_NODE": node, "ONCEWARD_DIR": str(folder.state.root)}
-    follower = Follower(route, FolderInstaller(name, Shell(check, reload, limit, facts), folder))
+    folder = AgentFolder(dir, name, Permissions.of(octal, file_group))
+    variables = {
+        "ONCEWARD_CONFIG": name,
+        "ONCEWARD_NODE": node,
+        "ONCEWARD_DIR": str(folder.state.root),
+    }
+    follower = Follower(
+        settings, FolderInstaller(name, ShellHooks(check, reload, timeout, variables), folder)
+    )
 
     async def follow() -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, follower.stop)
-        log.info("Following %s at %s as %s", name, route.access.url, node)
+        log.info("Following %s at %s as %s", name, settings.access.url, node)
         await follower.run()
 
     asyncio.run(follow())

@@ -1,4 +1,4 @@
-"""`onceward config`: the options."""
+"""`onceward config`: the subcommands and their options. config_admin.py does the work."""
 
 from pathlib import Path
 from typing import Annotated
@@ -26,12 +26,12 @@ Timeout = Annotated[str, option("SPAN", "How long to --wait.")]
 Message = Annotated[str, typer.Option("--message", "-m", metavar="TEXT", help="For the history.")]
 
 
-def _patience(wait: bool, timeout: str) -> float | None:
+def _wait_timeout(wait: bool, timeout: str) -> float | None:
     seconds = span(timeout, "--timeout").total_seconds()
     return seconds if wait else None
 
 
-def _share(text: str) -> float:
+def _percentage(text: str) -> float:
     try:
         if 0 < (percent := float(text.removesuffix("%"))) <= 100:
             return percent
@@ -64,13 +64,16 @@ def publish(
 
     They take the place of all that it had.
     """
-    from onceward.cli import config_desk as desk
+    from onceward.cli import config_admin as admin
     from onceward.config.answers import Publish
 
-    share, patience = None if canary is None else _share(canary), _patience(wait, timeout)
-    files = desk.gather(paths, check=not no_check, follow_links=follow_links)
-    order = Publish(files=files, expect=expect, canary=share, message=desk.remark(message))
-    desk.change(center, name, order, patience, as_json=json)
+    share, wait_timeout = (
+        None if canary is None else _percentage(canary),
+        _wait_timeout(wait, timeout),
+    )
+    files = admin.read_files(paths, check=not no_check, follow_links=follow_links)
+    command = Publish(files=files, expect=expect, canary=share, message=admin.history_text(message))
+    admin.change(center, name, command, wait_timeout, as_json=json)
 
 
 @app.command()
@@ -90,11 +93,11 @@ def rollback(
     json: Json = False,
 ) -> None:
     """Publish an earlier version's files again, to every node."""
-    from onceward.cli import config_desk as desk
+    from onceward.cli import config_admin as admin
     from onceward.config.answers import RollBack
 
-    order = RollBack(to=version, expect=expect, message=desk.remark(message))
-    desk.change(center, name, order, _patience(wait, timeout), as_json=json)
+    command = RollBack(to=version, expect=expect, message=admin.history_text(message))
+    admin.change(center, name, command, _wait_timeout(wait, timeout), as_json=json)
 
 
 @app.command()
@@ -110,11 +113,11 @@ def promote(
     json: Json = False,
 ) -> None:
     """Send the canary's version to the rest of the nodes."""
-    from onceward.cli import config_desk as desk
+    from onceward.cli import config_admin as admin
     from onceward.config.answers import Promote
 
-    order = Promote(force=force, expect=expect)
-    desk.change(center, name, order, _patience(wait, timeout), as_json=json)
+    command = Promote(force=force, expect=expect)
+    admin.change(center, name, command, _wait_timeout(wait, timeout), as_json=json)
 
 
 @app.command()
@@ -127,11 +130,12 @@ def status(
     json: Json = False,
 ) -> None:
     """Show which version each node runs."""
-    from onceward.cli import config_desk as desk
-    from onceward.cli import config_views as views
+    from onceward.cli import config_admin as admin
 
-    with desk.client(center) as client:
-        views.show(client.status(name), lambda its: views.status(its, everything), as_json=json)
+    with admin.client(center) as client:
+        admin.show(
+            client.status(name), lambda found: admin.print_status(found, everything), as_json=json
+        )
 
 
 @app.command()
@@ -142,11 +146,10 @@ def history(
     json: Json = False,
 ) -> None:
     """List the versions."""
-    from onceward.cli import config_desk as desk
-    from onceward.cli import config_views as views
+    from onceward.cli import config_admin as admin
 
-    with desk.client(center) as client:
-        views.show(client.history(name, limit), views.history, as_json=json)
+    with admin.client(center) as client:
+        admin.show(client.history(name, limit), admin.print_history, as_json=json)
 
 
 @app.command()
@@ -166,21 +169,19 @@ def diff(
     json: Json = False,
 ) -> None:
     """Show what changed from one version to another."""
-    from onceward.cli import config_desk as desk
-    from onceward.cli import config_views as views
+    from onceward.cli import config_admin as admin
 
-    with desk.client(center) as client:
-        views.show(client.diff(name, old, new), views.diff, as_json=json)
+    with admin.client(center) as client:
+        admin.show(client.diff(name, old, new), admin.print_diff, as_json=json)
 
 
 @app.command("list")
 def list_configs(center: Center = None, json: Json = False) -> None:
     """List the configs."""
-    from onceward.cli import config_desk as desk
-    from onceward.cli import config_views as views
+    from onceward.cli import config_admin as admin
 
-    with desk.client(center) as client:
-        views.show(client.configs(), views.configs, as_json=json)
+    with admin.client(center) as client:
+        admin.show(client.configs(), admin.print_configs, as_json=json)
 
 
 @app.command()
@@ -197,12 +198,11 @@ def forget(
     json: Json = False,
 ) -> None:
     """Take retired nodes out of the status."""
-    from onceward.cli import config_desk as desk
-    from onceward.cli import config_views as views
+    from onceward.cli import config_admin as admin
     from onceward.config.answers import Forget
     from onceward.config.bundle import check_name
 
     named = [check_name("a node's name", node) for node in nodes or ()]
     seconds = None if offline_for is None else span(offline_for, "--offline-for").total_seconds()
-    with desk.client(center) as client:
-        views.show(client.forget(name, Forget(named, seconds)), views.forgotten, as_json=json)
+    with admin.client(center) as client:
+        admin.show(client.forget(name, Forget(named, seconds)), admin.print_forgotten, as_json=json)

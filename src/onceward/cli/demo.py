@@ -1,4 +1,4 @@
-"""`onceward demo`: the options."""
+"""`onceward demo`: the subcommands and their options."""
 
 import functools
 import signal
@@ -21,7 +21,7 @@ def demo(
 
     Without a subcommand, it buys from a checkout API and counts the charges.
     """
-    # Their children and folders go at SIGTERM as they do at Ctrl-C.
+    # SIGTERM is handled like Ctrl-C, so that a demo removes its processes and folders.
     for number, handler in (
         (signal.SIGINT, signal.default_int_handler),
         (signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT)),

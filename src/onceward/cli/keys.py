@@ -1,4 +1,4 @@
-"""`onceward keys`: the options. The work is in key_desk.py."""
+"""`onceward keys`: the subcommands and their options. key_admin.py does the work."""
 
 import enum
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +8,7 @@ import typer
 from onceward.cli.options import Json, Store, Yes, moment, span
 
 if TYPE_CHECKING:
-    from onceward.cli.key_desk import KeyDesk
+    from onceward.cli.key_admin import KeyAdmin
 
 app = typer.Typer(
     help="Inspect idempotency keys, and settle unknown ones.",
@@ -17,7 +17,7 @@ app = typer.Typer(
 )
 
 
-class Shown(enum.StrEnum):
+class StateFilter(enum.StrEnum):
     running = enum.auto()
     done = enum.auto()
     unknown = enum.auto()
@@ -33,17 +33,17 @@ Since = Annotated[
 Force = Annotated[bool, typer.Option("--force", help="Even if the key is running or done.")]
 
 
-def _desk(store: str | None, as_json: bool) -> "KeyDesk":
-    from onceward.cli.key_desk import KeyDesk
+def _admin(store: str | None, as_json: bool) -> "KeyAdmin":
+    from onceward.cli.key_admin import KeyAdmin
 
-    return KeyDesk(store, as_json=as_json)
+    return KeyAdmin(store, as_json=as_json)
 
 
 @app.command("list")
 def list_keys(
     store: Store = None,
     name: Name = None,
-    state: Annotated[Shown | None, typer.Option(help="Only keys in this state.")] = None,
+    state: Annotated[StateFilter | None, typer.Option(help="Only keys in this state.")] = None,
     error: Error = None,
     since: Since = None,
     limit: Annotated[
@@ -55,7 +55,7 @@ def list_keys(
 
     Running ones come first, from the oldest, then unknown and done ones, from the newest.
     """
-    _desk(store, as_json).list(
+    _admin(store, as_json).list(
         name=name,
         state=state,
         error=error,
@@ -69,8 +69,8 @@ def show(
     key: Key = None, store: Store = None, name: Name = None, id_: Id = None, as_json: Json = False
 ) -> None:
     """Show one key, with its stored result."""
-    desk = _desk(store, as_json)
-    desk.show(desk.one(key, name, id_))
+    admin = _admin(store, as_json)
+    admin.show(admin.one(key, name, id_))
 
 
 @app.command()
@@ -93,15 +93,15 @@ def release(
     if key is not None or id_ is not None:
         if error is not None or since is not None:
             raise typer.BadParameter("--error and --since select many keys: drop KEY and --id")
-        desk = _desk(store, as_json)
-        desk.release_one(desk.one(key, name, id_), force=force)
+        admin = _admin(store, as_json)
+        admin.release_one(admin.one(key, name, id_), force=force)
     elif force:
         raise typer.BadParameter("--force takes one key at a time: give KEY or --id")
     elif not (name or error or since):
         raise typer.BadParameter("give KEY or --id, or select many with --name, --error or --since")
     else:
         cutoff = None if since is None else moment(since, "--since")
-        _desk(store, as_json).release_many(name=name, error=error, since=cutoff, ask=not yes)
+        _admin(store, as_json).release_many(name=name, error=error, since=cutoff, ask=not yes)
 
 
 @app.command()
@@ -131,5 +131,5 @@ def resolve(
     keep = float("inf") if ttl == "forever" else span(ttl, "--ttl").total_seconds()
     if keep == 0:
         raise typer.BadParameter("give a span of more than 0", param_hint="--ttl")
-    desk = _desk(store, as_json)
-    desk.resolve(desk.one(key, name, id_), result, status, keep, force=force)
+    admin = _admin(store, as_json)
+    admin.resolve(admin.one(key, name, id_), result, status, keep, force=force)

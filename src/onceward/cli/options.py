@@ -1,4 +1,4 @@
-"""What the subcommands share."""
+"""The options, argument parsers and error reporting that the subcommands share."""
 
 import logging
 import re
@@ -48,13 +48,14 @@ def fail(message: str) -> NoReturn:
 
 
 def span(text: str, option: str) -> timedelta:
+    """Parse a duration such as 90s, 15m, 2h or 7d."""
     if not (match := _SPAN.fullmatch(text.strip())):
         raise typer.BadParameter("give a span such as 90s, 15m, 2h or 7d", param_hint=option)
     return timedelta(seconds=float(match[1]) * _UNITS[match[2]])
 
 
 def moment(text: str, option: str) -> datetime | timedelta:
-    """A span back from now, or a time; one with no zone is local."""
+    """Parse a time, or a duration back from now. A time without a zone is local."""
     try:
         return datetime.fromisoformat(text).astimezone()
     except (ValueError, OverflowError):

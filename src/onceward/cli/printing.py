@@ -1,4 +1,4 @@
-"""Tables, fields and JSON on the terminal."""
+"""Prints tables, fields and JSON on the terminal."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import typer
 
 from onceward.keys.identity import readable
 
-_WIDEST_COLUMN = 60
+_MAX_COLUMN_WIDTH = 60
 
 
 def print_json(value: object) -> None:
@@ -28,9 +28,9 @@ def print_rows(
     rows: Sequence[Sequence[str]],
     colour: Callable[[Sequence[str]], str | None] = lambda _: None,
 ) -> None:
-    """One line for each, uncut, so that it can be copied and searched."""
+    """Print a table with one uncut line for each row, so that it can be copied and searched."""
     widths = [
-        min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(head, *rows, strict=True)
+        min(max(map(len, column)), _MAX_COLUMN_WIDTH) for column in zip(head, *rows, strict=True)
     ]
     for row in (head, *rows):
         line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))

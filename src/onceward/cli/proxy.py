@@ -66,14 +66,14 @@ def proxy(
     from onceward.runtime.serving import address_of
     from onceward.storage.registry import open_store
 
-    def lasting(text: str, flag: str) -> float:
+    def duration(text: str, flag: str) -> float:
         return seconds(flag, span(text, flag).total_seconds(), forever=flag == "--ttl")
 
     url = Upstream.parse(upstream)
     app = Proxy(
         Upstream(url, preserve_host, behind_proxy),
         store,
-        timeout=lasting(timeout, "--timeout"),
+        timeout=duration(timeout, "--timeout"),
         caller_header=caller_header,
         retry_on=retry_on or (),
         name=name,
@@ -83,13 +83,13 @@ def proxy(
         credentials=credentials or (),
         ignore=ignore or (),
         on_unknown=on_unknown,
-        ttl=None if ttl == "forever" else lasting(ttl, "--ttl"),
-        lease=lasting(lease, "--lease"),
+        ttl=None if ttl == "forever" else duration(ttl, "--ttl"),
+        lease=duration(lease, "--lease"),
         wait=span(wait, "--wait"),
         max_body=max_body,
         max_response=max_response,
     )
-    longest_drain = span(drain, "--drain").total_seconds()
+    drain_timeout = span(drain, "--drain").total_seconds()
     log = log_to_stderr()
     with server.listen(host, port, url) as listener:
         try:
@@ -97,4 +97,4 @@ def proxy(
         except StoreUnavailable as error:
             log.warning("Requests with a key get 503 while %s", error)
         greeting = f"Listening on http://{address_of(host, listener)} for {url}"
-        server.serve(app, listener, longest_drain, lambda: typer.echo(greeting))
+        server.serve(app, listener, drain_timeout, lambda: typer.echo(greeting))

@@ -1,4 +1,4 @@
-"""Config from one center to many nodes: versioned, pushed, acknowledged and repaired."""
+"""Versioned sets of files that a center sends to many nodes, which acknowledge or reject each."""
 
 from onceward.config.blocking import Agent
 from onceward.config.bundle import Config

@@ -1,4 +1,4 @@
-"""Where the center is, the token for it, and what its refusals mean."""
+"""How agents and operators reach the center: its URL, the token, TLS, and its error responses."""
 
 import contextlib
 import functools
@@ -35,8 +35,8 @@ STATUSES: dict[type[OncewardError], int] = {
     IllegalTransition: 409,
     VersionConflict: 412,
 }
-_TELLING_LENGTH = 20
-_LOGIN = re.compile(r"://\S*@")  # a proxy's
+_MIN_SEARCHED_TOKEN_LENGTH = 20
+_LOGIN = re.compile(r"://\S*@")  # the login in a proxy's URL
 _DEFAULT_CENTER = "http://127.0.0.1:8750"
 
 
@@ -51,26 +51,32 @@ def check_token(source: str, token: str) -> str:
 
 
 class Access:
+    """The center's address, and the token, certificates and proxy that requests to it use."""
+
     def __init__(self, center: str | None, token: str | None, ca_file: str | None = None) -> None:
         self.url = _parse((center or os.environ.get(CENTER) or _DEFAULT_CENTER).strip())
         self._token = check_token("the token", (token or os.environ.get(TOKEN, "")).strip())
         if not self._token:
             raise ConfigurationError(f"no token is given: set ${TOKEN} to one of the center's")
         self.headers = {"Authorization": f"Bearer {self._token}"}
-        self.trust = _trust(ca_file or os.environ.get(CA_FILE) or None)
+        self.ssl_context = _ssl_context(ca_file or os.environ.get(CA_FILE) or None)
         self.proxy = _proxy_for(self.url)
 
     def at(self, path: str) -> httpx.URL:
         return self.url.copy_with(path=f"{self.url.path.rstrip('/')}/{path}")
 
     def refuse_token_in(self, files: Files) -> None:
-        """As the center's own folder has it. A short token may be there by chance."""
+        """Raise if a file contains the token, as when the center's own folder is published.
+
+        A short token is not looked for, because a file could contain it by chance.
+        """
         token = self._token.encode()
-        for path, data in files.items() if len(token) >= _TELLING_LENGTH else ():
+        for path, data in files.items() if len(token) >= _MIN_SEARCHED_TOKEN_LENGTH else ():
             if token in data:
                 raise InvalidConfig(f"{path} holds your token, which every node would then have")
 
     def describe(self, cause: BaseException | str) -> str:
+        """Return the cause as printable text, without the token or a proxy's login."""
         return readable(
             _LOGIN.sub("://***@", describe(cause, self._token)).removesuffix(": ").encode()
         )
@@ -79,6 +85,7 @@ class Access:
         return CenterUnavailable(f"the center {self.url} is unavailable: {self.describe(cause)}")
 
     def refusal(self, status: int, body: bytes | bytearray) -> OncewardError:
+        """Return the exception for an error response."""
         try:
             detail = readable(msgspec.json.decode(body, type=_Problem).detail.encode())
         except wire.MALFORMED:  # the answer of a proxy, or of some other server
@@ -87,7 +94,7 @@ class Access:
             return AccessDenied(f"the center {self.url} answered {status}: {detail}")
         if detail == "Not Found":
             return self.unreachable("it has no such path, so check the URL")
-        kind = next((kind for kind, its in STATUSES.items() if its == status), None)
+        kind = next((kind for kind, code in STATUSES.items() if code == status), None)
         return kind(detail) if kind else self.unreachable(detail)
 
 
@@ -103,7 +110,7 @@ def _parse(text: str) -> httpx.URL:
 
 
 @functools.cache  # loading the system's certificates takes longer than the rest of an agent's start
-def _trust(ca_file: str | None) -> ssl.SSLContext:
+def _ssl_context(ca_file: str | None) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cafile=ca_file)
     except OSError as error:
@@ -111,7 +118,10 @@ def _trust(ca_file: str | None) -> ssl.SSLContext:
 
 
 def _proxy_for(url: httpx.URL) -> str | None:
-    """Only a tunnel: with plain HTTP, the environment's proxy would see the token and the files."""
+    """Return the environment's proxy for an HTTPS center.
+
+    Plain HTTP never uses one, because the proxy would see the token and the files.
+    """
     with contextlib.suppress(ValueError):
         if url.host == "localhost" or ipaddress.ip_address(url.host).is_loopback:
             return None

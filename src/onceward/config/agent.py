@@ -1,81 +1,76 @@
-"""What the blocking and the async `Agent` share."""
+"""The options and state that the blocking and the async `Agent` share."""
 
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Literal, Required, TypedDict, Unpack
+from typing import Literal
 
 from onceward.config.access import Access
 from onceward.config.bundle import Config, Files
-from onceward.config.node.callbacks import Callbacks
-from onceward.config.node.folder import Folder
-from onceward.config.node.folder_installer import FolderInstaller
+from onceward.config.node.connection import ConnectionSettings
+from onceward.config.node.folder import AgentFolder
 from onceward.config.node.follower import Follower
-from onceward.config.node.hooks import DEFAULT_LIMIT
-from onceward.config.node.installer import Installer, MemoryInstaller
-from onceward.config.node.line import Route
+from onceward.config.node.hooks import DEFAULT_HOOK_TIMEOUT, CallbackHooks
+from onceward.config.node.installer import FolderInstaller, Installer, MemoryInstaller
 from onceward.config.node.permissions import Permissions
 from onceward.config.wire import DEFAULT_HEARTBEAT
 from onceward.errors import CenterUnavailable, ConfigurationError
 from onceward.runtime import background
 from onceward.runtime.durations import Duration, seconds
 from onceward.runtime.flow import Flow
-from onceward.runtime.options import refuse_unknown
 
 DEFAULT_WAIT = 30.0
 
 
-class AgentOptions(TypedDict, total=False):
-    """Durations are seconds or timedeltas."""
-
-    node: Required[str]
-    """This process's name in the status. No two may share one."""
-    on_change: Callable[[Config], object] | None
-    """Puts a version to use. If it raises, the version is rejected."""
-    check: Callable[[Config], object] | None
-    """Raises to reject a version before anything has changed."""
-    dir: str | os.PathLike[str] | None
-    """Where to keep the files too, so that a start needs no center: nowhere."""
-    center: str | None
-    """$ONCEWARD_CENTER."""
-    token: str | None
-    """$ONCEWARD_TOKEN."""
-    ca_file: str | None
-    """$ONCEWARD_CA_FILE, or the system's certificates."""
-    mode: Literal["push", "pull"]
-    """push."""
-    heartbeat: Duration
-    """4 s."""
-    hook_timeout: Duration
-    """For each call of `check` and `on_change`: 30 s."""
-    file_mode: int | None
-    """0o600, or 0o640 with a group."""
-    file_group: str | int | None
-
-
 class BaseAgent:
-    def __init__(self, name: str, **options: Unpack[AgentOptions]) -> None:
-        refuse_unknown(options, AgentOptions, "an Agent has")
-        self._route = Route(
-            Access(options.get("center"), options.get("token"), options.get("ca_file")),
-            name,
-            options.get("node", ""),
-            options.get("mode", "push"),
-            seconds("heartbeat", options.get("heartbeat", DEFAULT_HEARTBEAT)),
+    def __init__(
+        self,
+        name: str,
+        *,
+        node: str,
+        on_change: Callable[[Config], object] | None = None,
+        check: Callable[[Config], object] | None = None,
+        dir: str | os.PathLike[str] | None = None,
+        center: str | None = None,
+        token: str | None = None,
+        ca_file: str | None = None,
+        mode: Literal["push", "pull"] = "push",
+        heartbeat: Duration = DEFAULT_HEARTBEAT,
+        hook_timeout: Duration = DEFAULT_HOOK_TIMEOUT,
+        file_mode: int | None = None,
+        file_group: str | int | None = None,
+    ) -> None:
+        """Follow the config `name`. Durations are seconds or timedeltas.
+
+        Args:
+            node: This process's name in the status. No two processes may share one.
+            on_change: Is called with each new version. If it raises, the version is rejected.
+            check: Is called first, and rejects the version by raising or by returning False.
+            dir: A folder that also keeps the files, so that the agent can start without a center.
+            center: The center's URL. The default is $ONCEWARD_CENTER, or http://127.0.0.1:8750.
+            token: A token of the center's. The default is $ONCEWARD_TOKEN.
+            ca_file: The certificates to trust. The default is $ONCEWARD_CA_FILE, or the system's.
+            mode: "push" uses a WebSocket, and "pull" uses long polls.
+            heartbeat: How often the agent reports to the center.
+            hook_timeout: How long each call of `check` or `on_change` may take.
+            file_mode: The mode of the files in `dir`: 0o600, or 0o640 if there is a group.
+            file_group: The group of the files in `dir`.
+        """
+        self._settings = ConnectionSettings(
+            Access(center, token, ca_file), name, node, mode, seconds("heartbeat", heartbeat)
         )
-        limit = seconds("hook_timeout", options.get("hook_timeout", DEFAULT_LIMIT))
-        self._hooks = Callbacks(options.get("check"), options.get("on_change"), limit)
-        self._permissions = Permissions.of(options.get("file_mode"), options.get("file_group"))
-        self._dir = options.get("dir")
+        self._hooks = CallbackHooks(check, on_change, seconds("hook_timeout", hook_timeout))
+        self._permissions = Permissions.of(file_mode, file_group)
+        self._dir = dir
         self._config: Config | None = None
-        self._first: Future[None] = Future()
+        self._has_config: Future[None] = Future()
         self._follower: Follower | None = None
         self._running = threading.Lock()
 
     @property
     def config(self) -> Config:
-        """The version in use. Read this once where several files must be of one version."""
+        """The version in use. Read it once if several files must come from the same version."""
         if not self._config:
             raise self._no_config()
         return self._config
@@ -86,25 +81,25 @@ class BaseAgent:
 
     @property
     def version(self) -> int:
-        """0 until the first one is applied."""
+        """The number of the version in use, or 0 until the first one is applied."""
         return self._config.version if self._config else 0
 
-    def _begin(self) -> Follower:
+    def _new_follower(self) -> Follower:
         if not self._running.acquire(blocking=False):
             raise ConfigurationError("this Agent is running already")
         try:
-            installer = self._installer(self._route.name)
+            installer = self._installer(self._settings.name)
         except BaseException:
             self._running.release()
             raise
-        self._follower = Follower(self._route, installer)
+        self._follower = Follower(self._settings, installer)
         return self._follower
 
     def _installer(self, name: str) -> Installer:
         if self._dir is None:
-            return MemoryInstaller(name, self._hooks, self._take)
-        folder = Folder(self._dir, name, self._permissions)
-        return FolderInstaller(name, self._hooks, folder, self._take)
+            return MemoryInstaller(name, self._hooks, self._set_config)
+        folder = AgentFolder(self._dir, name, self._permissions)
+        return FolderInstaller(name, self._hooks, folder, self._set_config)
 
     async def _follow(self, follower: Follower) -> None:
         try:
@@ -112,15 +107,15 @@ class BaseAgent:
         finally:
             self._running.release()
 
-    def _take(self, config: Config) -> None:
+    def _set_config(self, config: Config) -> None:
         self._config = config
-        if not self._first.done():
-            self._first.set_result(None)
+        if not self._has_config.done():
+            self._has_config.set_result(None)
 
     def _wait(self, timeout: Duration) -> Flow[Config]:
-        yield background.finished(self._first, seconds("timeout", timeout, zero=True))
+        yield background.finished(self._has_config, seconds("timeout", timeout, zero=True))
         return self.config
 
     def _no_config(self) -> CenterUnavailable:
         why = self._follower.why_empty() if self._follower else "it has not been started"
-        return CenterUnavailable(f"the agent has no version of {self._route.name} yet: {why}")
+        return CenterUnavailable(f"the agent has no version of {self._settings.name} yet: {why}")

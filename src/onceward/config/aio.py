@@ -19,7 +19,7 @@ class Agent(BaseAgent):
     _job: asyncio.Task[None] | None = None
 
     async def start(self) -> Self:
-        self._job = background.in_task(self._follow(self._begin()))
+        self._job = background.in_task(self._follow(self._new_follower()))
         return self
 
     async def wait(self, timeout: Duration = DEFAULT_WAIT) -> Config:
@@ -29,7 +29,8 @@ class Agent(BaseAgent):
     async def stop(self) -> None:
         if self._follower and self._job:
             self._follower.stop()
-            if not self._hooks.is_the_caller:  # which the agent is waiting for
+            # A callback cannot wait for the agent that is waiting for it.
+            if not self._hooks.is_inside_callback:
                 await background.to_the_end(self._job)
 
     async def __aenter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""What operators ask of the center, and what it answers."""
+"""The bodies of operators' requests to the center, and of its responses."""
 
 import re
 from typing import Annotated, Any
@@ -8,33 +8,36 @@ from msgspec import Meta, Struct
 from onceward.config.wire import Remark, Version
 
 STATES = ("applied", "pending", "rejected", "offline")
-_UNSEEN = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_UNSAFE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def visible(line: str) -> str:
-    """A line of a file, which can then neither steer a terminal nor read in another order."""
-    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], line)
+    """Escape the characters that could control a terminal or change the direction of the text."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], line)
 
 
-class Order(Struct, kw_only=True, forbid_unknown_fields=True):
-    """A misspelt `canary` must not send a version to every node."""
+class Command(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A request to change a config.
+
+    Unknown fields are refused, so that a misspelt `canary` cannot send a version to every node.
+    """
 
     expect: Version | None = None
     author: Remark = ""
 
 
-class Publish(Order):
+class Publish(Command):
     files: dict[str, bytes]
     canary: Annotated[float, Meta(gt=0, le=100)] | None = None
     message: Remark = ""
 
 
-class RollBack(Order):
+class RollBack(Command):
     to: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
     message: Remark = ""
 
 
-class Promote(Order):
+class Promote(Command):
     force: bool = False
 
 
@@ -43,20 +46,21 @@ class Forget(Struct, forbid_unknown_fields=True):
     offline_for: Annotated[float, Meta(ge=0)] | None = None
 
 
-class Outcome(Struct):
+class ChangeResult(Struct):
     name: str
     version: int
     changed: bool
     canaries: int
-    """0 if the version goes to every node."""
+    """How many nodes get the version as a canary, or 0 if it goes to every node."""
     copy_of: int | None = None
 
 
-class Node(Struct, gc=False):
+class NodeStatus(Struct, gc=False):
     node: str
     state: str
     last_word: str
-    """On the version that it is due: applied, applying, rejected or none."""
+    """What it last reported about the version that it is due: applied, applying, rejected or none.
+    """
     ack_version: int
     due_version: int
     canary: bool
@@ -69,7 +73,7 @@ class Canary(Struct):
     percent: float
     nodes: int
     state: str
-    """running, passed or halted."""
+    """One of running, passed and halted."""
     reason: str | None
 
 
@@ -82,19 +86,19 @@ class Status(Struct):
     canary: Canary | None
     counts: dict[str, int]
     returning: int
-    """Offline nodes that may only be looking for a center that has just come back."""
-    nodes: list[Node]
+    """How many offline nodes may just be reconnecting to a center that has recently started."""
+    nodes: list[NodeStatus]
     events: list[dict[str, Any]]
 
 
-class Summary(Struct):
+class ConfigSummary(Struct):
     name: str
     version: int
     canary: Canary | None
     counts: dict[str, int]
 
 
-class Entry(Struct):
+class HistoryEntry(Struct):
     version: int
     hash: str
     published_at: str
@@ -109,18 +113,18 @@ class Entry(Struct):
     @property
     def note(self) -> str:
         copy = f"copy of {self.copy_of}" if self.copy_of else ""
-        fate = "rejected" if self.rejected else "" if self.released else "canary"
-        return "; ".join(filter(None, (self.message, copy, fate)))
+        state = "rejected" if self.rejected else "" if self.released else "canary"
+        return "; ".join(filter(None, (self.message, copy, state)))
 
 
 class FileDiff(Struct):
     path: str
     change: str
-    """added, deleted or changed."""
+    """One of added, deleted and changed."""
     lines: list[str]
     """The hunks of a unified diff."""
     omitted: str | None = None
-    """Why there are none: binary, or too large."""
+    """Why there are no lines: "binary" or "too large"."""
 
 
 class Diff(Struct):

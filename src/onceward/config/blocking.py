@@ -20,7 +20,7 @@ class Agent(BaseAgent):
     _job: Future[None] | None = None
 
     def start(self) -> Self:
-        follower = self._begin()
+        follower = self._new_follower()
         self._job = background.in_thread(lambda: asyncio.run(self._follow(follower)))
         return self
 
@@ -31,7 +31,8 @@ class Agent(BaseAgent):
     def stop(self) -> None:
         if self._follower and self._job:
             self._follower.stop()
-            if not self._hooks.is_the_caller:  # which the agent is waiting for
+            # A callback cannot wait for the agent that is waiting for it.
+            if not self._hooks.is_inside_callback:
                 self._job.result()
 
     def __enter__(self) -> Self:

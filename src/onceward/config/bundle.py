@@ -1,4 +1,4 @@
-"""A config's files: which paths and sizes are allowed, and the hash that stands for them all."""
+"""A config's files: the limits on their paths and sizes, and the hash that identifies them."""
 
 import hashlib
 import re
@@ -13,10 +13,10 @@ Files: TypeAlias = Mapping[str, bytes]
 MAX_BYTES = 32 << 20
 MAX_FILES = 10_000
 MAX_NAME_LENGTH = 200
-STATE = ".onceward"
+STATE_FOLDER = ".onceward"
 
-_MAX_PATH, _MAX_PART, _MAX_DEPTH = 1024, 255, 32
-_UNFIT = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_MAX_PATH_BYTES, _MAX_NAME_BYTES, _MAX_FOLDER_DEPTH = 1024, 255, 32
+_FORBIDDEN_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,10 @@ class Config:
     version: int
     hash: str
     files: Files = field(repr=False)
-    """The content of each path. It cannot be changed."""
+    """A read-only mapping from each path to its content."""
+
+
+NO_CONFIG = Config(0, "", {})
 
 
 def sha256(data: bytes) -> str:
@@ -46,7 +49,7 @@ def hash_of(files: Files) -> str:
 
 
 def parents_of(path: str) -> Iterator[str]:
-    """From the top down."""
+    """Yield the folders that contain the path, from the top down."""
     return (path[:end] for end, letter in enumerate(path) if letter == "/")
 
 
@@ -76,25 +79,27 @@ def check_size(count: int, size: int) -> None:
 
 
 def check(files: Files) -> None:
-    """Both the center and each node ask this, so that neither has to trust the other."""
+    """Raise unless the files are a valid config. The center and each node both check this."""
     if not files:
         raise InvalidConfig("there are no files, and an empty config would wipe every node")
     check_size(len(files), sum(map(len, files.values())))
     for path in files:
-        if fault := _fault_of(path):
-            raise InvalidConfig(f"the path {path[:200]!r} {fault}")
+        if problem := _problem_with(path):
+            raise InvalidConfig(f"the path {path[:200]!r} {problem}")
     if both := folders_of(files) & files.keys():
         raise InvalidConfig(f"the path {min(both)!r} is both a file and a folder")
 
 
-def _fault_of(path: str) -> str | None:
-    if _UNFIT.search(path):
+def _problem_with(path: str) -> str | None:
+    if _FORBIDDEN_CHARACTER.search(path):
         return "has a control character, or is not UTF-8"
     parts = path.encode().split(b"/")
     if not {b"", b".", b".."}.isdisjoint(parts):
         return "is not a plain relative path"
-    if path.casefold().partition("/")[0] == STATE:
+    if path.casefold().partition("/")[0] == STATE_FOLDER:
         return "is where agents keep their state"
-    if len(path.encode()) > _MAX_PATH or max(map(len, parts)) > _MAX_PART:
-        return f"is over {_MAX_PATH} bytes long, or has a part of over {_MAX_PART}"
-    return f"is over {_MAX_DEPTH} folders deep" if len(parts) > _MAX_DEPTH + 1 else None
+    if len(path.encode()) > _MAX_PATH_BYTES or max(map(len, parts)) > _MAX_NAME_BYTES:
+        return f"is over {_MAX_PATH_BYTES} bytes long, or has a part of over {_MAX_NAME_BYTES}"
+    return (
+        f"is over {_MAX_FOLDER_DEPTH} folders deep" if len(parts) > _MAX_FOLDER_DEPTH + 1 else None
+    )

@@ -1,29 +1,34 @@
-"""A file's new content as pieces of its old one. It works on bytes, so on one long line too."""
+"""Binary patches, which describe a file's new content as new bytes and ranges of the old content.
+
+They work on bytes and not on lines, so a file that is one long line can be patched too.
+"""
 
 from typing import TypeAlias
 
 from onceward.errors import InvalidConfig
 
-# New bytes, or the start and the length of a run of the old ones.
+# A piece is either new bytes, or the start and length of a range of the old content.
 Piece: TypeAlias = bytes | tuple[int, int]
 
-_ANCHOR = 32
-_NEAR = 8192
-_MAX_STRIDE = 4096
-# Searching costs at most this many passes over the file. What is left then travels whole.
-_PASSES = 256
+_ANCHOR_BYTES = 32
+_NEARBY_BYTES = 8192
+_MAX_STRIDE_BYTES = 4096
+# The search reads the file at most this many times. Whatever is left is then sent as new bytes.
+_MAX_PASSES = 256
 
 
 def make(old: bytes, new: bytes) -> list[Piece]:
     pieces: list[Piece] = []
     old_backwards, new_backwards = old[::-1], new[::-1]
-    budget = _PASSES * (len(old) + len(new))
+    budget = _MAX_PASSES * (len(old) + len(new))
     done = expected = gap = 0
-    while (probe := done + gap) + _ANCHOR <= len(new) and budget > 0:
-        found, cost = _find(old, new[probe : probe + _ANCHOR], expected, far=gap >= 8 * _ANCHOR)
+    while (probe := done + gap) + _ANCHOR_BYTES <= len(new) and budget > 0:
+        found, cost = _find(
+            old, new[probe : probe + _ANCHOR_BYTES], expected, far=gap >= 8 * _ANCHOR_BYTES
+        )
         budget -= cost
         if found < 0:
-            gap += min(max(gap, _ANCHOR), _MAX_STRIDE)
+            gap += min(max(gap, _ANCHOR_BYTES), _MAX_STRIDE_BYTES)
             continue
         back = shared(old_backwards, len(old) - found, new_backwards, len(new) - probe, gap)
         ahead = shared(old, found, new, probe, len(new))
@@ -34,31 +39,31 @@ def make(old: bytes, new: bytes) -> list[Piece]:
     return [piece for piece in pieces if piece]
 
 
-def apply(old: bytes, pieces: list[Piece], most: int) -> bytes:
+def apply(old: bytes, pieces: list[Piece], limit: int) -> bytes:
     made, source = bytearray(), memoryview(old)
     for piece in pieces:
         made += piece if isinstance(piece, bytes) else source[piece[0] : sum(piece)]
-        if len(made) > most:
+        if len(made) > limit:
             raise InvalidConfig("a patch makes the files too large")
     return bytes(made)
 
 
 def _find(old: bytes, anchor: bytes, expected: int, *, far: bool) -> tuple[int, int]:
-    """The nearest place, as a repetitive file has many, and what the search cost."""
-    reach = len(old) if far else _NEAR
+    """Return the anchor's offset nearest to `expected` or -1, and the cost of the search."""
+    reach = len(old) if far else _NEARBY_BYTES
     found = old.find(anchor, expected, expected + reach)
     if found < 0:
-        found = old.rfind(anchor, max(expected - reach, 0), expected + _ANCHOR)
-    return found, max(2 * reach, _NEAR)
+        found = old.rfind(anchor, max(expected - reach, 0), expected + _ANCHOR_BYTES)
+    return found, max(2 * reach, _NEARBY_BYTES)
 
 
-def shared(old: bytes, here: int, new: bytes, there: int, most: int) -> int:
-    """How many bytes are equal from these two places on."""
-    most = min(most, len(old) - here, len(new) - there)
-    length, step = 0, _ANCHOR
-    while step := min(step, most - length):
-        if old.startswith(new[there + length : there + length + step], here + length):
+def shared(old: bytes, old_start: int, new: bytes, new_start: int, limit: int) -> int:
+    """Return how many bytes are equal from these two offsets on, up to `limit`."""
+    limit = min(limit, len(old) - old_start, len(new) - new_start)
+    length, step = 0, _ANCHOR_BYTES
+    while step := min(step, limit - length):
+        if old.startswith(new[new_start + length : new_start + length + step], old_start + length):
             length, step = length + step, step * 2
         else:
-            most, step = length + step - 1, step // 2
+            limit, step = length + step - 1, step // 2
     return length

@@ -1,4 +1,4 @@
-"""Either end of a WebSocket, without a task: websockets' parser on an asyncio transport."""
+"""Either end of a WebSocket, as an asyncio protocol around websockets' parser. It needs no task."""
 
 import asyncio
 import logging
@@ -13,11 +13,11 @@ from onceward.config import wire
 
 # At DEBUG, websockets logs headers and frames: the token and the files.
 SOCKET_LOG = logging.Logger("onceward.socket", logging.CRITICAL + 1)  # noqa: LOG001
-_MAX_UNREAD = 4 * wire.MAX_PUSH
+_MAX_UNSENT_BYTES = 4 * wire.MAX_PUSH_BYTES
 
 
 def frame_of(text: bytes) -> bytes:
-    """The same for every node, as a server's frames are not masked."""
+    """Encode a server's text frame. It is not masked, so one frame serves every node."""
     return Frame(Opcode.TEXT, text).serialize(mask=False)
 
 
@@ -25,21 +25,21 @@ class Socket(asyncio.Protocol, ABC):
     def __init__(self, protocol: Protocol) -> None:
         self.protocol = protocol
         self._message = b""
-        self._last_resort: asyncio.TimerHandle | None = None
+        self._abort_timer: asyncio.TimerHandle | None = None
 
     @abstractmethod
-    def hear(self, message: bytes) -> None: ...
+    def on_message(self, message: bytes) -> None: ...
 
-    def greet(self, request: http11.Request) -> None:
-        """Only a server is sent one."""
+    def on_request(self, request: http11.Request) -> None:
+        """Handle the opening request, which only a server receives."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.transport.set_write_buffer_limits(_MAX_UNREAD)
+        self.transport.set_write_buffer_limits(_MAX_UNSENT_BYTES)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._last_resort:
-            self._last_resort.cancel()
+        if self._abort_timer:
+            self._abort_timer.cancel()
 
     def pause_writing(self) -> None:
         self.transport.abort()  # the other end has stopped reading
@@ -48,15 +48,15 @@ class Socket(asyncio.Protocol, ABC):
         self.protocol.receive_data(data)
         for event in self.protocol.events_received():
             if isinstance(event, http11.Request):
-                self.greet(event)
+                self.on_request(event)
             elif isinstance(event, Frame) and event.opcode in DATA_OPCODES:
                 self._message += event.data
                 if event.fin:
                     message, self._message = self._message, b""
-                    self.hear(message)
+                    self.on_message(message)
         self.flush()
 
-    def say(self, text: bytes) -> None:
+    def send_text(self, text: bytes) -> None:
         if self.protocol.state is State.OPEN:
             self.protocol.send_text(text)
             self.flush()
@@ -73,7 +73,7 @@ class Socket(asyncio.Protocol, ABC):
                 self.disconnect()
 
     def disconnect(self) -> None:
-        """What is unsent gets a moment, and no more: the other end may be gone."""
+        """Close the connection, and abort it if unsent data has not left within a second."""
         if not self.transport.is_closing():
             self.transport.close()
-            self._last_resort = asyncio.get_running_loop().call_later(1, self.transport.abort)
+            self._abort_timer = asyncio.get_running_loop().call_later(1, self.transport.abort)

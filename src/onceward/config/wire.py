@@ -1,4 +1,4 @@
-"""What a node and the center tell each other. docs/config-protocol.md is the contract."""
+"""The messages between a node and the center. docs/config-protocol.md specifies them."""
 
 from types import MappingProxyType
 from typing import Annotated, TypeAlias
@@ -17,23 +17,23 @@ Remark: TypeAlias = Annotated[str, Meta(max_length=2000)]
 
 DEFAULT_HEARTBEAT, MIN_HEARTBEAT, MAX_HEARTBEAT = 4.0, 0.05, 300.0
 # A larger update is fetched over HTTP, where a slow node cannot make the center hold a copy for it.
-MAX_PUSH = 64 << 10
-# The largest config in base64, with its paths.
-MAX_BODY = 64 << 20
+MAX_PUSH_BYTES = 64 << 10
+# This fits the largest config in base64, with its paths.
+MAX_BODY_BYTES = 64 << 20
 
 
 def silence_limit(heartbeat: float) -> float:
-    """After this long without a word, the center takes a node for gone."""
+    """Return how long the center waits for a report before it counts the node as offline."""
     return max(3 * heartbeat, 2.0)
 
 
 def answer_limit(heartbeat: float) -> float:
-    """A node gives up sooner: all it costs to be wrong is a new connection."""
+    """Return how long a node waits for the center. It is shorter, since reconnecting is cheap."""
     return min(heartbeat + max(3.0, heartbeat / 2), silence_limit(heartbeat))
 
 
 class Report(Struct, omit_defaults=True, frozen=True, gc=False):
-    """All of a node's state. Any later one makes up for one that was lost."""
+    """A node's whole state, so that any later report makes up for a lost one."""
 
     version: Version = 0
     hash: Hash = ""
@@ -65,7 +65,7 @@ class Update(Struct, tag="update"):
 
 
 class Fetch(Struct, tag="fetch"):
-    """An update is waiting that is too large to push."""
+    """Tells the node to download an update that is too large to push."""
 
     version: Version
     offer: OfferId
@@ -86,6 +86,7 @@ read_push = msgspec.json.Decoder(Update | Fetch | Heartbeat).decode
 
 
 def update_to(config: Config, offer: str, base: Config | None) -> Update:
+    """Return the update that turns `base` into `config`. Without a base, it has every file."""
     old = base.files if base else {}
     changes = {
         path: _change(old.get(path), data)
@@ -105,7 +106,7 @@ def _change(old: bytes | None, new: bytes) -> Change:
 
 
 def result_of(update: Update, held: Files) -> Config:
-    """Raises InvalidConfig unless the result is exactly what the center hashed."""
+    """Apply an update to the held files. Raise `InvalidConfig` unless the result has its hash."""
     old = held if update.base else {}
     deleted, room = set(update.deleted), bundle.MAX_BYTES
     files = {path: data for path, data in old.items() if path not in deleted}
@@ -115,7 +116,7 @@ def result_of(update: Update, held: Files) -> Config:
         else:
             files[path] = change.data
         room -= len(files[path])
-    if old and old.keys() == files.keys():  # whose paths have been checked
+    if old and old.keys() == files.keys():  # the old paths have been checked already
         bundle.check_size(len(files), sum(map(len, files.values())))
     else:
         bundle.check(files)

@@ -1,1 +1,1 @@
-"""`onceward demo`."""
+"""The programs that `onceward demo` runs."""

@@ -1,4 +1,4 @@
-"""The messages demo's consumer, which dies once at each message that asks it to."""
+"""The messages demo's consumer, which kills itself once for each message that asks for it."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Running the config demo, and checking the center's status against what the nodes hold."""
+"""Runs the config demo, and checks the center's status against what the nodes hold."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from onceward.config.access import Access
 from onceward.config.aio import Agent
 from onceward.config.answers import STATES, Publish, RollBack, Status
 from onceward.config.center.server import allow_many_sockets
-from onceward.config.publishing.client import Client
+from onceward.config.publishing.client import AdminClient
 from onceward.demo.fleet import Center, Network
 from onceward.errors import CenterUnavailable, OncewardError
 
@@ -38,46 +38,50 @@ def show(count: int) -> bool:
         center = Center(stack.enter_context(tempfile.TemporaryDirectory(prefix="onceward-demo-")))
         stack.callback(center.kill)
         center.start()
-        client = stack.enter_context(Client(Access(center.url, center.admin_token)))
+        client = stack.enter_context(AdminClient(Access(center.url, center.admin_token)))
         with Live(console=console, auto_refresh=False) as live:
-            story = _Story(center, client, count, live)
-            asyncio.run(story.tell())
+            scenario = _Scenario(center, client, count, live)
+            asyncio.run(scenario.run())
     console.print("\n" * (not console.is_terminal))  # off a terminal, Live leaves its line open
-    strays = len(story.saw_the_bad_one - story.canaries)
-    if story.holding < count or strays:
-        console.print(f"{count - story.holding} nodes are behind, {strays} saw the bad version.")
+    outside_canary = len(scenario.saw_bad_version - scenario.canaries)
+    if scenario.up_to_date < count or outside_canary:
+        console.print(
+            f"{count - scenario.up_to_date} nodes are behind, {outside_canary} saw the bad version."
+        )
         return False
     console.print(
         f"All {count:,} nodes hold the newest version, and the status says so. "
-        f"The bad one reached only its {len(story.canaries)} canaries.",
+        f"The bad one reached only its {len(scenario.canaries)} canaries.",
         style="bold green",
     )
     return True
 
 
-class _Story:
-    def __init__(self, center: Center, client: Client, count: int, live: Live) -> None:
+class _Scenario:
+    """The demo's steps, each of which adds a row to the table on the screen."""
+
+    def __init__(self, center: Center, client: AdminClient, count: int, live: Live) -> None:
         self._center, self._client, self._count, self._live = center, client, count, live
         self._rows: list[list[str]] = []
         self._rate = 0
-        self.saw_the_bad_one: set[str] = set()
+        self.saw_bad_version: set[str] = set()
         self.canaries: set[str] = set()
-        self.holding = 0
+        self.up_to_date = 0
 
-    async def tell(self) -> None:
-        deaf, mute = Network(self._center), Network(self._center)
-        async with deaf.open() as deaf_url, mute.open() as mute_url:
-            urls = [deaf_url, mute_url, *[self._center.url] * 8]
+    async def run(self) -> None:
+        network_a, network_b = Network(self._center), Network(self._center)
+        async with network_a.open() as url_a, network_b.open() as url_b:
+            urls = [url_a, url_b, *[self._center.url] * 8]
             agents = [self._agent(f"edge-{n:04}", urls[n % 10]) for n in range(self._count)]
             try:
                 for agent in agents:
                     await agent.start()
-                await self._steps(deaf, mute)
-                self.holding = sum(agent.files == self._files() for agent in agents)
+                await self._steps(network_a, network_b)
+                self.up_to_date = sum(agent.files == self._files() for agent in agents)
             finally:
                 await asyncio.gather(*(agent.stop() for agent in agents))
 
-    async def _steps(self, deaf: Network, mute: Network) -> None:
+    async def _steps(self, network_a: Network, network_b: Network) -> None:
         await self._publish()
         await self._watch("Publish as the nodes connect")
         await self._publish()
@@ -90,12 +94,12 @@ class _Story:
         await asyncio.to_thread(self._client.change, _NAME, RollBack())
         await self._watch("Roll back")
 
-        deaf.lose_pushes()
-        mute.lose_acks()
+        network_a.lose_pushes()
+        network_b.lose_acks()
         await self._publish()
         await self._watch("10% of pushes, 10% of ACKs lost")
 
-        deaf.lose_pushes()
+        network_a.lose_pushes()
         await self._publish()
         self._center.kill()
         await asyncio.to_thread(self._center.start)
@@ -104,7 +108,7 @@ class _Story:
     def _agent(self, node: str, url: str) -> Agent:
         async def check(config: Config) -> bool:
             if is_bad := json.loads(config.files[_FILE])["rate"] < 0:
-                self.saw_the_bad_one.add(node)
+                self.saw_bad_version.add(node)
             return not is_bad
 
         token = self._center.node_token

@@ -1,4 +1,4 @@
-"""The config demo's parts: a center in a process, real agents, and a network that can fail."""
+"""The config demo's center process, and a network in front of it that can fail."""
 
 import asyncio
 import contextlib
@@ -40,9 +40,9 @@ class Center:
             text=True,
         )
         assert self._process.stdout
-        if not (greeting := self._process.stdout.readline()).startswith("Listening"):
-            raise OncewardError(f"the demo's center did not start: {greeting}")
-        self.port = int(greeting.rpartition(":")[2])
+        if not (first_line := self._process.stdout.readline()).startswith("Listening"):
+            raise OncewardError(f"the demo's center did not start: {first_line}")
+        self.port = int(first_line.rpartition(":")[2])
 
     def stop(self, number: int = signal.SIGTERM) -> None:
         if process := self._process:
@@ -55,13 +55,13 @@ class Center:
 
 
 class Network:
-    """A relay to the center. A link that dies carries nothing more, and neither end is told."""
+    """A TCP relay to the center that can drop a direction's data without telling either end."""
 
     def __init__(self, center: Center) -> None:
         self._center = center
-        self._carrying_up: set[object] = set()
-        self._carrying_down: set[object] = set()
-        self._links: set[asyncio.Task[None]] = set()
+        self._open_to_center: set[object] = set()
+        self._open_to_nodes: set[object] = set()
+        self._connections: set[asyncio.Task[None]] = set()
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[str]:
@@ -70,34 +70,34 @@ class Network:
             yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         finally:
             server.close()
-            for link in self._links:
-                link.cancel()
-            await asyncio.gather(*self._links, return_exceptions=True)
+            for connection in self._connections:
+                connection.cancel()
+            await asyncio.gather(*self._connections, return_exceptions=True)
 
     def lose_pushes(self) -> None:
-        self._carrying_down.clear()
+        self._open_to_nodes.clear()
 
     def lose_acks(self) -> None:
-        self._carrying_up.clear()
+        self._open_to_center.clear()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._links.add(link := asyncio.create_task(self._join(reader, writer)))
-        link.add_done_callback(self._links.discard)
+        self._connections.add(connection := asyncio.create_task(self._relay(reader, writer)))
+        connection.add_done_callback(self._connections.discard)
 
-    async def _join(self, from_node: asyncio.StreamReader, to_node: asyncio.StreamWriter) -> None:
+    async def _relay(self, from_node: asyncio.StreamReader, to_node: asyncio.StreamWriter) -> None:
         with contextlib.closing(to_node), contextlib.suppress(OSError):
             from_center, to_center = await asyncio.open_connection("127.0.0.1", self._center.port)
             await asyncio.gather(
-                _carry(from_node, to_center, self._carrying_up),
-                _carry(from_center, to_node, self._carrying_down),
+                _forward(from_node, to_center, self._open_to_center),
+                _forward(from_center, to_node, self._open_to_nodes),
             )
 
 
-async def _carry(
-    source: asyncio.StreamReader, sink: asyncio.StreamWriter, carrying: set[object]
+async def _forward(
+    source: asyncio.StreamReader, sink: asyncio.StreamWriter, forwarding: set[object]
 ) -> None:
-    carrying.add(source)
+    forwarding.add(source)
     with contextlib.closing(sink), contextlib.suppress(OSError):
         while data := await source.read(1 << 16):
-            if source in carrying:
+            if source in forwarding:
                 sink.write(data)

@@ -1,4 +1,4 @@
-"""Running the messages demo, and counting what each ledger holds afterwards."""
+"""Runs the messages demo, and counts the payments that each delivery recorded."""
 
 import signal
 import subprocess

@@ -1,4 +1,4 @@
-"""The demo's workers, and the buyer whose network fails."""
+"""The checkout demo's worker processes, and a buyer whose network fails."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ DUPLICATES = 4
 
 
 class Worker:
-    """A process behind a loopback port that outlives it, as under a supervisor."""
+    """A server process whose listening socket survives a restart, as under a supervisor."""
 
     def __init__(self, mode: str, environment: dict[str, str]) -> None:
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -75,7 +75,7 @@ class Buyer:
         self._client = client
         self._workers = workers
 
-    async def calmly(self, order: str) -> list[object]:
+    async def without_faults(self, order: str) -> list[object]:
         return [await self._pay(order, 0)]
 
     async def losing_the_reply(self, order: str) -> list[object]:

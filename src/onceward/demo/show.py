@@ -1,4 +1,4 @@
-"""Running the demo, and counting what the ledger holds afterwards."""
+"""Runs the checkout demo, and counts the charges in its ledger."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ from onceward.storage.sql import engines
 from onceward.storage.sql.store import SqlStore
 
 _FAULTS = {
-    "no fault": (Buyer.calmly, 10),
+    "no fault": (Buyer.without_faults, 10),
     "reply lost": (Buyer.losing_the_reply, 10),
     f"sent {DUPLICATES} times at once": (Buyer.with_duplicates, 10),
     "kill -9 after commit": (Buyer.through_a_kill, 4),
@@ -50,7 +50,7 @@ class Round:
 
     @property
     def wrong(self) -> int:
-        """Orders with other than one charge, or with receipts that differ."""
+        """How many orders do not have exactly one charge, or have receipts that differ."""
         return sum(
             self.charges[order] != 1 or any(receipt != receipts[0] for receipt in receipts)
             for order, receipts in self.receipts.items()
@@ -71,7 +71,8 @@ def show(store_url: str | None) -> bool:
         if ledger.in_memory or ledger.is_async:
             raise OncewardError("the demo needs a store that two processes share, on a sync driver")
         mode = "atomic" if store is ledger else "leased"
-        run(records_of(store).check())  # so that it fails in one line, and not in the workers
+        # An unusable store fails here with one line, not in the workers.
+        run(records_of(store).check())
         environment = {
             "CHECKOUT_DB": ledger.url.render_as_string(hide_password=False),
             VARIABLE: store_url or scratch,
@@ -80,7 +81,7 @@ def show(store_url: str | None) -> bool:
         console.print(f"A checkout API on two workers, with {mode} keys in {where}.")
         unguarded, guarded = Round(), Round()
         with (
-            _tidied(store, ledger.engine, environment, [unguarded, guarded]),
+            _temporary_ledger(store, ledger.engine, environment, [unguarded, guarded]),
             Progress(console=console) as bars,
         ):
             asyncio.run(_buy(unguarded, "unguarded", environment, bars))
@@ -118,10 +119,10 @@ async def _buy(round_: Round, mode: str, environment: dict[str, str], bars: Prog
 
 
 @contextlib.contextmanager
-def _tidied(
+def _temporary_ledger(
     store: Store, ledger: sa.Engine, environment: dict[str, str], rounds: list[Round]
 ) -> Iterator[None]:
-    """Make the ledger before the workers race to, and leave none of the demo's data behind."""
+    """Make the ledger before the workers race to make it, and delete the demo's data afterwards."""
     table = _LEDGER.name
     if sa.inspect(ledger).has_table(table):
         raise OncewardError(

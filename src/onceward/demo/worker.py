@@ -1,4 +1,4 @@
-"""One worker of the demo's API, which dies when a request asks it to."""
+"""One worker of the demo's API, which kills itself when a request asks for it."""
 
 import os
 import signal
@@ -33,7 +33,7 @@ def dying_on_request(app: App) -> App:
 
 
 def without_key(app: App) -> App:
-    """Hide the key from the API's own atomic middleware, which leaves a plain commit."""
+    """Hide the key from the API's atomic middleware, so that the handler runs unguarded."""
 
     async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
         headers = [field for field in scope["headers"] if field[0] != b"idempotency-key"]

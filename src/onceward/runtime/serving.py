@@ -45,8 +45,19 @@ def settings(app: Any, drain: float, **more: Any) -> uvicorn.Config:
     )
 
 
-def stop_at_signals(server: uvicorn.Server) -> None:
-    # uvicorn raises the signal again when it has drained. Its default action would end the
-    # process before the last writes to the store.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+class Server(uvicorn.Server):
+    """A uvicorn server whose `run` returns normally after SIGTERM or SIGINT."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        # We set or override these undocumented names, so a rename would otherwise go unnoticed.
+        plain = uvicorn.Server(config)
+        for name in ("should_exit", "startup", "main_loop", "shutdown"):
+            if not hasattr(plain, name):
+                raise ConfigurationError(
+                    f"uvicorn {uvicorn.__version__} has no Server.{name}: install an older version"
+                )
+        # uvicorn raises the signal again when it has drained. Its default action would end the
+        # process before the last writes to the store.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "should_exit", True))

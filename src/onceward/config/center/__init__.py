@@ -1,1 +1,1 @@
-"""The center: the server that keeps configs, sends them to nodes, and knows who runs what."""
+"""The center: the server that stores configs, sends them to nodes, and tracks what each runs."""

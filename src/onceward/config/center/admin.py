@@ -1,4 +1,4 @@
-"""What operators ask of a replica, through the API or the page."""
+"""The operators' queries and changes, which the API and the status page share."""
 
 import asyncio
 import contextlib
@@ -7,75 +7,78 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from onceward import telemetry
-from onceward.config.answers import Diff, Entry, Status, Summary
+from onceward.config.answers import ConfigSummary, Diff, HistoryEntry, Status
 from onceward.config.center import changes, diffs, history, status
-from onceward.config.center.database import SLOW
-from onceward.config.center.queries import Listing, Pair
+from onceward.config.center.queries import DiffQuery, HistoryQuery
 from onceward.config.center.replica import Replica, repeat
+from onceward.config.center.tables import SLOW_TIMEOUT
 from onceward.errors import NotFound, OncewardError, StoreUnavailable
 from onceward.runtime import background
 from onceward.runtime.flow import run
 
 NODES = "onceward.config.nodes"
-_HALT_CHECK = 2.0
+_HALT_CHECK_INTERVAL = 2.0
 
 
 class AdminService:
     def __init__(self, replica: Replica) -> None:
-        self._replica, self._database = replica, replica.database
-        self._diffing = asyncio.Lock()
+        self._replica, self._tables = replica, replica.tables
+        self._diff_lock = asyncio.Lock()
 
     async def status(self, name: str, *, is_brief: bool = False) -> Status:
         await self._replica.report_writer.save()
         read = functools.partial(
-            status.read, is_brief=is_brief, is_newly_back=self._replica.is_newly_back
+            status.read, is_brief=is_brief, has_just_recovered=self._replica.has_just_recovered
         )
-        found = await self._database.read(read, name)
-        if not status.has_unnoted_halt(found):
+        found = await self._tables.read(read, name)
+        if not status.has_unrecorded_halt(found):
             return found
-        await self._database.write(status.note_halt, found)
-        return await self._database.read(read, name)
+        await self._tables.write(status.record_halt, found)
+        return await self._tables.read(read, name)
 
-    async def summaries(self) -> list[Summary]:
+    async def summaries(self) -> list[ConfigSummary]:
         await self._replica.report_writer.save()
-        return await self._database.read(status.of_all, timeout=SLOW)
+        return await self._tables.read(status.read_summaries, timeout=SLOW_TIMEOUT)
 
-    async def history(self, asked: Listing) -> list[Entry]:
-        return await self._database.read(history.read, asked.name, asked.limit, asked.before)
+    async def history(self, query: HistoryQuery) -> list[HistoryEntry]:
+        return await self._tables.read(history.read, query.name, query.limit, query.before)
 
-    async def diff(self, asked: Pair) -> Diff:
-        pair = asked.name, asked.old, asked.new
-        async with self._diffing:  # one at a time, for the memory that a large one takes
-            old, new = await self._database.read(history.load_pair, *pair, timeout=SLOW)
-            return await background.off_loop(diffs.between, asked.name, old, new)
+    async def diff(self, query: DiffQuery) -> Diff:
+        pair = query.name, query.old, query.new
+        async with self._diff_lock:  # one at a time, because a large diff takes much memory
+            old, new = await self._tables.read(history.load_pair, *pair, timeout=SLOW_TIMEOUT)
+            return await background.off_loop(diffs.between, query.name, old, new)
 
     async def change(
-        self, change: Callable[..., Any], name: str, order: Any, key: str | None, request: str
+        self, change: Callable[..., Any], name: str, command: Any, key: str | None, request: str
     ) -> Any:
-        await (
-            self._replica.report_writer.save()
-        )  # canaries and promotions go by what the nodes have said
+        # Canaries are chosen and promoted by the nodes' latest reports.
+        await self._replica.report_writer.save()
         keyed = (changes.once, key, request) if key else ()
-        outcome = await self._database.write(*keyed, change, name, order, timeout=SLOW)
+        result = await self._tables.write(*keyed, change, name, command, timeout=SLOW_TIMEOUT)
         if name in self._replica.feeds:
-            with contextlib.suppress(StoreUnavailable):  # it is committed, and will be read
+            # The change is committed, and a later refresh finds it.
+            with contextlib.suppress(StoreUnavailable):
                 await self._replica.refresh()
-        return outcome
+        return result
 
     def gauges(self) -> Iterator[tuple[str, float, telemetry.Labels]]:
-        """For the exporter's thread. A name that only nodes have asked for is no label."""
+        """Yield the node counts, on the metrics exporter's thread.
+
+        A config with no version is left out, since any node could otherwise add labels.
+        """
         with contextlib.suppress(OncewardError):
-            for config in run(self._database.flows.call(status.of_all)):
+            for config in run(self._tables.executor.call(status.read_summaries)):
                 for state, count in config.counts.items() if config.version else ():
                     yield NODES, count, {"onceward.config": config.name, "onceward.state": state}
 
     async def watch_canaries(self) -> None:
-        """So that a halt is logged when nobody asks for the status."""
+        """Check the canaries regularly, so that a halt is logged even if nobody asks."""
 
-        async def look() -> None:
+        async def check() -> None:
             for feed in list(self._replica.feeds.values()):
                 if feed.rollout.is_canary:
                     with contextlib.suppress(NotFound):
                         await self.status(feed.name)
 
-        await repeat("Watching canaries", _HALT_CHECK, look)
+        await repeat("Watching canaries", _HALT_CHECK_INTERVAL, check)

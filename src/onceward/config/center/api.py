@@ -21,16 +21,15 @@ from onceward.config.access import STATUSES
 from onceward.config.answers import Forget, Promote, Publish, RollBack
 from onceward.config.center import changes, polling, queries
 from onceward.config.center.admin import NODES, AdminService
-from onceward.config.center.node_socket import NodeSocket
 from onceward.config.center.page import Page
-from onceward.config.center.pushing import Peer, Pushes
+from onceward.config.center.pushing import NodeSocket, Peer, PeerRegistry
 from onceward.config.center.replica import Replica
 from onceward.config.center.tokens import Role, Tokens
 from onceward.errors import InvalidConfig, InvalidKey, KeyReused, OncewardError, StoreUnavailable
 from onceward.runtime.service import Outage
 
 _STATUSES: dict[type, int] = {**STATUSES, InvalidKey: 400, KeyReused: 422}
-_SOCKET = "/config/push"
+_PUSH_PATH = "/config/push"
 _CHANGES: dict[str, tuple[Callable[..., Any], type]] = {
     "publish": (changes.publish, Publish),
     "rollback": (changes.roll_back, RollBack),
@@ -42,12 +41,12 @@ _CHANGES: dict[str, tuple[Callable[..., Any], type]] = {
 class Api:
     def __init__(self, replica: Replica, tokens: Tokens) -> None:
         self._replica, self._tokens = replica, tokens
-        self._desk, self._pushes = AdminService(replica), Pushes(replica)
+        self._admin, self._registry = AdminService(replica), PeerRegistry(replica)
         routes = [
             self._route("/healthz", Role.NOBODY, self._health),
             self._route("/config", Role.NODE, functools.partial(polling.answer, replica)),
-            self._route(_SOCKET, Role.NODE, _not_upgraded),
-            self._route("/configs", Role.NODE, lambda _: self._desk.summaries()),
+            self._route(_PUSH_PATH, Role.NODE, _not_upgraded),
+            self._route("/configs", Role.NODE, lambda _: self._admin.summaries()),
             self._route("/config/status", Role.NODE, self._status),
             self._route("/config/history", Role.NODE, self._history),
             # Old versions may hold secrets that no node should have any more.
@@ -58,31 +57,33 @@ class Api:
                 )
                 for verb in _CHANGES
             ),
-            *Page(self._desk, tokens).routes,
+            *Page(self._admin, tokens).routes,
         ]
         self._outage = Outage("A request")
         handlers = dict.fromkeys([OncewardError, HTTPException, ClientDisconnect], _problem)
         self._http = Starlette(routes=routes, exception_handlers=handlers)
 
     async def run(self) -> None:
-        with telemetry.reading(self._desk.gauges, NODES):
+        with telemetry.reading(self._admin.gauges, NODES):
             await asyncio.gather(
-                self._replica.run(), self._pushes.scan(), self._desk.watch_canaries()
+                self._replica.run(), self._registry.scan(), self._admin.watch_canaries()
             )
 
     async def admit_socket(
         self, connection: HTTPConnection
     ) -> Response | Callable[[NodeSocket], Peer]:
+        """Return an error response for an upgrade request, or else a factory for its `Peer`."""
         try:
-            if connection.scope["path"] != _SOCKET:
+            if connection.scope["path"] != _PUSH_PATH:
                 raise HTTPException(404)
             self._admit(connection, Role.NODE)
-            caller = queries.read(connection, queries.Caller)
-            node = bundle.check_name("a node's name", caller.node)
-            feed = await self._replica.feed(caller.name)
+            query = queries.read(connection, queries.NodeQuery)
+            node = bundle.check_name("a node's name", query.node)
+            feed = await self._replica.feed(query.name)
+            self._replica.require_service()  # a stop meanwhile would not have closed this socket
         except (OncewardError, HTTPException) as error:
             return await _problem(connection, error)
-        return functools.partial(Peer, self._pushes, feed, node, caller.heartbeat)
+        return functools.partial(Peer, self._registry, feed, node, query.heartbeat)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -92,8 +93,8 @@ class Api:
                 raise
             with contextlib.suppress(RuntimeError, TimeoutError):  # its response has begun
                 async with asyncio.timeout(0.1):
-                    sorry = await _problem(HTTPConnection(scope), StoreUnavailable())
-                    await sorry(scope, receive, send)
+                    response = await _problem(HTTPConnection(scope), StoreUnavailable())
+                    await response(scope, receive, send)
 
     def _route(
         self,
@@ -128,24 +129,24 @@ class Api:
         return {"status": "ok"}
 
     async def _status(self, request: Request) -> object:
-        asked = queries.read(request, queries.Survey)
-        return await self._desk.status(asked.name, is_brief=asked.brief)
+        query = queries.read(request, queries.StatusQuery)
+        return await self._admin.status(query.name, is_brief=query.brief)
 
     async def _history(self, request: Request) -> object:
-        return await self._desk.history(queries.read(request, queries.Listing))
+        return await self._admin.history(queries.read(request, queries.HistoryQuery))
 
     async def _diff(self, request: Request) -> object:
-        return await self._desk.diff(queries.read(request, queries.Pair))
+        return await self._admin.diff(queries.read(request, queries.DiffQuery))
 
     async def _change(self, verb: str, request: Request) -> object:
-        name, (change, kind) = queries.read(request, queries.Named).name, _CHANGES[verb]
-        body = await queries.body_of(request, wire.MAX_BODY)
+        name, (change, kind) = queries.read(request, queries.ConfigQuery).name, _CHANGES[verb]
+        body = await queries.body_of(request, wire.MAX_BODY_BYTES)
         try:
-            order: Any = msgspec.json.decode(body or b"{}", type=kind)
+            command: Any = msgspec.json.decode(body or b"{}", type=kind)
         except wire.MALFORMED as error:
             raise InvalidConfig(f"the body is wrong: {error}") from None
         key = request.headers.get("idempotency-key")
-        return await self._desk.change(change, name, order, key, f"{verb} {bundle.sha256(body)}")
+        return await self._admin.change(change, name, command, key, f"{verb} {bundle.sha256(body)}")
 
 
 async def _not_upgraded(_: Request) -> object:

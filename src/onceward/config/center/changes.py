@@ -7,97 +7,97 @@ import msgspec
 from sqlalchemy import Connection, bindparam
 
 from onceward.config import bundle
-from onceward.config.answers import Forget, Outcome, Promote, Publish, RollBack
+from onceward.config.answers import ChangeResult, Forget, Promote, Publish, RollBack
 from onceward.config.bundle import Files
-from onceward.config.center import contents, events, history, rollouts, status
-from onceward.config.center.database import now
+from onceward.config.center import history, rollouts, status
 from onceward.config.center.rollouts import Rollout
-from onceward.config.center.tables import NODES, VERSIONS
+from onceward.config.center.tables import NODES, VERSIONS, now
 from onceward.errors import IllegalTransition, InvalidConfig, NotFound, VersionConflict
 from onceward.keys import atomic
 from onceward.keys.identity import readable
 
 
-@atomic(key="key", name="onceward.config", ignore=["change", "order"])
+@atomic(key="key", name="onceward.config", ignore=["change", "command"])
 def once(
-    db: Connection, key: str, request: str, change: Callable[..., Any], config: str, order: Any
+    db: Connection, key: str, request: str, change: Callable[..., Any], config: str, command: Any
 ) -> Any:
-    """A retry that comes after someone else's publish must not undo that."""
-    return msgspec.to_builtins(change(db, config, order))
+    """Make a change once for its key, so that a late retry cannot undo a newer publish."""
+    return msgspec.to_builtins(change(db, config, command))
 
 
-def publish(db: Connection, config: str, order: Publish) -> Outcome:
-    bundle.check(order.files)
-    return _set(db, rollouts.lock(db, config), order, order.files, order.canary)
+def publish(db: Connection, config: str, command: Publish) -> ChangeResult:
+    bundle.check(command.files)
+    return _publish_files(db, rollouts.lock(db, config), command, command.files, command.canary)
 
 
-def roll_back(db: Connection, config: str, order: RollBack) -> Outcome:
+def roll_back(db: Connection, config: str, command: RollBack) -> ChangeResult:
     rollout = _lock_existing(db, config)
-    history.judge(db, rollout)
+    history.record_verdict(db, rollout)
     good = history.last_good(db, config, other_than="" if rollout.is_canary else rollout.hash)
-    if not (source := order.to or (good and good[0])):
+    if not (source := command.to or (good and good[0])):
         raise IllegalTransition(f"{config} has no earlier version that was good: name one")
     earlier = history.load(db, config, source)
     if rollout.is_canary and earlier.hash == rollout.hash:
         raise IllegalTransition(f"the canary has the files of version {source}: promote it instead")
-    return _set(db, rollout, order, earlier.files, copy_of=source)
+    return _publish_files(db, rollout, command, earlier.files, copy_of=source)
 
 
-def promote(db: Connection, config: str, order: Promote) -> Outcome:
+def promote(db: Connection, config: str, command: Promote) -> ChangeResult:
     rollout = _lock_existing(db, config)
-    _check_expected(rollout, order.expect)
+    _check_expected(rollout, command.expect)
     if rollout.is_canary:
-        if not order.force:
+        if not command.force:
             _require_passed(db, rollout, "promote it with --force")
         rollouts.save(db, rollout.released())
         history.mark(db, config, rollout.version, released=True)
-        by = f" by {_line(order.author)}" if order.author else ""
+        by = f" by {_one_line(command.author)}" if command.author else ""
         message = f"version {rollout.version} was promoted{by}"
-        events.note(db, config, "promoted", rollout.stamp, message, version=rollout.version)
-    return Outcome(config, rollout.version, rollout.is_canary, 0)
+        status.record_event(db, config, "promoted", rollout.stamp, message, version=rollout.version)
+    return ChangeResult(config, rollout.version, rollout.is_canary, 0)
 
 
-def forget(db: Connection, config: str, order: Forget) -> list[str]:
-    if bool(order.nodes) == (order.offline_for is not None):
+def forget(db: Connection, config: str, command: Forget) -> list[str]:
+    if bool(command.nodes) == (command.offline_for is not None):
         raise InvalidConfig("name the nodes to forget, or say how long they have been offline")
     nodes = {node.node: node for node in status.read(db, config).nodes}
-    for name in order.nodes:
+    for name in command.nodes:
         if name not in nodes:
-            raise NotFound(f"{config} has no node named {_line(name[:200])}")
+            raise NotFound(f"{config} has no node named {_one_line(name[:200])}")
         if nodes[name].state != "offline":
             raise IllegalTransition(f"{name} is online, and would return: stop its agent first")
-    since = now(db) - (order.offline_for or 0)
-    long_gone = (n.node for n in nodes.values() if n.state == "offline" and n.seen_at <= since)
-    if names := sorted(set(order.nodes or long_gone)):
+    since = now(db) - (command.offline_for or 0)
+    long_offline = (n.node for n in nodes.values() if n.state == "offline" and n.seen_at <= since)
+    if names := sorted(set(command.nodes or long_offline)):
         one = NODES.delete().where(NODES.c.config == config, NODES.c.node == bindparam("p_node"))
         db.execute(one, [{"p_node": name} for name in names])
     return names
 
 
-def _set(
+def _publish_files(
     db: Connection,
     rollout: Rollout,
-    order: Publish | RollBack,
+    command: Publish | RollBack,
     files: Files,
     percent: float | None = None,
     copy_of: int = 0,
-) -> Outcome:
+) -> ChangeResult:
+    """Make these files the newest version, or else widen the canary or offer the version again."""
     config, manifest = rollout.config, bundle.manifest_of(files)
     hash_ = bundle.sha256(manifest)
-    # Whoever expected the version before this same content is repeating a publish that worked.
-    if hash_ != rollout.hash or order.expect != rollout.version - 1:
-        _check_expected(rollout, order.expect)
+    # The same content, with the version before it expected, is a repeat of a publish that worked.
+    if hash_ != rollout.hash or command.expect != rollout.version - 1:
+        _check_expected(rollout, command.expect)
     is_new = hash_ != rollout.hash
     if is_new:
-        history.judge(db, rollout)
+        history.record_verdict(db, rollout)
         rollout = rollout.changed(version=rollout.version + 1, hash=hash_, canaries=frozenset())
         if percent and (good := history.last_good(db, config)):
             rollout = rollout.changed(stable_version=good[0], stable_hash=good[1])
         rollout = _with_canaries(db, rollout, percent) if percent else rollout.released()
-        contents.save(db, config, files, manifest)
+        history.save_files(db, config, files, manifest)
         entry = {"config": config, "version": rollout.version, "hash": hash_, "copy_of": copy_of}
         entry |= {"files": len(files), "size": sum(map(len, files.values()))}
-        entry |= {"author": _line(order.author), "message": _line(order.message)}
+        entry |= {"author": _one_line(command.author), "message": _one_line(command.message)}
         entry |= {"published_at": now(db), "released": not percent, "rejected": False}
         db.execute(VERSIONS.insert(), entry)
     elif rollout.is_canary and percent and percent > rollout.percent:
@@ -106,7 +106,7 @@ def _set(
     else:
         rollout = rollout.changed(attempt=rollout.attempt + 1)
     rollouts.save(db, rollout)
-    return Outcome(config, rollout.version, is_new, len(rollout.canaries), copy_of or None)
+    return ChangeResult(config, rollout.version, is_new, len(rollout.canaries), copy_of or None)
 
 
 def _with_canaries(db: Connection, rollout: Rollout, percent: float) -> Rollout:
@@ -131,14 +131,14 @@ def _check_expected(rollout: Rollout, expected: int | None) -> None:
         )
 
 
-def _require_passed(db: Connection, rollout: Rollout, way_out: str) -> None:
+def _require_passed(db: Connection, rollout: Rollout, alternative: str) -> None:
     canary = status.read(db, rollout.config).canary
     if canary and canary.state != "passed":
         raise IllegalTransition(
             f"the canary of version {rollout.version} is {canary.state}: {canary.reason}. "
-            f"Wait, roll back, publish a fix, or {way_out}"
+            f"Wait, roll back, publish a fix, or {alternative}"
         )
 
 
-def _line(text: str) -> str:
+def _one_line(text: str) -> str:
     return readable(" ".join(text.split()).encode())

@@ -10,11 +10,11 @@ from onceward.config import patches
 from onceward.config.answers import Diff, FileDiff
 from onceward.config.bundle import Config
 
-_CONTEXT = 3
+_CONTEXT_LINES = 3
 _MAX_LINES = 400_000
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
-# difflib is cubic at worst, so it gets only the short stretches between lines that are unique.
-_MAX_STRETCH = 100
+# difflib is cubic at worst, so it compares only short stretches between unique lines.
+_MAX_STRETCH_LINES = 100
 
 
 def between(name: str, old: Config, new: Config) -> Diff:
@@ -37,11 +37,11 @@ def between(name: str, old: Config, new: Config) -> Diff:
 
 
 def _without_shared_ends(old: bytes, new: bytes) -> tuple[int, bytes, bytes]:
-    """But for the lines of context. Also returns how many lines are cut from the top."""
+    """Cut the common start and end, except for context. Also return the lines cut from the top."""
     start = patches.shared(old, 0, new, 0, len(new))
     tail = patches.shared(old[::-1], 0, new[::-1], 0, min(len(old), len(new)) - start)
     end = len(old) - tail
-    for _ in range(_CONTEXT + 1):
+    for _ in range(_CONTEXT_LINES + 1):
         start = max(old.rfind(b"\n", 0, start), 0)
         end = old.find(b"\n", end) + 1 or len(old)
     start += start > 0
@@ -51,7 +51,7 @@ def _without_shared_ends(old: bytes, new: bytes) -> tuple[int, bytes, bytes]:
 def _hunks(before: bytes, after: bytes, skipped: int) -> list[str]:
     old, new = (_LINE.findall(data.decode(errors="backslashreplace")) for data in (before, after))
     lines = []
-    for group in _Patience(old, new).get_grouped_opcodes(_CONTEXT):
+    for group in _PatienceDiffMatcher(old, new).get_grouped_opcodes(_CONTEXT_LINES):
         (_, a, _, b, _), (_, _, a_end, _, b_end) = group[0], group[-1]
         lines.append(f"@@ -{_span(skipped + a, a_end - a)} +{_span(skipped + b, b_end - b)} @@")
         for kind, a, a_end, b, b_end in group:
@@ -71,7 +71,9 @@ def _marked(mark: str, lines: Sequence[str]) -> Iterator[str]:
             yield "\\ No newline at end of file"
 
 
-class _Patience(difflib.SequenceMatcher[str]):
+class _PatienceDiffMatcher(difflib.SequenceMatcher[str]):
+    """Matches lines by the patience diff algorithm, which aligns the unique lines first."""
+
     def __init__(self, old: list[str], new: list[str]) -> None:
         super().__init__()
         self._old, self._new = old, new
@@ -100,7 +102,7 @@ def _matches(old: list[str], new: list[str]) -> Iterator[tuple[int, int, int]]:
     tail = _equal_lines(old[head:][::-1], new[head:][::-1])
     yield 0, 0, head
     old_rest, new_rest = old[head : len(old) - tail], new[head : len(new) - tail]
-    if old_rest and new_rest and max(len(old_rest), len(new_rest)) <= _MAX_STRETCH:
+    if old_rest and new_rest and max(len(old_rest), len(new_rest)) <= _MAX_STRETCH_LINES:
         for a, b, size in difflib.SequenceMatcher(None, old_rest, new_rest).get_matching_blocks():
             yield head + a, head + b, size
     yield len(old) - tail, len(new) - tail, tail
@@ -112,12 +114,12 @@ def _equal_lines(old: list[str], new: list[str]) -> int:
 
 
 def _unique_in_order(old: list[str], new: list[str]) -> list[tuple[int, int]]:
-    """The longest run of lines that each side has once, and both in the same order."""
+    """Return the positions of the most lines that both sides have once, in the same order."""
     in_old, in_new = Counter(old), Counter(new)
-    places = {line: b for b, line in enumerate(new) if in_old[line] == in_new[line] == 1}
+    positions = {line: b for b, line in enumerate(new) if in_old[line] == in_new[line] == 1}
     ends: list[int] = []
     before: dict[int, int | None] = {}
-    for b in (places[line] for line in old if line in places):
+    for b in (positions[line] for line in old if line in positions):
         length = bisect.bisect(ends, b)
         before[b] = ends[length - 1] if length else None
         ends[length : length + 1] = [b]
@@ -125,4 +127,4 @@ def _unique_in_order(old: list[str], new: list[str]) -> list[tuple[int, int]]:
     while last is not None:
         in_order.add(last)
         last = before[last]
-    return [(a, places[line]) for a, line in enumerate(old) if places.get(line) in in_order]
+    return [(a, positions[line]) for a, line in enumerate(old) if positions.get(line) in in_order]

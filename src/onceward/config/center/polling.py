@@ -1,4 +1,4 @@
-"""`GET /config`: a pulling node's report, and the update that answers it."""
+"""`GET /config`, which takes a pulling node's report and answers with its update."""
 
 import asyncio
 import contextlib
@@ -11,18 +11,17 @@ from starlette.responses import Response, StreamingResponse
 
 from onceward.config import bundle, wire
 from onceward.config.center import queries
-from onceward.config.center.feed import Feed
+from onceward.config.center.feed import EncodedUpdate, Feed
 from onceward.config.center.replica import Replica
-from onceward.config.center.update_cache import Parcel
 from onceward.config.wire import Report
 from onceward.errors import NotFound
 from onceward.runtime import background
 
-_CHUNK = 64 << 10
-_PRIVATE = {"Cache-Control": "no-store"}
+_CHUNK_BYTES = 64 << 10
+_NO_STORE = {"Cache-Control": "no-store"}
 
 
-class _Poll(queries.Caller):
+class _PollQuery(queries.NodeQuery):
     since_version: wire.Version = 0
     wait: Annotated[float, Meta(ge=0, le=wire.MAX_HEARTBEAT)] = 0.0
     ack: bool = True
@@ -30,82 +29,86 @@ class _Poll(queries.Caller):
 
 
 class _Waiter(Struct, eq=False):
+    """A long poll that is waiting for its config to change."""
+
     woken: asyncio.Event
     is_over: bool = False
 
-    def look(self) -> None:
+    def check_for_update(self) -> None:
         self.woken.set()
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         self.is_over = True
         self.woken.set()
 
 
 async def answer(replica: Replica, request: Request) -> Response:
-    poll = queries.read(request, _Poll)
+    poll = queries.read(request, _PollQuery)
     report = queries.read(request, Report, version=poll.since_version, heartbeat=False)
     node = None if poll.node is None else bundle.check_name("a node's name", poll.node)
     feed = await replica.feed(poll.name)
     stamp, is_a_report = replica.report_writer.stamp(), poll.ack and "hash" in request.query_params
     if node and is_a_report:
         online_for = poll.wait + wire.silence_limit(poll.heartbeat)
-        replica.report_writer.note((feed.name, node), report.checked(), "pull", stamp, online_for)
+        replica.report_writer.enqueue(
+            (feed.name, node), report.checked(), "pull", stamp, online_for
+        )
     if not poll.wait:
         await replica.refresh()  # so that it sees what another replica has just published
 
     waiter = _Waiter(asyncio.Event())
-    leaving = background.in_task(_notice_leaving(request, waiter))
+    disconnected = background.in_task(_watch_for_disconnect(request, waiter))
     feed.listeners.add(waiter)
     try:
-        parcel = await _await_parcel(feed, node, report, waiter, poll.wait)
+        update = await _await_update(feed, node, report, waiter, poll.wait)
     finally:
         feed.listeners.discard(waiter)
-        if leaving.done() and node and is_a_report:
-            replica.report_writer.note((feed.name, node), report, "pull", stamp, 0)
-        leaving.cancel()
-    if parcel and poll.notice and len(parcel.body) > wire.MAX_PUSH:
-        return Response(parcel.notice, headers=_PRIVATE, media_type="application/json")
-    if parcel:
-        return _response(parcel, request)
+        if disconnected.done() and node and is_a_report:
+            replica.report_writer.enqueue((feed.name, node), report, "pull", stamp, 0)
+        disconnected.cancel()
+    if update and poll.notice and len(update.body) > wire.MAX_PUSH_BYTES:
+        return Response(update.notice, headers=_NO_STORE, media_type="application/json")
+    if update:
+        return _response(update, request)
     if not feed.rollout.due(node).version:
         raise NotFound(f"no version of {feed.name} has been released")
-    return Response(status_code=304, headers=_PRIVATE)
+    return Response(status_code=304, headers=_NO_STORE)
 
 
-async def _await_parcel(
+async def _await_update(
     feed: Feed, node: str | None, report: Report, waiter: _Waiter, wait: float
-) -> Parcel | None:
+) -> EncodedUpdate | None:
     deadline = asyncio.get_running_loop().time() + wait
     with contextlib.suppress(TimeoutError):
         while not waiter.is_over:
             waiter.woken.clear()
-            if parcel := await feed.parcel_for(node, report):
-                return parcel
+            if update := await feed.update_for(node, report):
+                return update
             async with asyncio.timeout_at(deadline):
                 await waiter.woken.wait()
     return None
 
 
-async def _notice_leaving(request: Request, waiter: _Waiter) -> None:
+async def _watch_for_disconnect(request: Request, waiter: _Waiter) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    waiter.hang_up()
+    waiter.disconnect()
 
 
-def _response(parcel: Parcel, request: Request) -> Response:
+def _response(update: EncodedUpdate, request: Request) -> Response:
     codings = (part.strip() for part in request.headers.get("accept-encoding", "").split(","))
-    is_zipped = "gzip" in codings and len(parcel.zipped) < len(parcel.body)
-    body = parcel.zipped if is_zipped else parcel.body
-    headers = _PRIVATE | {"Content-Length": str(len(body)), "Content-Type": "application/json"}
+    is_zipped = "gzip" in codings and len(update.zipped) < len(update.body)
+    body = update.zipped if is_zipped else update.body
+    headers = _NO_STORE | {"Content-Length": str(len(body)), "Content-Type": "application/json"}
     if is_zipped:
         headers["Content-Encoding"] = "gzip"
-    if len(body) <= _CHUNK:
+    if len(body) <= _CHUNK_BYTES:
         return Response(body, headers=headers)
     return StreamingResponse(_chunks(body), headers=headers)
 
 
 async def _chunks(body: bytes) -> AsyncIterator[bytes]:
-    """Written at once, the body would be copied for each node that is slow to read it."""
-    for start in range(0, len(body), _CHUNK):
-        yield body[start : start + _CHUNK]
+    """Stream a body. A single write would copy all of it for each node that reads slowly."""
+    for start in range(0, len(body), _CHUNK_BYTES):
+        yield body[start : start + _CHUNK_BYTES]
         await asyncio.sleep(0)

@@ -1,73 +1,143 @@
-"""The center's end of a pushed node, and the scan that makes up for what was lost."""
+"""Push mode at the center: each node's WebSocket, and the scan that repeats lost updates."""
 
 import asyncio
 import contextlib
 import functools
 import time
-from typing import NoReturn
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn
 
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+from websockets import http11
 from websockets.frames import CloseCode
+from websockets.protocol import State
+from websockets.server import ServerProtocol
 
 from onceward.config import wire
-from onceward.config.center import events
-from onceward.config.center.feed import Feed
-from onceward.config.center.node_socket import NodeSocket
+from onceward.config.center import status
+from onceward.config.center.feed import EncodedUpdate, Feed
 from onceward.config.center.replica import Replica
-from onceward.config.center.update_cache import Parcel
-from onceward.config.sockets import frame_of
+from onceward.config.sockets import SOCKET_LOG, Socket, frame_of
 from onceward.config.wire import Report
 from onceward.errors import OncewardError
 from onceward.runtime import background
 from onceward.runtime.backoff import Schedule
 from onceward.runtime.durations import DAY
 
-_SCAN = 0.25
-_AGAIN = Schedule(attempts=None, backoff="exponential", delay=1, max_delay=30)
+# Returns an error response for an upgrade request, or else a factory for the socket's peer.
+Admit = Callable[[HTTPConnection], Awaitable["Response | Callable[[NodeSocket], Peer]"]]
+
+_SCAN_INTERVAL = 0.25
+_RESEND_BACKOFF = Schedule(attempts=None, backoff="exponential", delay=1, max_delay=30)
 _HEARTBEAT = frame_of(wire.encode(wire.Heartbeat()))
-# A connection that was replaced may still deliver a word or two, but does not keep on talking.
-_TWIN_AFTER = 3
+# A replaced connection may still deliver a report or two. This many mean a second agent.
+_REPORTS_OF_A_DUPLICATE = 3
 
 
-class Pushes:
+class NodeSocket(Socket):
+    """The center's end of a WebSocket, to which uvicorn hands the transport at the upgrade.
+
+    It bypasses ASGI, where each socket needs a task and each push a new frame for every node.
+    """
+
+    protocol: ServerProtocol
+
+    def __init__(self, admit: Admit, **_: Any) -> None:
+        """uvicorn passes its own state as keywords, none of which is used."""
+        super().__init__(ServerProtocol(max_size=wire.MAX_PUSH_BYTES, logger=SOCKET_LOG))
+        self._admit = admit
+        self._peer: Peer | None = None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if peer := self._peer:
+            self._peer = None
+            peer.on_disconnect()
+
+    def on_request(self, request: http11.Request) -> None:
+        background.in_task(self._open(request))
+
+    def on_message(self, message: bytes) -> None:
+        if self._peer:
+            self._peer.on_message(message)
+        else:  # the client has not waited for the handshake
+            self.transport.abort()
+
+    def close(self, code: int = CloseCode.GOING_AWAY, reason: str = "") -> None:
+        """Send a close frame and disconnect, without waiting for a reply that may never come."""
+        if self.protocol.state is State.OPEN:
+            self.protocol.send_close(code, reason)
+            self.flush()
+        self.disconnect()
+
+    async def _open(self, request: http11.Request) -> None:
+        path, _, query = request.path.partition("?")
+        credentials = request.headers.get_all("Authorization")
+        headers = [(b"authorization", value.encode(errors="replace")) for value in credentials]
+        scope = {"type": "websocket", "path": path, "headers": headers}
+        try:
+            answer = await self._admit(HTTPConnection(scope | {"query_string": query.encode()}))
+            if isinstance(answer, Response):
+                response = self.protocol.reject(answer.status_code, bytes(answer.body).decode())
+                del response.headers["Content-Type"], response.headers["Content-Length"]
+                response.headers.update(answer.headers.items())
+            else:
+                response = self.protocol.accept(request)
+            self.protocol.send_response(response)
+            self.flush()
+            if not (isinstance(answer, Response) or self.transport.is_closing()):
+                self._peer = answer(self)
+        finally:
+            if not self._peer:
+                self.disconnect()
+
+
+class PeerRegistry:
+    """All the nodes that have a WebSocket to this replica."""
+
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
         self.peers: set[Peer] = set()
         self.newest: dict[tuple[str, str], Peer] = {}
 
     async def scan(self) -> NoReturn:
+        """Keep disconnecting silent nodes, and pushing updates again that got no answer."""
         while True:
             slept_at = time.monotonic()
-            await asyncio.sleep(_SCAN)
+            await asyncio.sleep(_SCAN_INTERVAL)
             self.replica.report_writer.stamp()
             now = time.monotonic()
-            # If we were held up ourselves, the nodes' words may be waiting to be read.
-            was_on_time = now - slept_at < 2 * _SCAN
+            # If this process was stalled, the nodes' reports may still be waiting in their sockets.
+            was_on_time = now - slept_at < 2 * _SCAN_INTERVAL
             for peer in list(self.peers):
                 if was_on_time and now > peer.silent_at:
-                    peer.hang_up()
-                elif peer.again_at and now >= peer.again_at:
-                    peer.push_again()
+                    peer.disconnect()
+                elif peer.resend_at and now >= peer.resend_at:
+                    peer.resend()
 
 
 class Peer:
+    """One connected node: it records the node's reports, and pushes the updates that are due."""
+
     def __init__(
-        self, pushes: Pushes, feed: Feed, node: str, heartbeat: float, socket: NodeSocket
+        self, registry: PeerRegistry, feed: Feed, node: str, heartbeat: float, socket: NodeSocket
     ) -> None:
-        self._pushes, self._feed, self._node, self._socket = pushes, feed, node, socket
+        self._registry, self._feed, self._node, self._socket = registry, feed, node, socket
         self._key = feed.name, node
-        self._silence = wire.silence_limit(heartbeat)
-        self.silent_at = time.monotonic() + self._silence
-        self.again_at = 0.0
+        self._max_silence = wire.silence_limit(heartbeat)
+        self.silent_at = time.monotonic() + self._max_silence
+        self.resend_at = 0.0
         self._report: Report | None = None
         self._stamp = self._renew_at = 0.0
-        self._words_since_replaced = self._pushes_made = 0
-        self._standing: object = None
+        self._reports_since_replaced = self._push_count = 0
+        self._node_state: object = None
         self._offered: str | None = None
         self._is_waiting = False
-        pushes.peers.add(self)
+        registry.peers.add(self)
         feed.listeners.add(self)
 
-    def hear(self, message: bytes) -> None:
+    def on_message(self, message: bytes) -> None:
         try:
             report = wire.read_report(message).checked()
         except wire.MALFORMED as error:
@@ -75,92 +145,96 @@ class Peer:
             self._socket.close(CloseCode.POLICY_VIOLATION, reason)
             return
         earlier, self._report = self._report, report
-        self.silent_at = time.monotonic() + self._silence
-        standing = report.version, report.hash, report.rejected, report.trouble, report.full
-        if has_moved := standing != self._standing:
-            self._standing, self._offered, self._pushes_made, self.again_at = standing, None, 0, 0.0
-        if not earlier or self._key not in self._pushes.newest:
-            self._pushes.newest[self._key], self._renew_at = self, 0.0
+        self.silent_at = time.monotonic() + self._max_silence
+        node_state = report.version, report.hash, report.rejected, report.trouble, report.full
+        if has_moved := node_state != self._node_state:
+            self._node_state, self._offered = node_state, None
+            self._push_count, self.resend_at = 0, 0.0
+        if not earlier or self._key not in self._registry.newest:
+            self._registry.newest[self._key], self._renew_at = self, 0.0
         self._record(report, has_moved or not earlier or earlier.applying != report.applying)
-        self.look()
+        self.check_for_update()
         if report.heartbeat:
             self._socket.send(_HEARTBEAT)
 
-    def leave(self) -> None:
-        pushes = self._pushes
-        pushes.peers.discard(self)
+    def on_disconnect(self) -> None:
+        registry = self._registry
+        registry.peers.discard(self)
         self._feed.listeners.discard(self)
-        if pushes.newest.get(self._key) is self:
-            del pushes.newest[self._key]
-            # If it is we who leave, the node is on its way back, and `--wait` must wait for it.
-            if self._report and pushes.replica.is_serving:
-                self._note(self._report, online_for=0)
+        if registry.newest.get(self._key) is self:
+            del registry.newest[self._key]
+            # If this replica is the one that stops, the node stays online: it is reconnecting, and
+            # `--wait` must wait for it.
+            if self._report and registry.replica.is_serving:
+                self._queue_report(self._report, online_for=0)
         self._report = None
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         self._socket.close()
 
-    def look(self) -> None:
+    def check_for_update(self) -> None:
         feed, node, report = self._feed, self._node, self._report
         if self._is_waiting or not (report and feed.is_behind(node, report)):
             return
         if self._offered == (offer := feed.rollout.due(node).id):
             return
-        if parcel := feed.at_hand(node, report):
-            self._push(offer, parcel)
+        if update := feed.cached_update(node, report):
+            self._push(offer, update)
         else:
             self._is_waiting = True
-            background.in_task(self._await_parcel(offer, report))
+            background.in_task(self._await_update(offer, report))
 
-    def push_again(self) -> None:
-        self._offered, self.again_at = None, 0.0
-        self.look()
+    def resend(self) -> None:
+        self._offered, self.resend_at = None, 0.0
+        self.check_for_update()
 
-    async def _await_parcel(self, offer: str, report: Report) -> None:
-        feed, standing, parcel = self._feed, self._standing, None
+    async def _await_update(self, offer: str, report: Report) -> None:
+        feed, node_state, update = self._feed, self._node_state, None
         try:
-            parcel = await feed.parcel_for(self._node, report)
+            update = await feed.update_for(self._node, report)
         except OncewardError as error:
             feed.outage.note(error)
         finally:
             self._is_waiting = False
-        if standing == self._standing and offer == feed.rollout.due(self._node).id:
-            self._push(offer, parcel)
+        if node_state == self._node_state and offer == feed.rollout.due(self._node).id:
+            self._push(offer, update)
         else:
-            self.look()
+            self.check_for_update()
 
-    def _push(self, offer: str, parcel: Parcel | None) -> None:
-        """Whatever becomes of it, the scan makes the next try."""
-        self._offered, self._pushes_made = offer, self._pushes_made + 1
-        self.again_at = time.monotonic() + _pause_after(self._pushes_made)
-        if parcel and not self._socket.transport.get_write_buffer_size() > wire.MAX_PUSH:
-            self._socket.send(parcel.frame)
+    def _push(self, offer: str, update: EncodedUpdate | None) -> None:
+        """Send the update unless the socket is backed up. Either way, the scan repeats it later."""
+        self._offered, self._push_count = offer, self._push_count + 1
+        self.resend_at = time.monotonic() + _pause_after(self._push_count)
+        if update and not self._socket.transport.get_write_buffer_size() > wire.MAX_PUSH_BYTES:
+            self._socket.send(update.frame)
 
-    def _record(self, report: Report, is_news: bool) -> None:
-        if self._pushes.newest[self._key] is not self:
-            self._words_since_replaced += 1
-            if self._words_since_replaced == _TWIN_AFTER:
-                background.in_task(self._note_a_twin())
+    def _record(self, report: Report, has_changed: bool) -> None:
+        if self._registry.newest[self._key] is not self:
+            self._reports_since_replaced += 1
+            if self._reports_since_replaced == _REPORTS_OF_A_DUPLICATE:
+                background.in_task(self._record_duplicate())
             return
-        self._stamp = self._pushes.replica.report_writer.stamp()
+        self._stamp = self._registry.replica.report_writer.stamp()
         # The stored time matters only if this replica dies, so not every heartbeat renews it.
-        if is_news or self.silent_at >= self._renew_at:
-            self._renew_at = self.silent_at + self._silence
-            self._note(report, online_for=2 * self._silence + 1)
+        if has_changed or self.silent_at >= self._renew_at:
+            self._renew_at = self.silent_at + self._max_silence
+            self._queue_report(report, online_for=2 * self._max_silence + 1)
 
-    def _note(self, report: Report, online_for: float) -> None:
-        self._pushes.replica.report_writer.note(self._key, report, "push", self._stamp, online_for)
+    def _queue_report(self, report: Report, online_for: float) -> None:
+        self._registry.replica.report_writer.enqueue(
+            self._key, report, "push", self._stamp, online_for
+        )
 
-    async def _note_a_twin(self) -> None:
+    async def _record_duplicate(self) -> None:
         message = f"two agents call themselves {self._node}, and only the newer one is shown"
-        note = functools.partial(events.note, node=self._node)
+        record = functools.partial(status.record_event, node=self._node)
         today = [self._node, time.time() // DAY]
         with contextlib.suppress(OncewardError):
-            await self._pushes.replica.database.write(
-                note, self._feed.name, "duplicate", today, message
+            await self._registry.replica.tables.write(
+                record, self._feed.name, "duplicate", today, message
             )
 
 
 @functools.lru_cache(maxsize=16)
 def _pause_after(pushes: int) -> float:
-    return _AGAIN.pause_after(pushes)
+    return _RESEND_BACKOFF.pause_after(pushes)

@@ -1,4 +1,4 @@
-"""Reading a request's query and body."""
+"""Parses and validates a request's query, and reads its body."""
 
 from typing import Annotated, Any, TypeVar
 
@@ -12,8 +12,8 @@ from onceward.errors import InvalidConfig
 T = TypeVar("T")
 
 
-class Named(Struct):
-    """Names travel in the query, where a proxy leaves their slashes and dots alone."""
+class ConfigQuery(Struct):
+    """Names are sent in the query, because a proxy may rewrite slashes and dots in a path."""
 
     name: str
 
@@ -21,23 +21,23 @@ class Named(Struct):
         bundle.check_name("a config's name", self.name)
 
 
-class Caller(Named):
+class NodeQuery(ConfigQuery):
     node: str | None = None
     heartbeat: Annotated[float, Meta(ge=wire.MIN_HEARTBEAT, le=wire.MAX_HEARTBEAT)] = (
         wire.DEFAULT_HEARTBEAT
     )
 
 
-class Survey(Named):
+class StatusQuery(ConfigQuery):
     brief: bool = False
 
 
-class Listing(Named):
+class HistoryQuery(ConfigQuery):
     limit: Annotated[int, Meta(ge=1, le=10_000)] = 50
     before: wire.Version | None = None
 
 
-class Pair(Named):
+class DiffQuery(ConfigQuery):
     old: wire.Version | None = None
     new: wire.Version | None = None
 
@@ -49,13 +49,13 @@ def read(connection: HTTPConnection, kind: type[T], **more: Any) -> T:
         raise InvalidConfig(f"the query is wrong: {error}") from None
 
 
-async def body_of(request: Request, most: int) -> bytes:
-    too_large = InvalidConfig(f"the request is too large: the limit is {most:,} bytes")
-    if int(request.headers.get("content-length", 0)) > most:
+async def body_of(request: Request, max_bytes: int) -> bytes:
+    too_large = InvalidConfig(f"the request is too large: the limit is {max_bytes:,} bytes")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > most:
+        if len(body) > max_bytes:
             raise too_large
     return bytes(body)

@@ -9,27 +9,28 @@ from collections.abc import Awaitable, Callable
 from sqlalchemy import Connection
 
 from onceward.config.center import rollouts
-from onceward.config.center.database import Database, now
 from onceward.config.center.feed import Feed
 from onceward.config.center.report_writer import ReportWriter
 from onceward.config.center.rollouts import Rollout
+from onceward.config.center.tables import ConfigTables, now
 from onceward.errors import OncewardError, StoreUnavailable
 from onceward.runtime import background
 from onceward.runtime.service import Outage
 
 logger = logging.getLogger("onceward")
 
-# How soon an ACK is stored, and how soon a publish on another replica is seen.
-_TICK = 0.2
-_IDLE = 120.0
-# Cut off from the store for this long, a replica lets its nodes go, to find one that is not.
+# ACKs are stored, and another replica's publishes are noticed, at this interval.
+_SYNC_INTERVAL = 0.2
+_FEED_IDLE_TIMEOUT = 120.0
+# After this long without its store, a replica disconnects its nodes so that they find another.
 _MAX_CUTOFF = 15.0
-# Longer than an agent's longest pause between two tries.
-_TIME_TO_RETURN = 12.0
-_LAST_SAVE = 1.5
+# Nodes reconnect within this time, which is longer than an agent's longest pause.
+_RECONNECT_SECONDS = 12.0
+_FINAL_SAVE_TIMEOUT = 1.5
 
 
 async def repeat(what: str, pause: float, work: Callable[[], Awaitable[None]]) -> None:
+    """Run `work` for ever, with a pause between runs and backoff after errors."""
     outage = Outage(what)
     while True:
         try:
@@ -42,9 +43,11 @@ async def repeat(what: str, pause: float, work: Callable[[], Awaitable[None]]) -
 
 
 class Replica:
-    def __init__(self, database: Database) -> None:
-        self.database = database
-        self.report_writer = ReportWriter(database)
+    """One center process: the feeds of the configs in use, and the reports to be stored."""
+
+    def __init__(self, tables: ConfigTables) -> None:
+        self.tables = tables
+        self.report_writer = ReportWriter(tables)
         self.is_stopping = False
         self.feeds: dict[str, Feed] = {}
         self._reading = asyncio.Lock()
@@ -58,8 +61,9 @@ class Replica:
         return not self.is_stopping and time.monotonic() < failing_since + _MAX_CUTOFF
 
     @property
-    def is_newly_back(self) -> bool:
-        return time.monotonic() < self._back_at + _TIME_TO_RETURN
+    def has_just_recovered(self) -> bool:
+        """Whether it started or recovered so recently that nodes may still be reconnecting."""
+        return time.monotonic() < self._back_at + _RECONNECT_SECONDS
 
     def require_service(self) -> None:
         if not self.is_serving:
@@ -68,7 +72,7 @@ class Replica:
     async def feed(self, name: str) -> Feed:
         self.require_service()
         if not (feed := self.feeds.get(name)):
-            feed = self.feeds[name] = Feed(name, self.database, self.refresh)
+            feed = self.feeds[name] = Feed(name, self.tables, self.refresh)
         feed.used_at = time.monotonic()
         if not feed.is_read:
             await self.refresh()
@@ -77,27 +81,29 @@ class Replica:
         return feed
 
     async def refresh(self) -> None:
-        """Wait for a reading that begins after this call. Those who wait meanwhile share it."""
+        """Wait for a read of the rollouts that starts after this call. Callers share it."""
         self._next_reading = self._next_reading or background.in_task(self._read())
         await asyncio.shield(self._next_reading)
 
     async def run(self) -> None:
         await asyncio.gather(
-            self._depend_on("Reading configs", self._follow),
-            self._depend_on("Saving ACKs", self.report_writer.save),
+            self._repeat_essential("Reading configs", self._follow),
+            self._repeat_essential("Saving ACKs", self.report_writer.save),
         )
 
     def stop(self) -> None:
         self.is_stopping = True
-        self._hang_up()
+        self._disconnect_all()
 
-    async def save_at_last(self) -> None:
+    async def save_before_exit(self) -> None:
         try:
-            await asyncio.wait_for(self.report_writer.save(), _LAST_SAVE)
+            await asyncio.wait_for(self.report_writer.save(), _FINAL_SAVE_TIMEOUT)
         except (TimeoutError, OncewardError):
             logger.warning("The last ACKs were not stored: their nodes will send them again")
 
-    async def _depend_on(self, what: str, work: Callable[[], Awaitable[None]]) -> None:
+    async def _repeat_essential(self, what: str, work: Callable[[], Awaitable[None]]) -> None:
+        """Repeat `work`, and stop serving nodes while it has been failing for too long."""
+
         async def watched() -> None:
             began = time.monotonic()
             try:
@@ -105,20 +111,20 @@ class Replica:
             except OncewardError:
                 self._failing_since.setdefault(what, began)
                 if not self.is_serving:
-                    self._hang_up()
+                    self._disconnect_all()
                 raise
             if not self.is_serving:
                 self._back_at = time.monotonic()
             self._failing_since.pop(what, None)
 
-        await repeat(what, _TICK, watched)
+        await repeat(what, _SYNC_INTERVAL, watched)
 
     async def _follow(self) -> None:
         began = time.monotonic()
         for name, feed in list(self.feeds.items()):
             if feed.listeners:
                 feed.used_at = began
-            elif began > feed.used_at + _IDLE:
+            elif began > feed.used_at + _FEED_IDLE_TIMEOUT:
                 del self.feeds[name]
         await self.refresh()
 
@@ -127,31 +133,32 @@ class Replica:
             self._next_reading = None
             feeds = dict(self.feeds)
             seen = {name: feed.rollout.stamp for name, feed in feeds.items()}
-            clock, changed = await self.database.read(_news, seen)
+            clock, changed = await self.tables.read(_read_changes, seen)
             self.report_writer.set_clock(*clock)
             for name, feed in feeds.items():
-                if isinstance(news := changed.get(name), OncewardError):
-                    feed.outage.note(news)
+                if isinstance(change := changed.get(name), OncewardError):
+                    feed.outage.note(change)
                     continue
                 feed.is_read = True
-                if news:
-                    feed.take(news)
+                if change:
+                    feed.set_rollout(change)
 
-    def _hang_up(self) -> None:
+    def _disconnect_all(self) -> None:
         for feed in self.feeds.values():
             for listener in list(feed.listeners):
-                listener.hang_up()
+                listener.disconnect()
 
 
-def _news(
+def _read_changes(
     db: Connection, seen: dict[str, str]
 ) -> tuple[tuple[float, float, float], dict[str, Rollout | OncewardError]]:
+    """Return a reading of the database's clock, and the rollouts whose stamps have changed."""
     asked_at = time.monotonic()
     clock, stamps = (now(db), asked_at, time.monotonic()), rollouts.stamps(db)
     changed: dict[str, Rollout | OncewardError] = {}
     for name in (name for name in seen if stamps.get(name, "") != seen[name]):
         try:
             changed[name] = rollouts.read(db, name)
-        except StoreUnavailable as damage:  # which must not stop the other configs
+        except StoreUnavailable as damage:  # one damaged row must not stop the other configs
             changed[name] = damage
     return clock, changed

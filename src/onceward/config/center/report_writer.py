@@ -1,4 +1,4 @@
-"""What each node last said, on its way to the database in batches."""
+"""Stores each node's latest report, in batches."""
 
 import asyncio
 import functools
@@ -9,20 +9,19 @@ from msgspec import Struct
 from sqlalchemy import Connection, Dialect, Insert, case, literal_column
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
-from onceward.config.center.database import Database, now
-from onceward.config.center.tables import NODES
+from onceward.config.center.tables import NODES, ConfigTables, now
 from onceward.config.wire import Report
 from onceward.keys.identity import readable
 from onceward.storage.sql import dialects
 
 # A stored time that is this far ahead was written before the database's clock was set back.
-_CLOCK_STEP = 5
+_CLOCK_STEP_SECONDS = 5
 _COLUMNS = NODES.columns.keys()
-_STALL = 1.0
-_ROWS_AT_ONCE = 2000
+_STALL_SECONDS = 1.0
+_ROWS_PER_BATCH = 2000
 
 
-class _Word(Struct, gc=False):
+class _QueuedReport(Struct, gc=False):
     report: Report
     mode: str
     online_until: float
@@ -30,66 +29,71 @@ class _Word(Struct, gc=False):
 
 
 class ReportWriter:
-    """A node may move between replicas, so a row takes only what was heard later than it."""
+    """Dates reports by the database's clock, and replaces a row only with a later report.
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._unsaved: dict[tuple[str, str], _Word] = {}
+    A node can move between replicas, and the one that it left must not overwrite the new one.
+    """
+
+    def __init__(self, tables: ConfigTables) -> None:
+        self._tables = tables
+        self._unsaved: dict[tuple[str, str], _QueuedReport] = {}
         self._saving = asyncio.Lock()
         self._offset = self._last_stamp = self._doubtful_until = -math.inf
         self._awake_at = self._sure_at = time.monotonic()
 
-    def set_clock(self, told: float, asked_at: float, answered_at: float) -> None:
-        """The database told its time between these two of ours. A quick answer narrows it down."""
-        self._offset = min(max(self._offset, told - answered_at), told - asked_at)
+    def set_clock(self, database_time: float, asked_at: float, answered_at: float) -> None:
+        """Adjust our offset from the database's clock, which was read between two local times."""
+        self._offset = min(max(self._offset, database_time - answered_at), database_time - asked_at)
 
     def stamp(self) -> float:
-        """The database's time for a word just read. Call it several times a second.
+        """Return the database's time for a report that was just read.
 
-        After a stall, a word may have waited since the stall began, and is dated so.
+        Call it several times a second, so that it notices a stall of this process. A report read
+        after a stall may have waited all that time, and is dated at the stall's start.
         """
         now = time.monotonic()
-        if now > self._awake_at + _STALL:
-            self._doubtful_until = now + _STALL
+        if now > self._awake_at + _STALL_SECONDS:
+            self._doubtful_until = now + _STALL_SECONDS
         if now >= self._doubtful_until:
             self._sure_at = now
         self._awake_at = now
         self._last_stamp = max(self._sure_at + self._offset, self._last_stamp + 1e-6)
         return self._last_stamp
 
-    def note(
+    def enqueue(
         self, key: tuple[str, str], report: Report, mode: str, stamp: float, online_for: float
     ) -> None:
         earlier = self._unsaved.get(key)
         if not earlier or earlier.stamp <= stamp:
             until = time.monotonic() + self._offset + online_for if online_for else 0.0
-            self._unsaved[key] = _Word(report, mode, until, stamp)
+            self._unsaved[key] = _QueuedReport(report, mode, until, stamp)
 
     async def save(self) -> None:
-        """When this returns, all that was noted before it is stored."""
+        """Store every report that was queued before this call."""
         async with self._saving:
-            # In one order, or two replicas' batches would deadlock.
+            # The rows are sorted, so that two replicas' batches cannot deadlock.
             waiting = sorted(self._unsaved)
-            for start in range(0, len(waiting), _ROWS_AT_ONCE):
-                batch = {key: self._unsaved[key] for key in waiting[start : start + _ROWS_AT_ONCE]}
-                await self._database.write(_write, [_row(*item) for item in batch.items()])
+            for start in range(0, len(waiting), _ROWS_PER_BATCH):
+                keys = waiting[start : start + _ROWS_PER_BATCH]
+                batch = {key: self._unsaved[key] for key in keys}
+                await self._tables.write(_write, [_row(*item) for item in batch.items()])
                 for key, saved in batch.items():
                     if self._unsaved[key] is saved:
                         del self._unsaved[key]
 
 
-def _row(key: tuple[str, str], word: _Word) -> tuple[object, ...]:
-    """In the order of the table's columns."""
-    report = word.report
+def _row(key: tuple[str, str], queued: _QueuedReport) -> tuple[object, ...]:
+    """Return a report's values in the order of the table's columns."""
+    report = queued.report
     reason = report.reason and readable(report.reason.encode())
     trouble = report.trouble and readable(report.trouble.encode())
     held = report.version, report.hash, report.rejected, report.applying
-    return *key, *held, reason, trouble, word.mode, word.online_until, word.stamp
+    return *key, *held, reason, trouble, queued.mode, queued.online_until, queued.stamp
 
 
 def _write(db: Connection, rows: list[tuple[object, ...]]) -> None:
-    """Straight to the driver, as SQLAlchemy's work on a row takes longer than SQLite's."""
-    horizon = int(now(db) // _CLOCK_STEP + 2) * _CLOCK_STEP
+    """Upsert through the driver, because SQLAlchemy takes longer over each row than SQLite."""
+    horizon = int(now(db) // _CLOCK_STEP_SECONDS + 2) * _CLOCK_STEP_SECONDS
     statement = _text_of(db.dialect, horizon)
     named = (dict(zip(_COLUMNS, row, strict=True)) for row in rows)
     db.exec_driver_sql(statement, rows if db.dialect.positional else list(named))
@@ -101,14 +105,14 @@ def _text_of(dialect: Dialect, horizon: int) -> str:
 
 
 def _upsert(family: str, horizon: int) -> Insert:
-    heard_at, changing = NODES.c.heard_at, [its for its in NODES.columns if not its.primary_key]
-    # Not a parameter, which would keep PyMySQL from sending the rows as one statement.
+    heard_at, changing = NODES.c.heard_at, [each for each in NODES.columns if not each.primary_key]
+    # The horizon is a literal, since with a parameter PyMySQL would send each row on its own.
     is_from_the_future = heard_at > literal_column(str(horizon))
     if family == "mysql":
         adding = mysql.insert(NODES)
-        is_news = (adding.inserted.heard_at >= heard_at) | is_from_the_future
-        # MySQL assigns in order, and heard_at is the last.
-        changes = [(c.name, case((is_news, adding.inserted[c.name]), else_=c)) for c in changing]
+        is_later = (adding.inserted.heard_at >= heard_at) | is_from_the_future
+        # MySQL assigns the columns in order, so the condition relies on heard_at being the last.
+        changes = [(c.name, case((is_later, adding.inserted[c.name]), else_=c)) for c in changing]
         return adding.on_duplicate_key_update(changes)
     insert = (postgresql if family == "postgresql" else sqlite).insert(NODES)
     upsert: Insert = insert.on_conflict_do_update(

@@ -1,4 +1,4 @@
-"""Which version each node is due, and the row that says so."""
+"""A config's rollout, which says which version each node is due, and its row in the database."""
 
 import functools
 import json
@@ -18,14 +18,16 @@ from onceward.versions import insert_once
 
 
 class Offer(NamedTuple):
+    """The version that a node is due."""
+
     version: int
     hash: str
     id: str
-    """What a node names when it rejects. It changes when an operator asks for another try."""
+    """A node names this id when it rejects. It changes when an operator asks for another try."""
 
 
 class Rollout(msgspec.Struct, frozen=True, dict=True):
-    """With no version, it stands for a config that the center has never heard of."""
+    """A config's newest and stable versions, and its canaries. An unknown config has version 0."""
 
     config: str
     stamp: str = ""
@@ -59,7 +61,7 @@ class Rollout(msgspec.Struct, frozen=True, dict=True):
 
 
 def choose_canaries(config: str, nodes: Collection[str], percent: float) -> frozenset[str]:
-    """The same nodes each time, so that a fix goes to those that the fault went to."""
+    """Choose the same nodes each time, so that a fix reaches those that got the bad version."""
     count = math.ceil(Fraction(str(percent)) * len(nodes) / 100)
     return frozenset(sorted(nodes, key=lambda node: digest(config, node))[:count])
 

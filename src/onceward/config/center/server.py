@@ -1,7 +1,6 @@
 """Starting and stopping the center."""
 
 import asyncio
-import asyncio.sslproto
 import contextlib
 import functools
 import gc
@@ -18,9 +17,9 @@ import uvicorn
 
 from onceward.config.access import ADMIN_TOKEN, NODE_TOKEN
 from onceward.config.center.api import Api
-from onceward.config.center.database import SLOW, Database, now
-from onceward.config.center.node_socket import NodeSocket
+from onceward.config.center.pushing import NodeSocket
 from onceward.config.center.replica import Replica
+from onceward.config.center.tables import SLOW_TIMEOUT, ConfigTables, now
 from onceward.config.center.tokens import Tokens
 from onceward.errors import ConfigurationError
 from onceward.runtime import serving
@@ -29,17 +28,28 @@ from onceward.storage.base import describe
 
 logger = logging.getLogger("onceward")
 
-_DRAIN = 2.0
+_DRAIN_TIMEOUT = 2.0
 _MAX_SOCKETS = 1 << 20
 
 
 def allow_many_sockets() -> None:
-    """The usual limit is 1,024 open files, and each node is one."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (min(most % 2**63, _MAX_SOCKETS), 10_240):  # macOS takes no more than that
+    """Raise the limit on open files, which is usually 1,024, since each node takes one."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (min(hard_limit % 2**63, _MAX_SOCKETS), 10_240):  # macOS allows only 10,240
         with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard_limit))
             break
+
+
+def _shrink_tls_buffers() -> None:
+    """Have asyncio keep one TLS record's 16 KiB for each node, in place of 256 KiB.
+
+    The setting is private to asyncio. Without it the center only needs more memory.
+    """
+    with contextlib.suppress(ImportError):
+        from asyncio.sslproto import SSLProtocol
+
+        SSLProtocol.max_size = 16 << 10
 
 
 def serve(
@@ -47,20 +57,19 @@ def serve(
     host: str,
     port: int,
     tls: tuple[Path, Path | None] | None,
-    say: Callable[[str], None],
+    echo: Callable[[str], None],
 ) -> None:
     os.umask(0o077)  # a new SQLite file will hold every config
     allow_many_sockets()
-    # asyncio would keep 256 KiB for each node. TLS has no record larger than this.
-    asyncio.sslproto.SSLProtocol.max_size = 16 << 10
-    database = Database(store or os.environ.get(registry.VARIABLE) or "sqlite:///onceward.db")
-    tokens = Tokens(Path(database.store.file or "onceward").with_suffix(".tokens").absolute())
-    replica = Replica(database)
+    _shrink_tls_buffers()
+    tables = ConfigTables(store or os.environ.get(registry.VARIABLE) or "sqlite:///onceward.db")
+    tokens = Tokens(Path(tables.store.file or "onceward").with_suffix(".tokens").absolute())
+    replica = Replica(tables)
     api = Api(replica, tokens)
     settings = serving.settings(
         api,
-        _DRAIN,
-        loop="asyncio",  # the two that are always there: others gain little, and differ
+        _DRAIN_TIMEOUT,
+        loop="asyncio",  # always installed, like h11; others gain little and behave differently
         http="h11",
         ws=functools.partial(NodeSocket, api.admit_socket),
         ssl_certfile=tls and tls[0],
@@ -76,23 +85,25 @@ def serve(
 
     with serving.listen(host, port) as listener:
 
-        def greet() -> None:
+        def print_address() -> None:
             if tokens.file:
-                say(f"Tokens are in {tokens.file}")
-            say(f"Listening on {'https' if tls else 'http'}://{serving.address_of(host, listener)}")
+                echo(f"Tokens are in {tokens.file}")
+            address = serving.address_of(host, listener)
+            echo(f"Listening on {'https' if tls else 'http'}://{address}")
 
-        if tokens.file and not database.store.file:
+        if tokens.file and not tables.store.file:
             logger.warning(
                 "Replicas need the same tokens: set $%s and $%s", ADMIN_TOKEN, NODE_TOKEN
             )
         if not tls and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             logger.warning("Tokens and configs travel in the clear: use --tls-cert, or a TLS proxy")
-        server = _Server(settings, replica, api, greet)
-        serving.stop_at_signals(server)
+        server = _Server(settings, replica, api, print_address)
         server.run([listener])
 
 
-class _Server(uvicorn.Server):
+class _Server(serving.Server):
+    """Runs the replica's loops for as long as it serves requests."""
+
     def __init__(
         self, settings: uvicorn.Config, replica: Replica, api: Api, ready: Callable[[], None]
     ) -> None:
@@ -100,9 +111,10 @@ class _Server(uvicorn.Server):
         self._replica, self._api, self._ready = replica, api, ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await self._replica.database.read(now, timeout=SLOW)  # which makes the tables
+        await self._replica.tables.read(now, timeout=SLOW_TIMEOUT)  # this makes the tables
         await self._replica.refresh()
-        # As usually set, each burst of pushes would have the collector walk every connection.
+        # With its default settings, the collector would walk every connection at each burst of
+        # pushes.
         gc.freeze()
         gc.set_threshold(20_000, 10, 20)
         await super().startup(sockets)
@@ -110,11 +122,11 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         async with asyncio.TaskGroup() as group:
-            upkeep = group.create_task(self._api.run())
+            loops = group.create_task(self._api.run())
             await super().main_loop()
-            upkeep.cancel()
+            loops.cancel()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._replica.stop()
         await super().shutdown(sockets)
-        await self._replica.save_at_last()
+        await self._replica.save_before_exit()

@@ -1,5 +1,7 @@
-"""Which nodes really run a config."""
+"""A config's status: the state of each node and of the canary, and the recent events."""
 
+import json
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from operator import itemgetter
@@ -7,12 +9,16 @@ from typing import Any
 
 from sqlalchemy import Connection, func, select, true
 
-from onceward.config.answers import STATES, Canary, Node, Status, Summary
-from onceward.config.center import events, rollouts
-from onceward.config.center.database import now
+from onceward.config.answers import STATES, Canary, ConfigSummary, NodeStatus, Status
+from onceward.config.center import rollouts
 from onceward.config.center.rollouts import Rollout
-from onceward.config.center.tables import CONFIGS, NODES
+from onceward.config.center.tables import CONFIGS, EVENTS, NODES, now
 from onceward.errors import NotFound
+from onceward.keys.identity import digest
+from onceward.runtime.durations import iso
+from onceward.versions import insert_once
+
+logger = logging.getLogger("onceward")
 
 _REPORTS = select(
     *NODES.c["node", "ack_version", "ack_hash", "rejected", "applying", "reason", "trouble"],
@@ -20,15 +26,22 @@ _REPORTS = select(
 )
 _COUNT = select(func.count())
 
+_MAX_EVENTS = 50
+_NEWEST_EVENT_FIRST = EVENTS.c.happened_at.desc()
+
 
 def unknown(config: str) -> NotFound:
     return NotFound(f"there is no config named {config}")
 
 
 def read(
-    db: Connection, config: str, *, is_brief: bool = False, is_newly_back: bool = False
+    db: Connection, config: str, *, is_brief: bool = False, has_just_recovered: bool = False
 ) -> Status:
-    """A brief one only counts the nodes that have applied the newest version, outside a canary."""
+    """Return a config's status.
+
+    A brief status counts the nodes that run the newest version without listing them, unless there
+    is a canary.
+    """
     rollout, at, ours = rollouts.read(db, config), now(db), NODES.c.config == config
     is_brief = is_brief and rollout.version > 0 and not rollout.is_canary
     holds = (NODES.c.ack_version == rollout.version) & (NODES.c.ack_hash == rollout.hash)
@@ -36,7 +49,7 @@ def read(
         holds & (NODES.c.trouble == "") & (NODES.c.applying == "") & (NODES.c.online_until > at)
     )
     rows = db.execute(_REPORTS.where(ours, ~is_left_out if is_brief else true())).all()
-    # Counted last: a node that acknowledges in between is then seen twice, and not missed.
+    # The count comes last, so a node that acknowledges in between is seen twice and not missed.
     unlisted = db.execute(_COUNT.where(ours, is_left_out)).scalar_one() if is_brief else 0
     if not rows and not rollout.version:
         raise unknown(config)
@@ -50,10 +63,10 @@ def read(
         attempt=rollout.attempt,
         canary=_canary(rollout, nodes) if rollout.is_canary else None,
         counts={state: states[state] for state in STATES},
-        # A node that has hung up, or that a center saw fall silent, has the time 0.
-        returning=sum(0 < row.online_until <= at for row in rows) if is_newly_back else 0,
+        # The time is 0 for a node that has disconnected, or that a center saw go silent.
+        returning=sum(0 < row.online_until <= at for row in rows) if has_just_recovered else 0,
         nodes=nodes,
-        events=events.read(db, config),
+        events=_read_events(db, config),
     )
 
 
@@ -62,39 +75,39 @@ def online(db: Connection, config: str) -> list[str]:
     return list(db.scalars(ours.where(NODES.c.online_until > now(db))))
 
 
-def of_all(db: Connection) -> list[Summary]:
+def read_summaries(db: Connection) -> list[ConfigSummary]:
     names = db.scalars(select(CONFIGS.c.config).union(select(NODES.c.config))).all()
     statuses = (read(db, name, is_brief=True) for name in sorted(names))
-    return [Summary(its.name, its.version, its.canary, its.counts) for its in statuses]
+    return [ConfigSummary(each.name, each.version, each.canary, each.counts) for each in statuses]
 
 
-def note_halt(db: Connection, status: Status) -> None:
+def record_halt(db: Connection, status: Status) -> None:
     assert status.canary
     message = f"the canary of version {status.version} halted: {status.canary.reason}"
     fields: dict[str, Any] = {"version": status.version, "attempt": status.attempt}
-    events.note(db, status.name, "halted", fields, message, **fields)
+    record_event(db, status.name, "halted", fields, message, **fields)
 
 
-def has_unnoted_halt(status: Status) -> bool:
+def has_unrecorded_halt(status: Status) -> bool:
     this = {"type": "halted", "version": status.version, "attempt": status.attempt}.items()
     is_halted = status.canary is not None and status.canary.state == "halted"
     return is_halted and not any(this <= event.items() for event in status.events)
 
 
-def _node(rollout: Rollout, at: float, row: Sequence[Any]) -> Node:
+def _node(rollout: Rollout, at: float, row: Sequence[Any]) -> NodeStatus:
     node, version, hash_, rejected, applying, reason, trouble, mode, online_until, heard_at = row
-    due, is_online, word, why = rollout.due(node), online_until > at, "none", None
+    due, is_online, last_word, why = rollout.due(node), online_until > at, "none", None
     if due.version and version == due.version and hash_ == due.hash:
-        word = "applied"
+        last_word = "applied"
     elif applying == due.id:
-        word, why = "applying", None if is_online else "it went silent while applying"
+        last_word, why = "applying", None if is_online else "it went silent while applying"
     elif rejected == due.id:
-        word, why = "rejected", reason or "no reason was given"
-    is_settled = word == "rejected" or (word == "applied" and not (trouble or applying))
-    return Node(
+        last_word, why = "rejected", reason or "no reason was given"
+    is_settled = last_word == "rejected" or (last_word == "applied" and not (trouble or applying))
+    return NodeStatus(
         node=node,
-        state="offline" if not is_online else word if is_settled else "pending",
-        last_word=word,
+        state="offline" if not is_online else last_word if is_settled else "pending",
+        last_word=last_word,
         ack_version=version,
         due_version=due.version,
         canary=node in rollout.canaries,
@@ -104,7 +117,7 @@ def _node(rollout: Rollout, at: float, row: Sequence[Any]) -> Node:
     )
 
 
-def _canary(rollout: Rollout, nodes: list[Node]) -> Canary:
+def _canary(rollout: Rollout, nodes: list[NodeStatus]) -> Canary:
     ours, count = [node for node in nodes if node.canary], len(rollout.canaries)
     for state, names, what in (
         ("halted", [node.node for node in ours if node.last_word == "rejected"], "rejected it"),
@@ -116,3 +129,24 @@ def _canary(rollout: Rollout, nodes: list[Node]) -> Canary:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             return Canary(rollout.percent, count, state, f"{', '.join(names[:3])}{more} {what}")
     return Canary(rollout.percent, count, "passed", None)
+
+
+def record_event(
+    db: Connection, config: str, kind: str, once_for: object, message: str, **fields: Any
+) -> None:
+    """Record and log an event, once for each `once_for` however many replicas notice it."""
+    at = now(db)
+    event = json.dumps({"type": kind, "at": iso(at), **fields, "message": message})
+    row = {"config": config, "id": digest(kind, once_for).hex(), "happened_at": at, "event": event}
+    if not insert_once(db, EVENTS, row):
+        return
+    logger.log(logging.INFO if kind == "promoted" else logging.WARNING, "%s: %s", config, message)
+    ours = EVENTS.c.config == config
+    ids = db.scalars(select(EVENTS.c.id).where(ours).order_by(_NEWEST_EVENT_FIRST)).all()
+    if old := ids[_MAX_EVENTS:]:
+        db.execute(EVENTS.delete().where(ours, EVENTS.c.id.in_(old)))
+
+
+def _read_events(db: Connection, config: str) -> list[dict[str, Any]]:
+    listing = select(EVENTS.c.event).where(EVENTS.c.config == config).order_by(_NEWEST_EVENT_FIRST)
+    return [json.loads(event) for event in db.scalars(listing)]

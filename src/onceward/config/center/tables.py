@@ -1,24 +1,50 @@
-"""The center's tables, as the code uses them. Times are the database's, in seconds since 1970."""
+"""The center's tables, and how work is run on them.
 
-from typing import Any
+Times are seconds since 1970, by the database's clock.
+"""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, MetaData, String, Table
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Connection,
+    Double,
+    MetaData,
+    String,
+    Table,
+    select,
+)
+
+from onceward.errors import ConfigurationError
+from onceward.runtime.flow import arun
+from onceward.storage.registry import open_store
+from onceward.storage.sql import columns, executor, schema
 from onceward.storage.sql.columns import BLOB
+from onceward.storage.sql.store import PoolKind, SqlStore
+
+T = TypeVar("T")
+
+# This is for work that reads or writes a config's files, or makes the tables.
+SLOW_TIMEOUT = 60.0
+_TIMEOUT = 10.0
+_NOW = select(columns.clock())
 
 _TABLES = MetaData()
 
 
 def _table(name: str, key: dict[str, Any], **rest: Any) -> Table:
     key = {"config": String} | key
-    columns = (
+    fields = (
         Column(column, kind, primary_key=column in key, autoincrement=False)
         for column, kind in (key | rest).items()
     )
-    return Table(name, _TABLES, *columns)
+    return Table(name, _TABLES, *fields)
 
 
-# Its row is what a config's writers queue for. Each write gives it a new, random stamp.
+# A config's writers lock its row here. Each write gives the row a new random stamp.
 CONFIGS = _table(
     "onceward_configs",
     {},
@@ -59,3 +85,44 @@ NODES = _table(
     heard_at=Double,
 )
 EVENTS = _table("onceward_config_events", {"id": String}, happened_at=Double, event=String)
+
+
+def now(connection: Connection) -> float:
+    """Return the database's time."""
+    return connection.execute(_NOW).scalar_one()
+
+
+class ConfigTables:
+    """Runs the center's queries and transactions on its SQL store, for the event loop."""
+
+    def __init__(self, url: str) -> None:
+        store = open_store(url)
+        if not isinstance(store, SqlStore) or store.in_memory:
+            raise ConfigurationError(
+                f"the center keeps its configs in tables, and {store.label} cannot keep any: "
+                "give --store as a SQLite file, PostgreSQL or MySQL"
+            )
+        self.store = store.with_driver(is_async=False)
+        # On SQLite, reads queue with our writes. Its busy handler would make them wait longer.
+        reading = PoolKind.TRANSACTIONS if store.family == "sqlite" else PoolKind.COMMANDS
+        self.executor = executor.SqlExecutor(self.store, schema.CONFIGS, reading)
+
+    async def read(self, work: Callable[..., T], *args: Any, timeout: float = _TIMEOUT) -> T:
+        return await arun(self.executor.call(work, *args, timeout=timeout))
+
+    async def write(self, work: Callable[..., T], *args: Any, timeout: float = _TIMEOUT) -> T:
+        """Run `work` in one transaction that `@atomic` can join.
+
+        The isolation level is READ COMMITTED, so what `work` reads after taking a lock is current.
+        """
+
+        def in_transaction(db: Connection) -> T:
+            if self.store.family != "sqlite":
+                db.execution_options(isolation_level="READ COMMITTED")
+            if self.store.family == "postgresql":  # a replica that vanishes must not keep a lock
+                db.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '30s'")
+            return work(db, *args)
+
+        return await arun(
+            self.executor.write(in_transaction, kind=PoolKind.TRANSACTIONS, timeout=timeout)
+        )

@@ -22,20 +22,20 @@ class Role(enum.IntEnum):
 
 
 class Tokens:
-    """Each variable may hold several, apart by spaces, while one takes over from another."""
+    """The accepted tokens. A variable can list several, separated by spaces, for a rotation."""
 
     def __init__(self, file: Path) -> None:
         given = {name: os.environ.get(name, "").split() for name in (ADMIN_TOKEN, NODE_TOKEN)}
         self.file = None if all(given.values()) else file
         for name in given:
-            given[name] = given[name] or _kept_in(file, name)
+            given[name] = given[name] or _read_tokens(file, name)
             for token in given[name]:
                 check_token(f"${name}", token)
         if not set(given[ADMIN_TOKEN]).isdisjoint(given[NODE_TOKEN]):
             raise ConfigurationError(
                 f"${ADMIN_TOKEN} and ${NODE_TOKEN} are the same, so any node could publish"
             )
-        # Digests, so that a comparison does not even tell a token's length.
+        # Tokens are compared by digest, so that the timing does not even reveal their length.
         self._roles = [
             (_digest(token), role)
             for name, role in ((ADMIN_TOKEN, Role.ADMIN), (NODE_TOKEN, Role.NODE))
@@ -47,7 +47,7 @@ class Tokens:
         return Role(max(role * hmac.compare_digest(shown, ours) for ours, role in self._roles))
 
     def new_session(self, token: str) -> str:
-        """Signed, not stored: it holds on each replica, and ends when its token is withdrawn."""
+        """Return a signed cookie, which every replica accepts until its token is withdrawn."""
         return _signed(_digest(token), f"{time.time() + SESSION_LIFE:.0f}")
 
     def is_session(self, cookie: str) -> bool:
@@ -67,10 +67,11 @@ def _signed(key: bytes, until: str) -> str:
     return f"{until}.{hmac.new(key, f'session {until}'.encode(), 'sha256').hexdigest()}"
 
 
-def _kept_in(file: Path, name: str) -> list[str]:
+def _read_tokens(file: Path, name: str) -> list[str]:
+    """Return the tokens that the file has for this variable, and make the file if it is missing."""
     try:
         if not file.exists():
-            _make(file)
+            _create_token_file(file)
         if file.stat().st_mode & 0o077:
             file.chmod(0o600)
         lines = file.read_text("utf-8-sig", "replace").splitlines()
@@ -85,7 +86,7 @@ def _kept_in(file: Path, name: str) -> list[str]:
     raise ConfigurationError(f"{file} has no {name}: add it, or delete the file to get new tokens")
 
 
-def _make(file: Path) -> None:
+def _create_token_file(file: Path) -> None:
     with tempfile.NamedTemporaryFile("w", dir=file.parent) as draft:
         draft.writelines(f"{name}={secrets.token_hex(24)}\n" for name in (ADMIN_TOKEN, NODE_TOKEN))
         draft.flush()

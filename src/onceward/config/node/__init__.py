@@ -1,1 +1,1 @@
-"""A node: following the center, and putting each version to use whole or not at all."""
+"""The agent on a node, which follows the center and applies each version whole or not at all."""

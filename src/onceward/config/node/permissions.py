@@ -1,4 +1,4 @@
-"""Who may read a node's files, and writing them so that they outlast a power cut."""
+"""The mode and group of a node's files, and durable writes that apply them."""
 
 import grp
 import os
@@ -24,15 +24,15 @@ class Permissions:
         if group is None:
             return cls(mode)
         try:
-            number = int(group) if str(group).isdecimal() else grp.getgrnam(str(group)).gr_gid
+            gid = int(group) if str(group).isdecimal() else grp.getgrnam(str(group)).gr_gid
         except (KeyError, ValueError):
             raise ConfigurationError(f"there is no group {group!r} on this host") from None
-        if os.geteuid() and number not in (os.getegid(), *os.getgroups()):
+        if os.geteuid() and gid not in (os.getegid(), *os.getgroups()):
             raise ConfigurationError(f"this user is not in the group {group!r}")
-        return cls(mode, number)
+        return cls(mode, gid)
 
-    def give(self, path: Path) -> None:
-        """A folder can be entered by whoever can read the files."""
+    def apply_to(self, path: Path) -> None:
+        """Set the path's mode and group. A folder can be entered by whoever can read the files."""
         found, readers = path.stat(), self.mode & 0o444
         is_folder = stat.S_ISDIR(found.st_mode)
         mode = 0o700 | readers | readers >> 2 if is_folder else self.mode
@@ -45,16 +45,16 @@ class Permissions:
         if not path.is_dir():
             path.mkdir(0o700)
             sync(path.parent)
-        self.give(path)
+        self.apply_to(path)
 
     def write(self, path: Path, data: bytes, scratch: Path) -> None:
-        """Whole or not at all. The caller syncs the folder."""
-        number, draft = tempfile.mkstemp(dir=scratch)
-        with open(number, "wb") as file:
+        """Replace the file atomically. The caller must sync its folder."""
+        descriptor, draft = tempfile.mkstemp(dir=scratch)
+        with open(descriptor, "wb") as file:
             file.write(data)
             file.flush()
-            self.give(Path(draft))
-            os.fsync(number)
+            self.apply_to(Path(draft))
+            os.fsync(descriptor)
         os.replace(draft, path)
 
 
@@ -62,8 +62,8 @@ PRIVATE = Permissions()
 
 
 def sync(path: Path) -> None:
-    number = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(number)
+        os.fsync(descriptor)
     finally:
-        os.close(number)
+        os.close(descriptor)

@@ -27,37 +27,41 @@ class _Header(Struct):
 
 
 class Journal(Struct):
-    """Written before the folder is changed, so that the next start can finish or undo that."""
+    """Records what will change in DIR, so that the next start can finish or undo it."""
 
     format: int
     name: str
     links: set[str] = set()
-    """Every path where a link of ours may be."""
+    """The paths at which the agent may have made a link."""
     folders: set[str] = set()
-    """Those that we made. "." is DIR itself."""
+    """The folders that the agent made. "." is DIR itself."""
     displaced: dict[str, str] = {}
-    """Where the files were saved that go back if this version does not stay."""
+    """For each displaced file, where it was saved. A rollback puts it back."""
     owes_reload: bool = False
     permissions: tuple[int, int] | None = None
-    """What those folders were last given. Unless the options change, a user's chmod stays."""
+    """The mode and group last set on those folders. A user's chmod stays until they change."""
 
 
-class Refusal(Struct):
+class StoredRejection(Struct):
+    """The offer that a hook last rejected, with the identity of the hooks at that time."""
+
     offer: str
     reason: str
     hooks: str
 
 
 class State:
+    """Reads and writes DIR/.onceward, and holds the lock that keeps a second agent out."""
+
     def __init__(self, root: Path, name: str, permissions: Permissions) -> None:
-        self.root, self.home = root, root / bundle.STATE
+        self.root, self.home = root, root / bundle.STATE_FOLDER
         self.versions, self.scratch = self.home / "versions", self.home / "tmp"
         self.current, self._applied = self.home / "current", self.home / "applied.json"
-        self._refused = self.home / "rejected.json"
+        self._rejected = self.home / "rejected.json"
         self._permissions = permissions
         self._lock: int | None = None
         self.journal = Journal(_FORMAT, name)
-        self.refusal: Refusal | None = None
+        self.rejection: StoredRejection | None = None
         self._written = b""
         self._pid = os.getpid()
 
@@ -65,17 +69,17 @@ class State:
         self.open()
         self._read_journal(self.journal.name)
         with contextlib.suppress(FileNotFoundError, *wire.MALFORMED):
-            self.refusal = msgspec.json.decode(self._refused.read_bytes(), type=Refusal)
+            self.rejection = msgspec.json.decode(self._rejected.read_bytes(), type=StoredRejection)
         journal, wanted = self.journal, (self._permissions.mode, self._permissions.group)
         if journal.permissions != wanted:
             for folder in (self.root / path for path in journal.folders):
                 if folder.is_dir() and folder.resolve() == folder:
-                    self._permissions.give(folder)
+                    self._permissions.apply_to(folder)
             journal.permissions = wanted
             self.write_journal()
 
     def open(self) -> None:
-        """Again at each sync, as someone may have deleted the folder."""
+        """Make and lock the state folder. Each check repeats this, in case it was deleted."""
         if not self.root.is_dir():
             self.root.parent.mkdir(parents=True, exist_ok=True)
             self._permissions.make_folder(self.root)
@@ -93,12 +97,12 @@ class State:
 
     def close(self) -> None:
         if self._lock is not None:
-            if os.getpid() == self._pid:  # or a forked child's copy would keep the lock
+            if os.getpid() == self._pid:  # closing is not enough if a forked child has a copy
                 fcntl.flock(self._lock, fcntl.LOCK_UN)
             os.close(self._lock)
             self._lock = None
 
-    def spare_path(self) -> Path:
+    def new_scratch_path(self) -> Path:
         return self.scratch / secrets.token_hex(8)
 
     def write_journal(self) -> None:
@@ -120,37 +124,41 @@ class State:
             return None
 
     def write_applied(self, config: Config) -> None:
-        """It is also the copy to repair from."""
+        """Record the applied version with its files, from which the folder can be repaired."""
         self._write(self._applied, wire.encode(wire.update_to(config, "", None)))
 
-    def write_refusal(self, refusal: Refusal | None) -> None:
-        if refusal:
-            self._write(self._refused, msgspec.json.encode(refusal))
+    def write_rejection(self, rejection: StoredRejection | None) -> None:
+        if rejection:
+            self._write(self._rejected, msgspec.json.encode(rejection))
         else:
-            with contextlib.suppress(OSError):  # it names an offer that has passed
-                self._refused.unlink()
+            with contextlib.suppress(OSError):  # a leftover file is harmless, as its offer is over
+                self._rejected.unlink()
 
-    def twin_of(self, found: Path) -> Path:
-        twin = self.spare_path()
+    def duplicate_of(self, found: Path) -> Path:
+        """Return a hard link to the file in the scratch folder, or else a copy of it."""
+        duplicate = self.new_scratch_path()
         try:
-            os.link(found, twin, follow_symlinks=False)  # which keeps its owner
+            os.link(
+                found, duplicate, follow_symlinks=False
+            )  # unlike a copy, a link keeps the owner
         except OSError:
-            shutil.copy2(found, twin, follow_symlinks=False)
-        if not twin.is_symlink() and twin.is_file():
-            sync(twin)
-        return twin
+            shutil.copy2(found, duplicate, follow_symlinks=False)
+        if not duplicate.is_symlink() and duplicate.is_file():
+            sync(duplicate)
+        return duplicate
 
     def save(self, found: Path, path: str, *, moving: bool = False) -> str:
-        """Keep what someone else put at a path of ours, and return where."""
+        """Save a file that someone else put at a published path, and return where it is."""
         if found.is_symlink() or not found.is_file():
             tag = secrets.token_hex(6)
         else:
-            with found.open("rb") as file:  # by content, or a file that keeps coming would pile up
+            # Named by content, so that a file which keeps coming back is saved once.
+            with found.open("rb") as file:
                 tag = hashlib.file_digest(file, "sha256").hexdigest()[:12]
         copy = self.home / "saved" / tag / path
         PRIVATE.make_folder(self.home / "saved")
         copy.parent.mkdir(parents=True, exist_ok=True)
-        os.replace(found if moving else self.twin_of(found), copy)
+        os.replace(found if moving else self.duplicate_of(found), copy)
         for folder in copy.relative_to(self.home).parents:
             sync(self.home / folder)
         logger.warning("%s was not as published: it is saved as %s", self.root / path, copy)

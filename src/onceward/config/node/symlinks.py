@@ -1,7 +1,7 @@
-"""The paths that programs read: DIR/a/b is a link to .onceward/current/a/b.
+"""The links that programs read: DIR/a/b points to .onceward/current/a/b.
 
-So one rename of `current` changes every file. Each step here leaves what can be read as it was,
-and none follows a link that is not ours.
+One rename of `current` therefore changes every file. No step here changes what a program reads, and
+none follows a link that the agent did not make.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from onceward.config import bundle
 from onceward.config.node.permissions import Permissions, sync
 from onceward.config.node.state import State, remove
 
-_HERE, _EXCHANGE = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
 
 
@@ -25,20 +25,20 @@ class Found(enum.Enum):
     OUR_LINK = enum.auto()
     FOLDER = enum.auto()
     OTHER = enum.auto()
-    BEHIND_OUR_LINK = enum.auto()  # a file of the live version stands where its folder will be
+    BEHIND_OUR_LINK = enum.auto()  # the live version has a file where this path needs a folder
 
 
 class Symlinks:
     def __init__(self, state: State, permissions: Permissions) -> None:
         self._state, self._root, self._permissions = state, state.root, permissions
 
-    def survey(self, paths: Collection[str]) -> dict[str, Found | None]:
-        """What is at the paths and their folders. None is behind something of someone else's."""
+    def scan(self, paths: Collection[str]) -> dict[str, Found | None]:
+        """Return what is at each path and folder, or None behind someone else's file or link."""
         found: dict[str, Found | None] = {}
         for path in sorted({*paths, *bundle.folders_of(paths)}):
             match found.get(path.rpartition("/")[0], Found.FOLDER):
                 case Found.FOLDER:
-                    found[path] = self._look_at(path)
+                    found[path] = self._classify(path)
                 case Found.NOTHING:
                     found[path] = Found.NOTHING
                 case Found.OUR_LINK | Found.BEHIND_OUR_LINK:
@@ -48,7 +48,7 @@ class Symlinks:
         return found
 
     def obstacles(self, files: Collection[str], found: dict[str, Found | None]) -> list[str]:
-        """Others' files or links where a folder must be, and their folders where a file must."""
+        """Return the paths where someone else's file blocks a folder, or their folder a file."""
         return [
             path
             for path, what in found.items()
@@ -57,49 +57,51 @@ class Symlinks:
         ]
 
     def add(self, files: Collection[str], found: dict[str, Found | None]) -> None:
-        """Before the switch. A new link leads nowhere until then."""
+        """Make the missing links and folders before the switch. A new link dangles until then."""
         changed = set()
         for path, what in found.items():
-            place = self._root / path
+            location = self._root / path
             if path not in files:
                 if what is Found.NOTHING:
-                    self._permissions.make_folder(place)
+                    self._permissions.make_folder(location)
                 continue
             if what is Found.NOTHING:
-                place.symlink_to(_target(path))
+                location.symlink_to(_target(path))
             elif what in (Found.OTHER, Found.FOLDER):
-                (draft := self._state.spare_path()).symlink_to(_target(path))
-                _swap(draft, place) if what is Found.FOLDER else os.replace(draft, place)
+                (draft := self._state.new_scratch_path()).symlink_to(_target(path))
+                _swap(draft, location) if what is Found.FOLDER else os.replace(draft, location)
             else:
                 continue
-            changed.add(place.parent)
+            changed.add(location.parent)
         for folder in changed:
             sync(folder)
 
     def tidy(self, files: Collection[str]) -> None:
-        """After the switch."""
+        """Remove the old links and folders after the switch, and put displaced files back."""
         journal, needed = self._state.journal, bundle.folders_of(files)
         old = (journal.links | journal.folders - {"."}).difference(files)
-        for path, what in reversed(self.survey(old).items()):
-            place = self._root / path
+        for path, what in reversed(self.scan(old).items()):
+            location = self._root / path
             if what is Found.OUR_LINK and path in needed:
                 self._unfold(path, files)
             elif what is Found.OUR_LINK and path in journal.displaced:
                 saved = self._state.home / journal.displaced[path]
-                os.replace(saved, place) if os.path.lexists(saved) else place.unlink()
-                sync(place.parent)
+                os.replace(saved, location) if os.path.lexists(saved) else location.unlink()
+                sync(location.parent)
             elif what is Found.OUR_LINK and path not in files:
-                place.unlink()
-                sync(place.parent)
+                location.unlink()
+                sync(location.parent)
             elif what is Found.FOLDER and path in journal.folders and path not in needed:
                 with contextlib.suppress(OSError):  # someone else has put a file in it
-                    place.rmdir()
+                    location.rmdir()
 
     def _unfold(self, top: str, files: Collection[str]) -> None:
-        """Turn a link to a folder into a folder of links, where others' files are safe."""
+        """Turn a link to a folder into a folder of links, so that others can add files to it."""
         inside = [path for path in files if path.startswith(f"{top}/")]
-        draft, below = self._state.spare_path(), len(top) + 1
-        folders = [draft / its[below:] for its in sorted(bundle.folders_of(inside)) if its >= top]
+        draft, below = self._state.new_scratch_path(), len(top) + 1
+        folders = [
+            draft / each[below:] for each in sorted(bundle.folders_of(inside)) if each >= top
+        ]
         for folder in folders:
             self._permissions.make_folder(folder)
         for path in inside:
@@ -109,35 +111,37 @@ class Symlinks:
         _swap(draft, self._root / top)
         sync((self._root / top).parent)
 
-    def _look_at(self, path: str) -> Found:
-        place = f"{self._root}/{path}"
+    def _classify(self, path: str) -> Found:
+        location = f"{self._root}/{path}"
         try:
-            mode = os.lstat(place).st_mode
+            mode = os.lstat(location).st_mode
         except FileNotFoundError:
             return Found.NOTHING
-        if stat.S_ISLNK(mode) and os.readlink(place) == _target(path):
+        if stat.S_ISLNK(mode) and os.readlink(location) == _target(path):
             return Found.OUR_LINK
         return Found.FOLDER if stat.S_ISDIR(mode) else Found.OTHER
 
     def _is_all_ours(self, folder: str) -> bool:
         paths = (f"{folder}/{name}" for name in os.listdir(self._root / folder))
         return all(
-            (what := self._look_at(path)) is Found.OUR_LINK
+            (what := self._classify(path)) is Found.OUR_LINK
             or (what is Found.FOLDER and self._is_all_ours(path))
             for path in paths
         )
 
 
 def _target(path: str) -> str:
-    """Relative, so that DIR can be moved, or mounted in a container."""
-    return f"{'../' * path.count('/')}{bundle.STATE}/current/{path}"
+    """Return the link's target. It is relative, so that DIR can be moved or mounted."""
+    return f"{'../' * path.count('/')}{bundle.STATE_FOLDER}/current/{path}"
 
 
-def _swap(draft: Path, place: Path) -> None:
-    """A plain rename cannot put a link in a folder's place, or the reverse."""
-    if not _renameat2 or _renameat2(_HERE, bytes(draft), _HERE, bytes(place), _EXCHANGE):
-        in_background = draft.with_suffix(".old")
-        os.rename(place, in_background)
-        os.rename(draft, place)
-        draft = in_background
+def _swap(draft: Path, location: Path) -> None:
+    """Replace a folder with a link or the reverse, which a plain rename cannot do."""
+    if not _renameat2 or _renameat2(
+        _AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(location), _RENAME_EXCHANGE
+    ):
+        replaced = draft.with_suffix(".old")
+        os.rename(location, replaced)
+        os.rename(draft, location)
+        draft = replaced
     remove(draft)

@@ -1,1 +1,1 @@
-"""The operator's side: reading files, checking them, and asking the center."""
+"""The operator's side of config: reading files, checking them, and sending them to the center."""

@@ -1,4 +1,7 @@
-"""Whether JSON, YAML and TOML files parse. Only JSON's own messages quote no text."""
+"""Checks that JSON, YAML and TOML files parse.
+
+An error must not quote the file, so of the parsers' own messages only JSON's are passed on.
+"""
 
 import json
 import re
@@ -12,21 +15,21 @@ import yaml
 from onceward.config.bundle import Files
 from onceward.errors import InvalidConfig
 
-_MAX_DEPTH = 200
-_MAX_NAMED = 10
+_MAX_YAML_DEPTH = 200
+_MAX_LISTED_ERRORS = 10
 _YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-# JSON and Java tools escape an emoji as two of these, which libyaml alone refuses.
+# JSON and Java tools escape an emoji as a surrogate pair, which libyaml refuses.
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _TOML_LINE = re.compile(r"\(at line (\d+), column \d+\)\Z")
 
 
-class _Fault(Exception):
+class _ParseError(Exception):
     def __init__(self, line: int | None, what: str) -> None:
         super().__init__(f"{f', line {line}' if line else ''}: {what}")
 
 
 def check(files: Files, origins: Mapping[str, Path]) -> None:
-    faults = []
+    errors = []
     for path, data in files.items():
         name = PurePosixPath(path)
         # macOS keeps a file's attributes beside it as ._NAME, which is binary.
@@ -34,17 +37,17 @@ def check(files: Files, origins: Mapping[str, Path]) -> None:
             try:
                 parse(_text_of(data))
             except RecursionError:
-                faults.append(f"{origins[path]}: it is nested too deeply")
-            except _Fault as fault:
-                faults.append(f"{origins[path]}{fault}{_unseen_in(data)}")
-    if faults:
-        more = [f"and {len(faults) - _MAX_NAMED} more"] * (len(faults) > _MAX_NAMED)
-        listed = "; ".join(faults[:_MAX_NAMED] + more)
+                errors.append(f"{origins[path]}: it is nested too deeply")
+            except _ParseError as error:
+                errors.append(f"{origins[path]}{error}{_hint_for(data)}")
+    if errors:
+        more = [f"and {len(errors) - _MAX_LISTED_ERRORS} more"] * (len(errors) > _MAX_LISTED_ERRORS)
+        listed = "; ".join(errors[:_MAX_LISTED_ERRORS] + more)
         raise InvalidConfig(f"{listed}. Nothing was published; --no-check skips this check")
 
 
-def _unseen_in(data: bytes) -> str:
-    """What an editor does not show."""
+def _hint_for(data: bytes) -> str:
+    """Return a hint about a likely cause that an editor does not show, or empty text."""
     if (at := data.find("\N{NO-BREAK SPACE}".encode())) >= 0:
         return ", and line {} has a no-break space".format(data.count(b"\n", 0, at) + 1)
     return ", and its lines end in a bare CR" if b"\r" in data and b"\n" not in data else ""
@@ -55,7 +58,7 @@ def _text_of(data: bytes) -> str:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
-        raise _Fault(line, "it is not Unicode text, so save it as UTF-8") from None
+        raise _ParseError(line, "it is not Unicode text, so save it as UTF-8") from None
 
 
 def _json(text: str) -> None:
@@ -63,7 +66,7 @@ def _json(text: str) -> None:
         json.loads(text, parse_int=str)
     except json.JSONDecodeError as error:
         what = error.msg.removesuffix(" at").lower() if text.strip() else "it is empty"
-        raise _Fault(error.lineno, f"it is not valid JSON ({what})") from None
+        raise _ParseError(error.lineno, f"it is not valid JSON ({what})") from None
 
 
 def _toml(text: str) -> None:
@@ -71,30 +74,30 @@ def _toml(text: str) -> None:
         tomllib.loads(text)
     except ValueError as error:
         at = _TOML_LINE.search(str(error))
-        raise _Fault(int(at[1]) if at else _last_line(text), "it is not valid TOML") from None
+        raise _ParseError(int(at[1]) if at else _last_line(text), "it is not valid TOML") from None
 
 
 def _yaml(text: str) -> None:
-    """Events only: no tag is refused or run, and no alias is expanded."""
+    """Parse to events only, so that no tag is refused or run, and no alias is expanded."""
     anchors, depth = set(), 0
     try:
         for event in yaml.parse(_SURROGATE.sub(r"\\u00", text), _YAML_LOADER):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MAX_DEPTH:
+            if depth > _MAX_YAML_DEPTH:
                 raise RecursionError
             if isinstance(event, yaml.AliasEvent) and event.anchor not in anchors:
-                raise _Fault(_line_at(event.start_mark), "this YAML alias has no anchor")
+                raise _ParseError(_line_at(event.start_mark), "this YAML alias has no anchor")
             anchors.add(getattr(event, "anchor", None))
     except yaml.MarkedYAMLError as error:
         found, began = _line_at(error.problem_mark), _line_at(error.context_mark)
         line = min(found or 1, _last_line(text))
         since = f", in what begins at line {began}" if began and began < line else ""
-        raise _Fault(line, f"it is not valid YAML{since}") from None
+        raise _ParseError(line, f"it is not valid YAML{since}") from None
     except (yaml.YAMLError, ValueError):
-        unfit = yaml.reader.Reader.NON_PRINTABLE.search(text)
-        line_of = unfit and text.count("\n", 0, unfit.start()) + 1
-        raise _Fault(line_of, "YAML does not allow a character there") from None
+        forbidden = yaml.reader.Reader.NON_PRINTABLE.search(text)
+        line_of = forbidden and text.count("\n", 0, forbidden.start()) + 1
+        raise _ParseError(line_of, "YAML does not allow a character there") from None
 
 
 def _line_at(mark: Any) -> int:

@@ -1,4 +1,4 @@
-"""An operator's requests. Each is retried with one key, so a lost reply doubles nothing."""
+"""The client for an operator's requests. It retries each with one key, so none is applied twice."""
 
 from typing import Any, Self, TypeVar
 
@@ -8,34 +8,34 @@ import msgspec
 from onceward.config import bundle, wire
 from onceward.config.access import Access
 from onceward.config.answers import (
+    ChangeResult,
+    ConfigSummary,
     Diff,
-    Entry,
     Forget,
-    Outcome,
+    HistoryEntry,
     Promote,
     Publish,
     RollBack,
     Status,
-    Summary,
 )
 from onceward.http.client import RetryTransport
 
 T = TypeVar("T")
 
 _VERBS = {Publish: "publish", RollBack: "rollback", Promote: "promote"}
-_MAX_SILENCE = 15
-_QUESTION = httpx.Timeout(_MAX_SILENCE, connect=5)
-_SLOW_QUESTION = httpx.Timeout(70, connect=5)
+_READ_TIMEOUT = 15
+_TIMEOUT = httpx.Timeout(_READ_TIMEOUT, connect=5)
+_SLOW_TIMEOUT = httpx.Timeout(70, connect=5)
 
 
-class Client:
+class AdminClient:
     def __init__(self, access: Access) -> None:
         self._access = access
-        transport = httpx.HTTPTransport(verify=access.trust, proxy=access.proxy)
+        transport = httpx.HTTPTransport(verify=access.ssl_context, proxy=access.proxy)
         retrying = RetryTransport(transport, attempts=5, backoff="exponential", budget=None)
-        self._http, self._one_try = (
-            httpx.Client(transport=its, headers=access.headers, trust_env=False)
-            for its in (retrying, transport)
+        self._http, self._without_retries = (
+            httpx.Client(transport=each, headers=access.headers, trust_env=False)
+            for each in (retrying, transport)
         )
 
     def __enter__(self) -> Self:
@@ -44,45 +44,52 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self._http.close()
 
-    def change(self, name: str, order: Publish | RollBack | Promote) -> Outcome:
-        if isinstance(order, Publish):
-            self._access.refuse_token_in(order.files)
-        return self._ask(f"config/{_VERBS[type(order)]}", Outcome, order, name=name)
+    def change(self, name: str, command: Publish | RollBack | Promote) -> ChangeResult:
+        if isinstance(command, Publish):
+            self._access.refuse_token_in(command.files)
+        return self._request(f"config/{_VERBS[type(command)]}", ChangeResult, command, name=name)
 
-    def forget(self, name: str, order: Forget) -> list[str]:
-        return self._ask("config/forget", list[str], order, name=name)
+    def forget(self, name: str, command: Forget) -> list[str]:
+        return self._request("config/forget", list[str], command, name=name)
 
-    def configs(self) -> list[Summary]:
-        return self._ask("configs", list[Summary], timeout=_SLOW_QUESTION)
+    def configs(self) -> list[ConfigSummary]:
+        return self._request("configs", list[ConfigSummary], timeout=_SLOW_TIMEOUT)
 
     def status(self, name: str) -> Status:
-        return self._ask("config/status", Status, name=name)
+        return self._request("config/status", Status, name=name)
 
     def brief_status(self, name: str, timeout: float) -> Status:
-        """In one try. It may leave out nodes that have applied the newest version."""
-        limit = httpx.Timeout(min(timeout, _MAX_SILENCE))
-        return self._ask(
-            "config/status", Status, timeout=limit, http=self._one_try, name=name, brief=True
+        """Get the status without retries. It may omit nodes that run the newest version."""
+        limit = httpx.Timeout(min(timeout, _READ_TIMEOUT))
+        return self._request(
+            "config/status",
+            Status,
+            timeout=limit,
+            http=self._without_retries,
+            name=name,
+            brief=True,
         )
 
-    def history(self, name: str, limit: int) -> list[Entry]:
-        return self._ask("config/history", list[Entry], name=name, limit=limit)
+    def history(self, name: str, limit: int) -> list[HistoryEntry]:
+        return self._request("config/history", list[HistoryEntry], name=name, limit=limit)
 
     def diff(self, name: str, old: int | None, new: int | None) -> Diff:
-        return self._ask("config/diff", Diff, timeout=_SLOW_QUESTION, name=name, old=old, new=new)
+        return self._request(
+            "config/diff", Diff, timeout=_SLOW_TIMEOUT, name=name, old=old, new=new
+        )
 
-    def _ask(
+    def _request(
         self,
         path: str,
         kind: type[T],
-        order: object = None,
-        timeout: httpx.Timeout = _QUESTION,
+        command: object = None,
+        timeout: httpx.Timeout = _TIMEOUT,
         http: httpx.Client | None = None,
         **query: Any,
     ) -> T:
         if "name" in query:
             bundle.check_name("a config's name", query["name"])
-        body = None if order is None else wire.encode(order)
+        body = None if command is None else wire.encode(command)
         try:
             response = (http or self._http).request(
                 "POST" if body else "GET",
@@ -90,7 +97,7 @@ class Client:
                 params={name: value for name, value in query.items() if value is not None},
                 content=body,
                 headers={"Content-Type": "application/json"} if body else None,
-                timeout=_SLOW_QUESTION if body and len(body) > wire.MAX_PUSH else timeout,
+                timeout=_SLOW_TIMEOUT if body and len(body) > wire.MAX_PUSH_BYTES else timeout,
             )
         except httpx.HTTPError as error:
             raise self._access.unreachable(error) from None

@@ -1,4 +1,4 @@
-"""From the paths on a command line to a config's files."""
+"""Reads the paths on a command line into a config's files."""
 
 import os
 import stat
@@ -8,9 +8,9 @@ from pathlib import Path
 from onceward.config import bundle
 from onceward.errors import InvalidConfig
 
-# A repository holds every old secret, and an agent's state is no config.
-_LEFT_OUT = frozenset({".git", ".hg", ".svn", bundle.STATE})
-_MAX_ENTRIES = 10 * bundle.MAX_FILES
+# A repository's history may hold old secrets, and an agent's state is not part of a config.
+_LEFT_OUT = frozenset({".git", ".hg", ".svn", bundle.STATE_FOLDER})
+_MAX_FOLDER_ENTRIES = 10 * bundle.MAX_FILES
 
 
 class Sources:
@@ -33,7 +33,7 @@ class Sources:
     def _add_folder(self, folder: Path, prefix: str, above: list[Path]) -> None:
         for entry in sorted(folder.iterdir()):
             self._entries += 1
-            if self._entries > _MAX_ENTRIES or len(above) > 100:
+            if self._entries > _MAX_FOLDER_ENTRIES or len(above) > 100:
                 raise InvalidConfig(f"{above[0]} has too many folders, or too deep ones")
             if entry.name in _LEFT_OUT or _is_emacs_lock(entry):
                 self.left_out.append(entry)

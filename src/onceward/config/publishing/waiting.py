@@ -1,18 +1,18 @@
-"""`--wait`: watching a version reach its nodes."""
+"""`--wait`, which polls the status until a version has reached its nodes or has failed."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from onceward.config.answers import Node, Status
-from onceward.config.publishing.client import Client
+from onceward.config.answers import NodeStatus, Status
+from onceward.config.publishing.client import AdminClient
 from onceward.errors import CenterUnavailable
 
-_POLL = 0.1
+_POLL_INTERVAL = 0.1
 _MIN_TRY = 3.0
-# As long as agents take to find a center that has just started.
+# Agents take up to this long to connect to a center that has just started.
 _TIME_TO_CONNECT = 5.0
-# A reload may restart the node's network.
+# A node may be offline for this long while it applies, since a reload can restart its network.
 _TIME_TO_RETURN = 30.0
 
 
@@ -21,8 +21,8 @@ class Progress:
     status: Status
     version: int
 
-    def nodes(self, *states: str) -> list[Node]:
-        """Of those that are due the version."""
+    def nodes(self, *states: str) -> list[NodeStatus]:
+        """Return the nodes that are due the version and are in one of these states."""
         due = (node for node in self.status.nodes if node.due_version == self.version)
         return [node for node in due if node.state in states]
 
@@ -37,11 +37,11 @@ class Progress:
 
     @property
     def failure(self) -> str | None:
-        """What stands against success as things are now."""
-        if self._dead_end:
-            return self._dead_end
-        if fallen := self._gone("applying") + self._gone("rejected"):
-            return f"{fallen} of its nodes went offline in applying it"
+        """Why the version cannot be called applied at this moment, or None."""
+        if self._final_failure:
+            return self._final_failure
+        if lost := self._count_offline("applying") + self._count_offline("rejected"):
+            return f"{lost} of its nodes went offline in applying it"
         if not self.online:
             return "no node is online"
         if behind := len(self.nodes("pending", "rejected")):
@@ -49,16 +49,16 @@ class Progress:
         return None
 
     def is_final(self, waited: float) -> bool:
-        if self._dead_end:
+        if self._final_failure:
             return True
-        if self._gone("applying") and waited < _TIME_TO_RETURN:
+        if self._count_offline("applying") and waited < _TIME_TO_RETURN:
             return False
         if self.nodes("pending") or self.status.returning:
             return False
         return self.online > 0 or waited >= _TIME_TO_CONNECT
 
     @property
-    def _dead_end(self) -> str | None:
+    def _final_failure(self) -> str | None:
         status = self.status
         if status.version != self.version:
             return f"version {status.version} took its place"
@@ -66,12 +66,12 @@ class Progress:
             return f"its canary halted, as {status.canary.reason}"
         return None
 
-    def _gone(self, last_word: str) -> int:
+    def _count_offline(self, last_word: str) -> int:
         return sum(node.last_word == last_word for node in self.nodes("offline"))
 
 
 def watch(
-    client: Client, name: str, version: int, timeout: float, show: Callable[[Progress], None]
+    client: AdminClient, name: str, version: int, timeout: float, show: Callable[[Progress], None]
 ) -> Progress:
     began = time.monotonic()
     while True:
@@ -85,5 +85,5 @@ def watch(
             show(progress := Progress(status, version))
             if (waited := time.monotonic() - began) >= timeout or progress.is_final(waited):
                 return progress
-        # A long status must leave the center most of its time for the nodes.
-        time.sleep(min(max(_POLL, 2 * (time.monotonic() - asked)), 1))
+        # Poll a slow status less often, so that the center keeps most of its time for the nodes.
+        time.sleep(min(max(_POLL_INTERVAL, 2 * (time.monotonic() - asked)), 1))

@@ -5,7 +5,6 @@ import socket
 from collections.abc import Callable
 
 import httpx
-import uvicorn
 
 from onceward.errors import ConfigurationError
 from onceward.http.proxy.app import Proxy
@@ -25,8 +24,7 @@ def serve(app: Proxy, listener: socket.socket, drain: float, ready: Callable[[],
     # h11 is the parser that is always there, so that targets are read in one way.
     config = serving.settings(app, drain, http="h11", ws="none", date_header=False)
     logging.getLogger("uvicorn.error").addFilter(_is_not_about_upgrades)
-    server = uvicorn.Server(config)
-    serving.stop_at_signals(server)
+    server = serving.Server(config)
     ready()
     server.run([listener])
 

@@ -1,4 +1,4 @@
-"""The status page. It only shows, so a forged request can change nothing."""
+"""The status page. It is read-only, so a forged request cannot change anything."""
 
 import hashlib
 from collections import defaultdict
@@ -22,7 +22,7 @@ from onceward.errors import InvalidConfig, NotFound, OncewardError
 from onceward.runtime import background
 
 _HERE = Path(__file__).parent
-_MAX_FORM = 8192
+_MAX_FORM_BYTES = 8192
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -36,10 +36,10 @@ View = Callable[[Request], Awaitable[Response]]
 
 
 class Page:
-    """Every address is relative and one level deep, so it works under any prefix of a proxy."""
+    """The page's routes. Links are relative and one level deep, so any proxy prefix works."""
 
-    def __init__(self, desk: AdminService, tokens: Tokens) -> None:
-        self._desk, self._tokens = desk, tokens
+    def __init__(self, admin: AdminService, tokens: Tokens) -> None:
+        self._admin, self._tokens = admin, tokens
         self._templates = jinja2.Environment(
             loader=jinja2.FileSystemLoader(_HERE / "templates"),
             autoescape=True,
@@ -50,15 +50,15 @@ class Page:
         self._templates.filters |= {"visible": visible, "utc": _utc}
         self._templates.globals["states"] = STATES
         self.routes: list[BaseRoute] = [
-            Route("/", self._private(self._configs)),
-            Route("/status", self._private(self._status)),
-            Route("/changes", self._private(self._changes)),
+            Route("/", self._require_login(self._configs)),
+            Route("/status", self._require_login(self._status)),
+            Route("/changes", self._require_login(self._changes)),
             Route("/login", self._login, methods=["GET", "POST"]),
             Route("/logout", self._logout, methods=["POST"]),
             Mount("/static", StaticFiles(directory=_HERE / "static")),
         ]
 
-    def _private(self, view: View) -> View:
+    def _require_login(self, view: View) -> View:
         async def endpoint(request: Request) -> Response:
             if not self._tokens.is_session(request.cookies.get(_cookie_name(request), "")):
                 return RedirectResponse("login", 303, _HEADERS)
@@ -73,22 +73,22 @@ class Page:
         return endpoint
 
     async def _configs(self, _: Request) -> Response:
-        return await self._render("configs", configs=await self._desk.summaries())
+        return await self._render("configs", configs=await self._admin.summaries())
 
     async def _status(self, request: Request) -> Response:
-        asked = queries.read(request, queries.Listing, limit=20)
-        status = await self._desk.status(asked.name)
-        entries = await self._desk.history(asked) if status.version else []
+        query = queries.read(request, queries.HistoryQuery, limit=20)
+        status = await self._admin.status(query.name)
+        entries = await self._admin.history(query) if status.version else []
         return await self._render("status", status=status, entries=entries, groups=_groups(status))
 
     async def _changes(self, request: Request) -> Response:
-        diff = await self._desk.diff(queries.read(request, queries.Pair))
+        diff = await self._admin.diff(queries.read(request, queries.DiffQuery))
         return await self._render("changes", diff=diff)
 
     async def _login(self, request: Request) -> Response:
         if request.method != "POST":
             return await self._render("login", failed=False)
-        form = parse_qs((await queries.body_of(request, _MAX_FORM)).decode("latin-1"))
+        form = parse_qs((await queries.body_of(request, _MAX_FORM_BYTES)).decode("latin-1"))
         token = form.get("token", [""])[0].strip()
         if self._tokens.role_of(token) is not Role.ADMIN:
             return await self._render("login", 401, failed=True)
@@ -108,13 +108,13 @@ class Page:
         response.delete_cookie(_cookie_name(request))
         return response
 
-    async def _render(self, name: str, code: int = 200, **facts: Any) -> Response:
+    async def _render(self, name: str, code: int = 200, **context: Any) -> Response:
         template = self._templates.get_template(f"{name}.html")
-        return HTMLResponse(await background.off_loop(template.render, facts), code, _HEADERS)
+        return HTMLResponse(await background.off_loop(template.render, context), code, _HEADERS)
 
 
 def _cookie_name(request: Request) -> str:
-    """Cookies know no ports, and two centers may share a host."""
+    """Name the cookie after the host and port, since browsers share cookies between ports."""
     host = request.headers.get("host", "").encode("latin-1")
     return f"onceward_{hashlib.sha256(host).hexdigest()[:8]}"
 
@@ -126,7 +126,7 @@ def _utc(moment: float | str) -> str:
 
 
 def _groups(status: Status) -> list[tuple[tuple[str, int, str], list[str]]]:
-    """A thousand nodes that fail in one way make one line."""
+    """Group the nodes that are behind by state, version and error, so that each group is a row."""
     groups = defaultdict(list)
     for state in ("rejected", "pending", "offline"):
         for node in status.nodes:

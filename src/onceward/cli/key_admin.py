@@ -1,31 +1,36 @@
-"""What `onceward keys` does."""
+"""What `onceward keys` does and prints. It is imported only when such a command runs."""
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 import typer
 
-from onceward.cli import key_views
 from onceward.cli.options import fail
-from onceward.cli.printing import counted, print_fields, print_json
-from onceward.http import responses
+from onceward.cli.printing import counted, print_fields, print_json, print_rows, short_span
+from onceward.http import responses, sealing
 from onceward.keys import admin, stored
 from onceward.keys.identity import readable
 from onceward.keys.lifecycle import State
 from onceward.keys.records import Record
 from onceward.keys.registry import records_of
-from onceward.runtime.durations import seconds
+from onceward.runtime.durations import iso, seconds
 from onceward.runtime.flow import run
 from onceward.storage.registry import open_store
 from onceward.storage.sql import schema
 
-_CHANGED = "the key changed meanwhile, and was left alone: look at it again"
+_CHANGED_MEANWHILE = "the key changed meanwhile, and was left alone: look at it again"
+
+# A key is marked as running for long after two of its leases, or after this many seconds.
+_LONG_RUNNING_SECONDS = 60
 
 
-class KeyDesk:
+class KeyAdmin:
+    """Runs the subcommands of `onceward keys` on one store, and prints their results."""
+
     def __init__(self, store: str | None, *, as_json: bool) -> None:
         opened = open_store(store)
         run(opened.require_tables(schema.KEYS))
@@ -35,9 +40,9 @@ class KeyDesk:
     def list(self, **filters: Any) -> None:
         found = self._find(**filters)
         if self._as_json:
-            print_json([key_views.summary(record) for record in found.records])
+            print_json([_summary(record) for record in found.records])
         elif found.records:
-            key_views.print_table(found.records)
+            _print_table(found.records)
         else:
             typer.echo("No keys match.")
         shown = len(found.records)
@@ -47,12 +52,13 @@ class KeyDesk:
             typer.echo(f"{shown} of {found.total} shown; see --limit.", err=True)
 
     def one(self, key: str | None, name: str | None, id_: str | None) -> Record:
+        """Return the one record that KEY or --id selects, or exit with an error."""
         if (key is None) == (id_ is None):
             raise typer.BadParameter("give either KEY or --id")
         if key is not None:
             matches = self._find(name=name, key=os.fsencode(key), limit=20).records
             if len(matches) > 1:
-                choices = "".join(f"\n  {key_views.choice(record)}" for record in matches)
+                choices = "".join(f"\n  {_choice(record)}" for record in matches)
                 fail(f"several records have this key; choose with --name or --id:{choices}")
             id_ = matches[0].identity.id.hex() if matches else None
         elif not re.fullmatch(r"[0-9a-fA-F]{32}", id_ or ""):
@@ -63,20 +69,19 @@ class KeyDesk:
         return record
 
     def show(self, record: Record) -> None:
-        details = key_views.details(record)
-        (print_json if self._as_json else print_fields)(details)
+        (print_json if self._as_json else print_fields)(_details(record))
 
     def release_one(self, record: Record, *, force: bool) -> None:
         _require_unknown(record, force, "lets its effect happen a second time")
         if not run(admin.release(self._records, [record], force=force)):
-            fail(_CHANGED)
+            fail(_CHANGED_MEANWHILE)
         self._report("released", [record])
 
     def release_many(self, *, ask: bool, **filters: Any) -> None:
         matches = self._find(state="unknown", **filters).records
         if matches:
             typer.echo(f"Found {counted(len(matches), 'unknown key')}:", err=True)
-            typer.echo(key_views.tally(matches), err=True)
+            typer.echo(_tally(matches), err=True)
             if ask:
                 question = "Release them? Any whose effect did happen can then happen twice"
                 typer.confirm(question, abort=True, err=True)
@@ -98,7 +103,7 @@ class KeyDesk:
         _require_unknown(record, force, "replaces its result")
         ttl = seconds("--ttl", ttl, forever=True)
         if not run(admin.resolve(self._records, record, content, ttl, force=force)):
-            fail(_CHANGED)
+            fail(_CHANGED_MEANWHILE)
         self._report("resolved", [record])
 
     def _find(self, **filters: Any) -> admin.Found:
@@ -109,7 +114,7 @@ class KeyDesk:
 
     def _report(self, verb: str, records: Sequence[Record]) -> None:
         if self._as_json:
-            print_json({verb: len(records), "keys": [*map(key_views.summary, records)]})
+            print_json({verb: len(records), "keys": [*map(_summary, records)]})
         else:
             typer.echo(f"{verb.capitalize()} {counted(len(records), 'key')}.")
 
@@ -120,6 +125,7 @@ def _require_unknown(record: Record, force: bool, consequence: str) -> None:
 
 
 def _content(result: str | None, status: int | None) -> bytes:
+    """Return the stored result for an operator's --result and --status."""
     text = None if result is None else os.fsencode(result)
     if text is not None:
         try:
@@ -135,3 +141,70 @@ def _content(result: str | None, status: int | None) -> bytes:
     else:
         response = responses.Response.json(status, msgspec.Raw(text))
     return responses.dump(response.status, response.headers, response.body)
+
+
+def _summary(record: Record) -> dict[str, Any]:
+    return {
+        "id": record.identity.id.hex(),
+        "name": record.identity.name,
+        "key": record.identity.key,
+        "state": str(record.outcome),
+        "error": record.cause,
+        "age_seconds": round(_age(record), 3),
+        "long_running": _runs_long(record),
+        "started_at": iso(record.started_at),
+        "updated_at": iso(record.updated_at),
+        "lease_until": record.lease_until and iso(record.lease_until),
+        "expires_at": record.expires_at and iso(record.expires_at),
+    }
+
+
+def _details(record: Record) -> dict[str, Any]:
+    fields, result = _summary(record), record.result
+    if result[:1] in (stored.VALUE, stored.JSON):
+        return fields | {"result": msgspec.json.decode(result[1:])}
+    if envelope := sealing.envelope_in(result):  # only a repeat of the request can decrypt the rest
+        sealed = {"result": {"status": envelope.status, "sealed": True}}
+        return fields | (sealed if record.state is State.DONE else {})
+    if response := responses.load(result):
+        headers = [[part.decode("latin-1") for part in pair] for pair in response.headers]
+        body = response.body.decode(errors="backslashreplace")
+        return fields | {"result": {"status": response.status, "headers": headers, "body": body}}
+    return fields | ({"result_not_stored": stored.reason_in(result)} if result else {})
+
+
+def _choice(record: Record) -> str:
+    return f"--id {record.identity.id.hex()}  {record.identity.name}  {record.outcome}"
+
+
+def _tally(records: Sequence[Record]) -> str:
+    counts = Counter((record.identity.name, record.cause) for record in records)
+    return "\n".join(f"{n:>7}  {name}  {cause}" for (name, cause), n in counts.most_common())
+
+
+def _print_table(records: Sequence[Record]) -> None:
+    head = ("STATE", "AGE", "NAME", "KEY", "NOTE")
+    rows = [
+        (str(r.outcome), short_span(_age(r)), r.identity.name, r.identity.key, _note(r))
+        for r in records
+    ]
+    print_rows(head, rows, _colour)
+
+
+def _colour(row: Sequence[str]) -> str | None:
+    return "red" if row[0] == "running" and row[4] else {"unknown": "yellow"}.get(row[0])
+
+
+def _note(record: Record) -> str:
+    return "RUNNING FOR LONG" if _runs_long(record) else record.cause or ""
+
+
+def _age(record: Record) -> float:
+    return max(record.read_at - record.started_at, 0)
+
+
+def _runs_long(record: Record) -> bool:
+    if record.state is not State.RUNNING or record.lease_until is None:
+        return False
+    lease = record.lease_until - record.updated_at
+    return _age(record) > min(2 * lease, _LONG_RUNNING_SECONDS)

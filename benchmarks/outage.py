@@ -8,7 +8,9 @@ from collections import Counter
 import matplotlib.figure
 
 from benchmarks.figures import DOCS, Figure
-from onceward.http.client.decisions import Delivery, Retrier, Wire
+from onceward.http.client.decisions import Retrier, RetryLoop, Sender
+from onceward.retry.budget import DEFAULT_BUDGET
+from onceward.runtime.backoff import Schedule
 from onceward.runtime.flow import Step
 
 TITLE = "Retries in an outage, simulated"
@@ -19,10 +21,10 @@ REPLY_TAKES = 0.005
 BIN = 0.1
 SHARED = {"attempts": 10, "delay": 0.2}
 POLICIES = {
-    "fixed": {"backoff": "fixed", "budget": None},
-    "exponential": {"backoff": "exponential", "budget": None},
-    "jittered": {"budget": None},
-    "jittered, with the budget": {},
+    "fixed": ("fixed", None),
+    "exponential": ("exponential", None),
+    "jittered": ("jittered", None),
+    "jittered, with the budget": ("jittered", DEFAULT_BUDGET),
 }
 CHART = DOCS / "outage.png"
 
@@ -36,7 +38,7 @@ class Message:
         self.status_code, self.headers, self.extensions = status_code, {}, {}
 
 
-class SimulatedWire(Wire):
+class SimulatedSender(Sender):
     """Its steps are only labels: `simulate` carries them out, on a clock of its own."""
 
     body, errors = b"", ()
@@ -73,23 +75,24 @@ TRAFFIC = {
 }
 
 
-def simulate(options, traffic):
+def simulate(policy, traffic):
     """The clients' real decisions. Returns the requests in each bin, and each final status."""
     random.seed(1)
+    backoff, budget = policy
     arrivals, order, events = random.Random(2), itertools.count(), []
     for _ in range(CLIENTS):
-        retrier = Retrier(**SHARED, **options)
+        retrier = Retrier(Schedule(**SHARED, backoff=backoff), budget)
         for now in traffic(arrivals):
-            delivery = Delivery(retrier, SimulatedWire())
-            events.append((now, next(order), delivery, delivery.begin(), None))
+            retries = RetryLoop(retrier, SimulatedSender())
+            events.append((now, next(order), retries, retries.begin(), None))
     heapq.heapify(events)
     load, endings = Counter(), Counter()
     while events:
-        now, _, delivery, flow, outcome = heapq.heappop(events)
+        now, _, retries, flow, outcome = heapq.heappop(events)
         try:
             step = flow.send(outcome)
         except StopIteration as stop:
-            delivery.read(stop.value)
+            retries.finish(stop.value)
             endings[stop.value.status_code] += 1
             continue
         if step.sync == "send":
@@ -97,7 +100,7 @@ def simulate(options, traffic):
             now, outcome = now + REPLY_TAKES, Message(503 if DOWN <= now < UP else 201)
         else:
             now, outcome = now + sum(step.args), None
-        heapq.heappush(events, (now, next(order), delivery, flow, outcome))
+        heapq.heappush(events, (now, next(order), retries, flow, outcome))
     return [load[n] / BIN for n in range(round(END / BIN))], endings
 
 
@@ -118,8 +121,8 @@ def figures():
     up = round(UP / BIN)
     for axes, (title, traffic) in zip(figure.subplots(2), TRAFFIC.items(), strict=True):
         axes.axvspan(DOWN, UP, color="0.93", label="the server answers 503")
-        for name, options in POLICIES.items():
-            load, endings = simulate(options, traffic)
+        for name, policy in POLICIES.items():
+            load, endings = simulate(policy, traffic)
             axes.plot([n * BIN for n in range(len(load))], load, label=name, linewidth=1.2)
             rows[name] += [max(load[up:]), float(endings[503])]
             if traffic is steady:

@@ -1,7 +1,7 @@
-"""Metrics and spans for OpenTelemetry. Until a program sets a provider, none are made.
+"""Metrics and spans for OpenTelemetry. None are made until the program sets a provider.
 
-A label is a name that the programmer chose, or one of a few words: never a key, an id or an error's
-text.
+A label is a name that the programmer chose, or one of a few fixed words. It is never a key, an id
+or an error's text.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ logger = logging.getLogger("onceward")
 P = ParamSpec("P")
 T = TypeVar("T")
 Labels: TypeAlias = dict[str, str]
-# Gives the gauge, the value and the labels of each reading.
+# A source returns the gauge's name, the value and the labels of each reading.
 Source: TypeAlias = Callable[[], Iterable[tuple[str, float, Labels]]]
 
 _COUNTERS = {
@@ -35,33 +35,33 @@ _GAUGES = {
     "onceward.dead_letters": ("{message}", "Dead letters in the store"),
     "onceward.config.nodes": ("{node}", "Nodes in each state"),
 }
-_SECONDS = [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5]
+_BUCKETS = [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5]
 _APIS = ("opentelemetry.trace", "opentelemetry.metrics")
 
-# Looking for a provider takes a tenth of the time of a whole request on Redis.
-_BETWEEN_LOOKS = 0.05
+# A check for a provider takes a tenth of the time of a whole request on Redis.
+_PROVIDER_CHECK_INTERVAL = 0.05
 
-_look_at = 0.0
-_making = threading.Lock()
+_check_at = 0.0
+_setup_lock = threading.Lock()
 _telemetry: "Telemetry | None" = None
 _sources: dict[object, tuple[Source, frozenset[str]]] = {}
 
 
-def _harmless(call: Callable[P, T]) -> Callable[P, T | None]:
-    """No fault of an SDK, an exporter or a propagator may change what becomes of a call."""
+def _never_raising(call: Callable[P, T]) -> Callable[P, T | None]:
+    """Wrap a call into OpenTelemetry, so that its exceptions are logged and not raised."""
 
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
             return call(*args, **kwargs)
         except Exception as error:
-            _complain_of(type(error).__name__)
+            _warn_once(type(error).__name__)
             return None
 
     return guarded
 
 
-@functools.cache  # once for each kind
-def _complain_of(kind: str) -> None:
+@functools.cache  # logs once for each type of exception
+def _warn_once(kind: str) -> None:
     logger.warning("OpenTelemetry raised %s, so some of its data is missing", kind)
 
 
@@ -69,11 +69,11 @@ class Span:
     def __init__(self, inner: Any) -> None:
         self._inner = inner
 
-    @_harmless
+    @_never_raising
     def label(self, name: str, value: str) -> None:
         self._inner.set_attribute(name, value)
 
-    @_harmless
+    @_never_raising
     def fail(self, error: BaseException) -> None:
         from opentelemetry.trace import StatusCode
 
@@ -88,16 +88,17 @@ class Telemetry:
         self._context, self._metrics, self._trace = context, metrics, trace
         self._tracer, meter = trace.get_tracer("onceward"), metrics.get_meter("onceward")
         self.claims, self.unknowns, self.messages = (
-            _harmless(meter.create_counter(name, *about).add) for name, about in _COUNTERS.items()
+            _never_raising(meter.create_counter(name, *about).add)
+            for name, about in _COUNTERS.items()
         )
         timing = meter.create_histogram(
             "onceward.store.duration",
             "s",
             "One command for a key",
-            explicit_bucket_boundaries_advisory=_SECONDS,
+            explicit_bucket_boundaries_advisory=_BUCKETS,
         )
-        self.store_time = _harmless(timing.record)
-        self._unasked: dict[tuple[Source, str], tuple[float, list[Any]]] = {}
+        self.store_time = _never_raising(timing.record)
+        self._cached: dict[tuple[Source, str], tuple[float, list[Any]]] = {}
         for name, about in _GAUGES.items():
             meter.create_observable_gauge(name, [functools.partial(self._observe, name)], *about)
 
@@ -105,78 +106,80 @@ class Telemetry:
     def span(
         self, name: str, labels: Labels, headers: Mapping[str, str] | None = None
     ) -> Iterator[Span]:
-        """With a message's headers, it continues the trace of the message's sender."""
+        """Run the block in a span. With a message's `headers`, it continues the sender's trace."""
         kinds, stack = self._trace.SpanKind, contextlib.ExitStack()
         starting = self._tracer.start_as_current_span(
             name,
-            None if headers is None else _harmless(_propagate)("extract", headers),
+            None if headers is None else _never_raising(_propagate)("extract", headers),
             kinds.INTERNAL if headers is None else kinds.CONSUMER,
             labels,
         )
-        span = Span(_harmless(stack.enter_context)(starting) or self._trace.INVALID_SPAN)
+        span = Span(_never_raising(stack.enter_context)(starting) or self._trace.INVALID_SPAN)
         try:
             yield span
         except Exception as error:
             span.fail(error)
             raise
         finally:
-            _harmless(stack.close)()  # without the exception, whose text may quote a key or a body
+            # The span does not get the exception, whose text may quote a key or a body.
+            _never_raising(stack.close)()
 
     def trace_headers(self) -> dict[str, str]:
-        """Of the span alone: a request's baggage is its client's text."""
+        """Return the current span's headers, without baggage, which a client may have written."""
         headers: dict[str, str] = {}
         alone = self._trace.set_span_in_context(
             self._trace.get_current_span(), self._context.Context()
         )
-        _harmless(_propagate)("inject", headers, alone)
+        _never_raising(_propagate)("inject", headers, alone)
         return headers
 
     def _observe(self, gauge: str, _: Any) -> list["Observation"]:
-        # Two consumers of one store would each read it, and say the same.
+        # A source that two consumers of one store have registered is read only once.
         sources = {source: gauges for source, gauges in list(_sources.values()) if gauge in gauges}
         return [each for pair in sources.items() for each in self._read(gauge, *pair)]
 
     def _read(self, gauge: str, source: Source, gauges: frozenset[str]) -> list["Observation"]:
-        """One export asks for each of a source's gauges in turn, and they share a reading."""
-        if self._unasked.get((source, gauge), (0, []))[0] < time.monotonic():
+        """Return a gauge's observations. One reading of the source serves all its gauges."""
+        if self._cached.get((source, gauge), (0, []))[0] < time.monotonic():
             readings = list(source())
             for name in gauges:
-                its = [self._metrics.Observation(*rest) for of, *rest in readings if of == name]  # type: ignore[arg-type]
-                self._unasked[source, name] = time.monotonic() + 1, its
-        return self._unasked.pop((source, gauge), (0, []))[1]
+                found = [self._metrics.Observation(*rest) for of, *rest in readings if of == name]  # type: ignore[arg-type]
+                self._cached[source, name] = time.monotonic() + 1, found
+        return self._cached.pop((source, gauge), (0, []))[1]
 
 
 def _propagate(how: str, *args: Any) -> Any:
-    from opentelemetry import propagate  # which raises if $OTEL_PROPAGATORS names a missing one
+    from opentelemetry import propagate  # the import raises if $OTEL_PROPAGATORS is wrong
 
     return getattr(propagate, how)(*args)
 
 
 def current() -> Telemetry | None:
-    global _telemetry, _look_at
-    if not _telemetry and "opentelemetry" in sys.modules and time.monotonic() >= _look_at:
-        with _making:
-            if not _telemetry and _harmless(_has_a_provider)():
-                _telemetry = _harmless(Telemetry)()
-            _look_at = time.monotonic() + _BETWEEN_LOOKS
+    """Return the instruments, or None while the program has no provider."""
+    global _telemetry, _check_at
+    if not _telemetry and "opentelemetry" in sys.modules and time.monotonic() >= _check_at:
+        with _setup_lock:
+            if not _telemetry and _never_raising(_has_a_provider)():
+                _telemetry = _never_raising(Telemetry)()
+            _check_at = time.monotonic() + _PROVIDER_CHECK_INTERVAL
     return _telemetry
 
 
 @contextlib.contextmanager
 def reading(source: Source, *gauges: str) -> Iterator[None]:
     """Have the exporter's thread ask `source` for these gauges, while the block lasts."""
-    global _look_at
-    _look_at = 0.0  # nothing may look again while it runs
+    global _check_at
+    _check_at = 0.0  # check now, since nothing may call `current` while the block runs
     current()
-    _sources[ticket := object()] = source, frozenset(gauges)
+    _sources[handle := object()] = source, frozenset(gauges)
     try:
         yield
     finally:
-        del _sources[ticket]
+        del _sources[handle]
 
 
 def _has_a_provider() -> bool:
-    """The API's own providers do nothing, and are not quick about it."""
+    """Whether a real provider is set. The API's defaults do nothing, but still take time."""
     for name, getter in zip(_APIS, ("get_tracer_provider", "get_meter_provider"), strict=True):
         get = getattr(sys.modules.get(name), getter, None)
         if get and not type(get()).__module__.startswith(_APIS):

@@ -118,7 +118,7 @@ def test_a_reservation_lapses(stock, noticed_by):
 
 @only_store("redis", "sqlite")
 async def test_a_crowd_that_lapses_together(store, monkeypatch):
-    monkeypatch.setattr(stocks, "_AT_ONCE", 7)
+    monkeypatch.setattr(stocks, "_BATCH_SIZE", 7)
     stock, count = aio.Stock(store, "sku-1", lapse=0.001), 30 if "sqlite" in store else 1200
     await stock.add(count, key="delivery")
     await asyncio.gather(*(stock.reserve(key=number) for number in range(count)))

@@ -418,7 +418,6 @@ def test_the_signature_stays():
         ({"backoff": "linear"}, "backoff"),
         ({"delay": -1}, "delay"),
         ({"deadline": "5s"}, "deadline"),
-        ({"tries": 3}, "no option 'tries'"),
     ],
 )
 def test_bad_options(options, cause):

@@ -151,7 +151,9 @@ def test_a_lock_on_a_users_own_client_is_renewed_on_the_new_primary(stack):
     with Lock(client, "a", lease=6):
         (key,) = pair.primary.client.keys("onceward:lock:*")
         first = pair.primary.client.get(key)
-        until(lambda: pair.replica.client.get(key) not in (None, first))  # the keeper has connected
+        until(
+            lambda: pair.replica.client.get(key) not in (None, first)
+        )  # the renewer has connected
         stubborn(pair)
         pair.sentinel.client.execute_command("SENTINEL", "FAILOVER", "shop")
         until(pair.has_failed_over)

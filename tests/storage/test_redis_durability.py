@@ -206,7 +206,7 @@ def test_a_restart_without_the_file_is_noticed(own_redis, caller):
 
 @pytest.mark.parametrize("who", ["key", "stock", "producer"])
 def test_the_first_write_after_a_change_is_not_acknowledged(own_redis, stack, monkeypatch, who):
-    monkeypatch.setattr("onceward.storage.redis.replicas._TRUSTED_FOR", 0)
+    monkeypatch.setattr("onceward.storage.redis.replicas._INFO_CACHE_SECONDS", 0)
     url = (server := own_redis()).url
     producer = stack.enter_context(Producer(url))
     call = {

@@ -56,8 +56,7 @@ def proxy(
     It runs each request that has a key once, and replays the response to repeats.
     """
     from onceward.errors import StoreUnavailable
-    from onceward.http.proxy import server
-    from onceward.http.proxy.app import Proxy
+    from onceward.http.proxy.app import Proxy, listen, serve
     from onceward.http.proxy.upstream import Upstream
     from onceward.http.rules import KEYED_METHODS
     from onceward.keys.registry import records_of
@@ -91,10 +90,10 @@ def proxy(
     )
     drain_timeout = span(drain, "--drain").total_seconds()
     log = log_to_stderr()
-    with server.listen(host, port, url) as listener:
+    with listen(host, port, url) as listener:
         try:
             run(records_of(open_store(store)).check())
         except StoreUnavailable as error:
             log.warning("Requests with a key get 503 while %s", error)
         greeting = f"Listening on http://{address_of(host, listener)} for {url}"
-        server.serve(app, listener, drain_timeout, lambda: typer.echo(greeting))
+        serve(app, listener, drain_timeout, lambda: typer.echo(greeting))

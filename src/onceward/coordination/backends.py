@@ -12,17 +12,17 @@ from onceward.runtime.flow import Flow
 from onceward.storage.base import Store
 
 if TYPE_CHECKING:
-    from onceward.coordination.entries import Entry, StockCommand
+    from onceward.coordination.entries import StockCommand, StockEntry
 
 # A free lock is remembered this long, so its tokens rise even if the store's clock is set back.
 LOCK_KEPT = 3600.0
-# The answer to a release whose hold the store has not forgotten, but which has ended: by an
-# earlier copy of that release, or by its lease.
+# A release returns this if the store remembers the hold but it has already ended, either by an
+# earlier copy of that release or because its lease ran out.
 OVER = -1
 
 
 class Name(NamedTuple):
-    """Stores go by `id` alone, so no collation can confuse two names."""
+    """The name of a lock, sequence or stock. Stores use only `id`, so collations do not matter."""
 
     id: bytes
     text: str
@@ -45,11 +45,11 @@ class LockCommand(msgspec.Struct):
     owner: str
     lease: float = 0.0
     token: int = 0
-    note: Any = None  # the sender's own
+    note: Any = None  # for the sender's use; it is not sent
 
 
 class Window(NamedTuple):
-    """Milliseconds, by the store's clock. From `start` to `end`, a worker id is ours alone."""
+    """A span in which a Snowflake worker id is ours alone, in milliseconds of the store's clock."""
 
     now: int
     start: int
@@ -61,28 +61,28 @@ class Backend(ABC):
 
     @abstractmethod
     def lock(self, command: LockCommand) -> Flow[int]:
-        """0 if refused. An acquisition gives the fencing token."""
+        """Apply the command. Return 0 if it is refused, or an acquisition's fencing token."""
 
     @abstractmethod
     def lock_in_background(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
-        """On a connection that no caller uses."""
+        """Apply the commands on the connection for renewals, which no caller uses."""
 
     @abstractmethod
     def next_number(self, name: Name) -> Flow[int]: ...
 
     @abstractmethod
     def lease_worker(self, worker: int, not_before: int, span: int) -> Flow[Window | None]:
-        """None if its latest window ends after both now and `not_before`."""
+        """Lease a window, or return None if the worker is leased beyond now and `not_before`."""
 
     @abstractmethod
-    def stock(self, name: Name, command: "StockCommand") -> Flow["Entry"]:
+    def stock(self, name: Name, command: "StockCommand") -> Flow["StockEntry"]:
         """Apply the command if `entries.MOVES` has it, and return the entry as it then is."""
 
     @abstractmethod
     def available(self, name: Name) -> Flow[int]: ...
 
     @abstractmethod
-    def reservations(self, name: Name) -> Flow[dict[bytes, "Entry"]]: ...
+    def reservations(self, name: Name) -> Flow[dict[bytes, "StockEntry"]]: ...
 
     @abstractmethod
     def delete_stock(self, name: Name) -> Flow[None]: ...

@@ -1,4 +1,4 @@
-"""The life of a key in a stock, in one table that every store applies."""
+"""The states of a key in a stock, and the table of moves that every store applies."""
 
 import enum
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from onceward.errors import IllegalTransition, KeyReused, NotFound, ReservationL
 from onceward.keys.identity import readable
 
 
-class State(enum.StrEnum):
+class EntryState(enum.StrEnum):
     ABSENT = "absent"
     ADDED = "added"
     RESERVED = "reserved"
@@ -26,40 +26,41 @@ class Event(enum.StrEnum):
     LAPSE = "lapse"
 
 
-# The new state, and what each unit does to the stock. A move that would take it below zero is not
-# made. Anything that is not here changes nothing, which makes each event safe to repeat.
+# Each move gives the new state, and the sign with which the quantity is added to the stock. A move
+# that would take the stock below zero is not made. Any other event changes nothing, so each is safe
+# to repeat.
 MOVES = {
-    (State.ABSENT, Event.ADD): (State.ADDED, +1),
-    (State.ABSENT, Event.RESERVE): (State.RESERVED, -1),
-    (State.ABSENT, Event.CANCEL): (State.CANCELLED, 0),  # it has overtaken its reserve
-    (State.RESERVED, Event.CONFIRM): (State.CONFIRMED, 0),
-    (State.RESERVED, Event.CANCEL): (State.CANCELLED, +1),
-    (State.RESERVED, Event.LAPSE): (State.LAPSED, +1),
+    (EntryState.ABSENT, Event.ADD): (EntryState.ADDED, +1),
+    (EntryState.ABSENT, Event.RESERVE): (EntryState.RESERVED, -1),
+    (EntryState.ABSENT, Event.CANCEL): (EntryState.CANCELLED, 0),  # it came before its reserve
+    (EntryState.RESERVED, Event.CONFIRM): (EntryState.CONFIRMED, 0),
+    (EntryState.RESERVED, Event.CANCEL): (EntryState.CANCELLED, +1),
+    (EntryState.RESERVED, Event.LAPSE): (EntryState.LAPSED, +1),
 }
 
 
 class StockCommand(msgspec.Struct, gc=False):
     event: Event
-    key: bytes  # one letter first, which keeps deliveries apart from reservations
+    key: bytes  # prefixed with "a" for an addition, or "r" for a reservation
     quantity: int = 0
-    lapse: float = 0.0  # 0 is never
+    lapse: float = 0.0  # 0 means never
 
 
-class Entry(NamedTuple):
-    state: State
+class StockEntry(NamedTuple):
+    state: EntryState
     quantity: int  # 0 if no reserve has come
 
 
 class Reservation(NamedTuple):
     key: str | bytes
-    """Bytes only if it is not text."""
+    """The key as text, or as bytes if it is not UTF-8."""
     quantity: int
     state: str
     """One of reserved, confirmed, cancelled and lapsed."""
 
 
-def judge(command: StockCommand, entry: Entry, stock: str) -> bool:
-    """Whether the entry holds stock. Raises if the command could not have its way."""
+def check_entry(command: StockCommand, entry: StockEntry, stock: str) -> bool:
+    """Return whether the entry holds stock, or raise if its state conflicts with the command."""
     event, (state, quantity) = command.event, entry
 
     def what() -> str:
@@ -67,10 +68,13 @@ def judge(command: StockCommand, entry: Entry, stock: str) -> bool:
 
     if command.quantity and quantity and command.quantity != quantity:
         raise KeyReused(f"{what()} was first used for {quantity}, not {command.quantity}")
-    if event is Event.CONFIRM and state is State.ABSENT:
+    if event is Event.CONFIRM and state is EntryState.ABSENT:
         raise NotFound(f"{what()} has reserved nothing")
-    if event is Event.CONFIRM and state is State.LAPSED:
+    if event is Event.CONFIRM and state is EntryState.LAPSED:
         raise ReservationLapsed(f"{what()} has lapsed, and its stock was put back on sale")
-    if (event, state) in ((Event.CONFIRM, State.CANCELLED), (Event.CANCEL, State.CONFIRMED)):
+    if (event, state) in (
+        (Event.CONFIRM, EntryState.CANCELLED),
+        (Event.CANCEL, EntryState.CONFIRMED),
+    ):
         raise IllegalTransition(f"{what()} is {state} already")
-    return state in (State.RESERVED, State.CONFIRMED)
+    return state in (EntryState.RESERVED, EntryState.CONFIRMED)

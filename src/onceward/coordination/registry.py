@@ -1,4 +1,4 @@
-"""Choosing the `Backend` for a store."""
+"""Chooses the `Backend` for a store."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from onceward.storage.risks import Risks
 
 
 class Client:
-    """What each public class has of its store."""
+    """The base of `Lock`, `Sequence`, `Snowflake` and `Stock`, which opens their store."""
 
     is_async = False
 
@@ -30,7 +30,7 @@ def backend_of(store: Store) -> Backend:
 
 
 def _make_backend(store: Any) -> Backend:
-    # Imported late: each kind of store brings its own libraries.
+    # These are imported late, because each kind of store needs its own libraries.
     if store.kind == "redis":
         from onceward.coordination.redis import RedisBackend
 

@@ -1,4 +1,4 @@
-"""A named sequence, for both twins."""
+"""What the blocking and the async `Sequence` share."""
 
 from onceward.coordination.backends import Name
 from onceward.coordination.registry import Client

@@ -21,12 +21,12 @@ from onceward.storage.registry import StoreLike
 
 EPOCH = 1_767_225_600_000  # 2026-01-01, which lasts to 2095
 WORKERS = 1 << 10
-_COUNTS = 1 << 12
-_MAX_LEASE = 30
+_IDS_PER_MILLISECOND = 1 << 12
+_MAX_LEASE_SECONDS = 30
 
 
 class _Lease:
-    """A forked child starts without one."""
+    """One process's worker id and window. A forked child starts without a window."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -38,25 +38,25 @@ class _Lease:
         self.read_at = 0.0
 
     def now(self) -> int:
-        """The store's time. Ours may be set back, or be far from other hosts'."""
+        """Estimate the store's time. The local clock may jump, or differ from other hosts'."""
         return self.window.now + int((time.monotonic() - self.read_at) * 1000)
 
 
-class _Maker:
-    """One for each store, so that all of a process's ids rise."""
+class _Generator:
+    """Makes the ids. A process has one for each store, so that all its ids increase."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._lease = PerProcess(_Lease)
-        self._moment = self._count = 0  # of the latest id, which a forked child goes on from
+        self._moment = self._count = 0  # those of the latest id; a forked child continues from them
 
     def make(self) -> int | None:
-        """None if the window is used up."""
+        """Return the next id, or None if the window is used up."""
         lease = self._lease.get()
         with lease.lock:
             moment, count = max(lease.now(), lease.window.start), 0
             if moment <= self._moment:
-                carry, count = divmod(self._count + 1, _COUNTS)
+                carry, count = divmod(self._count + 1, _IDS_PER_MILLISECOND)
                 moment = self._moment + carry
             if moment >= lease.window.end:
                 return None
@@ -67,8 +67,8 @@ class _Maker:
         lease = self._lease.get()
         window, failure = lease.window, lease.failure
 
-        def unless_another_has() -> Flow[None]:
-            if lease.failure is not failure:  # or each in the queue would find that out in turn
+        def renew_if_still_needed() -> Flow[None]:
+            if lease.failure is not failure:  # otherwise each waiter would time out in turn
                 raise StoreUnavailable(str(lease.failure))
             if lease.window is window:
                 try:
@@ -77,7 +77,7 @@ class _Maker:
                     lease.failure = StoreUnavailable(str(error))
                     raise
 
-        return lease.renewing[is_async].during(unless_another_has())
+        return lease.renewing[is_async].during(renew_if_still_needed())
 
     def _find_window(self, backend: Backend, lease: _Lease, span: int) -> Flow[None]:
         not_before = max(lease.window.end, self._moment + 1)
@@ -85,12 +85,14 @@ class _Maker:
             worker = (lease.worker + offset) % WORKERS
             if window := (yield from backend.lease_worker(worker, not_before, span)):
                 read_at = time.monotonic()
-                if window.start > not_before:  # or a later process could make a smaller id
+                if window.start > not_before:  # wait, or a later process could make a smaller id
                     yield pause((window.start - window.now) / 1000)
                 with lease.lock:
                     if window.end > lease.window.end:
                         lease.worker, lease.window, lease.read_at = worker, window, read_at
-                        self._count = _COUNTS - 1  # another worker must start a new millisecond
+                        self._count = (
+                            _IDS_PER_MILLISECOND - 1
+                        )  # another worker must start a new millisecond
                 return
         raise StoreUnavailable(f"all {WORKERS} Snowflake workers of {self._store.label} are leased")
 
@@ -108,14 +110,15 @@ class BaseSnowflake(Client):
         accepted = risks.accepted(allow_loss=allow_loss, allow_eviction=allow_eviction)
         super().__init__(store, accepted | risks.FORGETTING)
         self._span = max(round(seconds("lease", lease) * 1000), 10)
-        if self._span > _MAX_LEASE * 1000:
+        if self._span > _MAX_LEASE_SECONDS * 1000:
             raise ConfigurationError(
-                f"lease is at most {_MAX_LEASE} s, since on a new Redis everyone waits for it"
+                f"lease is at most {_MAX_LEASE_SECONDS} s, "
+                "since on a new Redis everyone waits for it"
             )
-        self._maker = self._store.part(_Maker)
+        self._generator = self._store.part(_Generator)
 
     def _next(self) -> Flow[int]:
-        while (made := self._maker.make()) is None:
+        while (made := self._generator.make()) is None:
             yield from self._prepare()
-            yield from self._maker.renew(self._backend, self._span, self.is_async)
+            yield from self._generator.renew(self._backend, self._span, self.is_async)
         return made

@@ -1,7 +1,7 @@
-"""A stock's operations, for both twins."""
+"""What the blocking and the async `Stock` share."""
 
 from onceward.coordination.backends import Name
-from onceward.coordination.entries import Event, Reservation, StockCommand, judge
+from onceward.coordination.entries import Event, Reservation, StockCommand, check_entry
 from onceward.coordination.registry import Client
 from onceward.errors import InvalidValue
 from onceward.keys.identity import key_bytes, text_or_bytes
@@ -44,14 +44,14 @@ class BaseStock(Client):
     def _apply(self, command: StockCommand) -> Flow[bool]:
         write = self._backend.stock(self._name, command)
         entry = yield from self._store.safely(self._accepted, write)
-        return judge(command, entry, self._name.text)
+        return check_entry(command, entry, self._name.text)
 
     def _available(self) -> Flow[int]:
         yield from self._prepare()
         return (yield from self._backend.available(self._name))
 
     def _reservations(self) -> Flow[list[Reservation]]:
-        yield from self._available()  # which lets those lapse that are due
+        yield from self._available()  # this lapses the reservations that are due
         found = yield from self._backend.reservations(self._name)
         return [
             Reservation(text_or_bytes(k), e.quantity, str(e.state))

@@ -1,7 +1,7 @@
-"""What tells one call of a retried function from another: its arguments, and what it captured.
+"""Digests a nested call's arguments and captured values, to tell it from other calls.
 
 Values are compared by their state. A `repr` may leave out what differs, or show an address that
-does not matter, so it serves only for a value whose state cannot be read.
+does not matter, so it is used only for a value whose state cannot be read.
 """
 
 import contextlib
@@ -17,15 +17,16 @@ from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleTy
 from typing import Any, NamedTuple
 
 MAX_VALUES, MAX_DEPTH = 20_000, 50
-# A collection of plain data this long is hashed in one step, and so many items count as one value.
-_BULK = 50
+# A collection of plain data with this many items is hashed in one step, and each so many items
+# count as one value.
+_BULK_ITEMS = 50
 
 _SCALARS = {type(None), bool, int, float, str, bytes}
 _COLLECTIONS = (list, tuple, deque, set, frozenset, dict, MappingProxyType, MappingView)
 _IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
 
-# The means of doing work, which each attempt may open anew, by package and class. A class of the
-# same name elsewhere, such as a shop's `Client`, may well be the work.
+# These are clients, sessions and the like, which each attempt may open anew. They are listed by
+# package, because an application's own class named `Client` may well be the call's data.
 _RESOURCES = {
     "httpx httpx2": "BaseClient BaseTransport AsyncBaseTransport",
     "requests": "Session BaseAdapter",
@@ -53,13 +54,13 @@ class _Kind(enum.Enum):
     RESOURCE = enum.auto()
     DJANGO_ROW = enum.auto()
     COLLECTION = enum.auto()
-    SHOWN = enum.auto()  # its repr says all, and its attributes are caches
+    BY_REPR = enum.auto()  # its repr is complete, and its attributes are caches
     NATIVE = enum.auto()  # it has state outside its attributes
     PLAIN = enum.auto()
 
 
 class _TooLarge(Exception):
-    """The values pass `MAX_VALUES` or `MAX_DEPTH`."""
+    """The values exceed `MAX_VALUES` or `MAX_DEPTH`."""
 
 
 class _Seen(NamedTuple):
@@ -68,22 +69,22 @@ class _Seen(NamedTuple):
     length: int
 
 
-class Descriptions:
-    """What is known of the values that the nested calls of one outer call have used."""
+class ValueMemo:
+    """Remembers the values that the nested calls of one outer call have used."""
 
     def __init__(self) -> None:
-        # Kept alive, so that no other object gets an address that a description relies on.
+        # These are kept alive, so that no other object gets an address that a digest relies on.
         self.kept: dict[int, object] = {}
-        # For a captured object's id and a state that a call left it in, its state before that call.
+        # This maps a captured object's id and its state after a call to its state before that call.
         self.earlier: dict[tuple[int, bytes], bytes] = {}
 
 
-class Description:
-    """One nested call. Equal work gets an equal `digest`, and work too large to compare None."""
+class CallFingerprint:
+    """The digest of one nested call, which is None if its values are too large to compare."""
 
     def __init__(
         self,
-        known: Descriptions,
+        known: ValueMemo,
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -91,14 +92,14 @@ class Description:
         if args and _is_method(function):
             function, args = MethodType(function, args[0]), args[1:]
         self._known, self._call = known, (function, args, sorted(kwargs.items()))
-        start = _Reading(known, None)
+        start = _Traversal(known, None)
         self.digest = start.digest_of(self._call)
         self._captured = start.captured
 
     def note_end(self) -> None:
-        """Remember what the call did to the values it captured: a log that it fills is not work."""
+        """Remember how the call changed captured values, such as a log, to ignore that later."""
         if self.digest and self._captured:
-            end = _Reading(self._known, self._captured)
+            end = _Traversal(self._known, self._captured)
             # A call that takes items out of a collection may be taking its work from there.
             if end.digest_of(self._call) and not end.has_shrunk:
                 for value, now, before in end.changes:
@@ -106,10 +107,10 @@ class Description:
                     self._known.earlier.setdefault((id(value), now), before)
 
 
-class _Reading:
-    """One pass over a call's values: at its start, or at its end with those of its `start`."""
+class _Traversal:
+    """One pass over a call's values. The pass at its end is given the values from its `start`."""
 
-    def __init__(self, known: Descriptions, start: dict[int, _Seen] | None) -> None:
+    def __init__(self, known: ValueMemo, start: dict[int, _Seen] | None) -> None:
         self._known, self._start = known, start
         self._left = MAX_VALUES
         self._done: dict[tuple[int, bool], tuple[object, object]] = {}
@@ -128,11 +129,11 @@ class _Reading:
         if kind in _SCALARS:
             return value
         is_captured = is_captured or kind in (FunctionType, MethodType)
-        if (place := (id(value), is_captured)) in self._done:
-            return self._done[place][1]
+        if (memo_key := (id(value), is_captured)) in self._done:
+            return self._done[memo_key][1]
         if depth > MAX_DEPTH:
             raise _TooLarge
-        self._done[place] = value, ["cycle", depth]
+        self._done[memo_key] = value, ["cycle", depth]
         parts = self._parts(value)
         self._spend(len(parts))
         described = [self._describe(part, is_captured, depth + 1) for part in parts]
@@ -141,15 +142,15 @@ class _Reading:
         digest = _hashed([kind.__module__, kind.__qualname__, described])
         if is_captured and kind not in (tuple, FunctionType, MethodType):
             digest = self._before_calls(value, digest)
-        self._done[place] = value, [digest]
+        self._done[memo_key] = value, [digest]
         return [digest]
 
     def _before_calls(self, value: Any, digest: bytes) -> bytes:
-        """The digest of a captured value, apart from the changes that nested calls made to it."""
+        """Return a captured value's digest, ignoring the changes that nested calls made to it."""
         kind: Any = type(value)
         length = len(value) if _kind_of(kind) is _Kind.COLLECTION else 0
         if self._start is None:
-            # A state that a call starts from stays its own, even if another call ends in it.
+            # A state that some call started from is never mapped back, even if a call ends in it.
             digest = self._known.earlier.setdefault((id(value), digest), digest)
             self.captured[id(value)] = _Seen(value, digest, length)
             return digest
@@ -161,7 +162,7 @@ class _Reading:
         return self._known.earlier.get((id(value), digest), digest)
 
     def _parts(self, value: Any) -> list[Any]:
-        """The values that make up this one's state."""
+        """Return the values that make up this value's state."""
         kind: Any = type(value)
         if kind is FunctionType:
             self._known.kept[id(value.__code__)] = value.__code__
@@ -196,8 +197,8 @@ class _Reading:
             return [id(value)]
 
     def _items(self, value: Any) -> Iterable[Any]:
-        self._spend(len(value) // _BULK)
-        if len(value) >= _BULK and type(value) in (list, tuple, dict):
+        self._spend(len(value) // _BULK_ITEMS)
+        if len(value) >= _BULK_ITEMS and type(value) in (list, tuple, dict):
             with contextlib.suppress(ValueError):  # it holds more than plain data
                 # Later versions of the format depend on which equal values are one object.
                 return [hashlib.sha256(marshal.dumps(value, 2)).digest()]
@@ -229,7 +230,7 @@ def _kind_of(kind: type) -> _Kind:
         return _Kind.COLLECTION
     is_named = issubclass(kind, type | ModuleType | enum.Enum | PurePath | uuid.UUID)
     if is_named or _package(kind) in ("sqlalchemy", "itertools"):
-        return _Kind.SHOWN
+        return _Kind.BY_REPR
     is_native = any(base.__flags__ & _IMMUTABLE_TYPE for base in kind.__mro__[:-1])
     return _Kind.NATIVE if is_native else _Kind.PLAIN
 
@@ -239,7 +240,7 @@ def _package(kind: type) -> str:
 
 
 def _attributes(value: object) -> list[Any]:
-    """Names and values, from `__dict__` and slots. A class's own `__getstate__` may omit some."""
+    """Return the names and values in `__dict__` and slots, which `__getstate__` may omit."""
     state: Any = object.__getstate__(value)
     own, slots = state if isinstance(state, tuple) else (state, None)
     items = sorted({**(own or {}), **(slots or {})}.items())
@@ -247,7 +248,11 @@ def _attributes(value: object) -> list[Any]:
 
 
 def _sqlalchemy_key(value: object) -> list[Any]:
-    """The identity of a mapped object that has a row. Reading it loads nothing."""
+    """Return the identity of a mapped object that has a row, without loading anything.
+
+    `sqlalchemy.inspect` would run any object's `__getattr__`. If this private attribute is renamed,
+    the object is compared by its attributes.
+    """
     try:
         key = object.__getattribute__(value, "_sa_instance_state").key
     except AttributeError:

@@ -1,21 +1,21 @@
-"""A limit on the retries that fail, so that an outage does not multiply the load."""
+"""A limit on failed retries, so that an outage does not multiply a server's load."""
 
 import math
 import threading
 
 from onceward.runtime.options import whole
 
-DEFAULT_SIZE = 30
+DEFAULT_BUDGET = 30
 _EARNED_BY_A_SUCCESS = 0.2
 _MAX_SERVERS = 1000
 
-_lock = threading.Lock()  # one for all, so that a client can be pickled
+_lock = threading.Lock()  # shared by all budgets, so that a client can be pickled
 
 
 class Budget:
-    """A retry is charged when it fails, so any number that succeed can be under way at once.
+    """Counts only retries that fail, so any number of successful ones can run at once.
 
-    Each server has an account, so that one which is down costs the others no retries.
+    Each server has its own count, so that one which is down costs the others no retries.
     """
 
     def __init__(self, size: int | None) -> None:
@@ -26,7 +26,7 @@ class Budget:
         return self._size - self._spent.get(server, 0) < 1
 
     def charge(self, server: str) -> float:
-        """Return what was taken, for `reward`."""
+        """Count a failed retry, and return the amount that was charged."""
         with _lock:
             spent = self._spent.pop(server, 0)
             self._spent[server] = min(spent + 1, self._size)
@@ -35,7 +35,7 @@ class Budget:
             return self._spent[server] - spent
 
     def reward(self, server: str, charged: float) -> None:
-        """A request has succeeded, after retries that took `charged`."""
+        """Refund what a successful request was `charged`, and a little more."""
         with _lock:
             spent = round(self._spent.pop(server, 0) - charged - _EARNED_BY_A_SUCCESS, 6)
             if spent > 0:

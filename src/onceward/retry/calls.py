@@ -13,49 +13,49 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from onceward.errors import KeyReused, OutsideAttempt
-from onceward.retry.arguments import Descriptions
+from onceward.retry.arguments import ValueMemo
 from onceward.runtime.flow import restore
 
-_current: contextvars.ContextVar["Run"] = contextvars.ContextVar("onceward_retry")
+_current: contextvars.ContextVar["CallAttempt"] = contextvars.ContextVar("onceward_retry")
 _lock = threading.Lock()
 
 
 class KeyNeeded(KeyReused):
-    """No derived key is safe for this operation. Another attempt would not change that."""
+    """No derived key is safe for this operation, so it is not retried."""
 
 
 class Work(NamedTuple):
-    """What an operation asks for, and who asks: the names and digests of a request's headers."""
+    """What an operation does, and digests of the headers that identify a request's sender."""
 
     content: Hashable = None
     sender: frozenset[tuple[str, bytes]] = frozenset()
 
 
 class Call:
-    """What stays across the attempts of one call."""
+    """The state that all the attempts of one call share."""
 
     def __init__(self, key: str | None, refusal: str = "") -> None:
         self._key, self._refusal = key, refusal
         self.series: defaultdict[Hashable, _Series] = defaultdict(_Series)
-        self.holders: set[Operation] = set()  # those that are running or have succeeded
-        self.descriptions = Descriptions()
+        self.holders: set[Operation] = set()  # the operations that are running or have succeeded
+        self.memo = ValueMemo()
         self.body_size = 0
 
     @property
     def key(self) -> str:
-        """A call that got no key fails only here, since many retried functions never use one."""
+        """The call's key. A missing one raises only here, since many functions never use it."""
         if self._key is None:
             raise KeyNeeded(self._refusal)
         return self._key
 
     def child(self, name: str) -> "Call":
-        """A call whose key is derived from this one's."""
+        """Return a nested call, whose key is derived from this call's."""
         key = self._key and str(uuid.uuid5(uuid.NAMESPACE_OID, f"{self._key} {name}"))
         return Call(key, self._refusal)
 
 
 class Operation:
-    """One use of a call's key, which it keeps from different work unless it fails."""
+    """One use of a call's key. Unless it fails, different work cannot get that key."""
 
     def __init__(self, call: Call, work: Work) -> None:
         self.call, self.work = call, work
@@ -82,7 +82,7 @@ class _Series:
         self.by_content: defaultdict[Hashable, list[int]] = defaultdict(list)
 
 
-class Run:
+class CallAttempt:
     """One attempt of a call."""
 
     def __init__(self, operation: Operation) -> None:
@@ -101,54 +101,58 @@ class Run:
             restore(token)
 
     def operation(self, kind: Hashable, work: Work, refusal: str) -> Operation:
-        """Start an operation, with the key that an earlier attempt had for it, or else a new one.
+        """Start an operation, with the key that it had in an earlier attempt, or else a new one.
 
-        Content decides first, since attempts may skip or reorder their operations. Different work
-        in the place of an earlier operation may be a repeat with a new timestamp, or the next item
-        of a loop. If the earlier one failed it gets that key, which a server can refuse. If not,
-        a new key could double the effect and the old one lose it, so it gets none: see `Call.key`.
+        Operations are matched by content first, since attempts may skip or reorder them. Different
+        work at an earlier operation's position may be a repeat with a new timestamp, or the next
+        item of a loop. If the earlier operation failed, the work gets its key, which a server can
+        refuse. Otherwise a new key could double the effect and the old key could lose it, so the
+        work gets no key: see `Call.key`.
         """
         with _lock:
             series = self.call.series[kind]
             self._made[kind, work] += 1
             nth_alike = work, self._made[kind, work]
             is_new = nth_alike not in series.exact
-            place = self._likeliest(kind, work.content) if is_new else series.exact[nth_alike]
-            if place == len(series.calls):
-                series.calls.append(self.call.child(f"{kind!r} {place}"))
-            call = series.calls[place]
+            position = (
+                self._best_position(kind, work.content) if is_new else series.exact[nth_alike]
+            )
+            if position == len(series.calls):
+                series.calls.append(self.call.child(f"{kind!r} {position}"))
+            call = series.calls[position]
             is_repeat = all(holder.is_repeated_by(work) for holder in call.holders)
-            if not is_repeat or (kind, place) in self._taken:
+            if not is_repeat or (kind, position) in self._taken:
                 keyless = Call(None, refusal)
-                keyless.body_size = min(call.body_size, 1)  # an empty body is still a spent one
+                # So that a used-up body is still noticed.
+                keyless.body_size = min(call.body_size, 1)
                 return Operation(keyless, work)
-            self._taken.add((kind, place))
-            self._next[kind] = max(self._next[kind], place + 1)
+            self._taken.add((kind, position))
+            self._next[kind] = max(self._next[kind], position + 1)
             if is_new:
-                series.exact[nth_alike] = place
-                series.by_content[work.content].append(place)
+                series.exact[nth_alike] = position
+                series.by_content[work.content].append(position)
             return Operation(call, work)
 
-    def _likeliest(self, kind: Hashable, content: Hashable) -> int:
-        places = self.call.series[kind].by_content[content]
-        while (passed := self._passed[kind, content]) < len(places):
-            if (kind, places[passed]) not in self._taken:
-                return places[passed]
+    def _best_position(self, kind: Hashable, content: Hashable) -> int:
+        positions = self.call.series[kind].by_content[content]
+        while (passed := self._passed[kind, content]) < len(positions):
+            if (kind, positions[passed]) not in self._taken:
+                return positions[passed]
             self._passed[kind, content] += 1
         return self._next[kind]
 
 
-def current_run() -> Run | None:
-    """None too in a task that has outlived the call which started it."""
-    run = _current.get(None)
-    return run if run and run.of.is_running else None
+def current_attempt() -> CallAttempt | None:
+    """Return the running attempt, or None outside one or in a task that has outlived its call."""
+    attempt = _current.get(None)
+    return attempt if attempt and attempt.of.is_running else None
 
 
 def current_key() -> str:
-    """A UUID that is new for each call of a `@retrying` function, and the same on each attempt.
+    """Return a UUID that is new for each call of a `@retrying` function, but not for each attempt.
 
-    Raises `KeyReused` in a nested call that differs from one which has succeeded in its place.
+    It raises `KeyReused` in a nested call that differs from one that succeeded at its position.
     """
-    if run := _current.get(None):
-        return run.call.key
+    if attempt := _current.get(None):
+        return attempt.call.key
     raise OutsideAttempt("current_key() works only inside a function that has @retrying")

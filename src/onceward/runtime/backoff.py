@@ -1,9 +1,9 @@
-"""When to try again, and when to stop. Every retry loop in onceward takes its pauses from here."""
+"""Decides when to try again and when to stop. Every retry loop in onceward uses it."""
 
 import math
 import time
 from collections.abc import Callable
-from typing import Literal, TypedDict, TypeVar, Unpack
+from typing import Literal, TypedDict, TypeVar
 
 import tenacity
 from tenacity.wait import wait_base
@@ -11,45 +11,49 @@ from tenacity.wait import wait_base
 from onceward.errors import ConfigurationError
 from onceward.runtime.durations import Duration, seconds
 from onceward.runtime.flow import Flow, pause
-from onceward.runtime.options import refuse_unknown, whole
+from onceward.runtime.options import whole
 
 T = TypeVar("T")
 
 _BACKOFFS: dict[str, Callable[[float, float], wait_base]] = {
     "fixed": lambda first, _: tenacity.wait_fixed(first),
     "exponential": tenacity.wait_exponential,
-    # Not wait_exponential_jitter, which loses its jitter at the cap.
+    # wait_exponential_jitter is not used, because it has no jitter at the cap.
     "jittered": tenacity.wait_random_exponential,
 }
 
 
-class RetryOptions(TypedDict, total=False):
-    """Durations are seconds or timedeltas."""
+Backoff = Literal["fixed", "exponential", "jittered"]
+DEFAULT_ATTEMPTS, DEFAULT_DELAY = 5, 0.2
 
+
+class RetryOptions(TypedDict, total=False):
     attempts: int | None
-    """How many tries in all: 5. None for no limit."""
     deadline: Duration | None
-    """How long after the first try the last may start: no limit."""
-    backoff: Literal["fixed", "exponential", "jittered"]
-    """Pauses stay at `delay`, double from it, or are random up to that double: "jittered"."""
+    backoff: Backoff
     delay: Duration
-    """The first pause: 0.2 s."""
-    max_delay: Duration
-    """Where the doubling stops: 10 s."""
+    max_delay: Duration | None
 
 
 class Schedule:
-    def __init__(self, **options: Unpack[RetryOptions]) -> None:
-        refuse_unknown(options, RetryOptions, "those for retries are")
-        attempts, deadline = options.get("attempts", 5), options.get("deadline")
+    """The pauses between attempts, and when they end. `@retrying` documents the options."""
+
+    def __init__(
+        self,
+        *,
+        attempts: int | None = DEFAULT_ATTEMPTS,
+        deadline: Duration | None = None,
+        backoff: Backoff = "jittered",
+        delay: Duration = DEFAULT_DELAY,
+        max_delay: Duration | None = None,
+    ) -> None:
         attempts = None if attempts is None else whole("attempts", attempts, 1)
-        backoff = options.get("backoff", "jittered")
         if not (isinstance(backoff, str) and backoff in _BACKOFFS):
             raise ConfigurationError(
                 f'backoff is "fixed", "exponential" or "jittered", not {backoff!r}'
             )
-        delay = seconds("delay", options.get("delay", 0.2), zero=True)
-        cap = seconds("max_delay", options.get("max_delay", max(delay, 10)), zero=True)
+        delay = seconds("delay", delay, zero=True)
+        cap = seconds("max_delay", max(delay, 10) if max_delay is None else max_delay, zero=True)
         self.deadline = (
             math.inf if deadline is None else seconds("deadline", deadline, forever=True)
         )
@@ -70,21 +74,21 @@ class Schedule:
         return state
 
     def repeat(
-        self, attempt: Callable[[], Flow[T]], is_passing: Callable[[Exception], bool]
+        self, attempt: Callable[[], Flow[T]], is_retryable: Callable[[Exception], bool]
     ) -> Flow[T]:
-        """Try until an attempt returns. The exception that ends it comes out as it is."""
-        tries = Tries(self)
+        """Run `attempt` until it returns, or re-raise its last exception unchanged."""
+        state = RetryState(self)
         while True:
             try:
                 return (yield from attempt())
             except Exception as error:
-                if not is_passing(error) or (wait := tries.next_pause()) is None:
+                if not is_retryable(error) or (wait := state.next_pause()) is None:
                     raise
             yield pause(wait)
 
 
-class Tries:
-    """One call's way through a schedule."""
+class RetryState:
+    """The failures and the remaining time of one call under a schedule."""
 
     __slots__ = ("_end", "_schedule", "failures")
 
@@ -98,12 +102,15 @@ class Tries:
         return self._end - time.monotonic()
 
     def next_pause(self, asked: float = 0.0) -> float | None:
-        """Count a failure; None means to give up. The other side has `asked` for a pause."""
+        """Count a failure and return the next pause, or None to give up.
+
+        `asked` is the pause that the server has requested.
+        """
         self.failures += 1
         backoff, spare = self._schedule.pause_after(self.failures), self.time_left - asked
         if spare <= 0 or self._schedule.ends_at(self.failures):
             return None
-        if backoff >= spare:  # a pause that was asked for, and fits, is pause enough
+        if backoff >= spare:  # the requested pause alone still fits before the deadline
             return asked or None
-        # Added, or all who were told the same time would come back together.
+        # The backoff is added, so that clients told the same time do not all return together.
         return asked + backoff

@@ -1,4 +1,4 @@
-"""The thread that renews a store's leases, and delivers what callers could not."""
+"""The thread that renews a store's leases, and retries the commands that callers could not send."""
 
 import asyncio
 import atexit
@@ -27,15 +27,15 @@ C = TypeVar("C")
 T = TypeVar("T")
 
 _RENEWALS_PER_LEASE = 3
-_AT_ONCE = 100
-_MAX_BYTES_AT_ONCE = 1 << 20
-_AFTER_FAILURES = Schedule(delay=0.1, max_delay=0.5)
-_WITHDRAWALS_AT_EXIT = 1.5
-# Only claims from the start of an outage can have reached the store, and those come first.
+_BATCH_SIZE = 100
+_MAX_BATCH_BYTES = 1 << 20
+_BACKOFF = Schedule(delay=0.1, max_delay=0.5)
+_WITHDRAWAL_EXIT_TIMEOUT = 1.5
+# Only the claims from the start of an outage can have reached the store, and they are queued first.
 _MAX_WITHDRAWALS = 10_000
-# Servers close idle connections, so the one for renewals is tried again after this long.
-_CONNECTION_TRUSTED_FOR = 30.0
-_CONNECT_WAIT = 1.0
+# Servers close idle connections, so the one for renewals is checked again after this long.
+_CONNECTION_CHECK_INTERVAL = 30.0
+_CONNECT_TIMEOUT = 1.0
 
 _renewers: PerProcess["weakref.WeakSet[LeaseRenewer[Any]]"] = PerProcess(weakref.WeakSet)
 
@@ -55,15 +55,15 @@ class LeaseStore(Protocol):
 
 
 class LeaseBackend(ABC, Generic[C]):
-    """What a keeper needs to know of one capability's commands."""
+    """Builds and sends one capability's commands for a `LeaseRenewer`."""
 
     store: LeaseStore
 
     @abstractmethod
     def send(self, commands: Sequence[C]) -> Flow[list[Any]]:
-        """Send on the connection for renewals, if no replica is waited for.
+        """Send commands, each of which must be safe to send twice.
 
-        Each command must be safe to send twice.
+        They use the connection for renewals, unless they wait for a replica.
         """
 
     @abstractmethod
@@ -87,9 +87,9 @@ class _Lease(msgspec.Struct, gc=False):
 
 
 class LeaseRenewer(Generic[C]):
-    """Its thread never waits for replicas, so one that is away costs no holder its lease."""
+    """Renews leases from a thread, which never waits for replicas and so is not delayed by them."""
 
-    _GIVEN_UP = "%d outcomes were not saved; their keys are unknown"
+    _EXIT_WARNING = "%d outcomes were not saved; their keys are unknown"
 
     def __init__(self, backend: LeaseBackend[C], loop: asyncio.AbstractEventLoop | None) -> None:
         self._backend = backend
@@ -104,7 +104,7 @@ class LeaseRenewer(Generic[C]):
         self._connecting: background.Job[None] | None = None
         self._confirmer: _Confirmer[C] | None = None
         self.connected_until = 0.0
-        """After this time, `connect` has work to do."""
+        """Until this time, `connect` assumes that the connection is open."""
 
     def connect(self, shard: str | None = None) -> Flow[None]:
         """Open the connection for renewals before a holder starts its work.
@@ -118,12 +118,12 @@ class LeaseRenewer(Generic[C]):
             if not self._connecting or self._connecting.done():
                 self._connecting = self._backend.store.in_background(self._backend.connect(shard))
             connecting = self._connecting
-        yield background.finished(connecting, _CONNECT_WAIT)
-        self.connected_until = time.monotonic() + _CONNECTION_TRUSTED_FOR
+        yield background.finished(connecting, _CONNECT_TIMEOUT)
+        self.connected_until = time.monotonic() + _CONNECTION_CHECK_INTERVAL
 
     def hold(self, token: str, span: float, held: Any) -> None:
-        """Renew a lease that lasts `span`, until `drop`."""
-        # Every call passes here, so it takes the lock only to bring the next wake forward.
+        """Keep renewing a lease of `span` seconds until `drop` is called."""
+        # Every guarded call runs this, so it takes the lock only to wake the thread earlier.
         due = time.monotonic() + span / _RENEWALS_PER_LEASE
         self._leases[token] = _Lease(held, span, due)
         if due < self._wake_at:
@@ -134,23 +134,26 @@ class LeaseRenewer(Generic[C]):
         self._leases.pop(token, None)
 
     def deliver(self, command: C, *, is_withdrawal: bool = False) -> None:
-        """Send this command until the store answers. A withdrawal only shortens others' wait."""
+        """Keep sending this command until the store answers.
+
+        A withdrawal may be given up, since it only shortens the time that others wait.
+        """
         _renewers.get().add(self)
         if not is_withdrawal:
             self._enqueue(self._outcomes, [command])
         elif len(self._withdrawals) < _MAX_WITHDRAWALS:
             self._enqueue(self._withdrawals, [command])
 
-    def is_owing(self, since: float) -> bool:
-        """Whether a process that began to exit at `since` should wait for this keeper."""
+    def delays_exit(self, since: float) -> bool:
+        """Whether a process that began to exit at `since` should still wait for queued commands."""
         waited = time.monotonic() - since
         if self._outcomes and waited >= TIMEOUT:
-            logger.warning(self._GIVEN_UP, len(self._outcomes))
+            logger.warning(self._EXIT_WARNING, len(self._outcomes))
             return False
-        # Less for these: most are for claims that never reached a store that is down.
-        if self._outcomes or (self._withdrawals and waited < _WITHDRAWALS_AT_EXIT):
+        # Withdrawals get less time, as most are for claims that never reached the store.
+        if self._outcomes or (self._withdrawals and waited < _WITHDRAWAL_EXIT_TIMEOUT):
             return True
-        return bool(self._confirmer and self._confirmer.is_owing(since))
+        return bool(self._confirmer and self._confirmer.delays_exit(since))
 
     def stop(self) -> None:
         with self._lock:
@@ -166,7 +169,7 @@ class LeaseRenewer(Generic[C]):
 
     def _wake(self, at: float) -> None:
         if not self._running:
-            threading.Thread(target=self._serve, name="onceward-keeper", daemon=True).start()
+            threading.Thread(target=self._serve, name="onceward-lease-renewer", daemon=True).start()
             self._running = True
         self._wake_at = at
         self._changed.notify_all()
@@ -178,22 +181,22 @@ class LeaseRenewer(Generic[C]):
                 self._renew_due()
                 # The queues take turns after a failure, so that neither can block the other.
                 if self._withdrawals and (failures % 2 or not self._outcomes):
-                    self._deliver_some(self._withdrawals, _AT_ONCE)
-                else:  # one at a time after a failure, so that one which is rejected stands alone
-                    self._deliver_some(self._outcomes, 1 if failures else _AT_ONCE)
+                    self._deliver_some(self._withdrawals, _BATCH_SIZE)
+                else:  # one at a time after a failure, to isolate a command that is rejected
+                    self._deliver_some(self._outcomes, 1 if failures else _BATCH_SIZE)
                 failures = 0
             except Exception as error:
                 logger.info("Will try again: %s", error)
                 failures += 1
-                time.sleep(_AFTER_FAILURES.pause_after(failures))
+                time.sleep(_BACKOFF.pause_after(failures))
             with self._lock:
-                self._wake_at = math.inf  # first, so that a lease which the copy misses wakes us
-                owing = self._outcomes or self._withdrawals
+                self._wake_at = math.inf  # set first, so that a lease added meanwhile wakes us
+                is_pending = self._outcomes or self._withdrawals
                 dues = (lease.due for lease in self._leases.copy().values())
-                self._wake_at = 0 if owing else min(dues, default=math.inf)
+                self._wake_at = 0 if is_pending else min(dues, default=math.inf)
 
     def _sleep(self) -> bool:
-        """Wait for the next piece of work. False ends the thread."""
+        """Wait until there is work, and return False if the thread should end instead."""
         with self._lock:
             while not self._stopped and (left := self._wake_at - time.monotonic()) > 0:
                 woken = self._changed.wait(min(left, background.IDLE_THREAD_LIFE))
@@ -205,22 +208,22 @@ class LeaseRenewer(Generic[C]):
 
     def _renew_due(self) -> None:
         now = time.monotonic()
-        # A little early too, so that leases come to share their round trips.
+        # Leases that are nearly due are renewed too, so that they come to share round trips.
         due = [x for x in self._leases.copy().values() if x.due - x.span / 20 <= now]
-        for start in range(0, len(due), _AT_ONCE):
-            leases = due[start : start + _AT_ONCE]
-            # A refusal is no reason to stop: the claim itself may still be on its way.
+        for start in range(0, len(due), _BATCH_SIZE):
+            leases = due[start : start + _BATCH_SIZE]
+            # A refused renewal is sent again later, because the claim may still be on its way.
             renewals = [self._backend.renewal(lease.held) for lease in leases]
             self._report(renewals, self._send(renewals))
             for lease in leases:
                 lease.due = now + lease.span / _RENEWALS_PER_LEASE
 
-    def _deliver_some(self, queue: deque[C], most: int) -> None:
+    def _deliver_some(self, queue: deque[C], limit: int) -> None:
         with self._lock:
-            commands = list(itertools.islice(queue, most))
+            commands = list(itertools.islice(queue, limit))
         if not commands:
             return
-        if sum(map(self._backend.size, commands)) > _MAX_BYTES_AT_ONCE:
+        if sum(map(self._backend.size, commands)) > _MAX_BATCH_BYTES:
             del commands[1:]
         try:
             replies = self._send(commands)
@@ -264,7 +267,7 @@ class LeaseRenewer(Generic[C]):
 class _Confirmer(LeaseRenewer[C]):
     """Resends saved outcomes until replicas confirm them, so that a failover loses none."""
 
-    _GIVEN_UP = "%d outcomes reached no replica; a failover would leave their keys unknown"
+    _EXIT_WARNING = "%d outcomes reached no replica; a failover would leave their keys unknown"
 
     def _send(self, commands: list[C]) -> list[Any]:
         return self._run(self._backend.send(commands))
@@ -279,7 +282,7 @@ LeaseRenewers = (
 
 
 def renewers_of(backend: LeaseBackend[C]) -> LeaseRenewers[C]:
-    """A keeper for each shard, so that one that is down costs the others no lease."""
+    """Return a renewer for each shard, so that a shard that is down delays no other's leases."""
     if not backend.store.needs_loop:
         return PerProcess(lambda: defaultdict(lambda: LeaseRenewer(backend, None)))
     return PerLoop(
@@ -291,7 +294,7 @@ def renewers_of(backend: LeaseBackend[C]) -> LeaseRenewers[C]:
 def _finish(renewers: list[LeaseRenewer[Any]]) -> Flow[None]:
     began = time.monotonic()
     for renewer in renewers:
-        while renewer.is_owing(began):
+        while renewer.delays_exit(began):
             yield pause(0.02)
         if renewer.loop:
             renewer.stop()

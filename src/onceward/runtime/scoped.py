@@ -15,9 +15,9 @@ _inherited: list[object] = []
 
 
 class PerProcess(Generic[T]):
-    """A value made at first use, and again in a forked child.
+    """A value that is made at first use, and again in a forked child.
 
-    Racing threads may each call `make`, and all get one result, so it must not do I/O.
+    `make` must not do I/O, because racing threads may each call it, and only one result is kept.
     """
 
     def __init__(self, make: Callable[[], T]) -> None:

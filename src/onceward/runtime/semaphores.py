@@ -1,4 +1,4 @@
-"""Waiting in line, first come first served, for threads and tasks alike."""
+"""A semaphore and a lock for each key. Both serve threads and tasks alike, in order."""
 
 import contextvars
 import threading
@@ -13,14 +13,14 @@ from onceward.runtime.flow import Flow, restore
 T = TypeVar("T")
 
 _held: contextvars.ContextVar[tuple["FairSemaphore", ...]]
-_held = contextvars.ContextVar("onceward_turns", default=())
+_held = contextvars.ContextVar("onceward_permits", default=())
 
 
 class FairSemaphore:
-    """A semaphore."""
+    """A semaphore that grants permits in order. A permit is a future that flows can wait for."""
 
-    def __init__(self, places: int) -> None:
-        self._free = places
+    def __init__(self, permits: int) -> None:
+        self._free = permits
         self._waiting: deque[Future[None]] = deque()
         self._lock = threading.Lock()
 
@@ -29,21 +29,21 @@ class FairSemaphore:
         return not self._free
 
     def ask(self, *, first: bool = False) -> Future[None]:
-        """Return a ticket that is done once its holder has a place."""
-        ticket: Future[None] = Future()
+        """Return a future that is done once it holds a permit. `first` skips the queue."""
+        permit: Future[None] = Future()
         with self._lock:
             if self._free:
                 self._free -= 1
-                ticket.set_result(None)
+                permit.set_result(None)
             elif first:
-                self._waiting.appendleft(ticket)
+                self._waiting.appendleft(permit)
             else:
-                self._waiting.append(ticket)
-        return ticket
+                self._waiting.append(permit)
+        return permit
 
-    def leave(self, ticket: Future[None]) -> None:
-        """Give up the ticket's place, or its spot in the queue."""
-        if ticket.cancel():
+    def leave(self, permit: Future[None]) -> None:
+        """Release the permit, or stop waiting for it."""
+        if permit.cancel():
             return
         with self._lock:
             while self._waiting:
@@ -54,42 +54,44 @@ class FairSemaphore:
             self._free += 1
 
     def during(self, work: Flow[T]) -> Flow[T]:
-        """Do `work` in a place, however long that takes to get. Work inside it shares the place."""
+        """Run `work` with a permit, waiting as long as it takes. Nested calls share the permit."""
         if self in _held.get():
             return (yield from work)
-        ticket, token = self.ask(), _held.set((*_held.get(), self))
+        permit, token = self.ask(), _held.set((*_held.get(), self))
         try:
-            yield from background.until_done(ticket)
+            yield from background.until_done(permit)
             return (yield from work)
         finally:
-            self.leave(ticket)
+            self.leave(permit)
             restore(token)
 
 
 class KeyedLock:
-    """A line for each name, kept only while someone is in it."""
+    """A fair lock for each key, which takes memory only while it is held."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # the collector may close an abandoned waiter inside it
+        # Re-entrant: the collector may close an abandoned waiter while it is held.
+        self._lock = threading.RLock()
         self._waiting: dict[Hashable, dict[Future[None], None]] = {}
 
-    def join(self, queue: Hashable) -> Future[None] | None:
-        """None for the first, which is the usual case and must be cheap. Else done at its turn."""
+    def join(self, key: Hashable) -> Future[None] | None:
+        """Take a free lock and return None, or else return a future that is done at our turn."""
         with self._lock:
-            if queue not in self._waiting:
-                self._waiting[queue] = {}
+            if key not in self._waiting:
+                self._waiting[key] = {}
                 return None
             turn: Future[None] = Future()
-            self._waiting[queue][turn] = None
+            self._waiting[key][turn] = None
             return turn
 
-    def leave(self, queue: Hashable, turn: Future[None] | None) -> None:
+    def leave(self, key: Hashable, turn: Future[None] | None) -> None:
+        """Release the lock, or stop waiting for it. `turn` is what `join` returned."""
         with self._lock:
-            waiting = self._waiting[queue]
+            waiting = self._waiting[key]
             if turn and not turn.done():
                 del waiting[turn]
             elif not waiting:
-                del self._waiting[queue]
+                del self._waiting[key]
             else:
                 del waiting[successor := next(iter(waiting))]
                 successor.set_result(None)

@@ -1,4 +1,4 @@
-"""What onceward's own servers share: listening, and stopping at a signal."""
+"""What the proxy's and the center's servers share: listening, and stopping at a signal."""
 
 import os
 import signal
@@ -10,8 +10,8 @@ import uvicorn
 from onceward.errors import ConfigurationError
 
 _BACKLOG = 2048
-# Longer than the 60 s for which load balancers reuse a connection.
-_KEEP_ALIVE = 75
+# This is longer than the 60 s for which load balancers reuse a connection.
+_KEEP_ALIVE_SECONDS = 75
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -39,7 +39,7 @@ def settings(app: Any, drain: float, **more: Any) -> uvicorn.Config:
         proxy_headers=False,
         server_header=False,
         backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=drain,  # type: ignore[arg-type]
         **more,
     )

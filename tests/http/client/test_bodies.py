@@ -54,7 +54,7 @@ def test_a_body_that_was_not_kept_is_not_sent_again(make, peer, monkeypatch):
         client.send(peer.url, body=broken())
     assert peer.requests == []
 
-    monkeypatch.setattr(bodies, "MAX_KEPT", 5)
+    monkeypatch.setattr(bodies, "MAX_BUFFERED_BYTES", 5)
     peer.script = [reply(503)]
     refused = client.send(peer.url, body=iter([b"1234", b"5678"]))
     with pytest.raises(BodyConsumed):

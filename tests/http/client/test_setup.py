@@ -34,7 +34,7 @@ def test_a_session_can_be_pickled(stack, peer):
 
 @pytest.mark.parametrize("kind", [RetryTransport, AsyncRetryTransport, RetryAdapter])
 def test_bad_options(kind):
-    for options in ({"budget": 0}, {"new_key": "abc"}, {"header": "a b"}, {"verify": False}):
+    for options in ({"budget": 0}, {"new_key": "abc"}, {"header": "a b"}):
         with pytest.raises(ConfigurationError, match=next(iter(options))):
             kind(**options)
     with pytest.raises(ConfigurationError, match="not int"):

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from onceward.coordination.backends import LOCK_KEPT, OVER, Backend, LockCommand, Name, Window
-from onceward.coordination.entries import MOVES, Entry, State, StockCommand
+from onceward.coordination.entries import MOVES, EntryState, StockCommand, StockEntry
 from onceward.runtime.flow import Flow
 from onceward.storage.redis.evaluator import Evaluator
 from onceward.storage.redis.scripts import KeyScript, lua
 from onceward.storage.redis.store import RedisStore
 
-# In microseconds.
+# This sets `now` to the server's time in microseconds.
 _CLOCK = "local time = redis.call('TIME') local now = time[1] * 1000000 + time[2]"
 _WORKERS = b"onceward:snowflake"
-_STATES = {state.encode(): state for state in State}
+_STATES = {state.encode(): state for state in EntryState}
 
 
 def _script(name: str, constants: str = "", companion: bytes = b"") -> KeyScript:
@@ -51,7 +51,7 @@ class RedisBackend(Backend):
         )
 
     def lock(self, command: LockCommand) -> Flow[int]:
-        return self._ask(self._lock, *_lock_item(command))
+        return self._run(self._lock, *_lock_item(command))
 
     def lock_in_background(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
         items = list(map(_lock_item, commands))
@@ -62,38 +62,38 @@ class RedisBackend(Backend):
         return self.store.node_of(_lock_key(name)) if self.store.cluster else None
 
     def next_number(self, name: Name) -> Flow[int]:
-        return self._ask(self._sequence, b"onceward:sequence:" + name.id.hex().encode(), b"")
+        return self._run(self._sequence, b"onceward:sequence:" + name.id.hex().encode(), b"")
 
     def lease_worker(self, worker: int, not_before: int, span: int) -> Flow[Window | None]:
         argument = b"%d %d %d" % (worker, not_before, span)
-        reply = yield from self._ask(self._worker, _WORKERS, argument)
+        reply = yield from self._run(self._worker, _WORKERS, argument)
         return Window(*reply) if reply else None
 
-    def stock(self, name: Name, command: StockCommand) -> Flow[Entry]:
+    def stock(self, name: Name, command: StockCommand) -> Flow[StockEntry]:
         head = f"{command.event} {command.quantity} {_micros(command.lapse)} "
-        state, quantity = yield from self._ask_stock(name, head.encode() + command.key)
-        return Entry(_STATES[state], quantity)
+        state, quantity = yield from self._run_stock(name, head.encode() + command.key)
+        return StockEntry(_STATES[state], quantity)
 
     def available(self, name: Name) -> Flow[int]:
-        return int((yield from self._ask_stock(name, b"count 0 0 "))[1])
+        return int((yield from self._run_stock(name, b"count 0 0 "))[1])
 
-    def reservations(self, name: Name) -> Flow[dict[bytes, Entry]]:
+    def reservations(self, name: Name) -> Flow[dict[bytes, StockEntry]]:
         found, cursor = {}, None
         while cursor != b"0":
-            cursor, fields = yield from self._ask_stock(name, b"list 0 0 " + (cursor or b"0"))
+            cursor, fields = yield from self._run_stock(name, b"list 0 0 " + (cursor or b"0"))
             for key, value in zip(fields[::2], fields[1::2], strict=True):
                 state, quantity, _ = value.split()
-                found[key[1:]] = Entry(_STATES[state], int(quantity))
+                found[key[1:]] = StockEntry(_STATES[state], int(quantity))
         return found
 
     def delete_stock(self, name: Name) -> Flow[None]:
-        yield from self._ask_stock(name, b"delete 0 0 ")
+        yield from self._run_stock(name, b"delete 0 0 ")
 
-    def _ask_stock(self, name: Name, argument: bytes) -> Flow[Any]:
+    def _run_stock(self, name: Name, argument: bytes) -> Flow[Any]:
         key = b"onceward:stock:{%s}" % name.id.hex().encode()
         while (reply := self.store.checked((yield self._stock.step(key, argument))))[0] == b"again":
             pass
         return reply
 
-    def _ask(self, script: Evaluator, key: bytes, argument: bytes) -> Flow[Any]:
+    def _run(self, script: Evaluator, key: bytes, argument: bytes) -> Flow[Any]:
         return self.store.checked((yield script.step(key, argument)))

@@ -10,7 +10,7 @@ local function apply(index)
   local is_held = lease_until > now
 
   if action == 'acquire' and not is_held then
-    -- By the clock too, so that tokens still rise after Redis has forgotten the last one.
+    -- The clock is a lower bound, so that tokens still increase after Redis forgets the last one.
     owner, token, lease_until = sender, math.max(token + 1, now), now + lease
     first = first > 0 and first or token
   elseif not (is_held and owner == sender) then

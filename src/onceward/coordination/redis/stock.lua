@@ -1,11 +1,11 @@
--- MOVES, from entries.py, is put in front.
+-- The table MOVES, from entries.py, is defined before this script.
 --
 -- An argument is EVENT QUANTITY LAPSE KEY, with LAPSE in microseconds and 0 for never.
 -- A hash has the `count`, and for each key STATE QUANTITY LAPSES_AT.
 -- A sorted set has the reservations that can lapse, by time.
 
--- So that a crowd which lapses together does not hold Redis up.
-local MOST_LAPSES = 500
+-- This limit keeps many reservations that lapse together from blocking Redis.
+local MAX_LAPSES = 500
 
 local function read(stock, key)
   local state, quantity, lapses_at =
@@ -18,7 +18,7 @@ local function count(stock)
 end
 
 local function write(stock, due, key, move, quantity, could_lapse, lapses_at)
-  -- HSET first: Redis refuses a script for lack of memory only at its first write.
+  -- HSET comes first: Redis refuses a script for lack of memory only at its first write.
   redis.call('HSET', stock, key, string.format('%s %d %d', move[1], quantity, lapses_at))
   if move[2] ~= 0 then
     redis.call('HINCRBY', stock, 'count', string.format('%d', move[2] * quantity))
@@ -32,7 +32,7 @@ end
 
 -- Returns whether more may be due.
 local function let_lapse(stock, due)
-  local keys = redis.call('ZRANGEBYSCORE', due, 0, string.format('%d', now), 'LIMIT', 0, MOST_LAPSES)
+  local keys = redis.call('ZRANGEBYSCORE', due, 0, string.format('%d', now), 'LIMIT', 0, MAX_LAPSES)
   for _, key in ipairs(keys) do
     local state, quantity = read(stock, key)
     if MOVES[state .. ' lapse'] then
@@ -41,7 +41,7 @@ local function let_lapse(stock, due)
       redis.call('ZREM', due, key)
     end
   end
-  return #keys == MOST_LAPSES
+  return #keys == MAX_LAPSES
 end
 
 local function apply(index)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection
 
 from onceward.coordination.backends import Action, Backend, LockCommand, Name, Window
-from onceward.coordination.entries import Entry, State, StockCommand
+from onceward.coordination.entries import EntryState, StockCommand, StockEntry
 from onceward.coordination.sql import counters, locks, stocks
 from onceward.runtime.flow import Flow
 from onceward.storage.sql import schema
@@ -22,38 +22,40 @@ class SqlBackend(Backend):
     store: SqlStore
 
     def __init__(self, store: SqlStore) -> None:
-        self.store, self._database = store, SqlExecutor(store, schema.COORDINATION)
+        self.store, self._executor = store, SqlExecutor(store, schema.COORDINATION)
 
     def lock(self, command: LockCommand) -> Flow[int]:
         # A release does not queue behind those who poll for the lock.
-        return self._database.write(locks.apply, command, first=command.action is Action.RELEASE)
+        return self._executor.write(locks.apply, command, first=command.action is Action.RELEASE)
 
     def lock_in_background(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
         def apply_all(connection: Connection) -> list[int]:
             return [locks.apply(connection, command) for command in commands]
 
-        return self._database.write(apply_all, kind=PoolKind.RENEWALS)
+        return self._executor.write(apply_all, kind=PoolKind.RENEWALS)
 
     def next_number(self, name: Name) -> Flow[int]:
-        return self._database.write(counters.add, "sequence", name, 1)
+        return self._executor.write(counters.add, "sequence", name, 1)
 
     def lease_worker(self, worker: int, not_before: int, span: int) -> Flow[Window | None]:
-        return self._database.write(counters.lease_worker, worker, not_before, span)
+        return self._executor.write(counters.lease_worker, worker, not_before, span)
 
-    def stock(self, name: Name, command: StockCommand) -> Flow[Entry]:
+    def stock(self, name: Name, command: StockCommand) -> Flow[StockEntry]:
         return self._transact(stocks.apply, name, command)
 
     def available(self, name: Name) -> Flow[int]:
         return self._transact(stocks.available, name)
 
-    def reservations(self, name: Name) -> Flow[dict[bytes, Entry]]:
-        found: dict[bytes, Entry] = {}
+    def reservations(self, name: Name) -> Flow[dict[bytes, StockEntry]]:
+        found: dict[bytes, StockEntry] = {}
         after = b""
         while rows := (
-            yield from self._database.write(stocks.page, name, after, timeout=_SCAN_TIMEOUT)
+            yield from self._executor.write(stocks.page, name, after, timeout=_SCAN_TIMEOUT)
         ):
             for row in rows:
-                found[row.exact_key or row.key.encode()] = Entry(State(row.state), row.quantity)
+                found[row.exact_key or row.key.encode()] = StockEntry(
+                    EntryState(row.state), row.quantity
+                )
             after = rows[-1].id
         return found
 
@@ -61,6 +63,6 @@ class SqlBackend(Backend):
         yield from self._transact(stocks.delete, name, timeout=_SCAN_TIMEOUT)
 
     def _transact(self, work: Callable[..., T | None], *args: Any, **options: Any) -> Flow[T]:
-        while (result := (yield from self._database.transact(work, *args, **options))) is None:
+        while (result := (yield from self._executor.transact(work, *args, **options))) is None:
             pass
         return result

@@ -1,4 +1,4 @@
-"""Counters: sequences, Snowflake workers, and the row that a stock's writers queue for."""
+"""The counters of sequences, Snowflake workers and stocks. A stock's writers lock its counter."""
 
 import functools
 
@@ -17,15 +17,15 @@ _SET = COUNTERS.update().where(_THE_ROW, _value == bindparam("p_seen"))
 
 
 def add(connection: Connection, kind: str, name: Name, amount: int) -> int:
-    """Return the new value. In a transaction, this also locks the row, and makes it if need be."""
+    """Add to a counter, which is made if missing, and return its value. This locks its row."""
     family = dialects.family(connection.dialect)
     row = {"id": name.id, "kind": kind, "name": name.text, "amount": amount}
     result = connection.execute(_adding(family), row)
-    if family == "sqlite":  # where the caller has the write lock
+    if family == "sqlite":  # the caller has the write lock, so this read is current
         result = connection.execute(_READ, {"p_id": name.id})
     if family != "mysql":
         return int(result.scalar_one())
-    # It has no RETURNING. An update reports one more than the value, since an insert reports 0.
+    # MySQL has no RETURNING. An update reports the value plus 1, to differ from an insert's 0.
     return result.lastrowid - 1 if result.lastrowid else amount
 
 

@@ -1,4 +1,4 @@
-"""A lock's row. Each write carries its own condition, so a paused process blocks nobody."""
+"""Locks in SQL. Each write is one conditional statement, so a paused process blocks nobody."""
 
 from sqlalchemy import BigInteger, Connection, Float, and_, bindparam, case, null, select
 
@@ -55,7 +55,7 @@ def apply(connection: Connection, command: LockCommand) -> int:
         row = connection.execute(_READ, given).one()
     if row.is_held:
         return int(row.token) if row.owner == command.owner else 0
-    # By the clock too, so that tokens still rise after the row has been swept.
+    # The clock is a lower bound, so that tokens still increase after the row has been swept.
     token = max(int(row.token) + 1, int(row.now * 1e6))
     taking = given | {
         "p_seen": row.token,

@@ -17,7 +17,7 @@ LOCKS = Table(
     Column("lease_until", Instant),
     Column("expires_at", Instant),
 )
-# A sequence's last number, the end of a Snowflake worker's window, or what is left of a stock.
+# A value is a sequence's last number, the end of a Snowflake worker's window, or a stock's count.
 COUNTERS = Table(
     "onceward_counters",
     _TABLES,
@@ -32,7 +32,7 @@ ENTRIES = Table(
     Column("id", BLOB, primary_key=True),
     Column("stock", BLOB),
     Column("key", Text),
-    Column("exact_key", BLOB),  # where `key` has escapes
+    Column("exact_key", BLOB),  # set only if `key` has escapes
     Column("state", String),
     Column("quantity", BigInteger),
     Column("lapses_at", Instant),

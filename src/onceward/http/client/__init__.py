@@ -15,6 +15,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name != "RetryAdapter":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from onceward.http.client.adapter import RetryAdapter  # only its users have requests
+        from onceward.http.client.adapter import RetryAdapter  # requests is optional
 
         return RetryAdapter

@@ -2,8 +2,9 @@
 
 import array
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Unpack
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn
 
 import requests
 from requests.adapters import BaseAdapter, HTTPAdapter
@@ -11,27 +12,46 @@ from urllib3.exceptions import ConnectTimeoutError
 from urllib3.util import Timeout
 
 from onceward.errors import ConfigurationError
-from onceward.http.client.bodies import Recording
-from onceward.http.client.decisions import ClientOptions, Delivery, Retrier, Wire
+from onceward.http.client.bodies import BufferedBody
+from onceward.http.client.decisions import Retrier, RetryLoop, Sender
+from onceward.http.rules import KEY_HEADER, KEYED_METHODS
+from onceward.retry.budget import DEFAULT_BUDGET
+from onceward.runtime.backoff import DEFAULT_ATTEMPTS, DEFAULT_DELAY, Backoff, Schedule
+from onceward.runtime.durations import Duration
 from onceward.runtime.flow import Flow, Step, run
 
-_BLOCK = 1 << 16
+_BLOCK_BYTES = 1 << 16
 
 
 class RetryAdapter(BaseAdapter):
     """Gives each POST and PATCH a key, and retries with it. Mount it for http:// and https://.
 
-    `adapter` sends each attempt: an `HTTPAdapter`, unless you give your own.
+    `adapter` sends each attempt, and is an `HTTPAdapter` by default. The other options are those of
+    `RetryTransport`.
     """
 
     def __init__(
-        self, adapter: BaseAdapter | None = None, **options: Unpack[ClientOptions]
+        self,
+        adapter: BaseAdapter | None = None,
+        *,
+        attempts: int | None = DEFAULT_ATTEMPTS,
+        deadline: Duration | None = None,
+        backoff: Backoff = "jittered",
+        delay: Duration = DEFAULT_DELAY,
+        max_delay: Duration | None = None,
+        new_key: Callable[[], object] = uuid.uuid4,
+        budget: int | None = DEFAULT_BUDGET,
+        methods: Iterable[str] = KEYED_METHODS,
+        header: str = KEY_HEADER,
     ) -> None:
         if not isinstance(adapter, BaseAdapter | None):
             raise ConfigurationError(
                 f"adapter must be a requests adapter, not {type(adapter).__name__}"
             )
-        self._retrier = Retrier(**options)
+        schedule = Schedule(
+            attempts=attempts, deadline=deadline, backoff=backoff, delay=delay, max_delay=max_delay
+        )
+        self._retrier = Retrier(schedule, budget, new_key, methods, header)
         self._adapter = adapter or HTTPAdapter()
 
     def send(
@@ -44,22 +64,22 @@ class RetryAdapter(BaseAdapter):
         proxies: Any = None,
     ) -> requests.Response:
         send = functools.partial(self._adapter.send, verify=verify, cert=cert, proxies=proxies)
-        delivery = Delivery(self._retrier, _Wire(send, request, stream, timeout))
-        response: requests.Response = run(delivery.begin())
+        retries = RetryLoop(self._retrier, _Sender(send, request, stream, timeout))
+        response: requests.Response = run(retries.begin())
         response.connection = self  # type: ignore[assignment]  # digest auth sends through this
-        delivery.read(response)
+        retries.finish(response)
         return response
 
     def close(self) -> None:
         self._adapter.close()
 
 
-class _Body(Recording):
+class _Body(BufferedBody):
     def seek(self, position: int) -> None:
-        """requests rewinds a body before a redirect; each pass of this one starts afresh."""
+        """Do nothing. requests rewinds a body before a redirect, but iterating restarts it."""
 
 
-class _Wire(Wire):
+class _Sender(Sender):
     errors = (
         requests.ConnectionError,
         requests.Timeout,
@@ -121,7 +141,7 @@ class _Wire(Wire):
 
 
 def _blocks_of(file: Any) -> Iterator[str | bytes]:
-    while block := file.read(_BLOCK):
+    while block := file.read(_BLOCK_BYTES):
         yield block
 
 

@@ -1,4 +1,4 @@
-"""A request body that can be read once, made into one that can be sent again."""
+"""Buffers a request body that can be read only once, so that it can be sent again."""
 
 import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
@@ -8,14 +8,15 @@ from onceward.errors import BodyConsumed
 from onceward.http.spool import Spool
 from onceward.runtime.flow import Flow, Step
 
-# What our servers accept with a key.
-MAX_KEPT = 100 << 20
+# This is the largest body that our middleware accepts with a key by default.
+MAX_BUFFERED_BYTES = 100 << 20
 
 
-class Recording:
-    """Each pass gives what was kept of the earlier ones, and then reads on in the source.
+class BufferedBody:
+    """Each iteration yields what has been buffered so far, and then continues with the source.
 
-    Rewinding will not do: a pipe cannot be, and a spent iterator gives an empty body, silently.
+    Rewinding is no alternative: a pipe cannot be rewound, and a used iterator silently gives an
+    empty body.
     """
 
     def __init__(self, source: Iterable[bytes] | AsyncIterable[bytes]) -> None:
@@ -25,24 +26,24 @@ class Recording:
         self._unread: Any = None
 
     def __iter__(self) -> Iterator[bytes]:
-        yield from self._replay()
+        yield from self._buffered_chunks()
         while (chunk := self._read()) is not None:
             yield chunk
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        for kept in self._replay():
+        for kept in self._buffered_chunks():
             yield kept
         while (chunk := await self._aread()) is not None:
             yield chunk
 
     def read_ahead(self) -> Flow[Spool]:
-        """As much of the body as can be kept."""
+        """Buffer the body up to the size limit, and return the buffer."""
         step = Step(self._read, self._aread, (True,))
-        while self.is_whole and self.kept.size <= MAX_KEPT and (yield step) is not None:
+        while self.is_whole and self.kept.size <= MAX_BUFFERED_BYTES and (yield step) is not None:
             pass
         return self.kept
 
-    def _replay(self) -> Iterator[bytes]:
+    def _buffered_chunks(self) -> Iterator[bytes]:
         if not self.is_whole:
             raise BodyConsumed(
                 "this request's body failed while it was read, or is too large to be kept, "
@@ -69,9 +70,9 @@ class Recording:
             raise
 
     def _keep(self, chunk: bytes | None, ahead: bool) -> bytes | None:
-        if chunk and not ahead and self.kept.size + len(chunk) > MAX_KEPT:
+        if chunk and not ahead and self.kept.size + len(chunk) > MAX_BUFFERED_BYTES:
             self.is_whole = False
             self.kept.close()
         if chunk and self.is_whole:
-            self.kept.write(bytes(chunk))  # a copy, if the source fills one buffer again
+            self.kept.write(bytes(chunk))  # copied, in case the source reuses its buffer
         return chunk

@@ -1,4 +1,4 @@
-"""What a reply tells a client that may retry. No I/O."""
+"""Reads from a response whether and when to retry. It does no I/O."""
 
 import re
 from collections.abc import Mapping
@@ -9,9 +9,9 @@ import msgspec
 
 from onceward.http.responses import PROBLEM_PREFIX, PROBLEM_TYPE
 
-_PASSING = frozenset({408, 429, 502, 503, 504})
-_SMALL = 1 << 16
-_SECONDS = re.compile(r"\d+(?:\.\d+)?", re.ASCII)
+_TRANSIENT_STATUSES = frozenset({408, 429, 502, 503, 504})
+_MAX_PEEK_BYTES = 1 << 16
+_NUMBER = re.compile(r"\d+(?:\.\d+)?", re.ASCII)
 
 
 class _Problem(msgspec.Struct):
@@ -19,12 +19,12 @@ class _Problem(msgspec.Struct):
 
 
 def is_worth_reading(status: int, headers: Mapping[str, str], follows_loss: bool) -> bool:
-    """Whether to read the body before judging: for its problem, or to free the connection."""
+    """Whether to read the body before deciding, for its problem type or to free the connection."""
     is_problem = headers.get("content-type", "").lower().startswith(PROBLEM_TYPE)
     if not (asks_for_retry(status, headers, b"", follows_loss) or (status == 409 and is_problem)):
         return False
     length = headers.get("content-length", "")
-    return float(length) <= _SMALL if _SECONDS.fullmatch(length) else is_problem
+    return float(length) <= _MAX_PEEK_BYTES if _NUMBER.fullmatch(length) else is_problem
 
 
 def asks_for_retry(
@@ -35,7 +35,7 @@ def asks_for_retry(
     `follows_loss` says that an earlier attempt may still be running. Other servers report that
     with a 409 that looks like any other conflict.
     """
-    if status != 409 and status not in _PASSING:
+    if status != 409 and status not in _TRANSIENT_STATUSES:
         return False
     if headers.get("idempotent-replayed", "").strip().lower() == "true":
         return False  # it is stored, so every attempt would get it again
@@ -53,11 +53,11 @@ def asks_for_retry(
 def retry_after(headers: Mapping[str, str]) -> float:
     """The pause that the server asks for, in seconds."""
     value = headers.get("retry-after", "").strip()
-    if _SECONDS.fullmatch(value):
+    if _NUMBER.fullmatch(value):
         return float(value)
     if not (then := _date(value)):
         return 0.0
-    # By the server's own clock, which ours may be far from.
+    # The pause is measured on the server's clock, which may be far from ours.
     now = _date(headers.get("date", "")) or datetime.now(UTC)
     return max((then - now).total_seconds(), 0.0)
 

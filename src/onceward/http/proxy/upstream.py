@@ -1,4 +1,4 @@
-"""Where the proxy sends requests, and how their heads change on the way. No I/O."""
+"""The upstream's address, and how targets and headers are rewritten for it. It does no I/O."""
 
 import ipaddress
 import re
@@ -13,13 +13,13 @@ from onceward.http.responses import Headers, Refusal, header
 
 Fields = list[tuple[bytes, bytes]]
 
-# RFC 9110, 7.6.1 and 11.7. Trailer too, since trailers are not passed on.
+# These are from RFC 9110, 7.6.1 and 11.7. Trailer is added, since trailers are not passed on.
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-connection te trailer transfer-encoding upgrade "
     b"proxy-authenticate proxy-authentication-info proxy-authorization".split()
 )
 _REWRITTEN = frozenset({b"host", b"content-length", b"expect", b"max-forwards"})
-_CLAIMS = (b"x-forwarded-host", b"x-forwarded-proto")
+_FORWARDED_ORIGIN = (b"x-forwarded-host", b"x-forwarded-proto")
 _ORIGIN = re.compile(rb"https?://([^/?#]*)", re.IGNORECASE)
 _DOT_SEGMENT = re.compile(r"[/\\]\.\.(?:[/\\;]|$)")
 
@@ -47,7 +47,7 @@ class Upstream:
         return self.url.raw_path.partition(b"?")[0].rstrip(b"/")
 
     def target(self, scope: Mapping[str, Any]) -> bytes:
-        """The request's own bytes, but never a form that names another server."""
+        """Return the request's target for the upstream, byte for byte but without another host."""
         path: bytes = scope["raw_path"]
         if path == b"*" and scope["method"] == "OPTIONS":
             return path
@@ -69,7 +69,7 @@ class Upstream:
             (name, value)
             for name, value in _end_to_end(given)
             if name not in _REWRITTEN
-            and (name.replace(b"_", b"-") not in _CLAIMS or self.behind_proxy)
+            and (name.replace(b"_", b"-") not in _FORWARDED_ORIGIN or self.behind_proxy)
         ]
         fields.insert(0, (b"host", self._host_to_send(scope)))
         if header(given, b"transfer-encoding"):  # which overrides a length: RFC 9112, 6.3
@@ -80,7 +80,7 @@ class Upstream:
             fields.append((b"max-forwards", b"%d" % (hops - 1)))
         elif unread := header(given, b"max-forwards"):
             fields.append((b"max-forwards", unread))
-        for name, value in zip(_CLAIMS, (host, scheme), strict=True):
+        for name, value in zip(_FORWARDED_ORIGIN, (host, scheme), strict=True):
             if value and not header(fields, name):
                 fields.append((name, value))
         node = f"[{client}]" if ipaddress.ip_address(client).version == 6 else client
@@ -94,7 +94,7 @@ class Upstream:
     def response_headers(self, given: Headers, scope: Mapping[str, Any]) -> Fields:
         is_chunked = header(given, b"transfer-encoding") is not None
         return [
-            (name, self._from_outside(value, scope) if name == b"location" else value)
+            (name, self._rewrite_location(value, scope) if name == b"location" else value)
             for name, value in _end_to_end(given)
             if not (is_chunked and name == b"content-length")
         ]
@@ -102,8 +102,8 @@ class Upstream:
     def _host_to_send(self, scope: Mapping[str, Any]) -> bytes:
         return (self.preserve_host and _host_of(scope)) or self.url.netloc
 
-    def _from_outside(self, location: bytes, scope: Mapping[str, Any]) -> bytes:
-        """A redirect to the upstream's own address would take the client past the guard."""
+    def _rewrite_location(self, location: bytes, scope: Mapping[str, Any]) -> bytes:
+        """Rewrite a redirect to the upstream's own address, which would bypass the proxy."""
         own = [b"%s://%s" % (self.url.raw_scheme, self.url.netloc)]
         if self.prefix:
             own += [scheme + self._host_to_send(scope) for scheme in (b"http://", b"https://")]
@@ -115,7 +115,7 @@ class Upstream:
 
 
 def hops_left(scope: Mapping[str, Any]) -> int | None:
-    """Max-Forwards, for the two methods that it counts for: RFC 9110, 7.6.2."""
+    """Return Max-Forwards, which applies only to OPTIONS and TRACE: RFC 9110, 7.6.2."""
     hops = header(scope["headers"], b"max-forwards") or b""
     return int(hops[:9]) if hops.isdigit() and scope["method"] in ("OPTIONS", "TRACE") else None
 
@@ -133,7 +133,7 @@ def _end_to_end(headers: Headers) -> Fields:
 
 
 def _append(fields: Fields, name: bytes, element: bytes) -> None:
-    """As one line, since many servers read only the first or the last."""
+    """Add an element to a header and join it into one line, since many servers read only one."""
     earlier = [value for other, value in fields if other == name and value]
     fields[:] = [field for field in fields if field[0].replace(b"_", b"-") != name]
     fields.append((name, b", ".join([*earlier, element])))

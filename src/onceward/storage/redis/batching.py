@@ -1,4 +1,4 @@
-"""Coalescing the commands of concurrent tasks into shared round trips."""
+"""Combines the commands of concurrent tasks into batches, each of which is one round trip."""
 
 import asyncio
 import contextvars
@@ -11,11 +11,11 @@ from onceward.storage.base import Store
 # Redis runs a batch without a break, so these bound how long its other clients wait.
 _MAX_ITEMS = 256
 _MAX_BYTES = 1 << 20
-# This many go without waiting for the batch ahead, so that Redis works while Python does.
-_WORTH_SENDING = 32
+# A batch of this size is sent without waiting for the one ahead, so that Redis and Python overlap.
+_EAGER_BATCH_SIZE = 32
 _MAX_IN_FLIGHT = 4
 
-# Gets a reply that is a string, before any caller of its batch wakes.
+# This is called with a string reply, before any caller in its batch wakes.
 Preview = Callable[[bytes], None]
 
 
@@ -29,13 +29,13 @@ class Batch:
         self.previews: list[Preview | None] = []
         self.size = 0
         self.waited = 0.0
-        self.abort: Callable[[], object] | None = None  # None unless it is in flight
+        self.abort: Callable[[], object] | None = None  # set only while it is in flight
 
 
 class Batcher:
-    """Sends at once when idle; what arrives during a round trip shares the next one.
+    """Sends a command at once when idle. Commands that arrive meanwhile share the next round trip.
 
-    `send` starts a batch, sets its `abort`, and has `settle` called later.
+    `send` must start a batch, set its `abort`, and have `settle` called when it ends.
     """
 
     def __init__(self, store: Store, send: Callable[["Batcher", Batch], None]) -> None:
@@ -57,7 +57,7 @@ class Batcher:
         batch.previews.append(preview)
         batch.size += len(argument)
         idle = not (self._in_flight or self._waking)
-        if idle or len(batch.keys) >= _WORTH_SENDING or batch.size >= _MAX_BYTES:
+        if idle or len(batch.keys) >= _EAGER_BATCH_SIZE or batch.size >= _MAX_BYTES:
             self._send_next()
         return reply
 
@@ -67,7 +67,7 @@ class Batcher:
         batch.abort = None
         self._in_flight.remove(batch)
         if isinstance(outcome, Exception):
-            # Those still in the queue fail too: a second wait would overrun their deadline.
+            # The queued batches fail too, because waiting again would overrun their deadline.
             failed, self._full, self._filling = [batch, *self._full, self._filling], [], Batch()
             for reply in (reply for each in failed for reply in each.replies):
                 if not reply.done():
@@ -79,7 +79,7 @@ class Batcher:
             if not reply.cancelled():
                 reply.set_result(result)
         if len(outcome) > 1 and not self._full:
-            # The callers just woken run before this does, and their next commands go together.
+            # The callers that were just woken run first, so their next commands share a batch.
             self._waking += 1
             self._loop.call_soon(self._after_waking)
         else:
@@ -104,7 +104,7 @@ class Batcher:
                 self._tick_later()
 
     def _tick_later(self) -> None:
-        # One slow timer for all batches: a time-out on each would cost a lone caller dearly.
+        # All batches share one coarse timer, since a timer for each would slow a single caller.
         self._watching = True
         self._loop.call_later(TICK, self._tick, context=contextvars.Context())
 

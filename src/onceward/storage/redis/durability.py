@@ -1,4 +1,4 @@
-"""Reading from a Redis server how it could lose a write, and whether a write must wait."""
+"""Asks a Redis server how it could lose a write, and whether writes must wait for a replica."""
 
 import contextlib
 import re
@@ -17,8 +17,8 @@ Send = Callable[[Sequence[RawCommand]], Flow[list[Any]]]
 Info = dict[str, str]
 
 _FORBIDDEN = re.compile("NOPERM|permission|unknown command|unsupported|not allowed|disabled")
-# While these fields of INFO stay the same, so does all that is concluded from it.
-_DECISIVE = (
+# The conclusions about a server can change only if one of these fields of INFO does.
+_DECIDING_FIELDS = (
     *("run_id", "role", "master_replid", "sync_full", "sync_partial_ok"),
     *("aof_enabled", "maxmemory", "maxmemory_policy"),
 )
@@ -30,18 +30,18 @@ redis.call('HSET', KEYS[1], 'wait', ARGV[1], ARGV[2], ARGV[3])"""
 
 @dataclass(frozen=True)
 class Server:
-    """What is known of one server."""
+    """The conclusions about one server."""
 
     risks: Risks = NONE
     has_replica: bool = False
-    """Whether it has had one since it became a primary, connected now or not."""
+    """Whether it has had a replica since it became a primary, even if none is connected now."""
     is_replica: bool = False
     policy: str = ""
-    decisive: object = None
+    deciding_values: object = None
 
     def refuse(self, label: str, accepted: Risks) -> None:
         """Raise `UnsafeStore`, with the fix, for the risks that are not accepted."""
-        faults = {
+        problems = {
             Risk.RESTART: "has neither an append-only file nor a replica, so a restart would "
             "make it forget: set `appendonly yes` (redis-server --appendonly yes)",
             Risk.EVICTION: f"has the eviction policy {self.policy}, so it forgets when its "
@@ -49,8 +49,8 @@ class Server:
             Risk.HIDDEN_POLICY: "does not show its eviction policy: make sure that it is "
             "noeviction, then pass allow_eviction=True or add ?allow_eviction=true to the URL",
         }
-        found = [fault for risk, fault in faults.items() if risk in self.risks - accepted]
-        if found and self is _HIDDEN:
+        found = [problem for risk, problem in problems.items() if risk in self.risks - accepted]
+        if found and self is _WITHOUT_INFO:
             found = [
                 "refuses INFO, which shows whether it evicts and has an append-only file or a "
                 "replica: give this Redis user the permission +info"
@@ -62,24 +62,24 @@ class Server:
             )
 
 
-_HIDDEN = Server(frozenset({Risk.HIDDEN_POLICY, Risk.RESTART}))
+_WITHOUT_INFO = Server(frozenset({Risk.HIDDEN_POLICY, Risk.RESTART}))
 
 
 def inspect(send: Send, history: bytes, known: Server | None) -> Flow[Server]:
-    """Return what the server is now. That takes one round trip if it is still as `known`.
+    """Return the server's current state. This takes one round trip if it still matches `known`.
 
-    `history` is the key of the hash in which its replicas are remembered.
+    `history` is the key of the hash that remembers the server's replicas.
     """
     # Managed services block CONFIG GET, but not INFO.
     if not (info := (yield from _info(send))):
-        return _HIDDEN
-    if info.get("role") == "slave":  # it refuses writes itself
+        return _WITHOUT_INFO
+    if info.get("role") == "slave":  # a replica refuses writes anyway
         return Server(is_replica=True)
-    if known and known.decisive == _decisive(info):
+    if known and known.deciding_values == _deciding_values(info):
         return known
     info = (yield from _info(send, "all")) or info
     # This also fails while the server loads its append-only file, which it then shows as off.
-    has_replica, is_promoted = yield from _recall(send, history, info)
+    has_replica, is_promoted = yield from _read_replica_history(send, history, info)
     risks, policy = set(), info.get("maxmemory_policy", "")
     if not policy:
         risks.add(Risk.HIDDEN_POLICY)
@@ -89,25 +89,28 @@ def inspect(send: Send, history: bytes, known: Server | None) -> Flow[Server]:
         # A replica that is still copying is then the only way to make a write last.
         has_replica = _replicas(info)[1] > 0
         risks |= set() if has_replica else {Risk.RESTART}
-    return Server(frozenset(risks), has_replica, policy=policy, decisive=_decisive(info))
+    return Server(
+        frozenset(risks), has_replica, policy=policy, deciding_values=_deciding_values(info)
+    )
 
 
-def _recall(send: Send, history: bytes, info: Info) -> Flow[tuple[bool, bool]]:
+def _read_replica_history(send: Send, history: bytes, info: Info) -> Flow[tuple[bool, bool]]:
     """Return whether it has had a replica since it became a primary, and whether it was promoted.
 
-    INFO counts the replicas that came since the server's start, in whichever role. So a hash on
-    the server has that count as last seen, for each run, and in `wait` the last conclusion,
-    which outlasts a restart.
+    INFO counts the replicas that have connected since the server started, in either role. So a hash
+    on the server keeps the last seen count for each run, and its field `wait` keeps the last
+    conclusion across a restart.
     """
     run, term = info.get("run_id", "-"), info.get("master_replid", "-")
-    wait, noted = (yield from _ask(send, "EVAL", _READ, 1, history, run)) or (None, None)
+    wait, noted = (yield from _execute(send, "EVAL", _READ, 1, history, run)) or (None, None)
     online, copying = _replicas(info)
-    # PSYNC, since `redis-cli --rdb` takes its backup with SYNC and is no replica.
+    # Only PSYNC is counted, because `redis-cli --rdb` takes backups with SYNC and is not a replica.
     calls = dict(re.findall(r"(\w+)=(\d+)", info.get("cmdstat_psync", "")))
     joined = int(calls.get("calls", 0)) - int(calls.get("failed_calls", 0)) - copying
     # A term is the life of one replication id. A promoted replica shows where its last one ended.
     follows_a_term = int(info.get("second_repl_offset", -1)) > 0
-    # From 7.0, which counts these bytes, so does a primary that has restarted from a snapshot.
+    # From Redis 7.0, a primary that restarted from a snapshot shows that offset too. But 7.0 also
+    # counts the bytes received as a replica, which tells the two apart.
     is_promoted = int(info.get("total_net_repl_input_bytes", follows_a_term)) > 0
     is_promoted |= follows_a_term and ("cmdstat_replicaof" in info or "cmdstat_slaveof" in info)
     if noted:
@@ -120,8 +123,9 @@ def _recall(send: Send, history: bytes, info: Info) -> Flow[tuple[bool, bool]]:
     has_replica = bool(online) or has_joined or (wait == b"1" and not is_new_term)
     now = b"%d" % has_replica, f"{term} {joined} {is_promoted:d}".encode()
     if (has_replica or is_promoted or wait) and now != (wait, noted):
-        with contextlib.suppress(redis.ResponseError):  # one that refuses writes can still replay
-            yield from _ask(send, "EVAL", _WRITE, 1, history, now[0], run, now[1])
+        # A server that refuses writes can still replay.
+        with contextlib.suppress(redis.ResponseError):
+            yield from _execute(send, "EVAL", _WRITE, 1, history, now[0], run, now[1])
     return has_replica, is_promoted
 
 
@@ -134,12 +138,12 @@ def _replicas(info: Info) -> tuple[int, int]:
     return online, sum("port=0," not in line for line in behind)  # a backup has no port
 
 
-def _decisive(info: Info) -> object:
-    return _replicas(info), [info.get(name) for name in _DECISIVE]
+def _deciding_values(info: Info) -> object:
+    return _replicas(info), [info.get(name) for name in _DECIDING_FIELDS]
 
 
 def _info(send: Send, *section: str) -> Flow[Info]:
-    reply = yield from _ask(send, "INFO", *section)
+    reply = yield from _execute(send, "INFO", *section)
     if isinstance(reply, dict):  # redis-py has parsed it
         return {name: _as_sent(value) for name, value in reply.items()}
     return dict(re.findall(r"(?m)^(\w+):([^\r\n]*)", (reply or b"").decode(errors="replace")))
@@ -151,7 +155,7 @@ def _as_sent(value: object) -> str:
     return str(value)
 
 
-def _ask(send: Send, *command: object) -> Flow[Any]:
+def _execute(send: Send, *command: object) -> Flow[Any]:
     """Return the reply, or None if this user may not run the command."""
     (reply,) = yield from send([command])
     if not isinstance(reply, Exception):

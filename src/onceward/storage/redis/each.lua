@@ -1,4 +1,4 @@
--- Follows a script that defines apply(index).
+-- This is appended to a script that defines apply(index), and calls that for each key.
 
 local replies = {}
 for index = 1, #ARGV do

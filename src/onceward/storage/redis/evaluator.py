@@ -1,4 +1,4 @@
-"""The short ways to run a script for one key, which every call of a user's takes."""
+"""The fast paths for running a script on one key, which every guarded call takes."""
 
 import asyncio
 import functools
@@ -23,26 +23,27 @@ class Evaluator:
         return Step(self.now, self.soon, (key, argument))
 
     def now(self, key: bytes, argument: bytes, _: Preview | None = None) -> Any:
+        """Run the script and block until its reply, on a plain socket where possible."""
         store, script, items = self._store, self._script, [(key, argument)]
         if not (sockets := store.sockets.get()):
             return run(store.evaluate_all(script, items))[0]
-        # A socket's time-outs are deadline enough.
+        # The socket's own time-outs serve as the deadline.
         if (began := time.monotonic()) < store.servers.no_wait_until:
             try:
                 command = (b"EVALSHA", script.sha, *script.operands((key,), (argument,)))
-                (reply,) = sockets.ask(command)
+                (reply,) = sockets.execute(command)
                 if type(reply) is list:
                     return reply[0]
             except FAILURES as error:
                 if not is_stale(error, began):
                     raise store.unavailable(error) from None
-                store.servers.doubt()
+                store.servers.mark_stale()
         return run(store.resending(lambda: store.evaluate_on(sockets, script, items)))[0]
 
     def soon(self, key: bytes, argument: bytes, preview: Preview | None = None) -> Awaitable[Any]:
-        """Concurrent tasks share their round trips."""
+        """Queue the script for the next batch, and return an awaitable for its reply."""
         store, batchers = self._store, self._queues.get()
-        # A queue for each node, so that one hung node holds up only its own keys.
+        # Each node has its own queue, so that a hung node holds up only its own keys.
         node = store.batch_link().node_of(key) if store.cluster else None
         if node not in batchers:
             batchers[node] = Batcher(store, functools.partial(self._send, store.batch_link()))
@@ -50,24 +51,24 @@ class Evaluator:
 
     def _send(self, link: Any, batcher: Batcher, batch: Batch) -> None:
         servers = self._store.servers
-        if not (wire := getattr(link, "wire", None)) and hasattr(link, "wire"):
-            servers.doubt()  # a new connection may lead to another server
+        if not (connection := getattr(link, "connection", None)) and hasattr(link, "connection"):
+            servers.mark_stale()  # a new connection may lead to another server
         must_split = servers.is_sharded and len(batch.keys) > 1
-        if not wire or must_split or time.monotonic() >= servers.no_wait_until:
-            return self._send_with_care(link, batcher, batch)
+        if not connection or must_split or time.monotonic() >= servers.no_wait_until:
+            return self._send_from_task(link, batcher, batch)
 
         def on_reply(reply: Any) -> None:
             if not isinstance(reply, Exception):
                 batcher.settle(batch, reply)
             elif batch.abort:
-                self._send_with_care(link, batcher, batch)
+                self._send_from_task(link, batcher, batch)
 
-        batch.abort, script = wire.transport.abort, self._script
+        batch.abort, script = connection.transport.abort, self._script
         command = (b"EVALSHA", script.sha, *script.operands(batch.keys, batch.arguments))
-        wire.request(command, on_reply)
+        connection.request(command, on_reply)
         return None
 
-    def _send_with_care(self, link: Any, batcher: Batcher, batch: Batch) -> None:
+    def _send_from_task(self, link: Any, batcher: Batcher, batch: Batch) -> None:
         """Send from a task, which can connect, load the script, wait for replicas and try again."""
         store, script = self._store, self._script
         items = list(zip(batch.keys, batch.arguments, strict=True))

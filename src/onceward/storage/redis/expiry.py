@@ -1,6 +1,6 @@
-"""Taking the expiry off the unknown keys that version 0.5.0 stored in Redis for 30 days.
+"""Removes the 30-day expiry from the unknown keys that version 0.5.0 stored in Redis.
 
-Nobody acts on these writes, so they wait for no replica.
+No caller depends on these writes, so they do not wait for a replica.
 """
 
 import functools
@@ -12,7 +12,7 @@ from onceward.storage.redis import KEY_PREFIX
 from onceward.storage.redis.scripts import KeyScript, lua
 from onceward.storage.redis.store import RedisStore
 
-_KEEP = KeyScript(f"""{lua(__package__, "expiry")}
+_REMOVE_EXPIRY = KeyScript(f"""{lua(__package__, "expiry")}
 local function apply(index)
   local head = redis.call('GETRANGE', KEYS[index], 0, 12)
   if head:find('^%[1,"running"') or head:find('^%[1,"unknown"') then
@@ -35,13 +35,13 @@ local function apply(index)
   return 1
 end""")
 _PATTERN = KEY_PREFIX + b"*"
-# A scan of no more keys than this costs about as much as sharing it.
+# With this few keys, scanning them all costs about as much as coordinating a shared scan.
 _FEW_KEYS = 1000
 
 
 def scan_all(store: RedisStore) -> Flow[None]:
     """Scan from the start to the end, whatever other processes have done."""
-    return store.unconfirmed(store.scan(_PATTERN, functools.partial(_keep, store)))
+    return store.unconfirmed(store.scan(_PATTERN, functools.partial(_remove_expiry, store)))
 
 
 def resume_scan(store: RedisStore) -> Flow[bool]:
@@ -52,35 +52,37 @@ def resume_scan(store: RedisStore) -> Flow[bool]:
     if (yield from store.count_keys()) <= _FEW_KEYS:
         yield from scan_all(store)
         return True
-    if (position := (yield from _on_position(store, _READ, b""))) == _DONE:
+    if (position := (yield from _run_on_position(store, _READ, b""))) == _DONE:
         return True
 
     def scan_the_rest(position: bytes | None) -> Flow[None]:
         while position:
             position = yield from _scan_page(store, position)
 
-    # The first page now, so that even a process that is about to end gets the scan further.
+    # The first page is scanned at once, so that even a short-lived process advances the scan.
     store.in_background(scan_the_rest((yield from _scan_page(store, position))))
     return False
 
 
 def _scan_page(store: RedisStore, position: bytes) -> Flow[bytes | None]:
-    """Return the next position, unless the scan is over or another process has got ahead.
+    """Return the next position, or None if the scan is over or another process is ahead.
 
-    So one process scans at a time, and none holds a lock that would outlast it.
+    So only one process goes on scanning, without a lock that could outlive it.
     """
     following, keys = yield from store.scan_page(_PATTERN, position)
     if keys:
-        yield from store.unconfirmed(_keep(store, keys))
-    is_first = yield from _on_position(store, _ADVANCE, b"%s\n%s" % (position, following or _DONE))
+        yield from store.unconfirmed(_remove_expiry(store, keys))
+    is_first = yield from _run_on_position(
+        store, _ADVANCE, b"%s\n%s" % (position, following or _DONE)
+    )
     return following if is_first else None
 
 
-def _keep(store: RedisStore, keys: list[bytes]) -> Flow[None]:
-    for reply in (yield from store.evaluate_all(_KEEP, [(key, b"") for key in keys])):
+def _remove_expiry(store: RedisStore, keys: list[bytes]) -> Flow[None]:
+    for reply in (yield from store.evaluate_all(_REMOVE_EXPIRY, [(key, b"") for key in keys])):
         store.checked(reply)
 
 
-def _on_position(store: RedisStore, script: KeyScript, argument: bytes) -> Flow[Any]:
+def _run_on_position(store: RedisStore, script: KeyScript, argument: bytes) -> Flow[Any]:
     (reply,) = yield from store.unconfirmed(store.evaluate_all(script, [(_POSITION, argument)]))
     return store.checked(reply)

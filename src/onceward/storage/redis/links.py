@@ -1,4 +1,4 @@
-"""Ways to send raw commands to Redis. Error replies come back as values."""
+"""The interface for sending raw commands to Redis, and its implementation on redis-py's clients."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -7,23 +7,24 @@ from typing import Any
 
 import redis
 import redis.asyncio
-from redis.client import NEVER_DECODE
 from redis.exceptions import ClusterDownError, MovedError
 
 from onceward.runtime import background
 from onceward.runtime.flow import Flow, awaiting
-from onceward.storage.redis import sentinels
+from onceward.storage.redis import internals, sentinels
 
 RawCommand = tuple[Any, ...]
 
-UNDECODED: dict[str, Any] = {NEVER_DECODE: True}
 _CLUSTERS = (redis.RedisCluster, redis.asyncio.RedisCluster)
 # After these, a cluster's map may be out of date.
 _WRONG_NODE = (redis.ConnectionError, redis.TimeoutError, MovedError)
 
 
 class Link(ABC):
-    """A node is the name of a cluster's primary, or None where there is one server."""
+    """Sends commands, and returns error replies as values.
+
+    A `node` is the name of a cluster's primary, or None where there is only one server.
+    """
 
     @abstractmethod
     def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]: ...
@@ -45,26 +46,26 @@ class Link(ABC):
 
 
 class ClientLink(Link):
-    """Any redis-py client, sync or async, for one server or a cluster."""
+    """A link through any redis-py client, sync or async, for one server or a cluster."""
 
     def __init__(self, connect: Callable[[], Any]) -> None:
         self._connect = connect
         self._client: Any = None
-        self._watch: sentinels.Watch | None = None
+        self._watcher: sentinels.PrimaryWatcher | None = None
         self._is_cluster = False
 
     @property
     def client(self) -> Any:
         if self._client is None:
             client = self._connect()  # a sync cluster client connects as it is made
-            if sentinels.manager_of(client):
-                self._watch = sentinels.Watch(client.connection_pool)
+            if internals.sentinel_of(client):
+                self._watcher = sentinels.PrimaryWatcher(client.connection_pool)
             self._is_cluster, self._client = isinstance(client, _CLUSTERS), client
         return self._client
 
     def node_of(self, key: bytes) -> str | None:
         if self._is_cluster:
-            with contextlib.suppress(Exception):  # its map is not read yet
+            with contextlib.suppress(Exception):  # the slot map may not have been read yet
                 return str(self._client.get_node_from_key(key).name)
         return None
 
@@ -73,7 +74,9 @@ class ClientLink(Link):
         if len(commands) > 1:
             return (yield from _pipelined(self.client, commands))
         try:
-            return [(yield awaiting(self.client.execute_command(*commands[0], **UNDECODED)))]
+            return [
+                (yield awaiting(self.client.execute_command(*commands[0], **internals.UNDECODED)))
+            ]
         except redis.ResponseError as error:
             return [error]
 
@@ -85,23 +88,24 @@ class ClientLink(Link):
         try:
             if not (target := node and client.get_node(node_name=node)):
                 raise ClusterDownError("no node is known to have this key")
-            if isinstance(client, redis.RedisCluster):  # whose pipeline resends WAIT to any node
+            # Its own pipeline would resend WAIT to any node.
+            if isinstance(client, redis.RedisCluster):
                 replies = yield from _pipelined(client.get_redis_connection(target), commands)
             else:
                 replies = yield from _pipelined(client, commands, target)
             # An async pipeline returns a failed connection's error as each command's reply.
-            if fault := next((each for each in replies if isinstance(each, _WRONG_NODE)), None):
-                raise fault
+            if failure := next((each for each in replies if isinstance(each, _WRONG_NODE)), None):
+                raise failure
         except (*_WRONG_NODE, ClusterDownError):
-            yield awaiting(client.nodes_manager.initialize())
+            yield awaiting(internals.reload_slot_map(client))
             raise
         return replies
 
     def locate(self) -> Flow[None]:
         if isinstance(self.client, redis.asyncio.RedisCluster):
             yield awaiting(self.client.initialize())
-        elif self._watch:
-            yield from self._watch.follow()
+        elif self._watcher:
+            yield from self._watcher.follow()
 
     def primaries(self) -> Flow[list[str | None]]:
         yield from self.locate()
@@ -110,13 +114,13 @@ class ClientLink(Link):
         return [*sorted(str(node.name) for node in self.client.get_primaries())]
 
     def disconnect_soon(self) -> None:
-        """For an async client."""
+        """Close an async client's idle connections in a task."""
         background.in_task(self.client.connection_pool.disconnect(inuse_connections=False))
 
     async def aclose(self, *, with_sentinels: bool = True) -> None:
         if self._client is not None:
             await self._client.aclose()
-            manager = sentinels.manager_of(self._client)
+            manager = internals.sentinel_of(self._client)
             for sentinel in manager.sentinels if manager and with_sentinels else ():
                 await sentinel.aclose()
 
@@ -125,5 +129,5 @@ def _pipelined(client: Any, commands: Sequence[RawCommand], node: object = None)
     target, how = ({"target_nodes": node}, {"allow_redirections": False}) if node else ({}, {})
     pipeline = client.pipeline(transaction=False)
     for command in commands:
-        pipeline.execute_command(*command, **UNDECODED, **target)
+        pipeline.execute_command(*command, **internals.UNDECODED, **target)
     return list((yield awaiting(pipeline.execute(raise_on_error=False, **how))))

@@ -1,11 +1,10 @@
 """One pipelined connection to a single Redis, for an event loop.
 
-redis-py's async connection needs a task to write and to read, and is the larger part of what
-a call costs. Here a command leaves in its caller's turn, and a reply is handed on as it arrives.
+redis-py's async connection needs a task to write and read, which is most of the cost of a call.
+Here the caller writes its command directly, and a callback gets the reply as it arrives.
 """
 
 import asyncio
-import ssl
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -15,6 +14,7 @@ import redis
 from redis.exceptions import NoScriptError
 
 from onceward.runtime.flow import Flow, awaiting
+from onceward.storage.redis.internals import tls_of
 from onceward.storage.redis.links import Link, RawCommand
 
 
@@ -26,22 +26,19 @@ def new_reader() -> hiredis.Reader:
     return hiredis.Reader(replyError=_error, protocolError=redis.InvalidResponse)
 
 
-def tls_of(settings: Any) -> ssl.SSLContext | None:
-    return settings.ssl_context.get() if hasattr(settings, "ssl_context") else None
-
-
-def greeting(to: Any) -> list[RawCommand]:
-    """What a new connection sends first."""
-    login = (to.username, to.password or "") if to.username else (to.password,)
+def setup_commands(settings: Any) -> list[RawCommand]:
+    """Return the commands that a new connection must send first."""
+    username, password = settings.username, settings.password
+    login = (username, password or "") if username else (password,)
     commands = (
-        (to.username or to.password, ("AUTH", *login)),
-        (to.db, ("SELECT", to.db)),
-        (to.client_name, ("CLIENT", "SETNAME", to.client_name)),
+        (username or password, ("AUTH", *login)),
+        (settings.db, ("SELECT", settings.db)),
+        (settings.client_name, ("CLIENT", "SETNAME", settings.client_name)),
     )
     return [command for wanted, command in commands if wanted]
 
 
-class _Wire(asyncio.Protocol):
+class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
@@ -56,7 +53,7 @@ class _Wire(asyncio.Protocol):
         self._waiting.append(on_reply)
         self.transport.write(packed)
 
-    async def ask(self, *commands: RawCommand) -> list[Any]:
+    async def execute(self, *commands: RawCommand) -> list[Any]:
         if self.transport.is_closing():
             raise redis.ConnectionError("the connection was closed")
         packed = b"".join(map(hiredis.pack_command, commands))
@@ -84,40 +81,41 @@ class _Wire(asyncio.Protocol):
             self._waiting.popleft()(redis.ConnectionError("the connection was closed"))
 
 
-class Pipe(Link):
+class PipelinedLink(Link):
     def __init__(self, settings: Any) -> None:
         """`settings` is an unconnected redis-py connection, made from the URL."""
         self._settings = settings
-        self._wire: _Wire | None = None
+        self._connection: _Connection | None = None
         self._connecting = asyncio.Lock()
 
     @property
-    def wire(self) -> _Wire | None:
-        """The connection, if it is open."""
-        return self._wire if self._wire and not self._wire.transport.is_closing() else None
+    def connection(self) -> _Connection | None:
+        """The connection if it is open, or else None."""
+        connection = self._connection
+        return connection if connection and not connection.transport.is_closing() else None
 
     def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
-        return (yield awaiting(self._ask(commands)))  # type: ignore[no-any-return]
+        return (yield awaiting(self._execute(commands)))  # type: ignore[no-any-return]
 
-    async def _ask(self, commands: Sequence[RawCommand]) -> list[Any]:
+    async def _execute(self, commands: Sequence[RawCommand]) -> list[Any]:
         async with self._connecting:
-            wire = self._wire = self.wire or await self._connect()
-        return await wire.ask(*commands)
+            connection = self._connection = self.connection or await self._connect()
+        return await connection.execute(*commands)
 
-    async def _connect(self) -> _Wire:
-        to = self._settings
-        _, wire = await asyncio.get_running_loop().create_connection(
-            _Wire, to.host, to.port, ssl=tls_of(to)
+    async def _connect(self) -> _Connection:
+        settings = self._settings
+        _, connection = await asyncio.get_running_loop().create_connection(
+            _Connection, settings.host, settings.port, ssl=tls_of(settings)
         )
-        for command in greeting(to):
-            if isinstance(reply := (await wire.ask(command))[0], Exception):
-                wire.transport.abort()
+        for command in setup_commands(settings):
+            if isinstance(reply := (await connection.execute(command))[0], Exception):
+                connection.transport.abort()
                 raise reply
-        return wire
+        return connection
 
     def disconnect_soon(self) -> None:
-        if self._wire:
-            self._wire.transport.abort()
+        if self._connection:
+            self._connection.transport.abort()
 
     async def aclose(self) -> None:
         self.disconnect_soon()

@@ -1,4 +1,4 @@
-"""Having a write reach the replicas before anyone hears that it was made."""
+"""Waits until replicas have a write, before it is reported as made."""
 
 import contextvars
 import functools
@@ -17,14 +17,14 @@ from onceward.storage.redis.links import Link, RawCommand
 from onceward.storage.redis.scripts import hash_tag
 from onceward.storage.risks import ANY, NONE, Risk, Risks
 
-# Shorter than a read's time-out, and longer than the second for which a replica that has just
-# copied the data may be sent nothing.
+# This is shorter than a read's time-out, and longer than the second for which a replica that has
+# just copied the data may be sent nothing.
 _WAIT_MS = 1500
-# How long what a server said of itself is relied on. A new replica needs longer to be promoted.
-_TRUSTED_FOR = 0.5
-# After Redis 7.0, WAIT covers only its connection's writes, and a repeat makes none.
-# A full Redis allows the DEL, and then lets the script go on.
-_MARK = "redis.call('DEL', KEYS[1]) redis.call('SET', KEYS[1], '', 'PX', 1000)"
+# A server's INFO is cached for this long. Promoting a new replica takes longer.
+_INFO_CACHE_SECONDS = 0.5
+# After Redis 7.0, WAIT covers only its own connection's writes, and a repeated command makes none,
+# so this script makes one. A full Redis allows the DEL, and then lets the script go on.
+_MARKER_WRITE = "redis.call('DEL', KEYS[1]) redis.call('SET', KEYS[1], '', 'PX', 1000)"
 _HISTORY = b"onceward:replicas"
 _ENOUGH_TAGS_FOR_EVERY_SLOT = 110_000
 
@@ -32,26 +32,26 @@ WAITS = contextvars.ContextVar("onceward_waits_for_replicas", default=True)
 
 
 class Unconfirmed(redis.RedisError):
-    """The write may have been made."""
+    """Too few replicas confirmed a write, which the primary may still have made."""
 
 
 class Promoted(Unconfirmed):
-    """The write waited for a replica that this server turns out not to need. Send it again."""
+    """The write waited for a replica, but its server was promoted and needs none. Send it again."""
 
 
 class Servers:
-    """What a store's primaries last said of themselves. A node is None but on a cluster."""
+    """The cached state of a store's primaries. Outside a cluster, the only node is None."""
 
     def __init__(self, *, cluster: bool, replicas: int | None, accepted: Risks) -> None:
-        """`replicas` and `accepted` are the URL's. None leaves the wait to each server's state."""
+        """`replicas` and `accepted` come from the URL. With None, each server's state decides."""
         self._cluster, self._replicas = cluster, replicas
         self._accepted = accepted | ({Risk.RESTART} if replicas else NONE)
         self._known: dict[str | None, tuple[Server, float]] = {}
         self._is_complete = False
         self.risks: Risks = frozenset({Risk.UNCHECKED})
-        """Those that the URL does not accept."""
+        """The servers' risks that the URL does not accept."""
         self.no_wait_until = 0.0
-        """Until then, a script for the one server needs no `ReplicatedLink`."""
+        """Until this time, a script for a single server can skip `ReplicatedLink`."""
         self.is_sharded = cluster
         """Whether the keys of one script must share a hash tag."""
         self.lagging: set[str | None] = set()
@@ -64,12 +64,12 @@ class Servers:
             found[node] = yield from self.inspect(link, node)
         self._known = {node: known for node, known in self._known.copy().items() if node in found}
         self._is_complete = True
-        self._sum_up()
+        self._update_risks()
         for server in found.values():
             server.refuse(label, accepted | self._accepted)
 
-    def doubt(self) -> None:
-        """Ask again before the next script, as another server may have taken the address."""
+    def mark_stale(self) -> None:
+        """Inspect again before the next script, since another server may have taken the address."""
         self._known = {node: (server, 0.0) for node, (server, _) in self._known.copy().items()}
         self.no_wait_until = 0.0
 
@@ -89,10 +89,10 @@ class Servers:
         else:
             send = functools.partial(link.send_to, node)
             server = yield from durability.inspect(send, history_key(link, node), known)
-            until = 0.0 if server.is_replica else time.monotonic() + _TRUSTED_FOR
+            until = 0.0 if server.is_replica else time.monotonic() + _INFO_CACHE_SECONDS
         self._known[node] = server, until
         self.no_wait_until = 0.0 if node or self._needed_by(server) else until
-        self._sum_up()
+        self._update_risks()
         return server
 
     def shortfall(self, link: Link, node: str | None, cause: str) -> Flow[Unconfirmed]:
@@ -116,10 +116,10 @@ class Servers:
     def _needed_by(self, server: Server) -> int:
         if self._replicas is not None:
             return self._replicas
-        # A deposed node redirects to one that may have a replica, so that is asked first.
+        # A demoted node redirects to one that may have a replica, so its writes must wait too.
         return int(server.has_replica or (server.is_replica and self._cluster))
 
-    def _sum_up(self) -> None:
+    def _update_risks(self) -> None:
         if self._is_complete:
             each = (server.risks for server, _ in self._known.copy().values())
             self.risks = NONE.union(*each) - self._accepted
@@ -147,7 +147,7 @@ class ReplicatedLink:
         yield from self._link.locate()
         try:
             return (yield from self._send_by_node(commands))
-        except MovedError:  # the map has been read again
+        except MovedError:  # the slot map has been reloaded
             return (yield from self._send_by_node(commands))
 
     def _send_by_node(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
@@ -171,7 +171,7 @@ class ReplicatedLink:
     ) -> Flow[list[Any]]:
         # Behind one address, each hash tag may be on a shard of its own.
         tags = {hash_tag(command[3]) for command in (commands[:1] if node else commands)}
-        marks = [("EVAL", _MARK, 1, b"onceward:wait:{%s}" % tag) for tag in tags]
+        marks = [("EVAL", _MARKER_WRITE, 1, b"onceward:wait:{%s}" % tag) for tag in tags]
         replies = yield from self._link.send_to(
             node, [*commands, *marks, ("WAIT", needed, _WAIT_MS)]
         )

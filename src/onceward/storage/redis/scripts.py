@@ -16,7 +16,7 @@ _HASH_TAG = re.compile(rb"[^{]*\{([^}]+)\}")
 
 
 def hash_tag(key: bytes) -> bytes:
-    """What a cluster places the key by. Another key with this in braces shares its slot."""
+    """Return the part of the key that a cluster hashes. Keys with one tag share a slot."""
     return found[1] if (found := _HASH_TAG.match(key)) else key
 
 
@@ -25,14 +25,14 @@ def lua(package: str, name: str) -> str:
 
 
 class Script:
-    """It must be safe to run twice."""
+    """A Lua script, which must be safe to run twice."""
 
     def __init__(self, source: str) -> None:
         self._source = source.encode()
         self.sha = hashlib.sha1(self._source, usedforsecurity=False).hexdigest().encode()
 
     def call(self, link: Any, calls: Sequence[tuple[Any, ...]]) -> Flow[list[Any]]:
-        """Each call is the number of its keys, those, and its arguments."""
+        """Run the script for each call, which is the number of keys, the keys and the arguments."""
         replies: list[Any] = yield from link.send([("EVALSHA", self.sha, *each) for each in calls])
         if unloaded := [n for n, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
             # EVAL loads and runs in one step, so no flush can come between the two.
@@ -46,9 +46,9 @@ class Script:
 
 
 class KeyScript(Script):
-    """Takes one argument for each key, and returns one reply for each: see each.lua.
+    """A script that takes one argument for each key, and returns one reply for each: see each.lua.
 
-    With `companion`, each key has a second one with that suffix: those follow the first ones in
+    With `companion`, each key has a second key with that suffix. These follow the first keys in
     KEYS, and need a hash tag to share their slot.
     """
 
@@ -62,7 +62,7 @@ class KeyScript(Script):
         return len(keys), *keys, *arguments
 
     def run(self, link: Any, items: Sequence[Item], *, sharded: bool) -> Flow[list[Any]]:
-        # By tag and not by slot, since sharded services differ in how they hash a tag.
+        # Keys are grouped by tag and not by slot, since sharded services hash tags differently.
         by_tag: dict[bytes, list[int]] = {}
         if sharded:
             for index, (key, _) in enumerate(items):

@@ -1,4 +1,4 @@
-"""Finding the primary that Sentinel names, and leaving one that it has deposed."""
+"""Connects to the primary that Sentinel names, and leaves it after a failover."""
 
 import re
 import time
@@ -11,9 +11,9 @@ from redis.backoff import NoBackoff
 
 from onceward.runtime.flow import Flow, awaiting
 
-# Short, as a call may have to pass over several sentinels that are gone.
+# The time-outs are short, because a call may have to skip several sentinels that are down.
 _TIMEOUT: dict[str, Any] = {"socket_connect_timeout": 0.5, "socket_timeout": 0.5}
-_MIN_GAP, _MAX_GAP = 0.5, 5.0
+_MIN_INTERVAL, _MAX_INTERVAL = 0.5, 5.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,9 +23,9 @@ class Sentinels:
     username: str | None
     password: str | None
 
-    def client(self, package: Any, url: str, usual: dict[str, Any]) -> Any:
-        """`package` is redis or redis.asyncio. Each new connection asks who the primary is."""
-        settings = usual | package.connection.parse_url(url)
+    def client(self, package: Any, url: str, defaults: dict[str, Any]) -> Any:
+        """Return a client of `package`, redis or redis.asyncio, for the service's primary."""
+        settings = defaults | package.connection.parse_url(url)
         del settings["host"]
         if settings.pop("connection_class", None):
             settings["ssl"] = True
@@ -36,22 +36,17 @@ class Sentinels:
         return sentinel.master_for(self.service, **settings)
 
 
-def manager_of(client: Any) -> Any:
-    """The `Sentinel` that made this client, if one did."""
-    return getattr(getattr(client, "connection_pool", None), "sentinel_manager", None)
-
-
 def explain(error: Exception) -> str:
-    """Without the clients' reprs, which in some versions of redis-py have their passwords."""
-    said, _, tries = str(error).partition(" : ")
+    """Return the error's text without the clients' reprs, which may contain passwords."""
+    message, _, tries = str(error).partition(" : ")
     causes = dict.fromkeys(re.findall(r"\)> - (.*?)(?=, <redis|\Z)", tries))
-    return f"{said}{''.join(f'; a sentinel gave {cause}' for cause in causes)}"
+    return f"{message}{''.join(f'; a sentinel gave {cause}' for cause in causes)}"
 
 
-class Watch:
-    """A deposed primary takes writes until Sentinel demotes it, and they are all lost.
+class PrimaryWatcher:
+    """Asks the sentinels regularly for the primary, which redis-py does only when it connects.
 
-    redis-py asks who the primary is only for a new connection.
+    A replaced primary takes writes until Sentinel demotes it, and all of those are lost.
     """
 
     def __init__(self, pool: Any) -> None:
@@ -62,14 +57,14 @@ class Watch:
     def follow(self) -> Flow[None]:
         if (began := time.monotonic()) < self._ask_at:
             return
-        self._ask_at = began + _MIN_GAP
+        self._ask_at = began + _MIN_INTERVAL
         try:
             primary = yield awaiting(self._pool.get_master_address())
         except redis.ConnectionError:
-            # Sentinels that are gone are slow to fail, and the primary may well outlive them.
-            # Those that say at once that it is down are about to replace it.
+            # Sentinels that are down are slow to fail and the primary may well be fine, so they are
+            # asked less often. Those that answer at once that it is down are about to replace it.
             took = time.monotonic() - began
-            self._ask_at = began + min(max(4 * took, _MIN_GAP), _MAX_GAP)
+            self._ask_at = began + min(max(4 * took, _MIN_INTERVAL), _MAX_INTERVAL)
             return
         earlier, self._primary = self._primary, primary
         # redis-py has dropped the idle connections. Before 8, an async pool keeps the busy ones.

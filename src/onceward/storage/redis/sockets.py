@@ -1,6 +1,6 @@
-"""Kept connections to a single Redis, for blocking callers.
+"""A pool of plain sockets to a single Redis, for blocking callers.
 
-redis-py's client, pool and parser cost as much as the round trip itself.
+It bypasses redis-py's client, pool and parser, which cost as much as the round trip itself.
 """
 
 import contextlib
@@ -13,34 +13,37 @@ import hiredis
 import redis
 
 from onceward.runtime.flow import Flow
+from onceward.storage.redis.internals import tls_of
 from onceward.storage.redis.links import Link, RawCommand
-from onceward.storage.redis.pipe import greeting, new_reader, tls_of
+from onceward.storage.redis.pipe import new_reader, setup_commands
 
-_BLOCK = 1 << 16
+_RECEIVE_BYTES = 1 << 16
 
 
 class _Socket:
-    def __init__(self, to: Any) -> None:
+    def __init__(self, settings: Any) -> None:
         self._reader = new_reader()
-        self._socket = socket.create_connection((to.host, to.port), to.socket_connect_timeout)
+        self._socket = socket.create_connection(
+            (settings.host, settings.port), settings.socket_connect_timeout
+        )
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            self._socket.settimeout(to.socket_timeout)
-            if tls := tls_of(to):
-                self._socket = tls.wrap_socket(self._socket, server_hostname=to.host)
-            for command in greeting(to):
-                if isinstance(reply := self.ask([command])[0], Exception):
+            self._socket.settimeout(settings.socket_timeout)
+            if tls := tls_of(settings):
+                self._socket = tls.wrap_socket(self._socket, server_hostname=settings.host)
+            for command in setup_commands(settings):
+                if isinstance(reply := self.execute([command])[0], Exception):
                     raise reply
         except BaseException:
             self.close()
             raise
 
-    def ask(self, commands: Sequence[RawCommand]) -> list[Any]:
+    def execute(self, commands: Sequence[RawCommand]) -> list[Any]:
         replies = []
         try:
             self._socket.sendall(b"".join(map(hiredis.pack_command, commands)))
-            while data := self._socket.recv(_BLOCK):
+            while data := self._socket.recv(_RECEIVE_BYTES):
                 self._reader.feed(data)
                 while (reply := self._reader.gets()) is not False:
                     replies.append(reply)
@@ -56,21 +59,21 @@ class _Socket:
         self._socket.close()
 
 
-class Sockets(Link):
+class SocketLink(Link):
     def __init__(self, settings: Any) -> None:
         """`settings` is an unconnected redis-py connection, made from the URL."""
         self._settings = settings
         self._idle: deque[_Socket] = deque()
 
-    def ask(self, *commands: RawCommand) -> list[Any]:
+    def execute(self, *commands: RawCommand) -> list[Any]:
         try:
             connection = self._idle.pop()
         except IndexError:
             connection = _Socket(self._settings)
         try:
-            replies = connection.ask(commands)
+            replies = connection.execute(commands)
         except BaseException:
-            connection.close()  # or the next caller could get this one's reply
+            connection.close()  # otherwise the next caller could get this one's reply
             self.disconnect()  # the others have most likely died with it
             raise
         self._idle.append(connection)
@@ -78,7 +81,7 @@ class Sockets(Link):
 
     def send(self, commands: Sequence[RawCommand]) -> Flow[list[Any]]:
         yield from ()
-        return self.ask(*commands)
+        return self.execute(*commands)
 
     def disconnect(self) -> None:
         with contextlib.suppress(IndexError):

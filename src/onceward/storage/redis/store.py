@@ -1,4 +1,4 @@
-"""The connections to one Redis, and the deadline on each call."""
+"""The Redis store: its connections, and the deadline on each call."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ from onceward.runtime.flow import Flow, arun, restore, run
 from onceward.runtime.scoped import PerLoop, PerProcess
 from onceward.runtime.semaphores import FairSemaphore
 from onceward.storage.base import Store
-from onceward.storage.redis import sentinels
+from onceward.storage.redis import internals, sentinels
 from onceward.storage.redis.links import ClientLink, Link
 from onceward.storage.redis.replicas import WAITS, Promoted, ReplicatedLink, Servers
 from onceward.storage.redis.scripts import Item, KeyScript
@@ -29,8 +29,8 @@ from onceward.storage.redis.urls import RedisUrl
 from onceward.storage.risks import NONE, Risks
 
 if TYPE_CHECKING:
-    from onceward.storage.redis.pipe import Pipe
-    from onceward.storage.redis.sockets import Sockets
+    from onceward.storage.redis.pipe import PipelinedLink
+    from onceward.storage.redis.sockets import SocketLink
 
 
 T = TypeVar("T")
@@ -52,13 +52,13 @@ class RedisStore(Store):
     def __init__(self, source: Any) -> None:
         self._url = source if isinstance(source, RedisUrl) else None
         if self._url:
-            theirs = source.sentinels and source.sentinels.password
-            super().__init__(source.label, source.password, theirs, needs_loop=False)
+            sentinel_password = source.sentinels and source.sentinels.password
+            super().__init__(source.label, source.password, sentinel_password, needs_loop=False)
             self.cluster = source.cluster
             connect, connect_in_background = source.client, source.client
         else:
             self.cluster = hasattr(source, "get_primaries")
-            settings, manager = source.get_connection_kwargs(), sentinels.manager_of(source)
+            settings, manager = source.get_connection_kwargs(), internals.sentinel_of(source)
             super().__init__(
                 f"Redis at {settings['host']}" if "host" in settings else "Redis",
                 settings.get("password"),
@@ -67,7 +67,7 @@ class RedisStore(Store):
             )
             connect = connect_in_background = lambda: source
             if not self.cluster:
-                connect_in_background = functools.partial(_twin, source)
+                connect_in_background = functools.partial(internals.clone_client, source)
         self.servers = Servers(
             cluster=self.cluster,
             replicas=self._url.replicas if self._url else None,
@@ -77,7 +77,7 @@ class RedisStore(Store):
         self._link = PerProcess(lambda: ClientLink(connect))
         self.sockets = PerProcess(self._make_sockets)
         self._background_link: PerProcess[ClientLink] | PerLoop[ClientLink]
-        if self.needs_loop and not self.cluster:  # the sentinels stay the user's
+        if self.needs_loop and not self.cluster:  # the user's client still needs the sentinels
             close = functools.partial(ClientLink.aclose, with_sentinels=False)
             self._background_link = PerLoop(lambda: ClientLink(connect_in_background), close)
         else:
@@ -87,12 +87,12 @@ class RedisStore(Store):
 
     @property
     def client(self) -> Any:
-        """The redis-py client, for commands that block or are no scripts."""
+        """The redis-py client, for commands that block or are not scripts."""
         return self._link.get().client
 
     @property
     def script_link(self) -> ReplicatedLink:
-        """Its scripts wait for replicas, if their server needs that."""
+        """A link whose scripts wait for replicas if their server requires that."""
         return ReplicatedLink(self._link.get(), self.servers)
 
     def evaluate_all(
@@ -100,8 +100,8 @@ class RedisStore(Store):
     ) -> Flow[list[Any]]:
         """Run `script` for many keys.
 
-        With `in_background`, an `unconfirmed` write goes on the connection for renewals. Any
-        other could hold that connection while it waits for replicas.
+        With `in_background`, an `unconfirmed` write uses the connection for renewals. Other writes
+        never do, because they could hold that connection while they wait for replicas.
         """
         work = functools.partial(self.evaluate_on, script=script, items=items)
         if WAITS.get() or not in_background:
@@ -119,7 +119,7 @@ class RedisStore(Store):
             except redis.ResponseError as error:
                 if not _CROSS_SLOT.search(str(error)):
                     raise
-                servers.is_sharded = True  # behind one address; the script has not run
+                servers.is_sharded = True  # it is sharded behind one address; nothing has run
         return (yield from script.run(replicated, items, sharded=True))
 
     def scan(self, pattern: bytes, visit: Callable[[list[bytes]], Flow[None]]) -> Flow[None]:
@@ -185,19 +185,19 @@ class RedisStore(Store):
         )
 
     def node_of(self, key: bytes) -> str | None:
-        """None but on a cluster, whose nodes can fail apart."""
+        """Return the cluster node that has this key, or None outside a cluster."""
         if not self.cluster:
             return None
         return self._background_link.get().node_of(key) or self._link.get().node_of(key)
 
     def checked(self, reply: Any) -> Any:
-        """A key's reply from a `KeyScript`, unless that is an error."""
+        """Return one key's reply from a `KeyScript`, or raise if it is an error."""
         if type(reply) is list and reply[0] == b"error":
             raise self.unavailable(reply[1].decode(errors="replace"))
         return reply
 
     def unavailable(self, cause: BaseException | str) -> StoreUnavailable:
-        self.servers.doubt()
+        self.servers.mark_stale()
         if not self.cluster and (isinstance(cause, MovedError) or "MOVED " in str(cause)):
             cause = "it is a node of a cluster: use redis+cluster://, or a RedisCluster client"
         is_replica = isinstance(cause, redis.ReadOnlyError) or _READ_ONLY.search(str(cause))
@@ -213,7 +213,7 @@ class RedisStore(Store):
             cause = sentinels.explain(cause)
         return super().unavailable(cause)
 
-    def batch_link(self) -> "ClientLink | Pipe":
+    def batch_link(self) -> "ClientLink | PipelinedLink":
         return self._loop_link.get() if self._url else self._link.get()
 
     def ask(self, node: str | None, *command: object) -> Flow[Any]:
@@ -224,11 +224,11 @@ class RedisStore(Store):
         return reply
 
     def call(self, work: Work[T]) -> Flow[T]:
-        """Do `work` beside the caller, who waits no longer than the deadline."""
+        """Run `work` in a thread or task, so that the caller can stop waiting at the deadline."""
         return self._call(work, self._link.get(), self._threads.get())
 
     def _call_at_once(self, work: Work[T], link: ClientLink) -> Flow[T]:
-        """Do not queue for the callers' threads, which may all be waiting for replicas."""
+        """Like `call`, but without queueing for threads that may all be waiting for replicas."""
         return self._call(work, link, FairSemaphore(1))
 
     def _call(self, work: Work[T], link: ClientLink, threads: FairSemaphore) -> Flow[T]:
@@ -241,19 +241,20 @@ class RedisStore(Store):
             finally:
                 task.cancel()
             return task.result()
-        ticket, job = threads.ask(), None
+        permit, job = threads.ask(), None
         try:
-            if ticket.done() or (yield background.finished(ticket, TIMEOUT)):
+            if permit.done() or (yield background.finished(permit, TIMEOUT)):
                 job = background.in_thread(lambda: run(flow))
-                job.add_done_callback(lambda _: threads.leave(ticket))
+                job.add_done_callback(lambda _: threads.leave(permit))
                 if (yield background.finished(job, deadline - time.monotonic())):
                     return job.result()
             raise self.silent()
         finally:
             if job is None:
-                threads.leave(ticket)
+                threads.leave(permit)
 
     def resending(self, work: Callable[[], Flow[T]]) -> Flow[T]:
+        """Run `work`, and once more if its connection was stale or its server was promoted."""
         began = time.monotonic()
         try:
             try:
@@ -261,45 +262,32 @@ class RedisStore(Store):
             except redis.ConnectionError as error:
                 if not is_stale(error, began):
                     raise
-                self.servers.doubt()
+                self.servers.mark_stale()
             except Promoted:
                 pass
             return (yield from work())
         except FAILURES as error:
             raise self.unavailable(error) from None
 
-    def _make_sockets(self) -> "Sockets | None":
+    def _make_sockets(self) -> "SocketLink | None":
         if not (self._url and self._url.is_plain and HIREDIS_AVAILABLE):
             return None
-        from onceward.storage.redis.sockets import Sockets
+        from onceward.storage.redis.sockets import SocketLink
 
-        return Sockets(self._url.settings())
+        return SocketLink(self._url.settings())
 
-    def _make_loop_link(self) -> "ClientLink | Pipe":
+    def _make_loop_link(self) -> "ClientLink | PipelinedLink":
         assert self._url
         if not (self._url.is_plain and HIREDIS_AVAILABLE):
             return ClientLink(self._url.async_client)
-        from onceward.storage.redis.pipe import Pipe
+        from onceward.storage.redis.pipe import PipelinedLink
 
-        return Pipe(self._url.settings())
+        return PipelinedLink(self._url.settings())
 
 
 def is_stale(error: Exception, began: float) -> bool:
+    """Whether the error means that the connection had already died while it was idle."""
     return isinstance(error, redis.ConnectionError) and time.monotonic() <= began + _RESEND_WITHIN
-
-
-def _twin(client: Any) -> Any:
-    """Return a client like this one, with a pool of its own."""
-    pool = client.connection_pool
-    if manager := sentinels.manager_of(client):
-        settings = {k: v for k, v in pool.connection_kwargs.items() if k != "connection_pool"}
-        return manager.master_for(
-            pool.service_name, connection_class=pool.connection_class, **settings
-        )
-    package: Any = redis if isinstance(client, redis.Redis) else redis.asyncio
-    return package.Redis.from_pool(
-        package.ConnectionPool(connection_class=pool.connection_class, **pool.connection_kwargs)
-    )
 
 
 def store_of_url(text: str) -> RedisStore:

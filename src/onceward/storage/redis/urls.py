@@ -1,4 +1,4 @@
-"""Reading a Redis URL into the clients that we open."""
+"""Parses a Redis URL, and opens clients for it."""
 
 import re
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from onceward.storage import risks
 from onceward.storage.base import MALFORMED
 from onceward.storage.redis.sentinels import Sentinels
 
-# A connect and a read that both run out still end within the promised five seconds.
+# Even if a connect and a read both time out, the call ends within the promised five seconds.
 _BLOCKING: dict[str, Any] = {"socket_connect_timeout": 2.0, "socket_timeout": 2.5}
 # Each thread in a call needs a connection, and redis-py would refuse the 101st.
 _POOLED = _BLOCKING | {"max_connections": 10_000}
@@ -80,7 +80,7 @@ class RedisUrl:
 
     @property
     def is_plain(self) -> bool:
-        """One server at a fixed address, to which we can talk without redis-py's client."""
+        """Whether this is one server at a fixed address, which needs no redis-py client."""
         return not (self.cluster or self.sentinels)
 
     def client(self) -> Any:
@@ -102,7 +102,7 @@ class RedisUrl:
         )
 
     def settings(self) -> Any:
-        """An unconnected connection, which holds the URL as redis-py reads it."""
+        """Return an unconnected redis-py connection, whose attributes are the parsed URL."""
         pool: Any = redis.asyncio.ConnectionPool.from_url(self.url, **_BLOCKING)
         return pool.make_connection()
 
@@ -114,17 +114,17 @@ def _flag(query: dict[str, str], name: str) -> bool:
     return value in ("true", "1")
 
 
-def _address(text: str, usual_port: int) -> tuple[str, int]:
+def _address(text: str, default_port: int) -> tuple[str, int]:
     try:
         if (parts := urlsplit(f"//{text}")).hostname:
-            return parts.hostname, parts.port or usual_port
+            return parts.hostname, parts.port or default_port
     except ValueError:
         pass
     raise ConfigurationError(MALFORMED)
 
 
 def _sentinels_in(parts: SplitResult, query: dict[str, str]) -> tuple[Sentinels, str]:
-    """Also returns what is left of the path. It takes its own options out of `query`."""
+    """Return the sentinels and the rest of the path, and take their options out of `query`."""
     service, slash, database = parts.path.strip("/").partition("/")
     if not service:
         raise ConfigurationError(

@@ -1,4 +1,4 @@
-"""Running a consumer or a relay as a process."""
+"""Loads a consumer or a relay, and runs it as a process."""
 
 import importlib
 import logging

@@ -75,7 +75,7 @@ class Heartbeat(Struct, tag="heartbeat"):
     pass
 
 
-# In msgspec 0.19, its own errors are no ValueError.
+# In msgspec 0.19, DecodeError is not a subclass of ValueError.
 MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)
 
 encode = msgspec.json.Encoder().encode

@@ -10,7 +10,7 @@ from onceward.runtime.flow import Flow
 from onceward.storage import risks
 from onceward.storage.registry import StoreLike
 
-# Lua counts exactly up to 9e15, which leaves room for many deliveries.
+# Lua's numbers are exact up to 9e15, which leaves room for many additions.
 MAX_QUANTITY = 10**12
 
 

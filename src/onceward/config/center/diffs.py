@@ -1,4 +1,4 @@
-"""The differences between two versions, for people to read."""
+"""Makes a unified diff of two versions."""
 
 import bisect
 import difflib

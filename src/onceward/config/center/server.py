@@ -1,4 +1,4 @@
-"""Starting and stopping the center."""
+"""Starts and stops the center's server."""
 
 import asyncio
 import contextlib

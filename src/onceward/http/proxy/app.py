@@ -81,7 +81,7 @@ class Proxy:
                 return await answer(
                     Response.of(200 if scope["method"] == "OPTIONS" else 501), send_with_date
                 )
-            # So that a target in absolute form is the same request as its path.
+            # This makes a target in absolute form the same request as its path.
             scope["path"] = unquote(path.removeprefix(self._upstream.prefix))
             await self._guarded(scope, receive, send_with_date)
         except Refusal as refusal:

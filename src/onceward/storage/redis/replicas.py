@@ -85,7 +85,7 @@ class Servers:
 
     def inspect(self, link: Link, node: str | None, known: Server | None = None) -> Flow[Server]:
         if self._replicas is not None and self._accepted == ANY:
-            server, until = Server(), math.inf  # the URL leaves nothing to ask
+            server, until = Server(), math.inf  # the URL's options make INFO irrelevant
         else:
             send = functools.partial(link.send_to, node)
             server = yield from durability.inspect(send, history_key(link, node), known)

@@ -1,4 +1,4 @@
-"""Running Lua scripts, on a server or a cluster."""
+"""Runs Lua scripts on a server or a cluster."""
 
 import hashlib
 import re

@@ -37,7 +37,7 @@ T = TypeVar("T")
 Work = Callable[[ClientLink], Flow[T]]
 
 FAILURES = (redis.RedisError, RedisClusterException, OSError)
-# A connection that fails this quickly had died while idle, so a new one is worth a try.
+# A connection that fails within this time had died while idle, so the call is sent again.
 _RESEND_WITHIN = 0.4
 _MAX_THREADS = 64
 _READ_ONLY = re.compile("READONLY|read only replica")

@@ -24,7 +24,7 @@ from starlette.responses import Response
 import onceward
 from onceward.http.asgi import IdempotencyMiddleware
 from onceward.messaging import Consumer, Producer, Relay, send
-from onceward.messaging.message import MAX_SIZE, compose
+from onceward.messaging.message import MAX_MESSAGE_BYTES, compose
 from tests.support import processes, stores
 from tests.support.waiting import until
 
@@ -141,7 +141,7 @@ def test_a_trace_goes_from_a_request_through_the_outbox_to_the_handler(new_store
 
 def headers_sent(sdk):
     with sdk.span("request"):
-        cases = [(b"", None), (b"", {"Traceparent": "theirs"}), (b"x" * MAX_SIZE, None)]
+        cases = [(b"", None), (b"", {"Traceparent": "theirs"}), (b"x" * MAX_MESSAGE_BYTES, None)]
         return [list(compose("t", body, None, None, given).headers) for body, given in cases]
 
 

@@ -31,9 +31,9 @@ def consuming(bus, handler, *extra, **options):
     return processes.child(consume, bus.url, bus.topic, settings, handler, *extra)
 
 
-def restarting(start, is_done, most=40):
+def restarting(start, is_done, limit=40):
     """Returns how many processes died before one saw the work done."""
-    for deaths in range(most):
+    for deaths in range(limit):
         with start() as process:
             until(lambda: is_done() or not process.is_alive(), patience=2 * PATIENCE)
             if is_done():
@@ -59,13 +59,13 @@ def consume_to_a_step(url, topic, settings, step):
     consume(url, topic, settings, record_for, settings["group"])
 
 
-def relay_to_a_wave(store, url, wave):
-    """It dies when the broker has a wave, and the outbox does not know."""
-    waves, publish = itertools.count(1), dispatch.Dispatcher._publish
+def relay_until_round(store, url, last_round):
+    """Die when the broker has confirmed that round, and the outbox does not know it yet."""
+    rounds, publish = itertools.count(1), dispatch.Dispatcher._publish
 
     def publish_and_die(*given):
-        verdicts = publish(*given)
-        return die() if next(waves) == wave else verdicts
+        results = publish(*given)
+        return die() if next(rounds) == last_round else results
 
     dispatch.Dispatcher._publish = publish_and_die
     relay._TOPIC_LEASE_SECONDS = 0.3
@@ -91,8 +91,8 @@ def test_kills_cuts_and_duplicates_leave_one_effect_for_each_id_in_each_group(bu
         lives[role] += 1
         is_doomed = lives[role] <= (2 if bus.kind == "kafka" else 4)
         if role[0] == "relay":
-            wave = chance.randint(1, 2) if is_doomed else 0
-            return processes.child(relay_to_a_wave, bus.store, bus.url, wave)
+            last_round = chance.randint(1, 2) if is_doomed else 0
+            return processes.child(relay_until_round, bus.store, bus.url, last_round)
         settings = bus.options(group=role[0], lease=bus.short_lease)
         step = chance.randint(80, 300) if is_doomed else 0
         return processes.child(consume_to_a_step, bus.url, bus.topic, settings, step)
@@ -163,7 +163,7 @@ def test_other_deaths_are_counted_too(bus, how, attempts, delivery, tmp_path):
 
 
 @pytest.mark.thorough("kafka")
-def test_at_most_once_loses_only_the_message_in_hand(bus, tmp_path):
+def test_at_most_once_loses_only_the_current_message(bus, tmp_path):
     bus.send(*(ids := ["k.0", "k.poison", "k.1", "k.2"]))
     path = tmp_path / "runs"
     deaths = restarting(
@@ -179,7 +179,7 @@ def signalled_at_the_second(number, db, message):
     record(db, message)
 
 
-def test_sigterm_finishes_what_is_in_hand_and_hands_on_the_rest(bus):
+def test_sigterm_finishes_the_current_message_and_gives_back_the_rest(bus):
     bus.send(*(ids := [f"k.{n}" for n in range(5)]))
     settings = bus.options(lease=bus.lease * 10 if bus.is_sql else bus.lease)
     given = (bus.url, bus.topic, settings, signalled_at_the_second, signal.SIGTERM)
@@ -252,6 +252,6 @@ def test_a_forced_commit_and_a_death_leave_the_batch_as_dead_letters(bus):
     with consuming(bus, commit_by_force_and_die) as doomed:
         doomed.join(PATIENCE)
     bus.consumer().drain()
-    letters = {letter.message_id for letter in bus.dead_letters if "may stand" in letter.error}
+    dead = {row.message_id for row in bus.dead_letters if "may stand" in row.error}
     assert (bus.effects[:2], len({*bus.effects})) == (["0", "1"], len(bus.effects))
-    assert ("1" in letters, letters | {*bus.effects}) == (True, {"0", "1", "2"})
+    assert ("1" in dead, dead | {*bus.effects}) == (True, {"0", "1", "2"})

@@ -18,7 +18,7 @@ from onceward.messaging import Consumer, Message, Relay, admin, dead_letters, se
 from onceward.messaging.brokers.base import Publisher
 from onceward.messaging.consuming.fetcher import DeliveryBuffer
 from onceward.messaging.dispatch import Dispatcher
-from onceward.messaging.message import MAX_SIZE, compose
+from onceward.messaging.message import MAX_MESSAGE_BYTES, compose
 from onceward.messaging.outbox import wakeups
 from onceward.messaging.relay import with_backlog
 from tests.support import stores
@@ -63,8 +63,11 @@ def test_what_no_broker_would_carry_unchanged_is_refused_at_send(engine):
     loop.append(loop)
     with engine.begin() as db:
         for cause, wrong in [
-            ("over the limit of 1,000,000", {"body": bytes(MAX_SIZE + 1)}),
-            ("over the limit of 1,000,000", {"body": bytes(MAX_SIZE), "partition_key": "k"}),
+            ("over the limit of 1,000,000", {"body": bytes(MAX_MESSAGE_BYTES + 1)}),
+            (
+                "over the limit of 1,000,000",
+                {"body": bytes(MAX_MESSAGE_BYTES), "partition_key": "k"},
+            ),
             ("cannot be JSON", {"body": {"cents": math.nan}}),
             ("cannot be JSON", {"body": object()}),
             ("cannot be JSON", {"body": loop}),
@@ -185,29 +188,29 @@ def test_a_topic_that_cannot_take_messages_yet_holds_up_no_other(bus, caplog):
 class Picky(Publisher):
     """No real broker fails one message of a batch on demand."""
 
-    def __init__(self, verdicts):
-        self.verdicts, self.taken = verdicts, []
+    def __init__(self, results):
+        self.results, self.taken = results, []
 
     def publisher(self):
         return self
 
     def publish(self, topic, messages):
         if refusals := [
-            v for m in messages if isinstance(v := self.verdicts.get(m.id), MessageRefused)
+            v for m in messages if isinstance(v := self.results.get(m.id), MessageRefused)
         ]:
             return refusals[:1] * len(messages)
-        self.taken += [message.id for message in messages if message.id not in self.verdicts]
-        return [self.verdicts.get(message.id) for message in messages]
+        self.taken += [message.id for message in messages if message.id not in self.results]
+        return [self.results.get(message.id) for message in messages]
 
 
 def test_a_keys_next_message_waits_for_the_confirmation_of_its_last():
     messages = [Message("t", id_, b"", id_[0]) for id_ in ("a0", "a1", "b0", "b1")]
     broker = Picky({"a0": BrokerUnavailable()})
-    verdicts = Dispatcher(broker).send(messages)
-    assert (broker.taken, [v is None for v in verdicts]) == (["b0"], [False, False, True, False])
+    results = Dispatcher(broker).send(messages)
+    assert (broker.taken, [v is None for v in results]) == (["b0"], [False, False, True, False])
     broker = Picky({"a0": MessageRefused()})
-    verdicts = Dispatcher(broker).send(messages)
-    assert (broker.taken, [v is None for v in verdicts]) == (
+    results = Dispatcher(broker).send(messages)
+    assert (broker.taken, [v is None for v in results]) == (
         ["b0", "a1", "b1"],
         [False, True, True, True],
     )
@@ -229,7 +232,7 @@ def test_the_outbox_never_resends_what_an_inbox_may_have_forgotten(bus, was_trie
     change(bus, f"UPDATE onceward_readers SET offered_at = {LONG_AGO}")
     bus.send("later")
     assert arrivals(bus) == ["warm", "doubtful", "later"]
-    assert [letter.message_id for letter in bus.dead_letters] == ["doubtful"] * was_tried
+    assert [row.message_id for row in bus.dead_letters] == ["doubtful"] * was_tried
 
 
 @on("redis")
@@ -243,7 +246,7 @@ def test_a_relay_under_a_new_name_resends_only_what_is_within_retention(bus):
 
 
 @on(*stores.SQL)
-def test_a_row_is_kept_for_retention_and_until_every_reader_is_through(bus, new_store, command):
+def test_a_row_is_kept_for_retention_and_until_every_reader_has_finished(bus, new_store, command):
     def fail_on_1(db, message):
         if message.id == "1":
             slow.stop()
@@ -264,9 +267,9 @@ def test_a_row_is_kept_for_retention_and_until_every_reader_is_through(bus, new_
 
 
 @on("postgresql")
-def test_a_commit_wakes_readers_and_polling_is_the_net(bus, monkeypatch):
+def test_a_commit_wakes_readers_and_polling_finds_the_rest(bus, monkeypatch):
     listeners = "FROM pg_stat_activity WHERE datname = current_database() AND query = 'COMMIT'"
-    monkeypatch.setattr(wakeups, "_POLL_WHILE_LISTENING", 600)
+    monkeypatch.setattr(wakeups, "_POLL_SECONDS_WHILE_LISTENING", 600)
     bus.send("first")
     bus.start(bus.consumer())
     until(lambda: bus.effects and not bus.count("pending"))

@@ -17,7 +17,7 @@ def test_closing_in_an_outage_tries_once(monkeypatch, caplog):
     monkeypatch.setattr(producer._broker, "publisher", connect)
     for n in range(2000):
         producer.send("t", n)
-    producer._courier.get()._is_closing = True
+    producer._publisher.get()._is_closing = True
     may_fail.set()
     producer.close()
     assert (len(tries), len(caplog.records)) == (1, 2000)

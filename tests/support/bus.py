@@ -50,7 +50,7 @@ class Bus:
         return {"connect_args": {"timeout": PATIENCE}} if self.kind == "sqlite" else {}
 
     def join(self, group, **options):
-        """RabbitMQ keeps messages only for the groups that it knows."""
+        """Make the group known to RabbitMQ, which keeps messages only for groups that it knows."""
         if self.kind == "rabbitmq":
             self.consumer(group=group, **options).drain()
 
@@ -59,7 +59,7 @@ class Bus:
         self.join(self.group, ordered=False)
 
     def send(self, *ids, key=None, body=None, publish=True):
-        """With no `key`, what comes before a dot in an id is its key."""
+        """Send these ids. With no `key`, what comes before a dot in an id is its partition key."""
         with self.engine.begin() as db:
             for id_ in map(str, ids):
                 own = id_.partition(".")[0] if "." in id_ else None
@@ -82,7 +82,7 @@ class Bus:
         return Consumer(self.url, self.topic, handler, **self.options(**options))
 
     def start(self, service):
-        """Returns the function that stops it."""
+        """Run a service in a thread, and return the function that stops it."""
         ended = Future()
 
         def run():
@@ -124,7 +124,7 @@ class Bus:
         return wire
 
     def breakable(self):
-        """Gives what takes the broker down and up. Its clients must be made after this."""
+        """Return what takes the broker down and up. Make the broker's clients after this call."""
         if self.kind in ("sqlite", "cluster") or (self.kind == "kafka" and brokers.REAL_KAFKA):
             return None
         if self.kind == "kafka":

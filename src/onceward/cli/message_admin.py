@@ -25,7 +25,7 @@ T = TypeVar("T")
 Filters = tuple[str | None, str | None, str | None]
 
 _SCAN_TIMEOUT = 120.0
-_AT_ONCE = 200
+_ROWS_AT_ONCE = 200
 
 
 class MessageAdmin:
@@ -54,17 +54,17 @@ class MessageAdmin:
         return _print(("TOPIC", "GROUP", "DEAD LETTERS", "RETRYING"), counts, "No dead letters.")
 
     def forget(self, name: str, topic: str | None, *, ask: bool) -> None:
-        # As `status` and `dead-letters` print it, it has its kind in front.
+        # `status` and `dead-letters` print a name with "relay" or "group" in front.
         for each in (name, re.sub(r"\A(relay[ :]|group )", "", name)):
-            if members := self._read(admin.find_members, each, topic):
+            if found := self._read(admin.find_readers_and_groups, each, topic):
                 break
         else:
             raise NotFound(f"no group or relay is named {name!r}")
         if ask:
             question = "Forget it? If it ever runs again, it repeats the effects of what is kept"
             typer.confirm(question, abort=True, err=True)
-        for member in members:
-            while self._read(admin.forget, member.id):
+        for row in found:
+            while self._read(admin.forget, row.id):
                 pass
         typer.echo(f"Forgot {name}.")
 
@@ -88,7 +88,7 @@ class MessageAdmin:
         return None
 
     def show(self, id_: str, filters: Filters) -> None:
-        found = [_details(row) for row in self._find([id_], filters, whole=True)]
+        found = [_details(row) for row in self._find([id_], filters, with_content=True)]
         if self._as_json:
             return print_json(found)
         for fields in found:
@@ -104,29 +104,33 @@ class MessageAdmin:
     def drop(self, ids: Sequence[str], filters: Filters, *, ask: bool) -> None:
         found = self._find(ids, filters)
         if ask and len(found) > len(ids):
-            question = f"Delete {counted(len(found), 'dead letter')} for good?"
+            question = f"Delete {counted(len(found), 'dead dead_letter')} for good?"
             typer.confirm(question, abort=True, err=True)
         self._report("dropped", self._change(dead_letters.drop, found), "dropped")
 
-    def _find(self, ids: Sequence[str], filters: Filters, whole: bool = False) -> Sequence[AnyRow]:
-        found = self._read(admin.find_dead_letters, ids, *filters, None, whole)
+    def _find(
+        self, ids: Sequence[str], filters: Filters, with_content: bool = False
+    ) -> Sequence[AnyRow]:
+        found = self._read(admin.find_dead_letters, ids, *filters, None, with_content)
         known = {name for row in found for name in (row.message_id, row.id.hex())}
         if missing := [id_ for id_ in ids if id_ not in known]:
             raise NotFound(f"there is no dead letter with the id {missing[0]!r}")
         return found
 
     def _change(self, change: Callable[[Connection, bytes], bool], rows: Sequence[AnyRow]) -> int:
-        def change_all(db: Connection, some: Sequence[AnyRow]) -> int:
-            return sum(change(db, row.id) for row in some)
+        def change_all(db: Connection, part: Sequence[AnyRow]) -> int:
+            return sum(change(db, row.id) for row in part)
 
-        parts = (rows[start : start + _AT_ONCE] for start in range(0, len(rows), _AT_ONCE))
-        return sum(run(self._executor.transact(change_all, some)) for some in parts)
+        parts = (
+            rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE)
+        )
+        return sum(run(self._executor.transact(change_all, part)) for part in parts)
 
-    def _report(self, verb: str, count: int, fate: str) -> None:
+    def _report(self, verb: str, count: int, outcome: str) -> None:
         if self._as_json:
             print_json({verb: count})
         else:
-            typer.echo(f"{counted(count, 'dead letter')} {fate}.")
+            typer.echo(f"{counted(count, 'dead dead_letter')} {outcome}.")
 
     def _read(self, work: Callable[..., T], *args: object) -> T:
         return run(self._executor.call(work, *args, timeout=_SCAN_TIMEOUT))

@@ -1,4 +1,4 @@
-"""Messaging's commands: the options. The work is in message_admin.py and runner.py."""
+"""The options of messaging's commands. Their work is in message_admin.py and runner.py."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -41,7 +41,7 @@ def consume(
 ) -> None:
     """Run a Consumer until SIGTERM or SIGINT.
 
-    It then finishes what is in hand.
+    It then finishes its current message.
     """
     from onceward.cli import runner
 

@@ -13,11 +13,11 @@ from onceward.messaging.tables import DEAD_LETTERS, GROUPS, INBOX, OUTBOX, PENDI
 from onceward.storage.sql.columns import blob_in, clock
 from onceward.storage.sql.sweep import SWEPT_AT_ONCE
 
-_row, _reader, _letter = OUTBOX.c, READERS.c, DEAD_LETTERS.c
+_row, _reader, _dead = OUTBOX.c, READERS.c, DEAD_LETTERS.c
 
 
 def backlogs(db: Connection) -> list[dict[str, Any]]:
-    """One for each reader of each topic, and one for each topic that has none."""
+    """Return the backlog of each reader of each topic, and of each topic that has no reader."""
     known = db.execute(select(READERS)).all()
     found: list[dict[str, Any]] = []
     for topic in sorted({*log.topics(db), *(reader.topic for reader in known)} - {EVERY_TOPIC}):
@@ -44,9 +44,9 @@ def _is_ahead_of(reader: AnyRow) -> ColumnElement[bool]:
 
 
 def count_dead_letters(db: Connection) -> list[dict[str, Any]]:
-    names = func.min(_letter.topic), func.min(_letter.group_name)
+    names = func.min(_dead.topic), func.min(_dead.group_name)
     rows = db.execute(
-        select(*names, func.count(), func.count(_letter.due_at)).group_by(_letter.group_id)
+        select(*names, func.count(), func.count(_dead.due_at)).group_by(_dead.group_id)
     )
     return [
         dict(zip(("topic", "group", "count", "retrying"), row, strict=True)) for row in sorted(rows)
@@ -60,32 +60,32 @@ def find_dead_letters(
     group: str | None,
     error: str | None,
     limit: int | None = None,
-    whole: bool = False,
+    with_content: bool = False,
 ) -> Sequence[AnyRow]:
-    """Oldest first. An id is a message's, or the letter's own in hex."""
-    heavy = () if whole else ("body", "headers", "partition_key", "wire_id", "traceback")
-    query = select(*(column for column in _letter if column.name not in heavy))
+    """Return those that match, oldest first. An id is a message's, or a dead letter's in hex."""
+    omitted = () if with_content else ("body", "headers", "partition_key", "wire_id", "traceback")
+    query = select(*(column for column in _dead if column.name not in omitted))
     if ids:
-        own = [
+        row_ids = [
             bytes.fromhex(id_)
             for id_ in ids
             if len(id_) == 32 and not id_.strip("0123456789abcdef")
         ]
-        query = query.where(or_(_letter.message_id.in_(ids), blob_in(_letter.id, own)))
-    for column, wanted in ((_letter.topic, topic), (_letter.group_name, group)):
+        query = query.where(or_(_dead.message_id.in_(ids), blob_in(_dead.id, row_ids)))
+    for column, wanted in ((_dead.topic, topic), (_dead.group_name, group)):
         query = query if wanted is None else query.where(column == wanted)
-    query = query if error is None else query.where(_letter.error.contains(error, autoescape=True))
-    return db.execute(query.order_by(_letter.failed_at, _letter.id).limit(limit)).all()
+    query = query if error is None else query.where(_dead.error.contains(error, autoescape=True))
+    return db.execute(query.order_by(_dead.failed_at, _dead.id).limit(limit)).all()
 
 
-def find_members(db: Connection, name: str, topic: str | None) -> list[AnyRow]:
-    """The groups' and relays' rows that have this name."""
+def find_readers_and_groups(db: Connection, name: str, topic: str | None) -> list[AnyRow]:
+    """Return the id and topic of each outbox reader and each inbox group that has this name."""
     tables = [select(t.c.id, t.c.topic).where(t.c.name == name) for t in (READERS, GROUPS)]
     return [row for each in tables for row in db.execute(each) if topic in (None, row.topic)]
 
 
 def forget(db: Connection, id_: bytes) -> bool:
-    """Return whether there is more to do."""
+    """Delete some of the rows of a group or relay, and return whether more are left."""
     with transaction(db):
         rows = db.scalars(
             select(INBOX.c.id).where(INBOX.c.group_id == id_).limit(SWEPT_AT_ONCE)

@@ -1,4 +1,4 @@
-"""Messaging's async twins."""
+"""Messaging's classes and `send` for async code."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -53,12 +53,12 @@ class Producer(BaseProducer):
         id: object = None,
         headers: Mapping[str, str] | None = None,
     ) -> str:
-        """Return the message's id."""
+        """Publish a message, and return its id."""
         return await arun(self._send(compose(topic, body, partition_key, id, headers)))
 
     async def close(self) -> None:
         """Publish what is waiting, and disconnect."""
-        await arun(self._courier.get().close())
+        await arun(self._publisher.get().close())
 
     async def __aenter__(self) -> Self:
         return self

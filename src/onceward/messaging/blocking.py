@@ -36,12 +36,12 @@ class Producer(BaseProducer):
         id: object = None,
         headers: Mapping[str, str] | None = None,
     ) -> str:
-        """Return the message's id."""
+        """Publish a message, and return its id."""
         return run(self._send(compose(topic, body, partition_key, id, headers)))
 
     def close(self) -> None:
         """Publish what is waiting, and disconnect."""
-        run(self._courier.get().close())
+        run(self._publisher.get().close())
 
     def __enter__(self) -> Self:
         return self

@@ -10,41 +10,45 @@ from onceward.messaging.brokers.base import Broker, Postponed, Publisher, Publis
 from onceward.messaging.message import BATCH_BYTES, Message
 from onceward.runtime.service import FATAL
 
-_MAX_WAVES = 50  # each is a round trip, and other topics wait
+_MAX_ROUNDS = 50  # each is a round trip, and other topics wait
 
 
 class Dispatcher:
-    """It connects when needed, and is used by one thread."""
+    """Publishes in rounds, and connects when it needs to. Only one thread may use it."""
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._publisher: Publisher | None = None
 
     def send(self, messages: Sequence[Message]) -> list[PublishResult]:
-        """Return a verdict for each of the first few. After a passing failure, the rest wait."""
+        """Publish the first few messages, and return a result for each of those.
+
+        Once the broker is unavailable for one message, all in later rounds are postponed.
+        """
         try:
             publisher = self._publisher = self._publisher or self._broker.publisher()
         except FATAL:
             raise
         except Exception as error:
             return [Postponed(str(self._broker.unavailable(error)))] * len(messages)
-        waves = _waves(messages, publisher.is_atomic)
-        verdicts: list[PublishResult] = [None] * sum(map(len, waves))
-        while waves:
-            wave = waves.pop(0)
-            answers = self._publish(publisher, [messages[index] for index in wave])
-            for index, answer in reversed(list(zip(wave, answers, strict=True))):
-                if isinstance(answer, MessageRefused) and len(wave) > 1:
-                    waves.insert(0, [index])  # a broker may refuse a whole batch for one message
-                verdicts[index] = answer
+        rounds = _rounds(messages, publisher.is_atomic)
+        results: list[PublishResult] = [None] * sum(map(len, rounds))
+        while rounds:
+            round_ = rounds.pop(0)
+            answers = self._publish(publisher, [messages[index] for index in round_])
+            for index, answer in reversed(list(zip(round_, answers, strict=True))):
+                if isinstance(answer, MessageRefused) and len(round_) > 1:
+                    rounds.insert(0, [index])  # a broker may refuse a whole batch for one message
+                results[index] = answer
             if failure := next((a for a in answers if isinstance(a, BrokerUnavailable)), None):
-                for index in itertools.chain(*waves):
-                    was_tried = verdicts[index] is not None
-                    verdicts[index] = failure if was_tried else Postponed(str(failure))
+                for index in itertools.chain(*rounds):
+                    was_tried = results[index] is not None
+                    results[index] = failure if was_tried else Postponed(str(failure))
                 break
-        return verdicts
+        return results
 
     def idle(self) -> None:
+        """Keep the connection alive, or drop it if it has failed."""
         try:
             if self._publisher:
                 self._publisher.idle()
@@ -57,32 +61,32 @@ class Dispatcher:
             with contextlib.suppress(Exception):
                 publisher.close()
 
-    def _publish(self, publisher: Publisher, wave: Sequence[Message]) -> Sequence[PublishResult]:
+    def _publish(self, publisher: Publisher, round_: Sequence[Message]) -> Sequence[PublishResult]:
         try:
-            return publisher.publish(wave[0].topic, wave)
+            return publisher.publish(round_[0].topic, round_)
         except FATAL:
             raise
         except Exception as error:
             self.close()
-            return [self._broker.unavailable(error)] * len(wave)
+            return [self._broker.unavailable(error)] * len(round_)
 
 
-def _waves(messages: Sequence[Message], is_atomic: bool) -> list[list[int]]:
-    """A key's next message goes only once its last one is confirmed."""
-    waves: list[list[int]] = []
-    for index, depth in enumerate(_depths(messages, is_atomic)):
-        waves += [[]] if depth == len(waves) else []
-        waves[depth].append(index)
-    return waves
+def _rounds(messages: Sequence[Message], is_atomic: bool) -> list[list[int]]:
+    """Group the messages' indexes so that a key's next message follows its last one's result."""
+    rounds: list[list[int]] = []
+    for index, number in enumerate(_round_numbers(messages, is_atomic)):
+        rounds += [[]] if number == len(rounds) else []
+        rounds[number].append(index)
+    return rounds
 
 
-def _depths(messages: Sequence[Message], is_atomic: bool) -> Iterator[int]:
-    seen: Counter[object] = Counter()
+def _round_numbers(messages: Sequence[Message], is_atomic: bool) -> Iterator[int]:
+    count_by_key: Counter[object] = Counter()
     size = 0
     for message in messages:
-        depth = seen[message.partition_key]
-        if size >= BATCH_BYTES or depth == _MAX_WAVES:
+        number = count_by_key[message.partition_key]
+        if size >= BATCH_BYTES or number == _MAX_ROUNDS:
             return
-        yield depth
+        yield number
         size += len(message.body)
-        seen[message.partition_key] += not is_atomic and message.partition_key is not None
+        count_by_key[message.partition_key] += not is_atomic and message.partition_key is not None

@@ -13,15 +13,15 @@ from onceward.errors import InvalidKey, InvalidMessage, OncewardError, Unreadabl
 from onceward.keys.identity import key_bytes, text_or_bytes
 
 # With its framing, this fits a Kafka broker's default of 1,048,588.
-MAX_SIZE = 1_000_000
+MAX_MESSAGE_BYTES = 1_000_000
 # A batch that is read or published takes no further message at this size.
 BATCH_BYTES = 4 << 20
 # AMQP puts the id in a short string, and the key and all headers in one frame of 128 KiB.
-_MAX_ID = _MAX_HEADER_NAME = 255
-_MAX_HEADERS, _MAX_HEADER_BYTES = 500, 64_000
-_MAX_NAME_LENGTH = 249  # as Kafka's topics
+_MAX_ID_BYTES = _MAX_HEADER_NAME_BYTES = 255
+_MAX_HEADER_COUNT, _MAX_HEADER_BYTES = 500, 64_000
+_MAX_NAME_BYTES = 249  # the limit of a Kafka topic's name
 OUR_HEADERS = "onceward-"
-_ROUTING_HEADERS = ("CC", "BCC")  # RabbitMQ's
+_ROUTING_HEADERS = ("CC", "BCC")  # RabbitMQ routes a message by these
 
 
 class Message(msgspec.Struct, frozen=True):
@@ -29,10 +29,11 @@ class Message(msgspec.Struct, frozen=True):
     id: str
     body: bytes
     partition_key: str | bytes | None = None
-    """Text, or bytes if it is not UTF-8."""
+    """The key as text, or as bytes if it is not UTF-8."""
     headers: dict[str, str] = {}
 
     def json(self) -> Any:
+        """Decode the body. If it is not JSON, raise `UnreadableMessage`, which is not retried."""
         try:
             return json.loads(self.body)
         except (ValueError, RecursionError) as error:
@@ -45,12 +46,15 @@ class Message(msgspec.Struct, frozen=True):
 def compose(
     topic: str, body: object, partition_key: object, id_: object, headers: Mapping[str, str] | None
 ) -> Message:
+    """Make a message of `send`'s arguments, or raise `InvalidMessage`."""
     message = _checked(topic, body, partition_key, id_, headers)
-    return _traced(message, seen.trace_headers()) if (seen := telemetry.current()) else message
+    return (
+        _traced(message, current.trace_headers()) if (current := telemetry.current()) else message
+    )
 
 
 def broken_limit(message: Message) -> str | None:
-    """Which of our limits it breaks, apart from its body's size."""
+    """Return the limit that a message breaks, if any, apart from the size of its body."""
     try:
         _checked(message.topic, b"", message.partition_key, message.id, message.headers)
     except InvalidMessage as error:
@@ -66,26 +70,26 @@ def _checked(
         is_empty = partition_key is None or partition_key in ("", b"")
         key = raw(partition_key) if is_empty else key_bytes(partition_key, "partition_key")  # type: ignore[arg-type]
         name = str(uuid.uuid4()) if id_ is None else key_bytes(id_, "id").decode()
-        header_bytes = _checked_size(headers)
+        header_bytes = _checked_header_bytes(headers)
         if isinstance(partition_key, str):
             partition_key.encode()
     except InvalidKey as error:
         raise InvalidMessage(str(error)) from None
     except UnicodeError:
         raise InvalidMessage("id, partition_key and headers must be valid Unicode") from None
-    if len(name.encode()) > _MAX_ID or "\0" in name:
-        raise InvalidMessage(f"id must be at most {_MAX_ID} bytes long, and have no NUL")
+    if len(name.encode()) > _MAX_ID_BYTES or "\0" in name:
+        raise InvalidMessage(f"id must be at most {_MAX_ID_BYTES} bytes long, and have no NUL")
     data = bytes(body) if isinstance(body, bytes | bytearray | memoryview) else _as_json(body)
-    if (size := len(data) + len(key or b"") + header_bytes) > MAX_SIZE:
+    if (size := len(data) + len(key or b"") + header_bytes) > MAX_MESSAGE_BYTES:
         raise InvalidMessage(
-            f"the body, key and headers are {size:,} bytes, over the limit of {MAX_SIZE:,}: "
-            "store the content elsewhere, and send its address"
+            f"the body, key and headers are {size:,} bytes, over the limit of "
+            f"{MAX_MESSAGE_BYTES:,}: store the content elsewhere, and send its address"
         )
-    return Message(topic, name, data, key_from(key), dict(headers or {}))
+    return Message(topic, name, data, partition_key_from(key), dict(headers or {}))
 
 
 def _traced(message: Message, context: dict[str, str]) -> Message:
-    """With the trace's context, unless the sender gave one, or it would break a limit."""
+    """Add the trace's context, unless the sender gave one or it would break a limit."""
     if context and context.keys().isdisjoint(map(str.lower, message.headers)):
         with contextlib.suppress(InvalidMessage):
             headers = context | message.headers
@@ -96,21 +100,23 @@ def _traced(message: Message, context: dict[str, str]) -> Message:
 def check_name(what: str, name: object, error: type[OncewardError]) -> None:
     if not (isinstance(name, str) and name and name.isprintable() and name == name.strip()):
         raise error(f"a {what} is printable text with no space at either end, not {name!r:.80}")
-    if len(name.encode()) > _MAX_NAME_LENGTH:
-        raise error(f"a {what}'s name can be at most {_MAX_NAME_LENGTH} bytes long")
+    if len(name.encode()) > _MAX_NAME_BYTES:
+        raise error(f"a {what}'s name can be at most {_MAX_NAME_BYTES} bytes long")
 
 
-def _checked_size(headers: Mapping[str, str] | None) -> int:
+def _checked_header_bytes(headers: Mapping[str, str] | None) -> int:
     if headers is None:
         return 0
-    if not isinstance(headers, Mapping) or len(headers) > _MAX_HEADERS:
-        raise InvalidMessage(f"headers must be a mapping, of at most {_MAX_HEADERS}")
+    if not isinstance(headers, Mapping) or len(headers) > _MAX_HEADER_COUNT:
+        raise InvalidMessage(f"headers must be a mapping, of at most {_MAX_HEADER_COUNT}")
     size = 0
     for name, value in headers.items():
         if not (isinstance(name, str) and isinstance(value, str)):
             raise InvalidMessage(f"the header {name!r:.80} must have text as its name and value")
-        if not (0 < len(name.encode()) <= _MAX_HEADER_NAME and name.isprintable()):
-            raise InvalidMessage(f"a header's name is 1 to {_MAX_HEADER_NAME} printable bytes")
+        if not (0 < len(name.encode()) <= _MAX_HEADER_NAME_BYTES and name.isprintable()):
+            raise InvalidMessage(
+                f"a header's name is 1 to {_MAX_HEADER_NAME_BYTES} printable bytes"
+            )
         if name.startswith(OUR_HEADERS) or name in _ROUTING_HEADERS:
             raise InvalidMessage(f"the header {name} is reserved: give it another name")
         size += len(name.encode()) + len(value.encode())
@@ -123,23 +129,24 @@ def _as_json(value: object) -> bytes:
     # Not msgspec's encoder, which would send NaN as null.
     try:
         text = json.dumps(
-            value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain
+            value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_builtins
         )
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidMessage(f"the body is not bytes, and cannot be JSON: {error}") from None
     return text.encode(errors="backslashreplace")  # which is JSON's escape for a lone surrogate
 
 
-def _plain(value: Any) -> object:
+def _as_builtins(value: Any) -> object:
     is_model = hasattr(value, "model_dump")
     return value.model_dump(mode="json") if is_model else msgspec.to_builtins(value)
 
 
 def raw(key: str | bytes | None) -> bytes | None:
+    """Return a partition key as the bytes that are stored and sent."""
     return key.encode() if isinstance(key, str) else key
 
 
-def key_from(key: bytes | None) -> str | bytes | None:
+def partition_key_from(key: bytes | None) -> str | bytes | None:
     return None if key is None else text_or_bytes(key)
 
 
@@ -148,7 +155,7 @@ def headers_as_json(message: Message) -> str | None:
 
 
 def header_text(value: object) -> str:
-    """Other producers, and brokers themselves, add headers that are not text."""
+    """Return a header's name or value as text. Brokers and other producers add other types."""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return value if isinstance(value, str) else json.dumps(value, default=str, skipkeys=True)
@@ -161,7 +168,7 @@ def decode(
     key: bytes | None,
     headers: Mapping[Any, object] | str | bytes | None,
 ) -> tuple[Message, str | None]:
-    """A message from a broker's fields, and why it is unreadable if so. Nothing is dropped."""
+    """Return a message that keeps all of a broker's fields, and why it is unreadable if it is."""
     fault, fields = None, headers or {}
     if isinstance(fields, (str, bytes)):
         try:
@@ -169,6 +176,6 @@ def decode(
         except (ValueError, msgspec.DecodeError, RecursionError):
             fault, fields = "its headers are not a JSON object", {f"{OUR_HEADERS}headers": headers}
     texts = {header_text(name): header_text(value) for name, value in fields.items()}
-    if isinstance(id_, bytes) and isinstance(id_ := key_from(id_), bytes):
+    if isinstance(id_, bytes) and isinstance(id_ := partition_key_from(id_), bytes):
         fault, id_ = "its id is not UTF-8", header_text(id_)
-    return Message(topic, id_ or "", body, key_from(key), texts), fault
+    return Message(topic, id_ or "", body, partition_key_from(key), texts), fault

@@ -1,4 +1,4 @@
-"""Read, process and write in Kafka transactions."""
+"""The processor, which reads, handles and writes messages in Kafka transactions."""
 
 import uuid
 from collections.abc import Callable, Mapping
@@ -19,8 +19,8 @@ from onceward.storage.registry import StoreLike
 class Outputs:
     """What a handler sends. It is published only if the handler returns."""
 
-    def __init__(self, group: str, cause: Message) -> None:
-        self._cause = group, cause.topic, cause.id
+    def __init__(self, group: str, input_: Message) -> None:
+        self._input = group, input_.topic, input_.id
         self.messages: list[Message] = []
 
     def send(
@@ -32,10 +32,13 @@ class Outputs:
         id: object = None,
         headers: Mapping[str, str] | None = None,
     ) -> str:
-        """The id follows from the input's, so a duplicate input makes outputs that inboxes know."""
+        """Add an output, and return its id.
+
+        The default id is derived from the input's, so inboxes recognise the outputs of a duplicate.
+        """
         from onceward.messaging.brokers.kafka import check_topic
 
-        derived = uuid.UUID(bytes=digest(*self._cause, len(self.messages)))
+        derived = uuid.UUID(bytes=digest(*self._input, len(self.messages)))
         message = compose(topic, body, partition_key, derived if id is None else id, headers)
         check_topic(topic, InvalidMessage)  # or it would abort each transaction that it is in
         self.messages.append(message)

@@ -28,15 +28,15 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("onceward")
 
-_AT_ONCE = 250
-_MAX_WAITING, _MAX_BYTES = 100_000, 256 << 20
-_HEARTBEAT = 0.25
+_MESSAGES_AT_ONCE = 250
+_MAX_WAITING_MESSAGES, _MAX_WAITING_BYTES = 100_000, 256 << 20
+_KEEP_ALIVE_SECONDS = 0.25
 
 _Request = tuple[Message, Future[PublishResult]]
-_couriers: PerProcess["weakref.WeakSet[_Courier]"] = PerProcess(weakref.WeakSet)
+_publishers: PerProcess["weakref.WeakSet[_BackgroundPublisher]"] = PerProcess(weakref.WeakSet)
 
 
-class _Courier:
+class _BackgroundPublisher:
     """A thread that owns the connection, so that concurrent senders share its round trips."""
 
     def __init__(self, broker: Broker) -> None:
@@ -50,23 +50,24 @@ class _Courier:
     def submit(self, message: Message) -> Future[PublishResult]:
         answer: Future[PublishResult] = Future()
         with self._changed:
-            if len(self._waiting) >= _MAX_WAITING or self._bytes >= _MAX_BYTES:
+            if len(self._waiting) >= _MAX_WAITING_MESSAGES or self._bytes >= _MAX_WAITING_BYTES:
                 answer.set_result(BrokerUnavailable("too many messages wait for the broker"))
                 return answer
             self._waiting.append((message, answer))
             self._bytes += len(message.body)
             if not self._serving:
                 self._serving, self._is_closing = background.in_thread(self._serve), False
-                _couriers.get().add(self)
+                _publishers.get().add(self)
             self._changed.notify()
         return answer
 
     def close(self) -> Flow[None]:
+        """Wait until the waiting messages are published and the thread has ended."""
         with self._changed:
             serving, self._is_closing = self._serving, True
             self._changed.notify()
         left = None
-        while serving and left != (left := len(self._waiting)):  # for as long as it gets on
+        while serving and left != (left := len(self._waiting)):  # while it makes progress
             if (yield background.finished(serving, TIMEOUT)):
                 return
 
@@ -75,8 +76,11 @@ class _Courier:
         while True:
             with self._changed:
                 if not (self._waiting or self._is_closing):
-                    self._changed.wait(_HEARTBEAT)
-                batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), _AT_ONCE))]
+                    self._changed.wait(_KEEP_ALIVE_SECONDS)
+                batch = [
+                    self._waiting.popleft()
+                    for _ in range(min(len(self._waiting), _MESSAGES_AT_ONCE))
+                ]
                 self._bytes -= sum(len(message.body) for message, _ in batch)
                 if not batch and (
                     self._is_closing or time.monotonic() > used_at + background.IDLE_THREAD_LIFE
@@ -89,24 +93,24 @@ class _Courier:
             for topic in dict.fromkeys(message.topic for message, _ in batch):
                 self._publish(topic, [request for request in batch if request[0].topic == topic])
 
-    def _give_up(self, topic: str, verdict: PublishResult) -> None:
-        """Trying each batch in turn would keep a process from exiting for as long as an outage."""
+    def _fail_waiting(self, topic: str, result: PublishResult) -> None:
+        """Fail a topic's waiting messages, as trying each batch would delay the process's exit."""
         with self._changed:
-            doomed = [request for request in self._waiting if request[0].topic == topic]
+            failed = [request for request in self._waiting if request[0].topic == topic]
             self._waiting = deque(each for each in self._waiting if each[0].topic != topic)
-            self._bytes -= sum(len(message.body) for message, _ in doomed)
-        for _, answer in doomed:
-            answer.set_result(verdict)
+            self._bytes -= sum(len(message.body) for message, _ in failed)
+        for _, answer in failed:
+            answer.set_result(result)
 
     def _publish(self, topic: str, requests: list[_Request]) -> None:
         try:
             while requests:
-                verdicts = self._dispatcher.send([message for message, _ in requests])
-                for (_, answer), verdict in zip(requests, verdicts, strict=False):
-                    answer.set_result(verdict)
-                del requests[: len(verdicts)]
-                if self._is_closing and all(map(_is_passing, verdicts)):
-                    self._give_up(topic, verdicts[0])
+                results = self._dispatcher.send([message for message, _ in requests])
+                for (_, answer), result in zip(requests, results, strict=False):
+                    answer.set_result(result)
+                del requests[: len(results)]
+                if self._is_closing and all(map(_is_transient, results)):
+                    self._fail_waiting(topic, results[0])
         except Exception as error:
             for _, answer in requests:
                 answer.set_exception(error)
@@ -114,8 +118,8 @@ class _Courier:
 
 @atexit.register
 def _flush_at_exit() -> None:
-    for courier in list(_couriers.get()):
-        run(courier.close())
+    for publisher in list(_publishers.get()):
+        run(publisher.close())
 
 
 def open_destination(
@@ -161,33 +165,33 @@ class BaseProducer:
                 f'a producer\'s delivery is "at-least-once" or "at-most-once", not {delivery!r}'
             )
         accepted = risks.accepted(allow_loss=allow_loss)
-        if delivery == "at-most-once":  # nobody hears its refusal, which would lose every message
+        if delivery == "at-most-once":  # no caller would see a refusal, so all would be lost
             accepted |= risks.FORGETTING
         self._broker = opened = open_destination(broker, options, accepted)
         retries = RetryOptions(attempts=attempts, deadline=deadline, backoff=backoff, delay=delay)
         if max_delay is not None:
             retries["max_delay"] = max_delay
         self._schedule = Schedule(**retries) if delivery == "at-least-once" else None
-        self._courier = PerProcess(lambda: _Courier(opened))
+        self._publisher = PerProcess(lambda: _BackgroundPublisher(opened))
 
     def _send(self, message: Message) -> Flow[str]:
         def attempt() -> Flow[None]:
-            answer = self._courier.get().submit(message)
-            yield from background.until_done(answer)  # the courier has time-outs of its own
-            if verdict := answer.result():
-                failure = BrokerUnavailable(*verdict.args) if _is_passing(verdict) else verdict
+            answer = self._publisher.get().submit(message)
+            yield from background.until_done(answer)  # the thread has time-outs of its own
+            if result := answer.result():
+                failure = BrokerUnavailable(*result.args) if _is_transient(result) else result
                 failure.message_id = message.id  # type: ignore[union-attr]
                 raise failure
 
         if self._schedule:
             self._broker.check_caller()
-            yield from self._schedule.repeat(attempt, _is_passing)
+            yield from self._schedule.repeat(attempt, _is_transient)
         else:
-            self._courier.get().submit(message).add_done_callback(_log_loss)
+            self._publisher.get().submit(message).add_done_callback(_log_loss)
         return message.id
 
 
-def _is_passing(error: Exception | None) -> bool:
+def _is_transient(error: Exception | None) -> bool:
     return isinstance(error, BrokerUnavailable)
 
 

@@ -20,12 +20,15 @@ from onceward.storage.sql import dialects
 
 
 class BulkStatement:
-    """A statement on the rows whose `column` is one of some numbers or digests."""
+    """A statement on the rows whose `column` is one of the numbers or digests in a call.
+
+    `make` builds the statement from the condition that selects those rows.
+    """
 
     def __init__(self, column: Column[Any], make: Callable[[ColumnElement[bool]], Any]) -> None:
         self._listed = make(column.in_(bindparam("p_among", expanding=True)))
         self._array = make(column == any_(array_of(column)))
-        self._none = make(false())  # see blob_in
+        self._none = make(false())  # blob_in says why an empty list needs this
 
     def __call__(self, db: Connection, keys: Sequence[Any], **given: Any) -> CursorResult[Any]:
         if db.dialect.name == "postgresql":
@@ -34,17 +37,18 @@ class BulkStatement:
 
 
 def array_of(column: Column[Any]) -> ColumnElement[Any]:
-    """For PostgreSQL. As a literal, it is quick to send, and gets a plan for today's table."""
+    """Return PostgreSQL's array of keys. A literal is quick to send, and is planned anew."""
     return cast(bindparam("p_among", type_=String, literal_execute=True), ARRAY(column.type))
 
 
 def as_array(keys: Sequence[bytes] | Sequence[int]) -> dict[str, str]:
+    """Return the parameter that `array_of` reads."""
     items = (rf"\\x{key.hex()}" if isinstance(key, bytes) else f"{key:d}" for key in keys)
     return {"p_among": f"{{{','.join(items)}}}"}
 
 
 def by_primary_key(statement: Any) -> Any:
-    """MySQL would rather scan a small table, and then wait for rows that others have locked."""
+    """Keep MySQL from scanning a small table, and so waiting for rows that others have locked."""
     where = [] if statement.is_dml else statement.columns_clause_froms
     for name in ("mysql", "mariadb"):
         statement = statement.with_hint(*where, text="FORCE INDEX (PRIMARY)", dialect_name=name)
@@ -52,7 +56,7 @@ def by_primary_key(statement: Any) -> Any:
 
 
 def delete_each(connection: Connection, column: Column[Any], keys: Sequence[object]) -> None:
-    # MySQL's DELETE takes no index hint.
+    # MySQL's DELETE takes no index hint, and only a single key makes it use the index.
     if keys and dialects.family(connection.dialect) == "mysql":
         one = column.table.delete().where(column == bindparam("p_key"))
         connection.execute(one, [{"p_key": key} for key in keys])

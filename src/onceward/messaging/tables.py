@@ -37,7 +37,7 @@ TOPICS = Table(
     "onceward_topics",
     _TABLES,
     Column("topic", String, primary_key=True),
-    Column("head", BigInteger),
+    Column("head", BigInteger),  # the last position that was given to a row
 )
 # How far each relay, and each group that reads the outbox itself, has come in each topic.
 READERS = Table(
@@ -51,10 +51,10 @@ READERS = Table(
     Column("retention", Double),
     Column("owner", String),
     Column("lease_until", Instant),
-    Column("offered", BigInteger),  # what a relay may have published, confirmed or not
+    Column("offered", BigInteger),  # the last position that a relay may have published
     Column("offered_at", Instant),
 )
-# What such a group has taken and not acknowledged.
+# The rows that a group which reads the outbox itself has taken and not yet acknowledged.
 PENDING = Table(
     "onceward_pending",
     _TABLES,
@@ -78,12 +78,12 @@ INBOX = Table(
     _TABLES,
     Column("id", BLOB, primary_key=True),
     Column("group_id", BLOB),
-    Column("state", String),
-    Column("token", String),
-    Column("runs", Integer),
-    Column("suspect", Boolean),
+    Column("state", String),  # see lifecycle.py
+    Column("token", String),  # the worker that marked it last
+    Column("runs", Integer),  # the attempts that are used up
+    Column("suspect", Boolean),  # whether a process died in its batch
     Column("marked_at", Instant),
-    Column("expires", BigInteger),  # by its group's uptime
+    Column("expires", BigInteger),  # the uptime of its group at which it may be swept
 )
 DEAD_LETTERS = Table(
     "onceward_dead_letters",
@@ -92,8 +92,8 @@ DEAD_LETTERS = Table(
     Column("group_id", BLOB),
     Column("group_name", Text),
     Column("topic", String),
-    Column("message_id", Text),  # for people
-    Column("wire_id", BLOB),
+    Column("message_id", Text),  # the id that operators see and search by
+    Column("wire_id", BLOB),  # the id as the broker delivered it
     Column("partition_key", BLOB),
     Column("headers", Text),
     Column("body", BLOB),
@@ -101,5 +101,5 @@ DEAD_LETTERS = Table(
     Column("traceback", Text),
     Column("attempts", Integer),
     Column("failed_at", Instant),
-    Column("due_at", Instant),  # set by a retry
+    Column("due_at", Instant),  # when to retry it; null until an operator asks for that
 )

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 import onceward
 from onceward.messaging import Producer, send
 from onceward.messaging.consuming.config import ConsumerConfig
-from onceward.messaging.message import MAX_SIZE
+from onceward.messaging.message import MAX_MESSAGE_BYTES
 from tests.support import stores
 from tests.support.bus import by_key, down, on, record
 from tests.support.waiting import KEPT_LEASE, PATIENCE, until
@@ -35,7 +35,7 @@ def test_each_id_has_one_effect_in_each_group(bus):
 
 def test_any_body_key_and_header_arrive_unchanged(bus):
     odd = "\0 \r\n'\"\\%s:é😀\ufeff "
-    bodies = [b"", bytes(range(256)), random.Random(1).randbytes(MAX_SIZE - 1), b"null"]
+    bodies = [b"", bytes(range(256)), random.Random(1).randbytes(MAX_MESSAGE_BYTES - 1), b"null"]
     values = [None, odd, "\ud800", 2**80, 0.1, {"a": [1, {"b": odd}]}]
     keys = [None, "", " ", odd, b"\xff\0", "x" * 8192, "0"]
     headers = {"id": odd, "partition_key": "", "Ünï": "x" * 60_000, "cc": "{", "n" * 255: "1"}
@@ -106,9 +106,9 @@ def test_a_dead_letter_frees_its_key_and_can_be_retried(bus, command):
     bus.send("a.1", "a.0")
     bus.start(bus.consumer(handler, attempts=3))
     assert bus.until_effects(1) == ["a.1"]
-    (letter,) = bus.dead_letters
-    assert (letter.body, letter.headers, letter.attempts) == (b"\xff", '{"h":"1"}', 3)
-    assert letter.error == "KeyError: 'no such account'"
+    (row,) = bus.dead_letters
+    assert (row.body, row.headers, row.attempts) == (b"\xff", '{"h":"1"}', 3)
+    assert row.error == "KeyError: 'no such account'"
     command("dead-letters", "retry", "a.0", "--store", bus.store)
     until(lambda: not bus.dead_letters)
     assert (bus.effects, runs.count("a.0")) == (["a.1", "a.0"], 5)
@@ -189,7 +189,7 @@ def test_at_most_once_never_retries(bus):
     for _ in range(2):
         bus.consumer(handler, delivery="at-most-once").drain()
     assert runs == ["k.0", "k.1", "k.2"]
-    assert [letter.message_id for letter in bus.dead_letters] == ["k.1"]
+    assert [row.message_id for row in bus.dead_letters] == ["k.1"]
 
 
 @BREAKABLE

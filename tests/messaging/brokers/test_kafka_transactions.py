@@ -98,10 +98,10 @@ def test_a_call_with_a_retriable_error_is_resumed():
             raise confluent_kafka.KafkaException(errors.pop())
 
     errors = [KafkaError(KafkaError._TIMED_OUT, retriable=True)] * 2
-    transactions._resumed(commit)
+    transactions._call_resuming(commit)
     errors += [KafkaError(KafkaError._FENCED, fatal=True)]
     with pytest.raises(confluent_kafka.KafkaException):
-        transactions._resumed(commit)
+        transactions._call_resuming(commit)
 
 
 @ON_A_REAL_ONE
@@ -166,7 +166,7 @@ def test_an_output_that_kafka_refuses_for_good_makes_its_input_a_dead_letter(bus
     )
     command("dead-letters", "retry", "k.1", "--store", bus.store)
     bus.start(processor)
-    until(lambda: [letter.due_at for letter in bus.dead_letters] == [None])
+    until(lambda: [row.due_at for row in bus.dead_letters] == [None])
 
 
 @ON_THE_MOCK

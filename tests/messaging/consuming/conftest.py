@@ -8,6 +8,6 @@ from tests.support.waiting import PATIENCE
 
 @pytest.fixture(autouse=True)
 def whole_batches(monkeypatch):
-    """So that a busy machine cuts none short."""
+    """Lift the time limit of a batch, so that a busy machine cuts none short."""
     for module in (batch, worker):
         monkeypatch.setattr(module, "MAX_BATCH_SECONDS", PATIENCE)

@@ -90,7 +90,7 @@ class Falsy(Exception):
 
 @on("postgresql")
 @pytest.mark.parametrize("delivery", ["effectively-once", "at-most-once"])
-def test_a_handler_cannot_change_its_message_for_a_retry_or_a_letter(bus, delivery, caplog):
+def test_a_handler_cannot_change_its_message_for_a_retry_or_a_dead_letter(bus, delivery, caplog):
     async def handler(*given):
         given[-1].headers["tenant"] = given[-1].headers.pop("tenant").encode()
         raise Falsy

@@ -57,7 +57,11 @@ def test_a_slow_handler_with_no_transaction_is_not_taken_for_dead(bus, command, 
         began = bus.ask(lambda db: db.scalar(sa.text("SELECT marked_at FROM onceward_inbox")))
         until(lambda: bus.count(f"inbox WHERE marked_at > '{began}'::timestamptz + '3.5 s'"))
         found.append(
-            (len(runs), len(taken), [letter.due_at is not None for letter in bus.dead_letters])
+            (
+                len(runs),
+                len(taken),
+                [row.due_at is not None for row in bus.dead_letters],
+            )
         )
         for consumer in consumers:
             consumer.stop()

@@ -74,7 +74,7 @@ def test_one_that_fails_touches_none_of_its_neighbours(bus):
     bus.consumer(handler, attempts=2).drain()
     assert (bus.effects, bus.count("outbox WHERE topic = 'next'")) == (good, len(good))
     assert runs == dict.fromkeys(good, 1) | dict.fromkeys(ways, 2)
-    assert sorted(letter.message_id for letter in bus.dead_letters) == sorted(ways)
+    assert sorted(row.message_id for row in bus.dead_letters) == sorted(ways)
 
 
 @on("postgresql")

@@ -20,7 +20,7 @@ from tests.support.waiting import auntil
 
 @pytest.mark.parametrize("kind", stores.ASYNC_DRIVERS)
 @pytest.mark.thorough("mysql+aiomysql", "psycopg_async")
-async def test_on_a_users_loop_and_engine_a_cancellation_finishes_what_is_in_hand(
+async def test_on_a_users_loop_and_engine_a_cancellation_finishes_the_current_message(
     kind, async_ledger
 ):
     (engine, watch), inside = async_ledger(kind), asyncio.Event()

@@ -1,4 +1,4 @@
-"""From what a user gives as a broker to the object that serves it. Clients load when needed."""
+"""Opening the broker that a user names. A broker's client library loads only when it is used."""
 
 import importlib.util
 import re

@@ -21,15 +21,15 @@ TIMEOUT = 10.0
 
 
 class Postponed(BrokerUnavailable):
-    """The message has surely gone nowhere."""
+    """The broker is unavailable, and has certainly not received the message."""
 
 
-# None is the broker's confirmation.
+# None means that the broker has confirmed the message.
 PublishResult = MessageRefused | BrokerUnavailable | None
 
 
 class Ownership:
-    """The time for which deliveries are ours. After it, the broker delivers them again."""
+    """The time for which some deliveries are ours. After it, the broker delivers them again."""
 
     def __init__(self, source: "Source | None", until: float = math.inf) -> None:
         self.source = source
@@ -53,13 +53,14 @@ class Ownership:
 class Delivery:
     message: Message
     fault: str | None
-    """Why it is unreadable."""
+    """Why the message is unreadable, if it is."""
     ownership: Ownership
     receipt: Any
+    """What the source needs to acknowledge it."""
     location: str | None = None
     """Where the broker keeps it, if that is the same at each delivery."""
     outputs: Sequence[Message] = ()
-    """To publish in one transaction with the acknowledgement."""
+    """The messages to publish in one transaction with the acknowledgement."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Subscription:
     lease: float
     retention: float
     on_revoke: Callable[[float], None] = lambda _: None
-    """Waits so long for the handler to be through with ended tenures, and acknowledges its work."""
+    """Waits at most so many seconds for the handler to finish revoked deliveries, and ACKs them."""
     owner: str = field(default_factory=new_token)
 
     def __str__(self) -> str:
@@ -86,11 +87,11 @@ class Source(ABC):
 
     @abstractmethod
     def ack(self, deliveries: Sequence[Delivery], *, confirm: bool) -> bool:
-        """With `confirm`, True means that no other consumer has had, or will get, any of them."""
+        """Acknowledge them. With `confirm`, True means that no other consumer had or gets any."""
 
     @abstractmethod
     def is_drained(self) -> bool:
-        """Whether nothing is left for this consumer, which holds no delivery."""
+        """Return whether nothing is left for this consumer. Call it while holding no delivery."""
 
     def is_caught_up(self) -> bool:
         """Return whether the fetch that was just empty means that no delivery is on its way."""
@@ -121,7 +122,7 @@ class Publisher(ABC):
 
 class Broker(ABC):
     system: str
-    """As OpenTelemetry names it."""
+    """OpenTelemetry's name for this kind of broker."""
 
     def __init__(self, label: str, *secrets: str | None) -> None:
         self.label = label
@@ -134,12 +135,13 @@ class Broker(ABC):
     def publisher(self) -> Publisher: ...
 
     def check(self, subscription: Subscription) -> None:  # noqa: B027
-        """Raise if these terms can never work here."""
+        """Raise if this subscription can never work on this broker."""
 
     def check_caller(self) -> None:  # noqa: B027
-        """Raise if the code that is running would wait for ever for a publisher."""
+        """Raise if the calling code holds a lock that a publisher would wait for."""
 
     def describe(self, cause: BaseException | str) -> str:
+        """Return the text of an error, without the broker's passwords."""
         return describe(cause, *self._secrets)
 
     def unavailable(self, cause: BaseException | str) -> BrokerUnavailable:

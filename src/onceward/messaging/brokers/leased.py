@@ -1,7 +1,7 @@
 """Reading a log whose server does not know which consumers are alive: Redis Streams and SQL.
 
-In order, the holder of the group's lease reads all that is pending, whoever took it, and then what
-is new. Out of order, each consumer leases the entries that it takes.
+In an ordered group, the holder of the group's lease reads all pending entries, whoever took them,
+and then the new ones. In an unordered group, each consumer leases the entries that it takes.
 """
 
 import contextlib
@@ -14,9 +14,10 @@ from onceward.messaging.brokers.base import Delivery, Ownership, Source, Subscri
 from onceward.messaging.message import Message
 from onceward.storage.sql.sweep import SweepTimer
 
+# A position in the log, with its message and why that is unreadable, if it is.
 Entry = tuple[Any, tuple[Message, str | None]]
 
-_STANDBY_POLL = 0.25
+_STANDBY_POLL_SECONDS = 0.25
 
 
 class LeasedSource(Source):
@@ -26,32 +27,35 @@ class LeasedSource(Source):
         self._held: set[Any] = set()
         self._last: Any = None
         self._renew_at = 0.0
-        self._sweeps = SweepTimer(subscription.retention)
+        self._sweep_timer = SweepTimer(subscription.retention)
 
     def fetch(self, room: int, wait: float) -> list[Delivery]:
         if time.monotonic() >= self._renew_at:
             self._renew()
-        if self._sweeps.is_due:
-            self._sweeps.done(more=self._sweep())
+        if self._sweep_timer.is_due:
+            self._sweep_timer.done(more=self._sweep())
         if not room or self._ownership.is_over:
-            self._rest(wait)
+            self._wait(wait)
             return []
         entries = self._take(room, self._last, wait)
         if entries is None:
-            self._start_over()
+            self._drop_ownership()
             return []
         fresh = [entry for entry in entries if entry[0] not in self._held]
-        self._held.update(place for place, _ in fresh)
+        self._held.update(position for position, _ in fresh)
         self._last = entries[-1][0] if entries else self._last
-        return [Delivery(*content, self._ownership, place, str(place)) for place, content in fresh]
+        return [
+            Delivery(*content, self._ownership, position, str(position))
+            for position, content in fresh
+        ]
 
     def ack(self, deliveries: Sequence[Delivery], *, confirm: bool) -> bool:
-        places = [delivery.receipt for delivery in deliveries]
-        self._held.difference_update(places)
-        if self._remove(places, confirm=confirm) == len(places):
+        positions = [delivery.receipt for delivery in deliveries]
+        self._held.difference_update(positions)
+        if self._acknowledge(positions, confirm=confirm) == len(positions):
             return True
         if confirm:  # another consumer has been here, and may have the rest too
-            self._start_over()
+            self._drop_ownership()
         return False
 
     def is_caught_up(self) -> bool:
@@ -61,7 +65,7 @@ class LeasedSource(Source):
         with contextlib.suppress(Exception):  # then the leases run out
             self._release()
 
-    def _start_over(self) -> None:
+    def _drop_ownership(self) -> None:
         self._ownership.end()
         self._renew_at = 0.0
 
@@ -71,42 +75,50 @@ class LeasedSource(Source):
             self._held, self._last = set(), None
             if not subscription.ordered:
                 self._release()
-        is_ours = self._lead() if subscription.ordered else self._keep(list(self._held))
+        is_ours = (
+            self._take_group_lease()
+            if subscription.ordered
+            else self._renew_entries(list(self._held))
+        )
         self._renew_at = now + (
-            subscription.lease / 3 if is_ours else min(subscription.lease / 3, _STANDBY_POLL)
+            subscription.lease / 3
+            if is_ours
+            else min(subscription.lease / 3, _STANDBY_POLL_SECONDS)
         )
         if not is_ours:
             self._ownership.end()
         elif self._ownership.is_over:
-            self._ownership, self._held, self._last = (
-                Ownership(self, now + subscription.lease),
-                set(),
-                None,
-            )
+            self._ownership = Ownership(self, now + subscription.lease)
+            self._held, self._last = set(), None
         else:
             self._ownership.extend(now + subscription.lease)
 
-    def _rest(self, seconds: float) -> None:
+    def _wait(self, seconds: float) -> None:
         time.sleep(seconds)
 
     @abstractmethod
-    def _lead(self) -> bool:
-        """Take or renew the group's lease."""
+    def _take_group_lease(self) -> bool:
+        """Take or renew the group's lease, and return whether it is ours."""
 
     @abstractmethod
-    def _keep(self, places: Sequence[Any]) -> bool:
-        """Renew these entries' leases, and tell whether all are still ours."""
+    def _renew_entries(self, positions: Sequence[Any]) -> bool:
+        """Renew these entries' leases, and return whether all are still ours."""
 
     @abstractmethod
-    def _take(self, most: int, after: Any, wait: float) -> list[Entry] | None:
-        """None if the group's lease is another's. It must lose nothing if it is sent twice."""
+    def _take(self, limit: int, after: Any, wait: float) -> list[Entry] | None:
+        """Take the next entries, or return None if the group's lease is another consumer's.
+
+        The request must lose no entry if it is sent twice.
+        """
 
     @abstractmethod
-    def _remove(self, places: Sequence[Any], *, confirm: bool) -> int: ...
+    def _acknowledge(self, positions: Sequence[Any], *, confirm: bool) -> int:
+        """Acknowledge these entries, and return how many of them were still pending."""
 
     @abstractmethod
-    def _release(self) -> None: ...
+    def _release(self) -> None:
+        """Give back this consumer's leases."""
 
     @abstractmethod
     def _sweep(self) -> bool:
-        """Return whether there is more to sweep."""
+        """Delete some old entries, and return whether more are left."""

@@ -27,34 +27,38 @@ from onceward.storage.sql.executor import SqlExecutor
 _p, _OWNER = PENDING.c, bindparam("p_owner", type_=String)
 _OF_READER = _p.reader == bindparam("p_reader")
 _LEASED = {"owner": _OWNER, "lease_until": LEASE_END}
-_LEAD = READERS.update().where(IS_THE_READER, IS_FREE).values(_LEASED)
-_RESIGN = READERS.update().where(IS_THE_READER, READERS.c.owner == _OWNER).values(owner=None)
+_TAKE_GROUP_LEASE = READERS.update().where(IS_THE_READER, IS_FREE).values(_LEASED)
+_RELEASE_GROUP_LEASE = (
+    READERS.update().where(IS_THE_READER, READERS.c.owner == _OWNER).values(owner=None)
+)
 _MOVE = READERS.update().where(IS_THE_READER).values(position=bindparam("p_position"))
 _LOCK = select(READERS.c.position, READERS.c.owner).where(IS_THE_READER).with_for_update()
 _JUST_READ = select(bindparam("p_reader", type_=BLOB), OUTBOX.c.position, _OWNER, LEASE_END).where(
     OUTBOX.c.topic == bindparam("p_topic"),
     OUTBOX.c.position.between(bindparam("p_first"), bindparam("p_position")),
 )
-_HOLD = PENDING.insert().from_select(["reader", "position", "owner", "lease_until"], _JUST_READ)
-_ADOPT = BulkStatement(
+_ADD_PENDING = PENDING.insert().from_select(
+    ["reader", "position", "owner", "lease_until"], _JUST_READ
+)
+_TAKE_OVER = BulkStatement(
     _p.position, lambda rows: PENDING.update().where(_OF_READER, rows).values(_LEASED)
 )
 _OURS = PENDING.update().where(_OF_READER, _p.owner == _OWNER)
-_KEEP = BulkStatement(_p.position, lambda rows: _OURS.where(rows).values(lease_until=LEASE_END))
-_GIVE_BACK = _OURS.values(lease_until=clock())
+_RENEW = BulkStatement(_p.position, lambda rows: _OURS.where(rows).values(lease_until=LEASE_END))
+_RELEASE_ENTRIES = _OURS.values(lease_until=clock())
 _REMOVE = BulkStatement(_p.position, lambda rows: PENDING.delete().where(_OF_READER, rows))
-# By whether the group is ordered: what is pending, and this consumer's to take.
-_LEFT = {True: _p.position > bindparam("p_after"), False: _p.lease_until <= clock()}
-_FIND_LEFT = {
+# The pending rows that this consumer may take, by whether its group is ordered.
+_IS_TAKEABLE = {True: _p.position > bindparam("p_after"), False: _p.lease_until <= clock()}
+_FIND_TAKEABLE = {
     ordered: select(_p.position)
-    .where(_OF_READER, left)
+    .where(_OF_READER, takeable)
     .order_by(_p.position)
-    .limit(bindparam("p_most"))
-    for ordered, left in _LEFT.items()
+    .limit(bindparam("p_limit"))
+    for ordered, takeable in _IS_TAKEABLE.items()
 }
 _HAS_WORK = {
-    ordered: select(or_(HAS_BACKLOG, exists().where(_OF_READER, left))).where(IS_THE_READER)
-    for ordered, left in _LEFT.items()
+    ordered: select(or_(HAS_BACKLOG, exists().where(_OF_READER, takeable))).where(IS_THE_READER)
+    for ordered, takeable in _IS_TAKEABLE.items()
 }
 
 
@@ -95,9 +99,9 @@ class _Source(LeasedSource):
     def __init__(self, executor: SqlExecutor, subscription: Subscription) -> None:
         super().__init__(subscription)
         self._executor = executor
-        who = (ReaderKind.GROUP, subscription.group, subscription.topic, subscription.retention)
-        reader = run(executor.write(readers.register, *who))
-        self._given = {
+        identity = ReaderKind.GROUP, subscription.group, subscription.topic
+        reader = run(executor.write(readers.register, *identity, subscription.retention))
+        self._parameters = {
             "p_reader": reader,
             "p_owner": subscription.owner,
             "p_lease": subscription.lease,
@@ -112,72 +116,74 @@ class _Source(LeasedSource):
         self._wakeups.close()
         super().close()
 
-    def _rest(self, seconds: float) -> None:
+    def _wait(self, seconds: float) -> None:
         self._expects_more |= self.subscription.topic in (self._wakeups.wait(seconds) or ())
 
-    def _take(self, most: int, after: int | None, wait: float) -> list[Entry] | None:
-        subscription, news = (
-            self.subscription,
-            self._wakeups.wait(0 if self._expects_more else wait),
-        )
+    def _take(self, limit: int, after: int | None, wait: float) -> list[Entry] | None:
+        subscription = self.subscription
+        notified = self._wakeups.wait(0 if self._expects_more else wait)
         # An idle consumer only reads, and so leaves SQLite's write lock to others.
-        if not (self._expects_more or subscription.topic in (news or ())) and (
-            news is not None or not self._has_work(subscription.ordered, after or 0)
+        if not (self._expects_more or subscription.topic in (notified or ())) and (
+            notified is not None or not self._has_work(subscription.ordered, after or 0)
         ):
             return []
-        rows = run(self._executor.transact(self._claim, most, after or 0))
+        rows = run(self._executor.transact(self._take_rows, limit, after or 0))
         entries = [(row.position, log.message_of(subscription.topic, row)) for row in rows or ()]
         size = sum(len(message.body) for _, (message, _) in entries)
-        self._expects_more = len(entries) == most or size >= BATCH_BYTES
+        self._expects_more = len(entries) == limit or size >= BATCH_BYTES
         return None if rows is None else entries
 
-    def _claim(self, db: Connection, most: int, after: int) -> Sequence[AnyRow] | None:
-        subscription, given = self.subscription, self._given | {"p_most": most, "p_after": after}
+    def _take_rows(self, db: Connection, limit: int, after: int) -> Sequence[AnyRow] | None:
+        subscription = self.subscription
+        given = self._parameters | {"p_limit": limit, "p_after": after}
         position, owner = db.execute(_LOCK, given).one()
         if subscription.ordered and owner != subscription.owner:
             return None
-        may_be_left = position > after or not subscription.ordered
-        if may_be_left and (left := db.scalars(_FIND_LEFT[subscription.ordered], given).all()):
-            rows = log.read_at(db, subscription.topic, left)
+        may_have_pending = position > after or not subscription.ordered
+        if may_have_pending and (
+            takeable := db.scalars(_FIND_TAKEABLE[subscription.ordered], given).all()
+        ):
+            rows = log.read_at(db, subscription.topic, takeable)
             found = [row.position for row in rows]
-            _ADOPT(db, found, **self._given)
-            reached = (place for place in left if not found or place < found[-1])
-            _REMOVE(db, list({*reached} - {*found}), **self._given)  # someone has deleted these
+            _TAKE_OVER(db, found, **self._parameters)
+            reached = (each for each in takeable if not found or each < found[-1])
+            deleted_by_hand = list({*reached} - {*found})
+            _REMOVE(db, deleted_by_hand, **self._parameters)
             return rows
-        if rows := log.read(db, subscription.topic, position, most):
+        if rows := log.read(db, subscription.topic, position, limit):
             span = {"p_topic": subscription.topic, "p_first": rows[0][0], "p_position": rows[-1][0]}
-            db.execute(_HOLD, self._given | span)
-            db.execute(_MOVE, self._given | span)
+            db.execute(_ADD_PENDING, self._parameters | span)
+            db.execute(_MOVE, self._parameters | span)
         return rows
 
     def _has_work(self, ordered: bool, after: int) -> bool:
-        given = self._given | {"p_after": after}
+        given = self._parameters | {"p_after": after}
         return bool(
             run(self._executor.call(lambda db: db.execute(_HAS_WORK[ordered], given).one()))[0]
         )
 
-    def _lead(self) -> bool:
-        if self._write(_LEAD):
+    def _take_group_lease(self) -> bool:
+        if self._write(_TAKE_GROUP_LEASE):
             return True
         self._has_work(True, 0)  # raises if the group was forgotten, so that it registers anew
         return False
 
-    def _keep(self, places: Sequence[int]) -> bool:
-        return not places or self._write(_KEEP, places) == len(places)
+    def _renew_entries(self, positions: Sequence[int]) -> bool:
+        return not positions or self._write(_RENEW, positions) == len(positions)
 
-    def _remove(self, places: Sequence[int], *, confirm: bool) -> int:
-        return self._write(_REMOVE, places)
+    def _acknowledge(self, positions: Sequence[int], *, confirm: bool) -> int:
+        return self._write(_REMOVE, positions)
 
     def _release(self) -> None:
-        self._write(_RESIGN if self.subscription.ordered else _GIVE_BACK)
+        self._write(_RELEASE_GROUP_LEASE if self.subscription.ordered else _RELEASE_ENTRIES)
 
     def _sweep(self) -> bool:
         return run(self._executor.call(readers.sweep, self.subscription.topic))
 
-    def _write(self, statement: Update | BulkStatement, places: Sequence[int] = ()) -> int:
+    def _write(self, statement: Update | BulkStatement, positions: Sequence[int] = ()) -> int:
         def execute(db: Connection) -> int:
             if isinstance(statement, BulkStatement):
-                return statement(db, places, **self._given).rowcount
-            return db.execute(statement, self._given).rowcount
+                return statement(db, positions, **self._parameters).rowcount
+            return db.execute(statement, self._parameters).rowcount
 
         return run(self._executor.write(execute))

@@ -1,1 +1,1 @@
-"""The outbox: rows that commit with their sender's transaction, and those who read them."""
+"""The outbox: rows that commit with their sender's transaction, and the readers of those rows."""

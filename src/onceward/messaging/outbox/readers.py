@@ -1,4 +1,4 @@
-"""The groups and relays that follow the outbox, and the sweep of what all are through with."""
+"""The groups and relays that read the outbox, and the sweep of the rows that all have read."""
 
 import enum
 from typing import Any
@@ -31,49 +31,50 @@ IS_FREE = or_(_c.owner.is_(None), _c.owner == bindparam("p_owner"), _c.lease_unt
 LEASE_END = clock(bindparam("p_lease", type_=Double))
 
 
-def _edge(end: Any) -> ColumnElement[int]:
+def _position_at(end: Any) -> ColumnElement[int]:
     return select(end(_row.position)).where(_row.topic == _c.topic).scalar_subquery()
 
 
-# The two ends of an index range, which no planner reads by a scan.
-HAS_BACKLOG = or_(_edge(func.min) <= 0, _edge(func.max) > _c.position)
+# This looks only at the two ends of an index range, so no planner makes a scan of it.
+HAS_BACKLOG = or_(_position_at(func.min) <= 0, _position_at(func.max) > _c.position)
 
 
 def id_of(kind: ReaderKind, name: str, topic: str) -> bytes:
     return digest(str(kind), name, topic)
 
 
-def register(
-    connection: Connection, kind: ReaderKind, name: str, topic: str, retention: float
-) -> bytes:
+def register(db: Connection, kind: ReaderKind, name: str, topic: str, retention: float) -> bytes:
+    """Add a reader of a topic, or update its retention, and return its id."""
     id_, known = id_of(kind, name, topic), READERS.update().values(retention=retention)
-    if not connection.execute(known.where(_c.id == id_)).rowcount:
-        is_stranger = kind is ReaderKind.RELAY and EVERY_TOPIC not in topics_of(
-            connection, kind, name
-        )
-        start = _start_of_relay(connection, topic, retention) if is_stranger else 0
-        insert_once(connection, TOPICS, {"topic": topic, "head": 0})
+    if not db.execute(known.where(_c.id == id_)).rowcount:
+        is_new_relay = kind is ReaderKind.RELAY and EVERY_TOPIC not in topics_of(db, kind, name)
+        start = _start_of_new_relay(db, topic, retention) if is_new_relay else 0
+        insert_once(db, TOPICS, {"topic": topic, "head": 0})
         row = {"kind": str(kind), "name": name, "topic": topic, "retention": retention}
-        insert_once(connection, READERS, {"id": id_, "position": start, "offered": 0, **row})
+        insert_once(db, READERS, {"id": id_, "position": start, "offered": 0, **row})
     return id_
 
 
-def topics_of(connection: Connection, kind: ReaderKind, name: str) -> set[str]:
-    return set(connection.scalars(select(_c.topic).where(_c.kind == kind.value, _c.name == name)))
+def topics_of(db: Connection, kind: ReaderKind, name: str) -> set[str]:
+    return set(db.scalars(select(_c.topic).where(_c.kind == kind.value, _c.name == name)))
 
 
-def _start_of_relay(connection: Connection, topic: str, retention: float) -> int:
-    """It may be an old relay under a new name, and inboxes forget what is past `retention`."""
+def _start_of_new_relay(db: Connection, topic: str, retention: float) -> int:
+    """Return the position after which a relay with a new name starts.
+
+    It may be an old relay that was renamed, so it skips the rows that were sent more than
+    `retention` ago, which inboxes may have forgotten.
+    """
     others = select(_c.name, _c.position).where(
         _c.kind == ReaderKind.RELAY.value, _c.topic.in_([EVERY_TOPIC, topic])
     )
-    relays = {row.name: row.position for row in connection.execute(others.order_by(_c.position))}
+    relays = {row.name: row.position for row in db.execute(others.order_by(_c.position))}
     old = select(func.max(_row.position)).where(
         _row.topic == topic,
         _row.position.between(1, max(relays.values(), default=0)),
         _row.created_at <= clock(-retention),
     )
-    start: int = connection.scalar(old) or 0
+    start: int = db.scalar(old) or 0
     if behind := [name for name, position in relays.items() if position < start]:
         raise ConfigurationError(
             f"a new relay cannot tell where to start in {topic}: the relay {behind[0]} has not "
@@ -83,11 +84,11 @@ def _start_of_relay(connection: Connection, topic: str, retention: float) -> int
     return start
 
 
-def sweep(connection: Connection, topic: str) -> bool:
-    """Return whether there is more to sweep."""
+def sweep(db: Connection, topic: str) -> bool:
+    """Delete some old rows that every reader has finished, and return whether more are left."""
     held = select(func.min(PENDING.c.position)).where(PENDING.c.reader == _c.id).scalar_subquery()
     known = select(_c.kind, _c.name, _c.topic, _c.position, _c.retention, held.label("held"))
-    rows = connection.execute(known.where(_c.topic.in_([topic, EVERY_TOPIC]))).all()
+    rows = db.execute(known.where(_c.topic.in_([topic, EVERY_TOPIC]))).all()
     readers = [row for row in rows if row.topic == topic]
     if not readers or {row[:2] for row in rows} != {row[:2] for row in readers}:
         return False
@@ -96,8 +97,8 @@ def sweep(connection: Connection, topic: str) -> bool:
     first = select(_row.number, is_old).where(
         _row.topic == topic, _row.position.between(1, through)
     )
-    found = connection.execute(first.order_by(_row.position).limit(SWEPT_AT_ONCE))
+    found = db.execute(first.order_by(_row.position).limit(SWEPT_AT_ONCE))
     if numbers := [number for number, old in found if old]:
-        with transaction(connection):
-            delete_each(connection, _row.number, numbers)
+        with transaction(db):
+            delete_each(db, _row.number, numbers)
     return len(numbers) > SWEPT_AT_ONCE // 2

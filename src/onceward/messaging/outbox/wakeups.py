@@ -1,4 +1,4 @@
-"""Hearing of new outbox rows through PostgreSQL's LISTEN. Polling finds whatever this misses."""
+"""Learning of new outbox rows through PostgreSQL's LISTEN. Polling finds whatever this misses."""
 
 import contextlib
 import logging
@@ -13,50 +13,50 @@ from onceward.storage.sql.store import SqlStore
 logger = logging.getLogger("onceward")
 
 CHANNEL = "onceward_outbox"
-_POLL, _POLL_WHILE_LISTENING = 0.05, 0.5
-_RECONNECT = 5.0
+_POLL_SECONDS, _POLL_SECONDS_WHILE_LISTENING = 0.05, 0.5
+_RECONNECT_SECONDS = 5.0
 
 
 class Wakeups:
     def __init__(self, store: SqlStore) -> None:
         self._store = store
         self._listening = contextlib.ExitStack()
-        self._wire: Any = None
+        self._pgconn: Any = None
         self._connect_at = 0.0 if store.engine.dialect.driver == "psycopg" else math.inf
         self._poll_at = 0.0
 
     def wait(self, seconds: float) -> set[str] | None:
-        """Return the topics that have news, or None if it is time to look at all of them.
+        """Return the topics that were notified, or None if it is time to poll all of them.
 
         Call this often: the server keeps notifications until every listener has read them.
         """
         seconds = max(min(seconds, self._poll_at - time.monotonic()), 0)
         try:
-            topics = self._hear(seconds)
+            topics = self._receive(seconds)
         except Exception as error:
             logger.info("Polling, as LISTEN failed: %s", self._store.describe(error))
             self.close()
             topics, self._poll_at = set(), 0.0
         if (now := time.monotonic()) < self._poll_at:
             return topics
-        self._poll_at = now + (_POLL_WHILE_LISTENING if self._wire else _POLL)
+        self._poll_at = now + (_POLL_SECONDS_WHILE_LISTENING if self._pgconn else _POLL_SECONDS)
         return None
 
     def close(self) -> None:
-        self._wire = None
-        with contextlib.suppress(Exception):  # it is dead already
+        self._pgconn = None
+        with contextlib.suppress(Exception):  # the connection has failed already
             self._listening.close()
 
-    def _hear(self, seconds: float) -> set[str]:
-        if not self._wire and time.monotonic() >= self._connect_at:
-            self._connect_at = time.monotonic() + _RECONNECT
+    def _receive(self, seconds: float) -> set[str]:
+        if not self._pgconn and time.monotonic() >= self._connect_at:
+            self._connect_at = time.monotonic() + _RECONNECT_SECONDS
             self._listen()
         topics: set[str] = set()
-        if not self._wire:
+        if not self._pgconn:
             time.sleep(seconds)
-        while self._wire and self._selector.select(seconds):
-            self._wire.consume_input()
-            while notice := self._wire.notifies():
+        while self._pgconn and self._selector.select(seconds):
+            self._pgconn.consume_input()
+            while notice := self._pgconn.notifies():
                 topics.add(notice.extra.decode(errors="replace"))
             seconds = 0
         return topics
@@ -64,15 +64,16 @@ class Wakeups:
     def _listen(self) -> None:
         connection = self._listening.enter_context(engines.spare_connection(self._store.engine))
         pooled = connection.connection
-        # Whoever got the session next would be told.
+        # A pooler would pass our notifications to the session's next client.
         if engines.is_behind_a_pooler(pooled, pooled.driver_connection):
             self._connect_at = math.inf
             self.close()
             return
-        self._listening.callback(connection.invalidate)  # with no last word to a hung server
+        # An orderly close would wait for a server that hangs.
+        self._listening.callback(connection.invalidate)
         connection.exec_driver_sql(f"LISTEN {CHANNEL}")
         connection.commit()
         self._selector = self._listening.enter_context(selectors.DefaultSelector())
-        self._wire = connection.connection.driver_connection.pgconn  # type: ignore[union-attr]
-        self._selector.register(self._wire.socket, selectors.EVENT_READ)
+        self._pgconn = connection.connection.driver_connection.pgconn  # type: ignore[union-attr]
+        self._selector.register(self._pgconn.socket, selectors.EVENT_READ)
         self._poll_at = 0.0

@@ -4,12 +4,12 @@ import re
 
 from onceward.errors import ConfigurationError, OncewardError
 from onceward.messaging.brokers.base import Publisher, Source, Subscription
-from onceward.messaging.brokers.kafka.clients import Clients
+from onceward.messaging.brokers.kafka.base import KafkaBase
 from onceward.messaging.brokers.kafka.publisher import KafkaPublisher
 from onceward.messaging.brokers.kafka.source import KafkaSource
 
 
-class Kafka(Clients):
+class Kafka(KafkaBase):
     def source(self, subscription: Subscription) -> Source:
         return KafkaSource(self, subscription)
 
@@ -21,5 +21,5 @@ class Kafka(Clients):
 
 
 def check_topic(topic: str, error: type[OncewardError]) -> None:
-    if not re.fullmatch(r"[a-zA-Z0-9._-]+", topic):  # a ^ would even start a pattern
+    if not re.fullmatch(r"[a-zA-Z0-9._-]+", topic):  # librdkafka would take ^ for a pattern
         raise error("a Kafka topic has only letters, digits, '.', '_' and '-'")

@@ -8,10 +8,10 @@ from confluent_kafka import KafkaError, KafkaException, Producer
 
 from onceward.errors import MessageRefused
 from onceward.messaging.brokers.base import TIMEOUT, Postponed, Publisher, PublishResult
-from onceward.messaging.brokers.kafka.clients import Clients, produce
+from onceward.messaging.brokers.kafka.base import KafkaBase, produce
 from onceward.messaging.message import Message
 
-FOR_GOOD = (
+PERMANENT_ERRORS = (
     KafkaError.MSG_SIZE_TOO_LARGE,
     KafkaError.RECORD_LIST_TOO_LARGE,
     KafkaError.INVALID_RECORD,
@@ -21,20 +21,20 @@ FOR_GOOD = (
 
 
 class KafkaPublisher(Publisher):
-    def __init__(self, broker: Clients) -> None:
+    def __init__(self, broker: KafkaBase) -> None:
         self._broker = broker
-        self._troubles: list[Any] = []
-        self._producer = broker.make(
-            Producer, broker.settings.for_producer(), self._troubles.append
+        self._client_errors: list[Any] = []
+        self._producer = broker.make_client(
+            Producer, broker.settings.for_producer(), self._client_errors.append
         )
         self._known: set[str] = set()
 
     def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[PublishResult]:
-        if topic not in self._known and (obstacle := self._look_up(topic)):
-            return [obstacle] * len(messages)
+        if topic not in self._known and (failure := self._look_up(topic)):
+            return [failure] * len(messages)
         errors: dict[int, Any] = {}
 
-        # It only stores: during a fatal error, calls on the error itself would fail.
+        # This only stores the error. During a fatal one, calls on the error itself would fail.
         def report(index: int, error: Any, _: object = None) -> None:
             errors[index] = error
 
@@ -47,21 +47,21 @@ class KafkaPublisher(Publisher):
                 report(index, error.args[0])
         if self._producer.flush(TIMEOUT):
             raise self._broker.unavailable(self._cause(f"no answer within {TIMEOUT:.0f} s"))
-        self._troubles.clear()
+        self._client_errors.clear()
         if any(errors.values()):
             self._known.discard(topic)
-        return [errors[index] and self._verdict(errors[index]) for index in range(len(messages))]
+        return [errors[index] and self._result(errors[index]) for index in range(len(messages))]
 
     def idle(self) -> None:
         self._producer.poll(0)
-        del self._troubles[:-10]
+        del self._client_errors[:-10]
 
     def close(self) -> None:
         self._producer.purge(blocking=False)
         self._producer.flush(0)
 
     def _look_up(self, topic: str) -> PublishResult:
-        """A message for an unknown topic would wait 30 s for it, and hold up the others."""
+        """Check that a topic exists. A message for an unknown one would hold up others for 30 s."""
         try:
             error = self._producer.list_topics(topic, timeout=TIMEOUT / 2).topics[topic].error
         except KafkaException as failure:
@@ -69,16 +69,17 @@ class KafkaPublisher(Publisher):
         if error is None:
             self._known.add(topic)
             return None
-        verdict = self._verdict(error)
-        return verdict if isinstance(verdict, MessageRefused) else Postponed(str(verdict))
+        result = self._result(error)
+        return result if isinstance(result, MessageRefused) else Postponed(str(result))
 
     def _cause(self, otherwise: Any) -> Any:
+        """Return the client's last specific error, which says more than a time-out does."""
         self._producer.poll(0)
-        telling = [e for e in self._troubles if e.code() != KafkaError._ALL_BROKERS_DOWN]
-        self._troubles.clear()
-        return telling[-1] if telling else otherwise
+        specific = [e for e in self._client_errors if e.code() != KafkaError._ALL_BROKERS_DOWN]
+        self._client_errors.clear()
+        return specific[-1] if specific else otherwise
 
-    def _verdict(self, error: Any) -> PublishResult:
-        if error.code() in FOR_GOOD:
+    def _result(self, error: Any) -> PublishResult:
+        if error.code() in PERMANENT_ERRORS:
             return MessageRefused(f"Kafka refuses it: {self._broker.describe(error)}")
         return self._broker.unavailable(error)

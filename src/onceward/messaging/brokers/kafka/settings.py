@@ -11,8 +11,8 @@ from onceward.errors import ConfigurationError
 _HOST = r"(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?"
 _QUERY = r"(?:[\w.]+=[^&#]*(?:&|$))*"
 _URL = re.compile(rf"kafka://(?:([^:@/?#]+):([^@/?#]*)@)?({_HOST}(?:,{_HOST})*)/?(?:\?({_QUERY}))?")
-# The guarantees rest on these.
-_OURS = (
+# The guarantees rest on these settings, so a user may not change them.
+_RESERVED = (
     "acks",
     "request.required.acks",
     "enable.idempotence",
@@ -25,11 +25,11 @@ _OURS = (
     "delivery.report.only.error",
 )
 # librdkafka warns of each setting that is for the other kind of client.
-_CONSUMERS = re.compile(
+_CONSUMER_ONLY = re.compile(
     r"group\.|session\.|heartbeat\.|max\.poll\.|auto\.offset\.|fetch\.|max\.partition\.|queued\."
     r"|partition\.assignment\.|check\.crcs"
 )
-_PRODUCERS = re.compile(
+_PRODUCER_ONLY = re.compile(
     r"linger\.|batch\.|compression\.|queue\.buffering\.|partitioner|sticky\.|transaction\."
     r"|message\.timeout\.|delivery\.timeout\.|request\.timeout\.|retries|message\.send\."
 )
@@ -56,7 +56,7 @@ class Settings:
         self._given |= {name: unquote(value) for name, _, value in pairs} | dict(options)
         if user and "sasl.mechanisms" not in self._given:
             self._given.setdefault("sasl.mechanism", "PLAIN")
-        if taken := [name for name in _OURS if name in self._given]:
+        if taken := [name for name in _RESERVED if name in self._given]:
             raise ConfigurationError(f"onceward sets {taken[0]} itself: leave it out")
         if str(self._given.get("auto.offset.reset")).lower() in ("latest", "largest", "end"):
             raise ConfigurationError(
@@ -73,7 +73,7 @@ class Settings:
 
     def for_consumer(self, group: str, lease: float) -> dict[str, Any]:
         session = max(int(lease * 1000), 1)
-        usual = {
+        defaults = {
             "auto.offset.reset": "earliest",
             "session.timeout.ms": session,
             "heartbeat.interval.ms": max(min(session // 3, 3000), 1),
@@ -82,7 +82,7 @@ class Settings:
             "fetch.queue.backoff.ms": 50,
         }
         if not self.has_generations:  # then the broker sets these
-            del usual["session.timeout.ms"], usual["heartbeat.interval.ms"]
+            del defaults["session.timeout.ms"], defaults["heartbeat.interval.ms"]
         ours = {
             "group.id": group,
             "enable.auto.commit": False,
@@ -90,11 +90,13 @@ class Settings:
             "enable.partition.eof": True,
             "isolation.level": "read_committed",
         }
-        return usual | self._without(_PRODUCERS) | ours
+        return defaults | self._without(_PRODUCER_ONLY) | ours
 
     def for_producer(self) -> dict[str, Any]:
-        usual = {"partitioner": "murmur2_random", "message.max.bytes": 1_048_588}  # as Java's
-        return usual | self._without(_CONSUMERS) | {"enable.idempotence": True, "acks": "all"}
+        defaults = {"partitioner": "murmur2_random", "message.max.bytes": 1_048_588}  # as in Java
+        return (
+            defaults | self._without(_CONSUMER_ONLY) | {"enable.idempotence": True, "acks": "all"}
+        )
 
     def _without(self, others: re.Pattern[str]) -> dict[str, Any]:
         return {name: value for name, value in self._given.items() if not others.match(name)}

@@ -10,36 +10,42 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from onceward.errors import ConfigurationError
 from onceward.messaging.brokers.base import Delivery, Ownership, Source, Subscription
-from onceward.messaging.brokers.kafka.clients import Clients, message_of
+from onceward.messaging.brokers.kafka.base import KafkaBase, message_of
 from onceward.messaging.message import Message
 from onceward.runtime.service import Outage
 
 # Pausing drops what librdkafka has fetched, so it waits until a poll is nearly due.
-_PAUSE_AFTER = 0.5
-_COMMIT_AGAIN = 0.5
+_PAUSE_AFTER_SECONDS = 0.5
+_COMMIT_RETRY_SECONDS = 0.5
 
 
 class Partition:
+    """How far this consumer has fetched, finished and committed one partition."""
+
     def __init__(self, number: int, ownership: Ownership) -> None:
         self.number, self.ownership = number, ownership
         self.unfinished: OrderedDict[int, None] = OrderedDict()
         self.outputs: dict[int, Sequence[Message]] = {}
-        self.committed = self.following = -1
+        self.committed = self.next_offset = -1
         self.is_at_end = False
 
     @property
-    def mark(self) -> int:
-        """All before this offset are finished. Offsets have gaps, so it cannot be counted."""
-        return next(iter(self.unfinished), self.following)
+    def offset_to_commit(self) -> int:
+        """The offset before which all are finished. Offsets have gaps, so it cannot be counted."""
+        return next(iter(self.unfinished), self.next_offset)
+
+    @property
+    def is_committed(self) -> bool:
+        return self.offset_to_commit <= self.committed
 
     def fetched(self, offset: int) -> None:
         self.committed = offset if self.committed < 0 else min(self.committed, offset)
         self.unfinished[offset] = None
-        self.following, self.is_at_end = offset + 1, False
+        self.next_offset, self.is_at_end = offset + 1, False
 
 
 class KafkaSource(Source):
-    def __init__(self, broker: Clients, subscription: Subscription) -> None:
+    def __init__(self, broker: KafkaBase, subscription: Subscription) -> None:
         self.broker, self.subscription = broker, subscription
         self.outage = Outage(str(subscription))
         self.partitions: dict[int, Partition] = {}
@@ -48,7 +54,7 @@ class KafkaSource(Source):
         self._fatal: Any = None
         settings = broker.settings.for_consumer(subscription.group, subscription.lease)
         self._longest_rebalance = int(settings["max.poll.interval.ms"]) / 1000
-        self.consumer = broker.make(Consumer, settings, self.note_trouble)
+        self.consumer = broker.make_client(Consumer, settings, self.note_error)
         self.consumer.subscribe(
             [subscription.topic],
             on_assign=self._assigned,
@@ -63,7 +69,8 @@ class KafkaSource(Source):
     def fetch(self, room: int, wait: float) -> list[Delivery]:
         if time.monotonic() >= self._commit_at:
             self.commit_finished()
-        if not (room or self._is_paused) and time.monotonic() < self._polled_at + _PAUSE_AFTER:
+        can_skip_poll = time.monotonic() < self._polled_at + _PAUSE_AFTER_SECONDS
+        if can_skip_poll and not (room or self._is_paused):
             time.sleep(wait)
             return []
         self._pause(not room)
@@ -72,11 +79,11 @@ class KafkaSource(Source):
         while len(found) < max(room, 1) and (record := self.consumer.poll(wait)) is not None:
             wait, partition = 0, self.partitions.get(record.partition())
             if error := record.error():
-                self._meet(error, partition)
+                self._handle_poll_error(error, partition)
             elif partition:
                 partition.fetched(offset := record.offset())
-                receipt, place = (partition, offset), f"{partition.number}:{offset}"
-                found.append(Delivery(*message_of(record), partition.ownership, receipt, place))
+                receipt, location = (partition, offset), f"{partition.number}:{offset}"
+                found.append(Delivery(*message_of(record), partition.ownership, receipt, location))
         if self._fatal:
             raise KafkaException(self._fatal)
         self._polled_at = time.monotonic()
@@ -84,7 +91,7 @@ class KafkaSource(Source):
 
     def ack(self, deliveries: Sequence[Delivery], *, confirm: bool) -> bool:
         if confirm:
-            return all(map(self._commit_ahead, deliveries))
+            return all(map(self._commit_before_handling, deliveries))
         for delivery in deliveries:
             partition, offset = delivery.receipt
             partition.unfinished.pop(offset, None)
@@ -94,7 +101,7 @@ class KafkaSource(Source):
 
     def is_drained(self) -> bool:
         ours = self.partitions.values()
-        return self._is_member and all(p.is_at_end and p.mark <= p.committed for p in ours)
+        return self._is_member and all(p.is_at_end and p.is_committed for p in ours)
 
     def close(self) -> None:
         self.partitions.clear()
@@ -102,44 +109,45 @@ class KafkaSource(Source):
             self.consumer.close()
 
     def commit_finished(self) -> bool:
-        marks = {p: p.mark for p in self.partitions.values() if p.mark > p.committed}
-        if marks and not self.commit(marks):
-            self._commit_at = time.monotonic() + _COMMIT_AGAIN
+        offsets = {p: p.offset_to_commit for p in self.partitions.values() if not p.is_committed}
+        if offsets and not self.commit(offsets):
+            self._commit_at = time.monotonic() + _COMMIT_RETRY_SECONDS
             return False
-        for partition, mark in marks.items():
-            partition.committed = mark
+        for partition, offset in offsets.items():
+            partition.committed = offset
             self.outage.end()
         return True
 
-    def commit(self, marks: dict[Partition, int]) -> bool:
+    def commit(self, offsets: dict[Partition, int]) -> bool:
         try:
-            answers = self.consumer.commit(offsets=self.offsets(marks), asynchronous=False)
-        except KafkaException as error:  # as in any rebalance
+            answers = self.consumer.commit(offsets=self.positions_of(offsets), asynchronous=False)
+        except KafkaException as error:  # which any rebalance can cause
             if error.args[0].code() != KafkaError.REBALANCE_IN_PROGRESS:
-                self.note_trouble(error.args[0])
+                self.note_error(error.args[0])
             return False
         return not any(answer.error for answer in answers)
 
-    def _commit_ahead(self, delivery: Delivery) -> bool:
+    def _commit_before_handling(self, delivery: Delivery) -> bool:
         partition, offset = delivery.receipt
-        if delivery.ownership.is_over or offset != partition.mark:
+        if delivery.ownership.is_over or offset != partition.offset_to_commit:
             return False
         if is_committed := self.commit({partition: offset + 1}):
             del partition.unfinished[offset]
             partition.committed = offset + 1
         return is_committed
 
-    def offsets(self, marks: dict[Partition, int]) -> list[TopicPartition]:
+    def positions_of(self, offsets: dict[Partition, int]) -> list[TopicPartition]:
         return [
-            TopicPartition(self.subscription.topic, p.number, mark) for p, mark in marks.items()
+            TopicPartition(self.subscription.topic, p.number, offset)
+            for p, offset in offsets.items()
         ]
 
-    def note_trouble(self, error: Any) -> None:
-        if error.fatal() or error.code() == KafkaError._FATAL:  # as poll() reports one
+    def note_error(self, error: Any) -> None:
+        if error.fatal() or error.code() == KafkaError._FATAL:  # poll()'s form of a fatal one
             self._fatal = error
         self.outage.note(self.broker.unavailable(error))
 
-    def _meet(self, error: Any, partition: Partition | None) -> None:
+    def _handle_poll_error(self, error: Any, partition: Partition | None) -> None:
         if error.code() == KafkaError._PARTITION_EOF:
             if partition:
                 partition.is_at_end = True
@@ -152,7 +160,7 @@ class KafkaSource(Source):
         elif error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
             raise KafkaException(error)  # librdkafka would look again only after five minutes
         else:
-            self.note_trouble(error)
+            self.note_error(error)
 
     def _pause(self, wanted: bool) -> None:
         if wanted or self._is_paused:

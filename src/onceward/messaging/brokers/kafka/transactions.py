@@ -9,14 +9,14 @@ from confluent_kafka import KafkaException, Producer, TopicPartition
 
 from onceward.messaging.brokers.base import TIMEOUT, Delivery, Ownership, Source, Subscription
 from onceward.messaging.brokers.kafka import Kafka
-from onceward.messaging.brokers.kafka.clients import produce
-from onceward.messaging.brokers.kafka.publisher import FOR_GOOD
+from onceward.messaging.brokers.kafka.base import produce
+from onceward.messaging.brokers.kafka.publisher import PERMANENT_ERRORS
 from onceward.messaging.brokers.kafka.source import KafkaSource, Partition
 from onceward.messaging.message import Message
 
-# Outputs wait in memory for each earlier offset of their partition.
-_MAX_WAITING = 5000
-_MAX_QUEUED = 1000  # of a million bytes each, which librdkafka's queue can hold
+# Outputs wait in memory until all earlier offsets of their partition are finished.
+_MAX_WAITING_INPUTS = 5000
+_MAX_QUEUED_OUTPUTS = 1000  # librdkafka's queue holds this many of the largest size
 _TRIES = 6
 
 
@@ -37,15 +37,17 @@ class _Source(KafkaSource):
 
     def __init__(self, broker: TransactionalKafka, subscription: Subscription) -> None:
         super().__init__(broker, subscription)
-        self._membership: bytes | None = None
+        self._group_metadata: bytes | None = None
         self._refusals: list[tuple[str | None, Any]] = []
         # The group's generation fences a zombie (KIP-447), so the id need not outlive us.
         ours = {"transactional.id": f"{subscription.group}-{subscription.owner}"}
-        usual = {"transaction.timeout.ms": int(min(max(subscription.lease, TIMEOUT), 900) * 1000)}
+        defaults = {
+            "transaction.timeout.ms": int(min(max(subscription.lease, TIMEOUT), 900) * 1000)
+        }
         try:
-            settings = usual | broker.settings.for_producer() | ours
-            self._producer = broker.make(Producer, settings, self.note_trouble)
-            _resumed(self._producer.init_transactions)
+            settings = defaults | broker.settings.for_producer() | ours
+            self._producer = broker.make_client(Producer, settings, self.note_error)
+            _call_resuming(self._producer.init_transactions)
         except BaseException:
             super().close()
             raise
@@ -53,7 +55,7 @@ class _Source(KafkaSource):
     def fetch(self, room: int, wait: float) -> list[Delivery]:
         self._producer.poll(0)
         waiting = sum(len(partition.outputs) for partition in self.partitions.values())
-        deliveries = super().fetch(room if waiting < _MAX_WAITING else 0, wait)
+        deliveries = super().fetch(room if waiting < _MAX_WAITING_INPUTS else 0, wait)
         for delivery in deliveries:
             delivery.fault = delivery.fault or self.broker.refused.pop(delivery.location, None)
         return deliveries
@@ -65,15 +67,15 @@ class _Source(KafkaSource):
             return is_sent
         return super().ack(deliveries, confirm=confirm)
 
-    def commit(self, marks: dict[Partition, int]) -> bool:
+    def commit(self, offsets: dict[Partition, int]) -> bool:
         outputs = [
             (f"{partition.number}:{offset}", output)
-            for partition, mark in marks.items()
-            for offset in sorted(o for o in partition.outputs if o < mark)
+            for partition, offset_to_commit in offsets.items()
+            for offset in sorted(o for o in partition.outputs if o < offset_to_commit)
             for output in partition.outputs.pop(offset)
         ]
         try:
-            if self._transact(outputs, self.offsets(marks)):
+            if self._transact(outputs, self.positions_of(offsets)):
                 return True
         except BaseException:
             self.partitions.clear()  # their outputs are gone, so their offsets must never commit
@@ -87,50 +89,53 @@ class _Source(KafkaSource):
             self._producer.purge(blocking=False)
 
     def _assigned(self, consumer: Any, given: list[TopicPartition]) -> None:
-        self._note_membership(consumer)
+        self._keep_group_metadata(consumer)
         super()._assigned(consumer, given)
 
     def _revoked(self, consumer: Any, taken: list[TopicPartition]) -> None:
-        self._note_membership(consumer)  # a cooperative revocation comes in a new generation
+        self._keep_group_metadata(consumer)  # a cooperative revocation comes in a new generation
         super()._revoked(consumer, taken)
 
-    def _note_membership(self, consumer: Any) -> None:
-        """One that is thrown out has no generation, and a broker fences no commit without one."""
+    def _keep_group_metadata(self, consumer: Any) -> None:
+        """Remember the generation in which the partitions were ours.
+
+        An expelled member has no generation, and a broker cannot fence a commit that names none.
+        """
         if self.broker.settings.has_generations:
-            self._membership = consumer.consumer_group_metadata()
+            self._group_metadata = consumer.consumer_group_metadata()
 
     def _transact(
         self, outputs: Sequence[tuple[str | None, Message]], offsets: list[TopicPartition]
     ) -> bool:
-        """False if it was aborted. After an exception, the producer is of no more use."""
+        """Return whether the transaction committed. An exception leaves the producer unusable."""
         producer, is_producing = self._producer, True
         producer.begin_transaction()
         try:
-            for cause, output in outputs:
-                self._produce(cause, output)
+            for location, output in outputs:
+                self._produce(location, output)
             is_producing = False
             if offsets:
-                group = self._membership or self.consumer.consumer_group_metadata()
-                _resumed(producer.send_offsets_to_transaction, offsets, group)
-            _resumed(producer.commit_transaction)
+                group = self._group_metadata or self.consumer.consumer_group_metadata()
+                _call_resuming(producer.send_offsets_to_transaction, offsets, group)
+            _call_resuming(producer.commit_transaction)
         except KafkaException as failure:
             error = failure.args[0]
             # produce() has no flags for its errors; an abort finds out if they were fatal.
             if error.fatal() or not (is_producing or error.txn_requires_abort()):
                 raise
-            _resumed(producer.abort_transaction)
-            self._find_culprit()
+            _call_resuming(producer.abort_transaction)
+            self._find_refused_output()
             time.sleep(self.outage.note(f"a transaction failed: {self.broker.describe(error)}"))
             return False
         self.broker.sends_one_by_one = False
         return True
 
-    def _produce(self, cause: str | None, output: Message) -> None:
+    def _produce(self, location: str | None, output: Message) -> None:
         def report(error: Any, _: object = None) -> None:
             if error is not None:
-                self._refusals.append((cause, error))
+                self._refusals.append((location, error))
 
-        if len(self._producer) >= _MAX_QUEUED:
+        if len(self._producer) >= _MAX_QUEUED_OUTPUTS:
             self._producer.flush(TIMEOUT)
         try:
             produce(self._producer, output, on_delivery=report)
@@ -140,19 +145,23 @@ class _Source(KafkaSource):
         if self.broker.sends_one_by_one:
             self._producer.flush(TIMEOUT)
 
-    def _find_culprit(self) -> None:
-        """A broker refuses a whole batch for one record, so the next try sends them one by one."""
+    def _find_refused_output(self) -> None:
+        """Note which input has an output that Kafka refuses for good.
+
+        A broker refuses a whole batch for one record, so this takes a second try, one by one.
+        """
         self._producer.poll(0)
-        refusals = [each for each in self._refusals if each[1].code() in FOR_GOOD]
+        refusals = [each for each in self._refusals if each[1].code() in PERMANENT_ERRORS]
         self._refusals.clear()
         if refusals and self.broker.sends_one_by_one:
-            cause, error = refusals[0]
-            self.broker.refused[cause] = (
+            location, error = refusals[0]
+            self.broker.refused[location] = (
                 f"Kafka refuses an output of it: {self.broker.describe(error)}"
             )
         self.broker.sends_one_by_one |= bool(refusals)
 
     def _rewind(self) -> None:
+        """Go back to the committed offsets, to fetch the inputs of an aborted transaction."""
         for old in list(self.partitions.values()):
             is_revoked = old.ownership.is_over
             old.ownership.end()
@@ -164,8 +173,8 @@ class _Source(KafkaSource):
             self.partitions[old.number].is_at_end = old.committed < 0 and old.is_at_end
 
 
-def _resumed(call: Callable[..., None], *args: Any) -> None:
-    """A retriable error leaves the call under way, and only that same call may follow."""
+def _call_resuming(call: Callable[..., None], *args: Any) -> None:
+    """Repeat a call after a retriable error, which leaves it under way and allows no other."""
     for tries_left in reversed(range(_TRIES)):
         try:
             return call(*args, TIMEOUT)

@@ -13,7 +13,7 @@ from onceward.messaging.brokers.rabbitmq.connection import AmqpConnection
 from onceward.messaging.brokers.rabbitmq.publisher import RabbitPublisher
 from onceward.messaging.brokers.rabbitmq.source import RabbitSource, queue_of
 
-_MAX_NAME_LENGTH = 255
+_MAX_QUEUE_NAME_BYTES = 255
 
 
 class RabbitMq(Broker):
@@ -42,12 +42,12 @@ class RabbitMq(Broker):
                 setattr(parameters, name, value)
             except (AttributeError, TypeError, ValueError):
                 raise ConfigurationError(f"pika does not accept the option {name} so") from None
-        place = f"{parameters.host}:{parameters.port}/{quote(parameters.virtual_host, safe='')}"
-        super().__init__(f"amqp://{place}", getattr(parameters.credentials, "password", None))
+        address = f"{parameters.host}:{parameters.port}/{quote(parameters.virtual_host, safe='')}"
+        super().__init__(f"amqp://{address}", getattr(parameters.credentials, "password", None))
 
     def source(self, subscription: Subscription) -> Source:
         parameters = copy.copy(self._parameters)
-        if parameters.heartbeat is None:  # the broker gives up on us after three
+        if parameters.heartbeat is None:  # the broker drops us after three missed heartbeats
             parameters.heartbeat = min(max(round(subscription.lease / 3), 1), 600)
         connection = AmqpConnection(parameters)
         try:
@@ -60,10 +60,9 @@ class RabbitMq(Broker):
         return RabbitPublisher(AmqpConnection(self._parameters))
 
     def check(self, subscription: Subscription) -> None:
-        if len(queue_of(subscription).encode()) > _MAX_NAME_LENGTH or subscription.topic.startswith(
-            "amq."
-        ):
+        is_too_long = len(queue_of(subscription).encode()) > _MAX_QUEUE_NAME_BYTES
+        if is_too_long or subscription.topic.startswith("amq."):
             raise ConfigurationError(
-                f"on RabbitMQ, topic and group together can be at most {_MAX_NAME_LENGTH - 1} "
+                f"on RabbitMQ, topic and group together can be at most {_MAX_QUEUE_NAME_BYTES - 1} "
                 "bytes long, and a topic cannot start with amq."
             )

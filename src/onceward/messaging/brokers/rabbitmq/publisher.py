@@ -32,18 +32,14 @@ class RabbitPublisher(Publisher):
     def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[PublishResult]:
         self.idle()
         if self._connection.blocked_by:  # a new connection would only be blocked in turn
-            return [Postponed(self._block())] * len(messages)
+            return [Postponed(self._describe_block())] * len(messages)
         try:
             self._prepare(topic)
         except ChannelClosedByBroker as error:
             return [Postponed(f"RabbitMQ refuses the exchange: {error.reply_text}")] * len(messages)
         tags = range(self._tag + 1, self._tag + 1 + len(messages))
-        self._tag, self._unconfirmed, self._nacked, self._returned = (
-            tags[-1],
-            set(tags),
-            set(),
-            set(),
-        )
+        self._tag, self._unconfirmed = tags[-1], set(tags)
+        self._nacked, self._returned = set(), set()
         for message in messages:
             key = {} if message.partition_key is None else {KEY_HEADER: message.partition_key}
             headers: Any = (message.headers | key) or None
@@ -51,16 +47,16 @@ class RabbitPublisher(Publisher):
                 message_id=message.id, headers=headers, delivery_mode=_PERSISTENT
             )
             self._channel.basic_publish(topic, "", message.body, properties, mandatory=True)
-        closure: PublishResult
+        if_unconfirmed: PublishResult
         try:
             self._connection.wait_until(
                 lambda: bool(self._connection.blocked_by) or not self._unconfirmed, self._channel
             )
-            closure = BrokerUnavailable(self._block())
+            if_unconfirmed = BrokerUnavailable(self._describe_block())
         except ChannelClosedByBroker as error:
             kind = MessageRefused if is_precondition_failure(error) else BrokerUnavailable
-            closure = kind(f"RabbitMQ refuses it: {error.reply_text}")
-        return [self._verdict(*each, closure) for each in zip(tags, messages, strict=True)]
+            if_unconfirmed = kind(f"RabbitMQ refuses it: {error.reply_text}")
+        return [self._result(*each, if_unconfirmed) for each in zip(tags, messages, strict=True)]
 
     def idle(self) -> None:
         self._connection.run(lambda: True, 0)
@@ -68,15 +64,15 @@ class RabbitPublisher(Publisher):
     def close(self) -> None:
         self._connection.close()
 
-    def _block(self) -> str:
+    def _describe_block(self) -> str:
         return f"RabbitMQ blocks publishers: {self._connection.blocked_by}"
 
-    def _verdict(self, tag: int, message: Message, closure: PublishResult) -> PublishResult:
+    def _result(self, tag: int, message: Message, if_unconfirmed: PublishResult) -> PublishResult:
         if message.id in self._returned:
             return Postponed("no queue is bound to the topic yet: start a consumer of it")
         if tag in self._nacked:
             return BrokerUnavailable("RabbitMQ did not take it: a queue is full or down")
-        return closure if tag in self._unconfirmed else None
+        return if_unconfirmed if tag in self._unconfirmed else None
 
     def _prepare(self, topic: str) -> None:
         if not (self._channel and self._channel.is_open):

@@ -19,12 +19,12 @@ from onceward.messaging.message import decode, header_text
 
 logger = logging.getLogger("onceward")
 
-# Fixed, because a consumer that subscribed anew would lose its turn to a standby.
-_PREFETCH_IN_ORDER = 500
+# This never changes, because a consumer that subscribed anew would be replaced by a standby.
+_ORDERED_PREFETCH = 500
 
 
 def queue_of(subscription: Subscription) -> str:
-    """Escaped, so that no two groups can share a queue."""
+    """Return the name of a group's queue, escaped so that no two groups can share one."""
     return f"{subscription.topic}:{subscription.group.replace('%', '%25').replace(':', '%3A')}"
 
 
@@ -41,29 +41,29 @@ class RabbitSource(Source):
         self._arrived: list[Delivery] = []
         self._unacknowledged = self._prefetch = 0
         self._consumer_tag: str | None = None
-        self._is_cancelled = self._has_loose_acks = False
-        # Named, because a virtual host's default may be another type.
-        usual = {"x-queue-type": "classic", **arguments}
-        usual |= {"x-single-active-consumer": True} if subscription.ordered else {}
+        self._is_cancelled = self._has_unsynced_acks = False
+        # The type is named, because a virtual host's default may be another one.
+        settings = {"x-queue-type": "classic", **arguments}
+        settings |= {"x-single-active-consumer": True} if subscription.ordered else {}
         version = header_text(connection.server_version)
-        self._is_quorum = usual["x-queue-type"] == "quorum"
-        drops = self._is_quorum and not version.startswith("3.")
-        if not (drops and self._declare({"x-delivery-limit": -1} | usual) is None):
-            if refusal := self._declare(usual):
+        self._is_quorum = settings["x-queue-type"] == "quorum"
+        has_delivery_limit = self._is_quorum and not version.startswith("3.")
+        if not (has_delivery_limit and self._declare({"x-delivery-limit": -1} | settings) is None):
+            if refusal := self._declare(settings):
                 raise ConfigurationError(
                     f"RabbitMQ has this exchange or queue with other settings ({refusal}). "
                     "To change ordered or queue_arguments, drain the queue and delete it"
                 )
-            if drops:  # it was declared under version 3
+            if has_delivery_limit:  # it was declared under version 3
                 logger.warning("Give the queue %s a policy of delivery-limit -1", self._queue)
         self._channel.add_on_cancel_callback(self._on_cancel)
         connection.call(self._channel.queue_bind, self._queue, subscription.topic)
 
     def fetch(self, room: int, wait: float) -> list[Delivery]:
         if self._subscription.ordered:
-            self._subscribe(_PREFETCH_IN_ORDER)
+            self._subscribe(_ORDERED_PREFETCH)
         elif room and not self._prefetch // 4 < self._unacknowledged + room <= self._prefetch:
-            # No more than the handler can soon get through, so that others get the rest.
+            # Take no more than the handler can soon finish, so that other consumers get the rest.
             self._subscribe(1 << (self._unacknowledged + room - 1).bit_length())
         self._connection.run(lambda: bool(self._arrived), wait, self._channel)
         if self._is_cancelled:
@@ -75,22 +75,22 @@ class RabbitSource(Source):
         for delivery in deliveries:
             self._channel.basic_ack(delivery.receipt)
         self._unacknowledged -= len(deliveries)
-        self._has_loose_acks = self._is_quorum
+        self._has_unsynced_acks = self._is_quorum
         if confirm:
-            self._count()  # an ACK has no answer, but the queue takes our requests in order
+            self._count_ready()  # an ACK has no answer, but the queue takes our requests in order
         return True
 
     def is_drained(self) -> bool:
-        return not (self._count() or self._unacknowledged)
+        return not (self._count_ready() or self._unacknowledged)
 
     def close(self) -> None:
         with contextlib.suppress(Exception):  # the connection is dead already
-            self._count()
+            self._count_ready()
         self._connection.forget_consumers(self._channel)
         self._connection.close()
 
     def _declare(self, arguments: Mapping[str, Any]) -> str | None:
-        """Return why it was refused."""
+        """Declare the exchange and the queue, and return why the broker refused, if it did."""
         self._channel = channel = self._connection.channel()
         try:
             declare_topic(self._connection, channel, self._subscription.topic)
@@ -103,10 +103,11 @@ class RabbitSource(Source):
             return str(error.reply_text)
         return None
 
-    def _count(self) -> int:
-        if self._has_loose_acks:
+    def _count_ready(self) -> int:
+        """Return how many messages wait in the queue, once it has applied our earlier ACKs."""
+        if self._has_unsynced_acks:
             # A quorum queue answers a count ahead of the ACKs before it, but not a subscription.
-            self._has_loose_acks = False
+            self._has_unsynced_acks = False
             self._connection.call(self._channel.basic_qos, prefetch_count=1)
             extra = self._connection.call(
                 self._channel.basic_consume, self._queue, self._on_message

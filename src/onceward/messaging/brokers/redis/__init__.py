@@ -60,32 +60,32 @@ class Streams(Broker):
     def describe(self, cause: BaseException | str) -> str:
         return self._store.describe(cause)
 
-    def _connect(self, accepted: risks.Risks) -> "_Link":
+    def _connect(self, accepted: risks.Risks) -> "_Connection":
         run(self._store.prepare(accepted))
         self._store.client.ping()
-        return _Link(self._store, accepted)
+        return _Connection(self._store, accepted)
 
 
-class _Link:
+class _Connection:
     def __init__(self, store: RedisStore, accepted: risks.Risks) -> None:
-        self._store, self._raw = store, ClientLink(lambda: store.client)
+        self._store, self._plain_link = store, ClientLink(lambda: store.client)
         self._accepted = accepted
         self._has_replicas = False
 
-    def ask(self, *command: Any) -> Any:
-        (reply,) = run(self._raw.send([command]))
+    def execute(self, *command: Any) -> Any:
+        (reply,) = run(self._plain_link.send([command]))
         if isinstance(reply, Exception):
             raise self._store.unavailable(reply)
         return reply
 
     def evaluate(self, script: Script, keys: Sequence[bytes], *arguments: Any) -> Any:
-        return self._evaluate(self._raw, script, keys, arguments)
+        return self._evaluate(self._plain_link, script, keys, arguments)
 
     def evaluate_durably(self, script: Script, keys: Sequence[bytes], *arguments: Any) -> Any:
-        """A failover must not undo this. It raises `Postponed` if it surely did nothing."""
+        """Run a script and wait for the replicas. Raise `Postponed` if it certainly did nothing."""
         link = self._store.script_link
         if not self._has_replicas:
-            # Or each try would do its work again, for as long as the replicas are away.
+            # An empty script goes first, or each try would repeat the work while replicas are away.
             try:
                 self._evaluate(link, _PUBLISH, keys[:1], ())
             except StoreUnavailable as error:
@@ -119,8 +119,8 @@ class _Link:
 class _Publisher(Publisher):
     is_atomic = True
 
-    def __init__(self, broker: Broker, link: _Link) -> None:
-        self._broker, self._link = broker, link
+    def __init__(self, broker: Broker, connection: _Connection) -> None:
+        self._broker, self._connection = broker, connection
 
     def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[PublishResult]:
         arguments: list[object] = []
@@ -131,24 +131,24 @@ class _Publisher(Publisher):
             fields += ["empty_key", "1"] if key == b"" else []
             arguments += [len(fields), *fields]
         try:
-            self._link.evaluate_durably(_PUBLISH, [topic.encode()], *arguments)
+            self._connection.evaluate_durably(_PUBLISH, [topic.encode()], *arguments)
         except Postponed as error:
             return [Postponed(str(self._broker.unavailable(error)))] * len(messages)
-        self._link.check()
+        self._connection.check()
         return [None] * len(messages)
 
 
 class _Source(LeasedSource):
-    def __init__(self, link: _Link, subscription: Subscription) -> None:
+    def __init__(self, connection: _Connection, subscription: Subscription) -> None:
         super().__init__(subscription)
-        self._link = link
+        self._connection = connection
         # A cluster keeps the lease in its stream's slot.
         stream = subscription.topic.encode()
         names = json.dumps(
             [subscription.topic, subscription.group], ensure_ascii=False, separators=(",", ":")
         )
         self._keys = [stream, b"onceward:group:{%s}:%s" % (hash_tag(stream), names.encode())]
-        self._who = (
+        self._consumer_arguments = (
             subscription.group,
             subscription.owner,
             max(int(subscription.lease * 1000), 1),
@@ -160,16 +160,18 @@ class _Source(LeasedSource):
     def is_drained(self) -> bool:
         return bool(self._call("drained"))
 
-    def _take(self, most: int, after: str | None, wait: float) -> list[Entry] | None:
+    def _take(self, limit: int, after: str | None, wait: float) -> list[Entry] | None:
         if wait and self._newest:
-            # Only a look: taking must be one step with the check of the lease.
+            # This only waits for an entry. Taking it must be one step with the check of the lease.
             block = ("COUNT", 1, "BLOCK", max(int(wait * 1000), 1))
-            self._link.ask("XREAD", *block, "STREAMS", self.subscription.topic, self._newest)
-        reply = self._call("take", most, f"({after}" if after else "-", BATCH_BYTES)
+            self._connection.execute(
+                "XREAD", *block, "STREAMS", self.subscription.topic, self._newest
+            )
+        reply = self._call("take", limit, f"({after}" if after else "-", BATCH_BYTES)
         if not reply:
             return None
         self._newest, entries = reply
-        return [(place.decode(), self._decode(fields)) for place, fields in entries]
+        return [(position.decode(), self._decode(fields)) for position, fields in entries]
 
     def _decode(self, pairs: list[bytes]) -> tuple[Message, str | None]:
         fields = dict(zip(pairs[::2], pairs[1::2], strict=True))
@@ -183,18 +185,24 @@ class _Source(LeasedSource):
         )
         return message, fault or other
 
-    def _lead(self) -> bool:
+    def _take_group_lease(self) -> bool:
         return bool(self._call("lead"))
 
-    def _keep(self, places: Sequence[str]) -> bool:
-        return not places or bool(self._call("keep", *places) == len(places))
+    def _renew_entries(self, positions: Sequence[str]) -> bool:
+        return not positions or bool(self._call("keep", *positions) == len(positions))
 
-    def _remove(self, places: Sequence[str], *, confirm: bool) -> int:
+    def _acknowledge(self, positions: Sequence[str], *, confirm: bool) -> int:
         if confirm:
-            return int(self._link.evaluate_durably(_GROUP, self._keys, "ack", *self._who, *places))
+            return int(
+                self._connection.evaluate_durably(
+                    _GROUP, self._keys, "ack", *self._consumer_arguments, *positions
+                )
+            )
         # A failover that loses these only brings duplicates, which such a group is ready for.
         return int(
-            self._link.ask("XACK", self.subscription.topic, self.subscription.group, *places)
+            self._connection.execute(
+                "XACK", self.subscription.topic, self.subscription.group, *positions
+            )
         )
 
     def _release(self) -> None:
@@ -204,4 +212,6 @@ class _Source(LeasedSource):
         return bool(self._call("trim", int(self.subscription.retention * 1000)))
 
     def _call(self, action: str, *arguments: object) -> Any:
-        return self._link.evaluate(_GROUP, self._keys, action, *self._who, *arguments)
+        return self._connection.evaluate(
+            _GROUP, self._keys, action, *self._consumer_arguments, *arguments
+        )

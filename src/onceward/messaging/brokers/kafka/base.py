@@ -13,15 +13,17 @@ from onceward.messaging.message import OUR_HEADERS, Message, decode, raw
 _ID = f"{OUR_HEADERS}id"
 
 
-class Clients(Broker):
+class KafkaBase(Broker):
     system = "kafka"
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.settings = Settings(url, options)
         super().__init__(f"kafka://{','.join(self.settings.hosts)}", *self.settings.secrets)
 
-    def make(self, kind: Any, settings: dict[str, Any], on_error: Callable[[Any], None]) -> Any:
-        """librdkafka reconnects by itself, and tells only `on_error` why it must."""
+    def make_client(
+        self, kind: Any, settings: dict[str, Any], on_error: Callable[[Any], None]
+    ) -> Any:
+        """Make a Consumer or a Producer. It reconnects by itself, and tells only `on_error` why."""
         try:
             return kind({"error_cb": on_error} | settings)
         except (KafkaException, TypeError, ValueError) as error:

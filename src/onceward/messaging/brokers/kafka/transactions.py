@@ -57,7 +57,7 @@ class _Source(KafkaSource):
         waiting = sum(len(partition.outputs) for partition in self.partitions.values())
         deliveries = super().fetch(room if waiting < _MAX_WAITING_INPUTS else 0, wait)
         for delivery in deliveries:
-            delivery.fault = delivery.fault or self.broker.refused.pop(delivery.location, None)
+            delivery.fault = delivery.fault or self.broker.refused.get(delivery.location)
         return deliveries
 
     def ack(self, deliveries: Sequence[Delivery], *, confirm: bool) -> bool:
@@ -65,6 +65,9 @@ class _Source(KafkaSource):
             is_sent = self._transact([(None, output) for output in deliveries[0].outputs], [])
             deliveries[0].fault = self.broker.refused.pop(None, None)
             return is_sent
+        # A refusal is kept until here, as a run may end between a fetch and its dead letter.
+        for delivery in deliveries:
+            self.broker.refused.pop(delivery.location, None)
         return super().ack(deliveries, confirm=confirm)
 
     def commit(self, offsets: dict[Partition, int]) -> bool:

@@ -43,15 +43,19 @@ if TYPE_CHECKING:
     from onceward.http.sessions import current_session
     from onceward.keys import RETRY, Attempt, atomic, current, idempotent
     from onceward.storage import include_name, migrate
+    from onceward.storage.sql.adapters import AsyncDb, Db
+    from onceward.storage.sql.guards import on_commit, outside
 
 __all__ = [
     "RETRY",
     "AccessDenied",
+    "AsyncDb",
     "Attempt",
     "BodyConsumed",
     "BrokerUnavailable",
     "CenterUnavailable",
     "ConfigurationError",
+    "Db",
     "IllegalTransition",
     "InProgress",
     "InvalidArgument",
@@ -86,12 +90,16 @@ __all__ = [
     "idempotent",
     "include_name",
     "migrate",
+    "on_commit",
+    "outside",
 ]
 
 # Loaded at first use, so that the command starts quickly and a Redis user loads no SQLAlchemy.
 _HOMES = {
     **dict.fromkeys(["RETRY", "Attempt", "atomic", "current", "idempotent"], "keys"),
     **dict.fromkeys(["include_name", "migrate"], "storage"),
+    **dict.fromkeys(["AsyncDb", "Db"], "storage.sql.adapters"),
+    **dict.fromkeys(["on_commit", "outside"], "storage.sql.guards"),
     "current_session": "http.sessions",
     "aio": "aio",
 }

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
+from onceward.keys.transaction import TransactionClaim
 
 import onceward
 from onceward import atomic, idempotent
@@ -20,7 +21,6 @@ from onceward.keys.lifecycle import Event
 from onceward.keys.policy import Policy
 from onceward.keys.records import Command, new_token
 from onceward.keys.registry import records_of
-from onceward.keys.transaction import TransactionClaim
 from onceward.runtime.flow import Step, arun, run
 from onceward.storage.registry import open_store
 from tests.support import stores

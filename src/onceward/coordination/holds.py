@@ -10,12 +10,14 @@ from collections.abc import Sequence
 
 from onceward.coordination.backends import OVER, Action, Backend, LockCommand, Name
 from onceward.coordination.registry import backend_of
-from onceward.errors import LockLost, StoreUnavailable
+from onceward.errors import LockLost, StoreUnavailable, TransactionMisuse
 from onceward.keys.records import new_token
 from onceward.runtime import background
 from onceward.runtime.flow import Flow, Step, arun, run
 from onceward.runtime.leases import LeaseBackend, renewers_of
 from onceward.storage.base import Store
+from onceward.storage.sql import guards
+from onceward.storage.sql.hooks import Listener, TransactionHooks
 
 logger = logging.getLogger("onceward")
 
@@ -59,6 +61,7 @@ class BaseHeld:
         self._name, self._lease, self._owner = name, min(lease, max_hold), new_token()
         self._process = os.getpid()
         self._is_released = False
+        self._kept: _Kept | None = None
         # Counted from before each request, so our lease ends no later than the store's.
         now = _clock()
         self._until, self._end = now + self._lease, now + max_hold
@@ -109,9 +112,27 @@ class BaseHeld:
         self._renewer.deliver(self._releasing(), is_withdrawal=True)
 
     def _release(self, error: BaseException | None = None) -> Flow[None]:
-        """Raises `LockLost` if it was, unless that would hide `error`."""
+        """Free the lock, or inside a transaction hand it over to that.
+
+        This raises `LockLost` if it was lost, unless that would hide `error`.
+        """
         if self._is_released or os.getpid() != self._process:  # a forked child is not the owner
             return
+        try:
+            transactions = guards.open_transactions()
+        except TransactionMisuse:
+            yield from self._free(error)
+            raise
+        if not (transactions or (self._kept and self._kept.is_waiting)):
+            return (yield from self._free(error))
+        if self._kept and not self._kept.is_taken:  # it has been released already
+            return
+        self._kept = self._kept or _Kept(self)
+        self._kept.keep_in(transactions)
+        if self.lost and not error:
+            raise self._loss()
+
+    def _free(self, error: BaseException | None) -> Flow[None]:
         self._is_released, is_lost = True, self.lost
         self._renewer.drop(self._owner)
         try:
@@ -147,3 +168,65 @@ class BaseHeld:
             f"the lock {self._name.text!r} was lost: its lease or max_hold ran out, or the store "
             "forgot it. Another holder may have worked at the same time"
         )
+
+
+class _Kept:
+    """A lock that was left inside transactions. Others get it once they can see those."""
+
+    def __init__(self, held: BaseHeld) -> None:
+        self._held, self._key = held, (held._backend.store, held._name.id)
+        self._transactions: list[TransactionHooks] = []
+        self.is_taken = True
+        """Whether a block of the user's holds it now."""
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._transactions)
+
+    def keep_in(self, transactions: Sequence[TransactionHooks]) -> None:
+        self.is_taken = False
+        for transaction in transactions:
+            transaction.locks[self._key] = self
+            transaction.add(_StillHeld(self._held))
+            if transaction not in self._transactions:
+                self._transactions.append(transaction)
+                transaction.add(_Freeing(self, transaction))
+
+    def take_again(self, kind: type[BaseHeld]) -> BaseHeld:
+        self._held.check()
+        for transaction in self._transactions:
+            transaction.locks.pop(self._key, None)
+        self.is_taken = True
+        self._held.__class__ = kind  # the blocking and the async form differ only in `release`
+        return self._held
+
+    def note_end(self, transaction: TransactionHooks) -> Flow[None]:
+        self._transactions.remove(transaction)
+        if self._transactions or self.is_taken:
+            return
+        held = self._held
+        if not held._backend.store.needs_loop:
+            yield from held._free(Exception())
+            return
+        held._is_released = True  # a transaction may end on another thread than the store's loop
+        held._renewer.drop(held._owner)
+        held._withdraw()
+
+
+class _StillHeld(Listener):
+    """Stops the commit of work that was done under a lock which has been lost."""
+
+    def __init__(self, held: BaseHeld) -> None:
+        self.check = held.check  # type: ignore[method-assign]
+
+
+class _Freeing(Listener):
+    outlasts_savepoints = True
+
+    def __init__(self, kept: _Kept, transaction: TransactionHooks) -> None:
+        self._kept, self._transaction = kept, transaction
+
+    def committed(self) -> Flow[None]:
+        return self._kept.note_end(self._transaction)
+
+    undone = committed

@@ -16,6 +16,7 @@ from onceward.runtime.scoped import PerProcess
 from onceward.runtime.semaphores import KeyedLock
 from onceward.storage import risks
 from onceward.storage.registry import StoreLike
+from onceward.storage.sql import guards
 
 H = TypeVar("H", bound=BaseHeld)
 
@@ -55,6 +56,10 @@ class BaseLock(Client, Generic[H]):
         self._inside: list[tuple[object, H]] = []
 
     def _acquire(self) -> Flow[H]:
+        for transaction in guards.open_transactions():
+            # It was left inside this transaction, which holds it until its end.
+            if kept := transaction.locks.get((self._store, self._name.id)):
+                return kept.take_again(self._held_type)  # type: ignore[no-any-return]
         yield from self._prepare()
         deadline, polls = time.monotonic() + self._wait, 0
         # Threads queue apart from tasks, whose loop they may be blocking.

@@ -99,7 +99,10 @@ class IdempotencyMiddleware:
             keyed = await asyncio.to_thread(KeyedRequest, *request)
         exchange = guard.exchange(keyed, scope, scope)
         if not (instead := await arun(exchange.admit())):
-            return await self._handle(exchange, body, scope, receive, send)
+            if not self._sessions:
+                return await self._handle(exchange, body, scope, receive, send)
+            async with self._sessions.watching_threads(at_once=True):
+                return await self._handle(exchange, body, scope, receive, send)
         if FINAL_HEAD in scope and (replayed := set_cookies(instead.headers)):
             scope[FINAL_HEAD].append(functools.partial(keep_replayed_cookies, replayed))
         return await answer(instead, send)
@@ -143,7 +146,7 @@ class IdempotencyMiddleware:
     async def _unkeyed(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._sessions:
             return await self.app(scope, receive, send)
-        session, status = self._sessions.for_request(), 500
+        session, status = self._sessions.for_request(scope["method"]), 500
 
         async def committing(message: Message) -> None:
             # Commit before the client can see an end, but not under a stream's open cursor.
@@ -156,8 +159,9 @@ class IdempotencyMiddleware:
                 await arun(session.end(status))
             await send(message)
 
-        try:
-            with session:
-                return await self.app(scope, receive, committing)
-        finally:
-            await arun(session.close())
+        async with self._sessions.watching_threads():
+            try:
+                with session:
+                    return await self.app(scope, receive, committing)
+            finally:
+                await arun(session.close())

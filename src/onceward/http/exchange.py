@@ -20,7 +20,7 @@ from onceward.http.responses import Headers, Response, problem
 from onceward.http.rules import Outcome, Rules
 from onceward.http.sealing import NONCE_SIZE
 from onceward.keys.attempt import Attempt
-from onceward.keys.claim import Claim
+from onceward.keys.claim import Claim, OtherSchema
 from onceward.keys.leased import LeasedClaim
 from onceward.keys.policy import RETRY
 from onceward.runtime.flow import Flow
@@ -63,6 +63,8 @@ class Exchange:
                 f"This key was first used with other credentials{culprit}. Its request is not run "
                 "again, and its response is replayed only to the credentials that made it.",
             )
+        except OtherSchema:
+            return problem("key-reused", "This key was first used for another tenant's schema.")
         except KeyReused:
             return problem(
                 "key-reused",

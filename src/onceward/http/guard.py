@@ -46,11 +46,10 @@ class Guard:
         session: "Maker | None" = None,
     ) -> "Guard":
         if atomic:
-            from onceward.http.atomic import AtomicExchange
-            from onceward.http.sessions import Sessions
+            from onceward.http.sessions import SessionExchange, Sessions
 
             sessions = Sessions(store, session)
-            start = functools.partial(AtomicExchange, rules, sessions)
+            start = functools.partial(SessionExchange, rules, sessions)
             return cls(rules, caller, sessions.store, start, sessions)
         if session is not None:
             raise ConfigurationError("session is for atomic mode: add atomic=True")

@@ -1,26 +1,42 @@
-"""The SQLAlchemy session of a request under `atomic=True`."""
+"""The SQLAlchemy session of a request under `atomic=True`, with a key or without."""
 
+import contextlib
 import contextvars
+import functools
 import threading
-from typing import Any, NoReturn, cast
+from collections.abc import Callable
+from typing import Any
 
-from sqlalchemy import Connection, Engine
-from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy import exc
 from sqlalchemy.orm import Session
 
 from onceward.errors import ConfigurationError, OutsideAttempt, TransactionMisuse
+from onceward.http import deadlocks
+from onceward.http.atomic import AtomicExchange
+from onceward.http.identity import KeyedRequest
+from onceward.http.rules import Rules
 from onceward.runtime.flow import Flow, restore
 from onceward.storage.registry import StoreLike
 from onceward.storage.sessionmakers import Maker, maker_for, store_with
-from onceward.storage.sql.db import CallerTransaction
-from onceward.storage.sql.engines import OUTSIDE, is_inside
+from onceward.storage.sql import guards
+from onceward.storage.sql.adapters import sqlalchemy as adapter
+from onceward.storage.sql.guards import GuardedTransaction
+from onceward.storage.sql.hooks import Callback
+from onceward.storage.sql.sessions import JoinedSession, commits_of, has_changes
 from onceward.storage.sql.store import SqlStore
+
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+_KEY_IS_FREE = (
+    "this request's answer has freed its key, and committed nothing. What its session wrote now "
+    "would be written a second time by the retry. Make a write that may repeat on another "
+    "connection, inside `with onceward.outside():`"
+)
 
 _current: contextvars.ContextVar["RequestSession"] = contextvars.ContextVar("onceward_session")
 
 
 def current_session() -> Any:
-    """The request's Session, or its AsyncSession if the middleware has an async engine."""
+    """Return the request's Session, or its AsyncSession if the middleware has an async engine."""
     try:
         request = _current.get()
     except LookupError:
@@ -41,94 +57,152 @@ class Sessions:
                 "Redis cannot join: give the handler's SQL database as the store, or drop atomic"
             )
         self.store, self.make = opened, maker_for(opened, maker)
+        self.new_transaction = functools.partial(adapter.PooledTransaction, opened, "atomic=True")
 
-    def for_request(self) -> "RequestSession":
-        return RequestSession(self)
+    watching_threads = staticmethod(deadlocks.watching_threads)
+
+    def for_request(self, method: str) -> "RequestSession":
+        return RequestSession(self, method)
 
 
 class RequestSession:
-    """Made when first asked for. From `join` to `leave`, it works in the key's transaction."""
+    """Makes the session when it is first asked for, and settles what the handler leaves in it."""
 
-    def __init__(self, sessions: Sessions) -> None:
-        self._sessions = sessions
+    def __init__(self, sessions: Sessions, method: str) -> None:
+        self._sessions, self._is_safe = sessions, method.upper() in _SAFE_METHODS
         self._engine = sessions.store.engine
         self._lock = threading.Lock()
-        self._session: Session | AsyncSession | None = None
-        self._connection: Connection | None = None
-        self._retired = False
-        self.db: CallerTransaction | None = None
+        self._given: Any = None
+        self._db: adapter.SqlAlchemyTransaction | None = None
+        self._guard: GuardedTransaction | None = None
+        self._joined: JoinedSession | None = None
+        self._is_retired = False
+        self.session: Session | None = None
 
     def __enter__(self) -> None:
-        self._reset = _current.set(self)
+        self._tokens = _current.set(self), guards.request_on_commit.set(self.on_commit)
 
     def __exit__(self, *_: object) -> None:
-        restore(self._reset)
+        restore(self._tokens[1])
+        restore(self._tokens[0])
 
-    def get(self) -> Session | AsyncSession:
+    def get(self) -> Any:
         with self._lock:
-            if self._session is None:
-                self._session = self._sessions.make()
-                self.db = CallerTransaction(self._session)
-                self._adopt(self.blocking)
-            return self._session
+            if self._given is None:
+                self._make()
+            return self._given
 
-    @property
-    def blocking(self) -> Session:
-        assert self.db
-        return cast(Session, self.db.blocking)
+    def on_commit(self, callback: Callback) -> None:
+        self.get()
+        assert self.session
+        commits_of(self.session).add(callback)
 
-    @property
-    def in_use(self) -> bool:
-        return self.db is not None and self.blocking.in_transaction()
-
-    def join(self, connection: Connection) -> None:
-        self._connection = connection
+    def join(self, guard: GuardedTransaction) -> None:
+        """From now on it works in the key's transaction."""
+        self._guard, guard.on_commit = guard, self.on_commit
 
     def leave(self) -> None:
         """From now on it is an ordinary session."""
-        self._connection = None
+        with self._lock:
+            self._guard = None
+            if self._joined:
+                self._joined.leave()
 
     def retire(self) -> None:
         """From now on it refuses to work."""
-        self._retired = True
+        with self._lock:
+            self._is_retired = True
+            if self._joined:
+                self._joined.retire(_KEY_IS_FREE)
+
+    @property
+    def is_in_use(self) -> bool:
+        session = self.session
+        return bool(session and (session.in_transaction() or commits_of(session).has_callbacks))
+
+    def settle(self, status: int) -> None:
+        """Commit or roll back what the handler has left open. This blocks."""
+        if not (self.is_in_use and (session := self.session)):
+            return
+        commits = commits_of(session)
+        is_changed = has_changes(session) or commits.open_writes.has_written
+        has_effect = is_changed or commits.open_writes.may_have_written or commits.has_callbacks
+        if status >= 400 or (self._is_safe and has_effect):
+            session.rollback()
+        elif is_changed and commits.has_committed:
+            session.rollback()
+            raise TransactionMisuse(
+                "the handler committed its session, and then changed more without a commit. "
+                "Neither keeping nor dropping those changes is safe: call commit() or rollback()"
+            )
+        else:  # with nothing to keep, this still frees the connection and spares loaded objects
+            commits.commit_for_the_handler(quietly=self._is_safe or commits.has_committed)
 
     def end(self, status: int) -> Flow[None]:
-        """In a request without a key, settle what the handler left open."""
-        if self.db and self.in_use:
-            yield self.db.step(self.blocking.commit if status < 400 else self.blocking.rollback)
+        """In a request without a key, do `settle`."""
+        if self._db and self.is_in_use:
+            yield self._db.step(self.settle, status)
 
     def close(self) -> Flow[None]:
-        if self.db and self.in_use and not self._retired:
-            yield self.db.step(self.blocking.close)
+        if self._db and self.session and self.is_in_use and not self._is_retired:
+            yield self._db.step(self.session.close)
 
-    def _adopt(self, session: Session) -> None:
+    def _make(self) -> None:
+        self._given = self._sessions.make()
+        self._db = adapter.SqlAlchemyTransaction(self._given)
+        session = self.session = self._db.session
+        assert session
         session.bind = session.bind or self._engine
-        if not (self._connection or self._retired):
-            return
-        usual = session.get_bind
-
-        def get_bind(*args: Any, **options: Any) -> Engine | Connection:
-            if self._retired:
-                _refuse_stragglers()
-            bind = usual(*args, **options)
-            if not (self._connection and is_inside(bind, self._engine.pool)):
-                return bind
-            if bind.get_execution_options() != self._engine.get_execution_options():
-                raise TransactionMisuse(
-                    "the session has a bind whose execution options differ from the store's, "
-                    "and a keyed request has one connection: set them on that, with "
-                    "session.connection(execution_options=...)"
-                )
-            return self._connection
-
-        session.get_bind = get_bind  # type: ignore[method-assign]
-        # So that the handler's commit() and rollback() end only a savepoint.
-        session.join_transaction_mode = "create_savepoint"
+        commits_of(session)
+        if guard := self._guard:
+            guard.db.session = session
+            # So that the handler's commit() and rollback() end only a savepoint.
+            session.join_transaction_mode = "create_savepoint"
+            self._joined = JoinedSession(session, guard.connection, guard.db.hooks)
+            self._joined.hold_back_hooks()
+            if self._is_retired:
+                self._joined.retire(_KEY_IS_FREE)
 
 
-def _refuse_stragglers() -> NoReturn:
-    raise TransactionMisuse(
-        "this request's answer has freed its key, and committed nothing. What its session "
-        "wrote now would be written a second time by the retry. For a write that may repeat, "
-        f"use engine.execution_options({OUTSIDE}=True)"
-    )
+class SessionExchange(AtomicExchange):
+    """An atomic request whose handler writes through `current_session()`."""
+
+    def __init__(self, rules: Rules, sessions: Sessions, keyed: KeyedRequest, request: Any) -> None:
+        super().__init__(rules, sessions.new_transaction, keyed, request)
+        self.claim.savepoint_names = ["onceward_handler"]
+        self._session = sessions.for_request(keyed.method)
+
+    def close(self) -> Flow[None]:
+        return self._session.close()
+
+    def _join(self, guard: GuardedTransaction) -> None:
+        adapter.lend(guard.connection, self.claim.savepoints[0], standing=True)
+        self._session.join(guard)
+
+    def _scopes(self) -> list[contextlib.AbstractContextManager[Any]]:
+        assert self.claim.guard
+        return [self._session, deadlocks.holding_locks(self.claim.guard)]
+
+    def _has_written(self) -> bool:
+        session = self._session.session
+        return bool(session and commits_of(session).has_committed_writes)
+
+    def _last_work(self, status: int) -> tuple[Callable[[], None], bool]:
+        session, savepoint = self._session.session, self.claim.savepoints[0]
+
+        def settle() -> None:
+            savepoint.is_last = True
+            self._session.settle(status)
+
+        return settle, bool(status < 400 and session and has_changes(session))
+
+    def _free_key(self) -> None:
+        self._session.retire()
+
+    def _after_commit(self) -> None:
+        self._session.leave()
+
+    def _after_rollback(self, *, has_ended: bool) -> None:
+        if has_ended and (session := self._session.session):
+            with contextlib.suppress(exc.SQLAlchemyError):
+                session.close()

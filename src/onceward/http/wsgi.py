@@ -63,7 +63,8 @@ class IdempotencyMiddleware:
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         guard = self._guard
-        is_guarded = environ["REQUEST_METHOD"].upper() in guard.rules.methods
+        method = environ["REQUEST_METHOD"].upper()
+        is_guarded = method in guard.rules.methods
         try:
             head = self._heads.read(environ) if is_guarded else None
             body = head and _take_body(environ, guard.rules)
@@ -71,7 +72,7 @@ class IdempotencyMiddleware:
             return _answer(refusal.response, start_response)
         if head and body:
             return self._keyed(head, body, environ, start_response)
-        session = guard.sessions.for_request() if guard.sessions else None
+        session = guard.sessions.for_request(method) if guard.sessions else None
         # With an attempt, a handler works the same without a key.
         attempt = is_guarded and Attempt(guard.rules.policy.name, None, request=environ)
         if not (scopes := [scope for scope in (attempt, session) if scope]):

@@ -1,6 +1,7 @@
 """Getting a key, or the reason not to run: the rules that leased and atomic attempts share."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import time
@@ -20,7 +21,12 @@ from onceward.runtime.backoff import Schedule
 from onceward.runtime.flow import Flow, Twins, pause
 
 _POLLING = Schedule(delay=0.008, max_delay=0.15)
+_NOTHING = contextlib.nullcontext()
 _CLAIM, _DONE = Event.CLAIM, State.DONE  # enum members are slow to look up
+
+
+class OtherSchema(KeyReused):
+    """The key was first claimed under another search_path."""
 
 
 class Claim(ABC):
@@ -90,6 +96,10 @@ class Claim(ABC):
         if not isinstance(function, Twins):
             function = Twins(function, functools.partial(_call_off_the_loop, function))
         return (yield function.step(attempt))
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context that the handler runs in."""
+        return _NOTHING
 
     @abstractmethod
     def done(self, result: bytes) -> Flow[None]: ...

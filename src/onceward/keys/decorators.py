@@ -4,26 +4,41 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from onceward.errors import ConfigurationError
+from onceward.keys import leased_calls
 from onceward.keys.attempt import Attempt
 from onceward.keys.claim import Claim
 from onceward.keys.identity import Identity
-from onceward.keys.leased import LeasedClaim, Leases
+from onceward.keys.leased import Leases
 from onceward.keys.naming import full_name
-from onceward.keys.policy import RETRY, Options, Policy
+from onceward.keys.policy import (
+    DEFAULT_LEASE,
+    DEFAULT_TTL,
+    DEFAULT_WAIT,
+    RETRY,
+    OnUnknown,
+    Options,
+    Policy,
+    Retryable,
+)
 from onceward.keys.results import Results, needs_session
 from onceward.keys.signature import KeySource, Signature
+from onceward.runtime.durations import Duration
 from onceward.runtime.flow import Flow, Step, arun, run
 from onceward.runtime.functions import refuse_coroutine, refuse_unwrappable
 from onceward.storage.base import Store
 from onceward.storage.registry import StoreLike, open_store
+from onceward.storage.sql.adapters import transaction_of
+
+if TYPE_CHECKING:
+    from onceward.storage.sql.transactions import CallerTransaction
 
 P = ParamSpec("P")
 R = TypeVar("R")
-# From a call's identity and its `db` argument, to its claim and to that db if it is a Session.
-_MakeClaim = Callable[[Identity, object], tuple[Claim, Any]]
+# From a call's identity and arguments, to its claim and to its db if that has an ORM session.
+MakeClaim = Callable[[Identity, dict[str, Any]], tuple[Claim, "CallerTransaction | None"]]
 
 
 def idempotent(
@@ -31,66 +46,115 @@ def idempotent(
     *,
     key: KeySource,
     ignore: str | Iterable[str] = (),
-    **options: Unpack[Options],
+    name: str | None = None,
+    ttl: Duration | None = DEFAULT_TTL,
+    wait: Duration = DEFAULT_WAIT,
+    lease: Duration = DEFAULT_LEASE,
+    on_unknown: OnUnknown = "hold",
+    retry_on: Retryable | Iterable[Retryable] = (),
+    allow_loss: bool = False,
+    allow_eviction: bool = False,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Run the function at most once for each key, and replay its result to repeats.
 
-    `key` names a parameter, or is a function of the arguments. The other arguments, but for
-    those in `ignore`, must be equal on a repeat. Unless it has a `name`, so must the text, numbers
-    and UUIDs that it captured as a closure. `store` defaults to $ONCEWARD_STORE.
+    Args:
+        store: Where the keys are kept. The default is $ONCEWARD_STORE.
+        key: The name of a parameter, or a function of the arguments.
+        ignore: Parameters and captured variables that may differ on a repeat. All others must be
+            equal.
+        name: What the keys belong to. The default is the function's module and name, and then the
+            text, numbers and UUIDs that it captured as a closure count as arguments.
+        ttl: How long a done key is replayed, in seconds or as a timedelta. None is for ever.
+        wait: How long a duplicate waits for the first attempt's result.
+        lease: How long after its process dies an attempt counts as unknown.
+        on_unknown: What a repeat of an unknown attempt does: "hold", "retry", or a function.
+        retry_on: The exception types that mean that the effect did not happen.
+        allow_loss: Accept a Redis that may forget keys, at a restart or when its memory is full.
+        allow_eviction: Accept a Redis that may drop keys when its memory is full.
     """
     given = None if store is None else open_store(store)
+    options = Options(
+        name=name, ttl=ttl, wait=wait, lease=lease, on_unknown=on_unknown, retry_on=retry_on
+    )
+    options.update({"allow_loss": allow_loss, "allow_eviction": allow_eviction})
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        guard = _Guard(function, key, ignore, options, takes_db=False)
+        keyed = KeyedFunction(function, key, ignore, options, takes_db=False)
 
         def checked(opened: Store) -> Store:
-            if not guard.is_async:
+            if not keyed.is_async:
                 opened.require_sync(f"make {function.__qualname__} an async def")
             return opened
 
         fixed = given and checked(given)
 
-        def claim(identity: Identity, _: object) -> tuple[Claim, None]:
+        def claim(identity: Identity, arguments: dict[str, Any]) -> tuple[Claim, None]:
             leases = (fixed or checked(open_store(None))).part(Leases)
-            return LeasedClaim(leases, guard.policy, identity), None
+            return leased_calls.claim_for(leases, keyed.policy, identity, arguments.values()), None
 
-        return guard.wrap(claim)
+        return keyed.wrap(claim)
 
     return decorate
 
 
 def atomic(
-    *, key: KeySource, ignore: str | Iterable[str] = (), **options: Unpack[Options]
+    *,
+    key: KeySource,
+    ignore: str | Iterable[str] = (),
+    name: str | None = None,
+    ttl: Duration | None = DEFAULT_TTL,
+    wait: Duration = DEFAULT_WAIT,
+    lease: Duration = DEFAULT_LEASE,
+    on_unknown: OnUnknown = "hold",
+    retry_on: Retryable | Iterable[Retryable] = (),
+    allow_loss: bool = False,
+    allow_eviction: bool = False,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Keep the key in the same transaction as the function's writes: exactly one effect.
 
-    The function's first argument is its caller's Session or Connection, and the caller commits.
-    """
-    from sqlalchemy.orm import Session
+    The function's first argument is its caller's `Db` or `AsyncDb`, and the caller commits.
 
-    from onceward.keys.savepoint import SavepointClaim
-    from onceward.storage.sql.db import CallerTransaction
+    Args:
+        key: The name of a parameter, or a function of the arguments.
+        ignore: Parameters and captured variables that may differ on a repeat. All others must be
+            equal.
+        name: What the keys belong to. The default is the function's module and name.
+        ttl: How long a done key is replayed, in seconds or as a timedelta. None is for ever.
+        wait: How long a duplicate waits for the first attempt's transaction to end.
+        on_unknown: What a repeat does if the key is unknown, as after a write that MySQL could not
+            roll back: "hold", "retry", or call this function.
+        lease, retry_on, allow_loss, allow_eviction: As for `idempotent`, so that one set of options
+            serves both. A transaction needs none of them.
+    """
+    from onceward.keys.atomic_claims import SavepointClaim  # which loads SQLAlchemy
+
+    options = Options(
+        name=name, ttl=ttl, wait=wait, lease=lease, on_unknown=on_unknown, retry_on=retry_on
+    )
+    options.update({"allow_loss": allow_loss, "allow_eviction": allow_eviction})
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        guard = _Guard(function, key, ignore, options, takes_db=True)
+        keyed = KeyedFunction(function, key, ignore, options, takes_db=True)
 
-        def claim(identity: Identity, given: object) -> tuple[Claim, CallerTransaction | None]:
-            db = CallerTransaction(given)
-            if db.is_async and not guard.is_async:
+        def claim(
+            identity: Identity, arguments: dict[str, Any]
+        ) -> tuple[Claim, "CallerTransaction | None"]:
+            db = transaction_of(arguments[keyed.db_name])
+            if db.is_async and not keyed.is_async:
                 raise ConfigurationError(
                     f"{function.__qualname__} got an async db: make it an async def, "
                     "or call it through `await db.run_sync(...)`"
                 )
-            in_session = db if isinstance(db.blocking, Session) else None
-            return SavepointClaim(db, guard.policy, identity), in_session
+            return SavepointClaim(db, keyed.policy, identity), db if db.session else None
 
-        return guard.wrap(claim)
+        return keyed.wrap(claim)
 
     return decorate
 
 
-class _Guard:
+class KeyedFunction:
+    """A decorated function, and the steps of one call to it."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -113,31 +177,34 @@ class _Guard:
         self._signature = Signature(
             function, key, ignore, takes_db=takes_db, caller=None if named else around
         )
+        self.db_name = self._signature.db_name or ""
         # An annotation in quotes may name a class that is local to where the function stands.
         local = {} if around.f_locals is around.f_globals else around.f_locals
         self._results = Results(
             function, {k: v for k, v in local.items() if issubclass(type(v), type)}
         )
 
-    def wrap(self, make_claim: _MakeClaim) -> Callable[..., Any]:
+    def wrap(self, make_claim: MakeClaim) -> Callable[..., Any]:
         async def awaited(*args: Any, **kwargs: Any) -> Any:
-            return await arun(self._call(make_claim, args, kwargs))
+            return await arun(self.call(make_claim, args, kwargs))
 
         def called(*args: Any, **kwargs: Any) -> Any:
-            return run(self._call(make_claim, args, kwargs))
+            return run(self.call(make_claim, args, kwargs))
 
         return functools.wraps(self._function)(awaited if self.is_async else called)
 
-    def _call(
+    def call(
         self,
-        make_claim: _MakeClaim,
+        make_claim: MakeClaim,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        adapt: Callable[[Any], Any] = lambda function: function,
     ) -> Flow[Any]:
+        """`adapt` makes the function fit for the way in which this flow is run."""
         bound = self._signature.bind(args, kwargs)
         identity = self._signature.identify(self.policy.name, bound)
-        claim, db = make_claim(identity, bound.arguments.get(self._signature.db_name or ""))
-        session = db and db.blocking
+        claim, db = make_claim(identity, bound.arguments)
+        session = db.session if db else None
         if identity.credentials:
             claim.compare = functools.partial(self._signature.compare, claim)
         if record := (yield from claim.acquire()):
@@ -149,19 +216,19 @@ class _Guard:
             identity.name, identity, arguments=bound.arguments, unknown=claim.predecessor
         )
         try:
-            with attempt:
+            with attempt, claim.running():
                 result = yield from claim.look_up(attempt)
                 if result is RETRY:
-                    handler = functools.partial(self._function, *args, **kwargs)
+                    handler = functools.partial(adapt(self._function), *args, **kwargs)
                     result = yield Step(handler, handler)
                 elif result is None and not self._results.may_be_none():
                     raise ConfigurationError(
                         f"on_unknown returned None, which {self._function.__qualname__} never "
                         "does: return its result, or onceward.RETRY"
                     )
-            refuse_coroutine(self._function, result)  # to call that done would be a silent zero
-            if db and result is not None and (session.new or session.dirty):
-                yield db.step(db.flush)  # a mapped object in the result needs its primary key
+                refuse_coroutine(self._function, result)  # its effect has not happened
+                if db and session and (session.new or session.dirty):
+                    yield db.step(db.flush)  # a mapped object in the result needs its primary key
         except BaseException as error:
             yield from claim.raised(error)
             raise

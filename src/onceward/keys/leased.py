@@ -140,6 +140,14 @@ class LeasedClaim(Claim):
             self._renewer.drop(self.token)
             self._renewer.deliver(command)
 
+    def end_from_anywhere(self, command: Command) -> Flow[None]:
+        """End the attempt from a transaction's hook, which may not run on the store's loop."""
+        if self._records.store.needs_loop:
+            self._renewer.drop(self.token)
+            self._renewer.deliver(command)
+        else:
+            yield from self._end(command)
+
     def _leaving_unknown(self, cause: str) -> Command:
         if seen := telemetry.current():
             seen.unknowns(1, {"onceward.name": self.identity.name})
@@ -170,3 +178,13 @@ class LeasedClaim(Claim):
                 _report_refusal(command, refusal)
         finally:
             self._renewer.drop(command.token)
+
+
+def leave_unknown(store: Store, policy: Policy, identity: Identity, cause: str) -> Flow[None]:
+    """Make a key unknown that has no record, after a rollback that may have left an effect."""
+    logger.warning(
+        "The effect of %s for the key %r is unknown: %s", identity.name, identity.key, cause
+    )
+    claim = LeasedClaim(store.part(Leases), policy, identity)
+    claim.token, claim._renewer = new_token(), claim._renewers.get()[None]
+    yield from claim.unknown(cause)

@@ -25,6 +25,7 @@ RETRY: Final = _Retry.RETRY
 OnUnknown: TypeAlias = Literal["hold", "retry"] | Callable[[Attempt], Any]
 Retryable: TypeAlias = type[BaseException] | int
 
+DEFAULT_TTL, DEFAULT_LEASE, DEFAULT_WAIT = DAY, 30, 5
 _MAX_NAME_LENGTH = 500
 
 
@@ -52,13 +53,13 @@ class Options(TypedDict, total=False):
 class Policy:
     def __init__(self, default_name: str, /, **options: Unpack[Options]) -> None:
         refuse_unknown(options, Options, "the shared ones are")
-        name, ttl = options.get("name"), options.get("ttl", DAY)
+        name, ttl = options.get("name"), options.get("ttl", DEFAULT_TTL)
         self.name = _name(default_name if name is None else name)
         self.ttl = math.inf if ttl is None else seconds("ttl", ttl, forever=True)
         # Until it is settled: forgetting an unknown key would let its effect happen again.
         self.unknown_kept = math.inf
-        self.lease = seconds("lease", options.get("lease", 30))
-        self.wait = seconds("wait", options.get("wait", 5), zero=True, forever=True)
+        self.lease = seconds("lease", options.get("lease", DEFAULT_LEASE))
+        self.wait = seconds("wait", options.get("wait", DEFAULT_WAIT), zero=True, forever=True)
         self.accepted_risks = risks.accepted(
             allow_loss=options.get("allow_loss", False),
             allow_eviction=options.get("allow_eviction", False),

@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 LEASE_LAPSED = "LeaseLapsed"
 URGENCY = {State.RUNNING: 0, State.UNKNOWN: 1, State.LAPSED: 1, State.DONE: 2}
+TOKEN_LENGTH = 24
+"""That of a new token. An atomic claim on PostgreSQL stores a mark of its schema after it."""
 _NOT_THERE = (State.ABSENT, State.WITHDRAWN)
 
 

@@ -11,7 +11,7 @@ from sqlalchemy.sql.dml import UpdateBase
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from onceward.keys import statements
-from onceward.keys.identity import Identity, digest
+from onceward.keys.identity import Identity
 from onceward.keys.large_results import Transfers
 from onceward.keys.lifecycle import Event, State
 from onceward.keys.records import Command, Record
@@ -25,30 +25,28 @@ SWEEPER = Sweeper(statements.KEYS)
 _downloads: weakref.WeakKeyDictionary[Dialect, Transfers] = weakref.WeakKeyDictionary()
 
 
-def apply(
-    connection: Connection, command: Command, *, advisory: bool = False, locking: bool = False
-) -> Record | None:
+def apply(connection: Connection, command: Command, *, locking: bool = False) -> Record | None:
     """Return None if the command was applied, else the record in its way, as `glance` gives it.
 
     A claim that gets an absent record lost to one that cannot be seen yet. Every write carries
     its own condition, so nothing depends on the reads between them.
     """
     event, family = command.event, dialects.family(connection.dialect)
-    parameters = _parameters(connection, command)
+    values = parameters(connection, command)
 
     def write(statement: UpdateBase) -> bool:
         try:
-            return prepared.write(connection, statement, parameters) > 0
+            return prepared.write(connection, statement, values) > 0
         except exc.IntegrityError as error:
             if faults.fault_of(error) is not faults.Fault.DUPLICATE:
                 raise
             return False
 
     def insert() -> bool:
-        return write(statements.inserting(event, family, advisory=advisory))
+        return write(statements.inserting(event, family))
 
     def change() -> bool:
-        return write(statements.changing(event, advisory=advisory))
+        return write(statements.changing(event))
 
     if insert() if event is Event.CLAIM else change():
         return None
@@ -62,6 +60,23 @@ def apply(
     if absent(command).permits(command) and (insert() or (not row and change())):
         return None
     return glance(connection, command.identity.id, locking=locking) or absent(command)
+
+
+def insert_without_waiting(connection: Connection, command: Command) -> bool:
+    """On MariaDB, write a claim if there is no row, or fail at once if another has its lock."""
+    if not getattr(connection.dialect, "is_mariadb", False) or schema.schema_of(connection):
+        return False
+    inserting, values = (
+        statements.inserting(command.event, "mysql"),
+        parameters(connection, command),
+    )
+    try:
+        prepared.write(
+            connection, inserting, values, "SET STATEMENT innodb_lock_wait_timeout = 0 FOR "
+        )
+    except exc.IntegrityError:
+        return False
+    return True
 
 
 def absent(command: Command) -> Record:
@@ -118,15 +133,12 @@ def record_of(row: Sequence[Any]) -> Record:
     return Record(Identity(*row[:5]), State(row[5]), *row[6:])
 
 
-def _parameters(connection: Connection, command: Command) -> dict[str, Any]:
+def parameters(connection: Connection, command: Command) -> dict[str, Any]:
     who, result = command.identity, command.result
     if not columns.blob_fits(connection, len(result)):
         result = not_stored("it is larger than the database's max_allowed_packet")
-    tenant = schema.schema_of(connection)
-    lock = digest(tenant, who.id) if tenant else who.id
     return {
         "p_id": who.id,
-        "p_lock": int.from_bytes(lock[:8], signed=True),
         "p_name": who.name,
         "p_key": who.key,
         "p_fingerprint": who.fingerprint,

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
@@ -14,6 +13,7 @@ from onceward.keys.fingerprint import Incomparable, canonical
 from onceward.keys.identity import Identity, digest, locate
 from onceward.keys.records import Record
 from onceward.runtime.functions import signature_of
+from onceward.storage.sql.adapters import is_db
 
 KeySource = str | Callable[..., Any]
 
@@ -116,7 +116,7 @@ class Signature:
             try:
                 form = canonical(value)
             except Incomparable as error:
-                if name == "db" or _is_db(value):
+                if name == "db" or is_db(value):
                     continue
                 raise InvalidArgument(
                     f"{self._label} cannot compare its argument {name} with an earlier call's: "
@@ -137,7 +137,7 @@ class Signature:
     def _db_parameter(self, names: list[str]) -> str:
         if not names or self._parameters[names[0]].kind in _VARIADIC:
             raise ConfigurationError(
-                f"the first parameter of {self._label} must be its caller's Session or Connection"
+                f"the first parameter of {self._label} must be its caller's session or connection"
             )
         return names[0]
 
@@ -172,11 +172,3 @@ def _is_default(form: Any, parameter: inspect.Parameter) -> bool:
         return parameter.default is not parameter.empty and form == canonical(parameter.default)
     except Incomparable:
         return False
-
-
-def _is_db(value: object) -> bool:
-    if "sqlalchemy" not in sys.modules:
-        return False
-    from onceward.storage.sql.db import KINDS
-
-    return isinstance(value, KINDS)

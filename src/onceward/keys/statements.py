@@ -5,7 +5,6 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from sqlalchemy import (
-    BigInteger,
     Column,
     ColumnElement,
     DateTime,
@@ -81,8 +80,6 @@ STATE = case(
 )
 _THE_ROW = KEYS.c.id == _given("id")
 _IS_DONE = KEYS.c.state == _word(State.DONE)
-# PostgreSQL's INSERT would wait for another transaction's claim; this lock tells of it at once.
-_NOBODY_ELSE = func.pg_try_advisory_xact_lock(bindparam("p_lock", type_=BigInteger))
 
 
 def listing() -> Select[Any]:
@@ -174,22 +171,26 @@ def _values(event: Event) -> dict[str, Any]:
 
 
 @functools.cache
-def inserting(event: Event, family: str, *, advisory: bool) -> UpdateBase:
+def inserting(event: Event, family: str) -> UpdateBase:
     """Write the record if there is no row. On MySQL, a row that is there is an error."""
     values = _values(event) | {column: _given(column) for column in ("id", "name", "key")}
     values["started_at"] = clock()
     if family == "mysql":
         return insert(KEYS).values(values)
     start: Any = (postgresql if family == "postgresql" else sqlite).insert(KEYS)
-    if advisory:
-        start = start.from_select(list(values), select(*values.values()).where(_NOBODY_ELSE))
-    else:
-        start = start.values(values)
-    return start.on_conflict_do_nothing().execution_options(preserve_rowcount=True)  # type: ignore[no-any-return]
+    return start.values(values).on_conflict_do_nothing().execution_options(preserve_rowcount=True)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=1024)
+def inserting_as_text(table: str) -> tuple[str, list[str]]:
+    """Return PostgreSQL's plain INSERT of a done record, and the names of its $ values."""
+    dialect = postgresql.base.PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
+    compiled: Any = inserting(Event.FINISH, "mysql").compile(dialect=dialect)
+    return compiled.string.replace(KEYS.name, table, 1), compiled.positiontup
 
 
 @functools.cache
-def changing(event: Event, *, advisory: bool) -> UpdateBase:
+def changing(event: Event) -> UpdateBase:
     """Change the row if the life cycle permits."""
     sources, target = TRANSITIONS[event]
     holds = {
@@ -206,7 +207,7 @@ def changing(event: Event, *, advisory: bool) -> UpdateBase:
             for who in dict.fromkeys(sources.values())
         )
     )
-    where = (_THE_ROW, permitted, *([_NOBODY_ELSE] if advisory else []))
+    where = (_THE_ROW, permitted)
     if target is State.ABSENT:
         return delete(KEYS).where(*where)
     return update(KEYS).where(*where).values(_values(event))

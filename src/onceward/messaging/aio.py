@@ -1,7 +1,7 @@
 """Messaging's classes and `send` for async code."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 from onceward.messaging.consumer import BaseConsumer
 from onceward.messaging.message import compose
@@ -11,11 +11,11 @@ from onceward.messaging.producer import BaseProducer
 from onceward.messaging.relay import BaseRelay
 from onceward.runtime.flow import arun
 from onceward.runtime.service import AsyncService
-from onceward.storage.sql.db import CallerTransaction
+from onceward.storage.sql.adapters import AsyncDb, transaction_of
 
 
 async def send(
-    db: Any,
+    db: AsyncDb,
     topic: str,
     body: object,
     *,
@@ -25,8 +25,8 @@ async def send(
     notify: bool = True,
 ) -> str:
     """Send a message if and only if `db` commits, and return its id."""
-    given, message = CallerTransaction(db), compose(topic, body, partition_key, id, headers)
-    return await given.awaited(write, given, message, notify)  # type: ignore[no-any-return]
+    given, message = transaction_of(db), compose(topic, body, partition_key, id, headers)
+    return await given.awaited(write, given, message, notify)
 
 
 class Consumer(BaseConsumer, AsyncService):

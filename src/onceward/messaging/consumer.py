@@ -15,7 +15,7 @@ from onceward.messaging.brokers.sql import Sql
 from onceward.messaging.consuming.config import ConsumerConfig, Guarantee
 from onceward.messaging.consuming.fetcher import DeliveryBuffer, Fetcher
 from onceward.messaging.consuming.inbox import Inbox
-from onceward.messaging.consuming.stages import Bare, InTransaction
+from onceward.messaging.consuming.stages import SessionStage, Stage
 from onceward.messaging.consuming.worker import AckFirstWorker, AckLastWorker, Worker
 from onceward.messaging.database import executor_for
 from onceward.messaging.message import Message, check_name
@@ -37,6 +37,8 @@ DEFAULT_BATCH, _MAX_BATCH_MESSAGES = 64, 500
 
 
 class BaseConsumer(Service):
+    _handler_parameters = "db, message"  # in effectively-once
+
     def __init__(
         self,
         broker: "StoreLike",
@@ -89,7 +91,7 @@ class BaseConsumer(Service):
         if delivery not in list(Guarantee):
             raise ConfigurationError(f"delivery is one of {', '.join(Guarantee)}, not {delivery!r}")
         is_atomic = Guarantee(delivery) is Guarantee.EFFECTIVELY_ONCE
-        check_handler(handler, "db, message" if is_atomic else "message")
+        check_handler(handler, self._handler_parameters if is_atomic else "message")
         if session and not is_atomic:
             raise ConfigurationError(f"session is for effectively-once: {delivery} has no db")
         if message_id is not None and (not callable(message_id) or is_async(message_id)):
@@ -164,10 +166,10 @@ class BaseConsumer(Service):
         make_stage = functools.partial(self._stage, executor.store)
         return AckLastWorker(config, executor, buffer, until, self._is_stopping, make_stage)
 
-    def _stage(self, store: SqlStore, inbox: Inbox) -> Bare:
+    def _stage(self, store: SqlStore, inbox: Inbox) -> Stage:
         """Return what runs the handlers of one batch."""
         config = self._config
-        return InTransaction(config, store, self._maker, inbox) if self._maker else Bare(config)
+        return SessionStage(config, store, self._maker, inbox) if self._maker else Stage(config)
 
 
 def check_handler(handler: Callable[..., object], parameters: str) -> None:

@@ -3,9 +3,11 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from sqlalchemy import Row, Table
+from sqlalchemy import Engine, Row, Table
+from sqlalchemy.ext.asyncio import AsyncEngine
 
 from onceward.runtime.flow import arun
+from onceward.storage.sql.adapters import AsyncDb
 from onceward.versions import calls, inserts, upserts
 from onceward.versions.changes import ANY, Expected
 from onceward.versions.machines import Machine
@@ -14,13 +16,13 @@ from onceward.versions.targets import Values, target_of
 from onceward.versions.updates import DEFAULT_ATTEMPTS, DEFAULT_LOCK_AFTER, VersionedUpdate
 
 
-async def insert_once(db: Any, table: Table | type, values: Values) -> bool:
+async def insert_once(db: AsyncDb, table: Table | type, values: Values) -> bool:
     """See `onceward.versions.insert_once`."""
     return await calls.awaited(inserts.insert_once, db, target_of(table), values)
 
 
 async def upsert(
-    db: Any, table: Table | type, values: Values, *, version: VersionOption = None
+    db: AsyncDb, table: Table | type, values: Values, *, version: VersionOption = None
 ) -> bool:
     """See `onceward.versions.upsert`."""
     return await calls.awaited(upserts.upsert, db, target_of(table), values, version)
@@ -31,7 +33,7 @@ class StateMachine(Machine):
 
     async def advance(
         self,
-        db: Any,
+        db: AsyncDb,
         where: Values,
         to: Any,
         values: Values | None = None,
@@ -42,7 +44,7 @@ class StateMachine(Machine):
 
 
 async def update_versioned(
-    engine: Any,
+    engine: "Engine | AsyncEngine | AsyncDb",
     table: Table | type,
     where: Values,
     change: Callable[[Row[Any]], Values | Awaitable[Values]],

@@ -1,11 +1,12 @@
-"""The blocking calls. `db` is the caller's Session or Connection, and the caller commits."""
+"""The blocking calls. They write in the open transaction of `db`, and the caller commits."""
 
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import Row, Table
+from sqlalchemy import Engine, Row, Table
 
 from onceward.runtime.flow import run
+from onceward.storage.sql.adapters import Db
 from onceward.versions import calls, inserts, upserts
 from onceward.versions.changes import ANY, Expected
 from onceward.versions.machines import Machine
@@ -14,18 +15,18 @@ from onceward.versions.targets import Values, target_of
 from onceward.versions.updates import DEFAULT_ATTEMPTS, DEFAULT_LOCK_AFTER, VersionedUpdate
 
 
-def insert_once(db: Any, table: Table | type, values: Values) -> bool:
+def insert_once(db: Db, table: Table | type, values: Values) -> bool:
     """True if inserted, False if a row has one of its unique keys. Any other fault raises."""
-    return inserts.insert_once(calls.blocking(db), target_of(table), values)
+    return calls.blocking(inserts.insert_once, db, target_of(table), values)
 
 
-def upsert(db: Any, table: Table | type, values: Values, *, version: VersionOption = None) -> bool:
+def upsert(db: Db, table: Table | type, values: Values, *, version: VersionOption = None) -> bool:
     """Insert the row, or update the one with its primary key. True if it was written.
 
     An update raises the row's default version column, unless `version` is False. With a column's
     name in `version`, a row whose value there is equal or newer is left as it is.
     """
-    return upserts.upsert(calls.blocking(db), target_of(table), values, version)
+    return calls.blocking(upserts.upsert, db, target_of(table), values, version)
 
 
 class StateMachine(Machine):
@@ -33,7 +34,7 @@ class StateMachine(Machine):
 
     def advance(
         self,
-        db: Any,
+        db: Db,
         where: Values,
         to: Any,
         values: Values | None = None,
@@ -45,11 +46,11 @@ class StateMachine(Machine):
         True if applied, False for a sure repeat. Otherwise `IllegalTransition` or `NotFound`.
         `version` replaces the machine's own for this move.
         """
-        return self._advance(calls.blocking(db), where, to, values, version)
+        return calls.blocking(self._advance, db, where, to, values, version)
 
 
 def update_versioned(
-    engine: Any,
+    engine: "Engine | Db",
     table: Table | type,
     where: Values,
     change: Callable[[Row[Any]], Values],
@@ -63,7 +64,7 @@ def update_versioned(
 
     Returns the new version. `change` may run several times, and what it raises comes out.
     With `expect`, a row at any other version is a `VersionConflict`. The row is locked after
-    `lock_after` conflicts, or at once while it is hot. Given a Session or Connection, it locks at
+    `lock_after` conflicts, or at once while it is hot. Given a `db` and no engine, it locks at
     once, and the caller commits.
     """
     update = VersionedUpdate(target_of(table), where, change, version, expect)

@@ -1,4 +1,4 @@
-"""From a user's arguments to the flow that serves both twins."""
+"""From a user's `db` or engine to the code that serves both twins."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,21 +9,25 @@ from sqlalchemy.orm import Session
 
 from onceward.errors import ConfigurationError
 from onceward.runtime.flow import Flow
-from onceward.storage.sql.db import KINDS, CallerTransaction
+from onceward.storage.sql.adapters import blocking_transaction_of, is_db, transaction_of
+from onceward.storage.sql.transactions import CallerTransaction
 from onceward.versions.updates import VersionedUpdate
 
 
-def blocking(db: object) -> Session | Connection:
-    if isinstance(db, (Connection, Session)):
-        return db
-    if (given := CallerTransaction(db)).is_async:
-        raise ConfigurationError("db is async: await the twin in onceward.aio")
-    return given.blocking
+def blocking(work: Callable[..., bool], db: object, *args: Any) -> bool:
+    if isinstance(db, Connection | Session):
+        return work(db, *args)
+    given = blocking_transaction_of(db)
+    return given.call(_on, given, work, *args)
 
 
 async def awaited(work: Callable[..., bool], db: object, *args: Any) -> bool:
-    given = CallerTransaction(db)
-    return await given.awaited(work, given.blocking, *args)  # type: ignore[no-any-return]
+    given = transaction_of(db)
+    return await given.awaited(_on, given, work, *args)
+
+
+def _on(db: CallerTransaction, work: Callable[..., bool], *args: Any) -> bool:
+    return work(db.for_sqlalchemy(), *args)
 
 
 def updating(
@@ -35,8 +39,9 @@ def updating(
         return update.on(given.sync_engine, attempts, lock_after)
     if isinstance(given, AsyncEngine):
         raise ConfigurationError("the engine is async: await the twin in onceward.aio")
-    if not isinstance(given, KINDS):
+    if not is_db(given):
         raise ConfigurationError(
-            f"give a SQLAlchemy engine, Session or Connection, not {type(given).__name__}"
+            f"give a SQLAlchemy engine, Session or Connection, or a connection of Django, psycopg "
+            f"or asyncpg, not {type(given).__name__}"
         )
-    return update.within(CallerTransaction(given if awaited else blocking(given)), attempts)
+    return update.within((transaction_of if awaited else blocking_transaction_of)(given), attempts)

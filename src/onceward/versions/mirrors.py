@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, inspect
 from sqlalchemy.orm import Session
 
+from onceward.storage.sql import internals
 from onceward.versions import rows
 from onceward.versions.targets import Target, Values
 
@@ -36,7 +37,7 @@ class Mirror:
         # Not those with a change that the caller has yet to flush.
         names = (names & state.dict.keys()) - state.committed_state.keys() - {*target.key}
         if names:
-            self._db._register_altered([state])  # so that a savepoint's rollback expires it
+            internals.register_altered(self._db, state)  # so that a savepoint's rollback expires it
             self._db.refresh(self._object, [str(name) for name in names])
 
     def _find(self, connection: Connection, where: Values) -> Any:

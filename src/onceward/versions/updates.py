@@ -13,8 +13,8 @@ from onceward.runtime.flow import Flow
 from onceward.runtime.options import whole
 from onceward.runtime.semaphores import FairSemaphore
 from onceward.storage.sql import dialects, faults
-from onceward.storage.sql.db import CallerTransaction, step_on
 from onceward.storage.sql.faults import Fault
+from onceward.storage.sql.transactions import CallerTransaction, step_on
 from onceward.versions import borrowed, rows, stamps
 from onceward.versions.changes import Conflict, Expected, calling, check_expected, contending
 from onceward.versions.contention import RowWatch
@@ -68,11 +68,12 @@ class VersionedUpdate:
 
     def within(self, db: CallerTransaction, attempts: int) -> Flow[Any]:
         """A caller's transaction cannot be retried, so the row is locked, if there is one."""
-        connection = yield db.step(borrowed.connection_of, db.blocking, self._target)
+        handle = yield db.step(db.for_sqlalchemy)
+        connection = yield db.step(borrowed.connection_of, handle, self._target)
         locking = not (yield db.step(dialects.is_autocommit, connection))
 
         def end(row: Any, values: Values) -> Any:
-            mirror = Mirror(db.blocking, connection, self._target, self._where)
+            mirror = Mirror(handle, connection, self._target, self._where)
             version, written = self._write(connection, row, values)
             mirror.refresh(written)
             return version

@@ -1,94 +1,123 @@
 """A keyed Django request whose ORM writes, key and response are committed together."""
 
 import contextlib
-import contextvars
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from django.db import connections
-from django.db.backends.signals import connection_created
-
-from onceward.errors import StoreUnavailable, TransactionMisuse
-from onceward.http.django.claim import DjangoClaim
-from onceward.http.django.database import database_of
-from onceward.http.exchange import IN_DOUBT, Exchange, unavailable
+from onceward.errors import TransactionLost
+from onceward.http import deadlocks
+from onceward.http.atomic import AtomicExchange
 from onceward.http.guard import Guard
-from onceward.http.responses import Headers, Response
-from onceward.http.rules import Rules, is_failure
-from onceward.http.writes import WriteTracker, is_write
-from onceward.runtime.flow import Flow
-from onceward.storage.sql.write_locks import holding_write_lock
-
-_current: contextvars.ContextVar["DjangoExchange | None"]
-_current = contextvars.ContextVar("onceward_django", default=None)
+from onceward.http.identity import KeyedRequest
+from onceward.http.rules import Rules
+from onceward.storage.sql import internals, writes
+from onceward.storage.sql.adapters.django import DjangoBlock, DjangoTransaction, of_alias
+from onceward.storage.sql.guards import GuardedTransaction
 
 
 def guard(rules: Rules, caller: Callable[[Any], Any] | None, alias: str) -> Guard:
-    connection_created.connect(_watch)
     return Guard(
-        rules,
-        caller,
-        database_of(connections[alias]),
-        lambda keyed, request: DjangoExchange(
-            rules, DjangoClaim(alias, rules.policy, keyed.identity), keyed, request
-        ),
+        rules, caller, of_alias(alias).store, functools.partial(DjangoExchange, rules, alias)
     )
 
 
-class DjangoExchange(Exchange):
-    claim: DjangoClaim
-    holds_whole_response = True
-    stray: TransactionMisuse | None = None
+class DjangoExchange(AtomicExchange):
+    """The view runs after a savepoint, so that the key can outlast a transaction that it broke.
 
-    def __enter__(self) -> None:
-        self._context = contextlib.ExitStack()
-        self._context.enter_context(self._attempt)
-        self._context.callback(_current.reset, _current.set(self))
-        self._writes = WriteTracker()
-        self._context.enter_context(self.claim.wrapper.execute_wrapper(self._note_statement))
-        self._lock = self._context.enter_context(holding_write_lock(self.claim.database.file))
+    Each of its outermost `atomic()` blocks, which without a key would be a transaction, uses a
+    second savepoint of ours. That needs fewer round trips, and checks deferred constraints.
+    """
 
-    def __exit__(self, *_: object) -> None:
-        self._context.close()
+    _db: DjangoTransaction
 
-    def settle(self, status: int, headers: Headers, body: bytes | None) -> Flow[Response | None]:
-        if is_failure(status):
-            return (yield from self.raised(self.error or RuntimeError(f"HTTP {status}")))
-        if self.stray:  # the view caught it, and has answered without that write
-            yield from self.raised(self.stray)
-            raise self.stray
-        self.claim.may_drop_writes = status >= 400
-        self.claim.after_commit = self._lock.clear
-        # An on_commit function is an effect too, which only a commit lets happen.
-        has_written = self._writes.has_committed or self.claim.has_commit_hooks
-        has_written = has_written and not self.claim.wrapper.needs_rollback
-        commits = self.rules.commits(status, headers, self.keyed.path, has_written=has_written)
+    def __init__(self, rules: Rules, alias: str, keyed: KeyedRequest, request: Any) -> None:
+        super().__init__(rules, functools.partial(DjangoBlock, alias, "ATOMIC"), keyed, request)
+        self.claim.savepoint_names = ["onceward_view", "onceward_block"]
+        self._writes = writes.WriteTracker()
+        self._open_block: str | None = None  # Django's name for it
+        self._uses = 0  # the cursors and statements since the block's savepoint was set
+
+    def _join(self, guard: GuardedTransaction) -> None:
+        assert isinstance(guard.db, DjangoTransaction)
+        self._db, wrapper = guard.db, guard.db.wrapper
+        self._view, self._block = self.claim.savepoints
+        self._view.set()
+        self._depth = len(internals.savepoint_ids(wrapper))
+        self._hooks_before = internals.count_commit_hooks(wrapper)
+        self._writes.note(self._block.setting)
+
+    def _scopes(self) -> list[contextlib.AbstractContextManager[Any]]:
+        assert self.claim.guard
+        return [self._watching(), deadlocks.holding_locks(self.claim.guard)]
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        wrapper, usual = self._db.wrapper, self._db.wrapper.cursor
+
+        def cursor() -> Any:
+            self._uses += 1  # a cursor can write without a statement, as with COPY
+            return usual()
+
+        attributes = vars(wrapper)
+        earlier = {name: attributes[name] for name in attributes.keys() & {"cursor"}}
+        attributes["cursor"] = cursor
+        vars(self._db.connection())[writes.TRACKER] = self._writes  # for our helpers' statements
+        self._db.on_use = self._note_use
         try:
-            yield from self._done(status, headers, body) if commits else self.claim.not_done()
-        except StoreUnavailable as error:
-            return (yield from self.raised(error)) or unavailable(error, IN_DOUBT)
-        return None
+            with wrapper.execute_wrapper(self._on_statement):
+                yield
+        finally:
+            del attributes["cursor"]
+            attributes.update(earlier)
+            self._db.on_use = None
+            vars(self.claim.guard.connection).pop(writes.TRACKER, None)  # type: ignore[union-attr]
 
-    def _note_statement(self, execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
+    def _note_use(self) -> None:
+        self._uses += 2
+
+    def _on_statement(self, execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
+        guard = self.claim.guard
+        if not (guard and guard.is_open):  # this is an on_commit function
+            return execute(sql, params, many, context)
+        is_outermost = len(internals.savepoint_ids(self._db.wrapper)) == self._depth
+        if is_outermost and (match := writes.SAVEPOINT.match(str(sql))):
+            ending, name = match.groups()
+            if self._open_block == (name if ending else None):
+                return self._db.call(self._on_block, ending and ending.lower(), name)
+        self._uses += 1
         result = execute(sql, params, many, context)
         self._writes.note(str(sql), context["cursor"].rowcount)
         return result
 
+    def _on_block(self, ending: str | None, name: str) -> None:
+        is_used = self._uses > 1  # this statement has had a cursor
+        if not ending:
+            self._block.move() if is_used and self._block.is_set else self._block.set()
+            self._open_block = name
+        elif ending == "rollback":
+            self._block.undo()
+        else:
+            if is_used:
+                self._block.commit()
+            self._open_block = None
+        self._uses = 0
 
-def _watch(connection: Any, **_: object) -> None:
-    if _refuse_stray not in connection.execute_wrappers:
-        connection.execute_wrappers.insert(0, _refuse_stray)  # Django pops from the end
+    def _has_written(self) -> bool:
+        # An on_commit function is an effect too, which only a commit lets happen.
+        has_hooks = internals.count_commit_hooks(self._db.wrapper) != self._hooks_before
+        return (self._writes.may_have_written or has_hooks) and not self._db.is_broken
 
+    def _last_work(self, status: int) -> tuple[Callable[[], None], bool]:
+        def settle() -> None:
+            db, wrapper = self._db, self._db.wrapper
+            if wrapper.closed_in_transaction:
+                raise TransactionLost("the connection was closed while the view ran")
+            if db.is_broken:
+                self._view.undo()  # which raises if the whole transaction has ended
+                if status < 400:
+                    raise db.broken_error()
+                wrapper.needs_rollback = False
+                internals.drop_commit_hooks(wrapper, self._hooks_before)
 
-def _refuse_stray(execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
-    """Each thread has a connection of its own, and only one holds the key."""
-    if (exchange := _current.get()) and not exchange.claim.is_committed:
-        ours, theirs = exchange.claim.wrapper, context["connection"]
-        if theirs is not ours and theirs.alias == ours.alias and is_write(str(sql)):
-            exchange.stray = TransactionMisuse(
-                "this write is on another thread's connection, so it would commit apart from the "
-                "request's idempotency key, and happen twice after a crash: use sync_to_async "
-                "as it is by default, or transaction.on_commit, or another database alias"
-            )
-            raise exchange.stray
-    return execute(sql, params, many, context)
+        return settle, False

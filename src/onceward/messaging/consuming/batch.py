@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from onceward import errors
 from onceward.messaging.consuming.config import ConsumerConfig, PendingMessage
 from onceward.messaging.consuming.inbox import AttemptResult, MessageAttempt
-from onceward.messaging.consuming.stages import CLASHES, Bare, Spoilt
+from onceward.messaging.consuming.stages import LOCK_FAULTS, BatchLost, Stage, WriteNotUndone
 from onceward.runtime.backoff import Schedule
 from onceward.runtime.flow import Flow
 from onceward.runtime.service import FATAL
@@ -34,7 +34,7 @@ class BatchRun:
     """Sets each attempt's result as it goes, so the results are right wherever it is cut short."""
 
     def __init__(
-        self, config: ConsumerConfig, attempts: Sequence[MessageAttempt], stage: Bare
+        self, config: ConsumerConfig, attempts: Sequence[MessageAttempt], stage: Stage
     ) -> None:
         self._config, self._attempts, self._stage = config, attempts, stage
         self.is_committed = not config.is_atomic
@@ -61,7 +61,8 @@ class BatchRun:
         held_keys: set[object] = set()
         for attempt in self._attempts:
             pending, key = attempt.pending, attempt.pending.order_key
-            if is_stopping() or self.outage or self.seconds > MAX_BATCH_SECONDS:
+            is_due = self._stage.must_commit or self.seconds > MAX_BATCH_SECONDS
+            if is_due or is_stopping() or self.outage:
                 break
             if pending.delivery.ownership.is_over or (key is not None and key in held_keys):
                 held_keys.add(key)
@@ -69,7 +70,7 @@ class BatchRun:
             attempt.was_interrupted = True
             try:
                 error = yield from trace(pending.message, self._stage.handle(pending))
-            except Spoilt as lost:
+            except BatchLost as lost:
                 pending.lost_connections += lost.is_cut
                 is_outage = lost.is_cut and pending.lost_connections <= _MAX_LOST_CONNECTIONS
                 self._fail(attempt, lost.cause, is_outage=is_outage, was_forced=lost.is_forced)
@@ -91,7 +92,7 @@ class BatchRun:
     def _commit(self) -> Flow[None]:
         try:
             yield from self._stage.commit(self._attempts)
-        except Spoilt as lost:
+        except BatchLost as lost:
             for attempt in (succeeded := self.succeeded):
                 attempt.pending.must_run_alone = True  # to find whose writes were refused
                 attempt.result = AttemptResult.NOT_RUN
@@ -119,7 +120,7 @@ class BatchRun:
             pending.not_before = now + _OUTAGE_BACKOFF.pause_after(pending.outages)
             self.outage = f"{pending} met {_describe(error)}, which uses up no attempt"
             return
-        elif fault in CLASHES and len(self._attempts) > 1:
+        elif fault in LOCK_FAULTS and len(self._attempts) > 1:
             pending.must_run_alone = True  # the locks of another message may have been the cause
             return
         elif fault is faults.Fault.CONFLICT and pending.conflicts < _MAX_CONFLICTS:
@@ -127,7 +128,7 @@ class BatchRun:
             pending.not_before = now + _CONFLICT_BACKOFF.pause_after(pending.conflicts)
             return
         attempt.runs, attempt.error = attempt.runs + 1, error
-        is_permanent = was_forced or isinstance(error, errors.UnreadableMessage)
+        is_permanent = was_forced or isinstance(error, errors.UnreadableMessage | WriteNotUndone)
         if is_permanent or attempt.runs >= config.attempts:
             attempt.result = AttemptResult.DEAD
             log_failure(config, pending, error, "it is a dead letter")

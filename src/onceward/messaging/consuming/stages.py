@@ -1,57 +1,74 @@
-"""Where a batch's handlers run: bare, or in one transaction with a savepoint for each."""
+"""Where a batch's handlers run: on their own, or in one transaction with a savepoint for each."""
 
 import contextlib
+import functools
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from sqlalchemy import Connection, exc
 from sqlalchemy.orm import Session
 
+from onceward.errors import LockLost, TransactionLost, TransactionMisuse
 from onceward.messaging.consuming.config import ConsumerConfig, PendingMessage
 from onceward.messaging.consuming.inbox import Inbox, MessageAttempt
-from onceward.messaging.consuming.loans import JoinedSession, in_turns
-from onceward.messaging.consuming.savepoints import Savepoint
-from onceward.runtime import background
-from onceward.runtime.background import TIMEOUT
 from onceward.runtime.flow import Flow, Step
 from onceward.runtime.functions import refuse_coroutine
 from onceward.storage.sessionmakers import Maker
-from onceward.storage.sql import dialects, faults, schema, tenancy
-from onceward.storage.sql.db import step_on
-from onceward.storage.sql.store import PoolKind, SqlStore
-from onceward.storage.sql.write_locks import holding_write_lock
+from onceward.storage.sql import batches, faults, guards, schema, tenancy
+from onceward.storage.sql.adapters.sqlalchemy import PooledTransaction, check_other_sessions
+from onceward.storage.sql.guards import GuardedTransaction
+from onceward.storage.sql.sessions import JoinedSession
+from onceward.storage.sql.store import SqlStore
+from onceward.storage.sql.transactions import OwnTransaction, Savepoint
 
 # Deferred constraints and triggers run at the commit.
 _COMMIT_TIMEOUT = 60.0
-CLASHES = (faults.Fault.CONFLICT, faults.Fault.LOCKED)
+LOCK_FAULTS = (faults.Fault.CONFLICT, faults.Fault.LOCKED)
+_SESSION_METHODS = (
+    *("add", "delete", "merge", "expunge", "expunge_all", "flush", "refresh"),
+    *("execute", "scalar", "scalars", "get", "begin"),
+)
 
 
-class Spoilt(Exception):
+class BatchLost(Exception):
     """The whole transaction is lost, with the work of the earlier messages in it."""
 
     def __init__(self, cause: Exception, *, is_cut: bool = False, is_forced: bool = False) -> None:
         self.cause = cause
         self.is_cut = is_cut
-        """The connection was lost."""
+        """Whether the connection was lost."""
         self.is_forced = is_forced
-        """The handler ended it, and what it wrote afterwards may have been committed."""
+        """Whether the handler ended it, so that what it wrote may have been committed."""
 
 
-class Bare:
-    def __init__(self, group: ConsumerConfig) -> None:
-        self._group = group
+class WriteNotUndone(TransactionMisuse):
+    """The handler failed after a write to a table that MySQL cannot roll back."""
+
+
+class Stage:
+    """Runs handlers with no transaction of ours."""
+
+    must_commit = False
+    """Whether the batch must end before another handler runs."""
+
+    def __init__(self, config: ConsumerConfig) -> None:
+        self._config = config
 
     def open(self, attempts: Sequence[MessageAttempt]) -> Flow[bool]:
+        """Return whether these messages are ours to run."""
         yield from ()
         return True
 
-    def handle(self, job: PendingMessage) -> Flow[Exception | None]:
-        handler = self._group.handler
+    def handle(self, pending: PendingMessage) -> Flow[Exception | None]:
+        """Run the handler, and return its exception."""
+        handler = self._config.handler
         try:
-            result = yield Step(handler, handler, (job.lend(),))
+            result = yield Step(handler, handler, (pending.lend(),))
         except Exception as error:
             return error
         refuse_coroutine(handler, result)
-        job.delivery.outputs = result if self._group.has_outputs else ()
+        pending.delivery.outputs = result if self._config.has_outputs else ()
         return None
 
     def commit(self, attempts: Sequence[MessageAttempt]) -> Flow[None]:
@@ -61,99 +78,159 @@ class Bare:
         yield from ()
 
 
-class InTransaction(Bare):
-    def __init__(self, group: ConsumerConfig, store: SqlStore, make: Maker, inbox: Inbox) -> None:
-        super().__init__(group)
-        self._store, self._make, self._inbox = store, make, inbox
-        self._savepoint: Savepoint | None = None
-        self._loan: JoinedSession | None = None
-        self._while_open = contextlib.ExitStack()
+class TransactionStage(Stage):
+    """One savepoint moves along the transaction, to stand before each message in turn."""
+
+    def __init__(self, config: ConsumerConfig, own: OwnTransaction, inbox: Inbox) -> None:
+        super().__init__(config)
+        self._own, self._inbox = own, inbox
 
     def open(self, attempts: Sequence[MessageAttempt]) -> Flow[bool]:
         def claim(connection: Connection) -> bool:
-            connection.begin()
-            dialects.require_transaction(connection, "effectively-once", "the engine")
-            dialects.acquire_sqlite_write_lock(connection)
-            self._connection, self._restore = connection, tenancy.restorer(connection)
-            handler = self._group.handler
-            self._handler = in_turns(handler, connection) if self._store.is_async else handler
+            if connection.dialect.name == "postgresql":
+                reading = [f"SELECT {tenancy.SETTINGS}"]
+                self._own.note_settings(batches.send(connection, reading, fetch=True))
+            self._savepoint = Savepoint(self._own.db, "onceward_message")
             return self._inbox.claim(connection, attempts)
 
-        self._checkout = yield from self._store.checkout(PoolKind.TRANSACTIONS, schema.MESSAGES)
-        self._while_open.enter_context(holding_write_lock(self._store.file))
-        return (yield from self._checkout.open(claim))
+        return self._own.begin(claim)
 
-    def handle(self, job: PendingMessage) -> Flow[Exception | None]:
-        handler, connection = self._handler, self._connection
-        loan = self._loan = self._loan or JoinedSession(self._make, connection)
+    def handle(self, pending: PendingMessage) -> Flow[Exception | None]:
+        own = self._own
+        guard = GuardedTransaction("the handler", own.db, pending.inbox_id)
         try:
-            if not self._savepoint:
-                self._savepoint = yield self._step(Savepoint, connection)
-            move = self._savepoint.move
-            result = yield Step(handler, handler, (loan.db, job.lend()))
-            loan.fence.check()
-            if not loan.is_like_new:
-                self._loan = None
-                yield self._step(_flush_and_close, loan.end())
-            yield move
+            with guard:
+                result = yield from self._run_handler(guard, pending)
+            guard.close()
+            yield own.step(self._keep)
         except Exception as error:
-            self._loan = None
+            guard.close()
             try:
-                yield self._step(self._undo, loan.end())
+                yield own.step(self._undo)
             except Exception as failure:
                 # The handler's own time-out, too, costs an async driver its connection.
-                is_own = loan.fence.breach or isinstance(error, TimeoutError)
-                is_cut = connection.invalidated and not is_own
+                is_own = guard.commits.breach or isinstance(error, TimeoutError)
                 is_gone = faults.fault_of(failure) is faults.Fault.NO_SAVEPOINT
-                is_forced = is_gone and not _follows_a_clash(error)
-                raise Spoilt(error, is_cut=is_cut, is_forced=is_forced) from failure
-            return error
-        refuse_coroutine(handler, result)
+                is_forced = guard.has_lasting_writes or (is_gone and not _follows_deadlock(error))
+                is_cut = not (is_own or is_forced) and own.is_disconnected()
+                raise BatchLost(error, is_cut=is_cut, is_forced=is_forced) from failure
+            if not guard.has_lasting_writes:
+                return error
+            lasting = WriteNotUndone("the handler failed after a write that MySQL cannot roll back")
+            lasting.__cause__ = error
+            return lasting
+        finally:
+            guard.close()
+            # Others wait for such a lock, and a later message's failure would repeat such a write.
+            hooks = own.db.hooks_in_use()
+            self.must_commit = guard.has_lasting_writes or bool(hooks and hooks.locks)
+        guard.outside.is_active = False
+        refuse_coroutine(self._config.handler, result)
         return None
 
     def commit(self, attempts: Sequence[MessageAttempt]) -> Flow[None]:
-        session = self._loan and self._loan.end()
-
-        def finish(connection: Connection) -> None:
-            if session:
-                session.close()
-            self._restore()
+        def seal(before: list[str], _: list[str]) -> None:
+            batches.send(connection := self._own.db.connection(), before)
             self._inbox.seal(connection, attempts)
-            self._checkout.finish()
 
         try:
-            yield from self._checkout.call(finish, _COMMIT_TIMEOUT)
-        except (exc.SQLAlchemyError, OSError) as error:
-            # Only an error that the server sent shows that it has not committed.
-            is_refusal = isinstance(error, exc.DBAPIError) and not error.connection_invalidated
-            if not is_refusal or faults.fault_of(error) is faults.Fault.LOCKED:
-                raise self._store.unavailable(error) from None
-            raise Spoilt(error) from None
+            yield from self._own.commit(self._finish, seal, _COMMIT_TIMEOUT)
+        except (exc.DBAPIError, LockLost) as error:
+            raise BatchLost(error) from None
 
     def close(self) -> Flow[None]:
-        if self._loan:
-            self._loan.end()
-        self._while_open.close()
-        if not (yield background.finished(self._checkout.close(), TIMEOUT)):
-            self._checkout.give_up()
+        return self._own.rollback()
 
-    def _step(self, work: Callable[..., object], *args: object) -> Step:
-        return step_on(self._connection.engine, work, *args)
+    @abstractmethod
+    def _run_handler(self, guard: GuardedTransaction, pending: PendingMessage) -> Flow[object]:
+        """Run the handler after the savepoint, and raise unless its work can be kept."""
 
-    def _undo(self, session: Session) -> None:
-        savepoint, self._savepoint = self._savepoint, None
-        assert savepoint
-        session.close()
-        savepoint.undo()
+    def _keep(self) -> None:
+        self._savepoint.move()
+
+    def _undo(self) -> None:
+        self._savepoint.undo()
+
+    def _finish(self) -> None:
+        pass
 
 
-def _follows_a_clash(error: BaseException | None) -> bool:
-    """At which MySQL rolls the whole transaction back."""
-    while error is not None and faults.fault_of(error) not in CLASHES:
+class SessionStage(TransactionStage):
+    """Gives each handler a SQLAlchemy session. One that is left as new serves the next too."""
+
+    def __init__(self, config: ConsumerConfig, store: SqlStore, make: Maker, inbox: Inbox) -> None:
+        super().__init__(
+            config, PooledTransaction(store, "effectively-once", schema.MESSAGES), inbox
+        )
+        self._make = make
+        self._joined: JoinedSession | None = None
+
+    def _run_handler(self, guard: GuardedTransaction, pending: PendingMessage) -> Flow[object]:
+        own, savepoint, handler = self._own, self._savepoint, self._config.handler
+        if savepoint.nested is None:
+            yield own.step(own.db.enter, savepoint)
+        joined = self._joined or self._join(guard)
+        guard.commits.cover(*own.db.handles())
+        result = yield Step(handler, handler, (self._given, pending.lend()))
+        guard.check()
+        check_other_sessions(guard)
+        guard.commits.lift()
+        if not joined.is_like_new:
+            joined.hold_back_hooks()
+            yield own.step(joined.session.commit)  # which leaves our transaction open
+            yield own.step(self._close_session)
+        if guard.connection.get_nested_transaction() is not savepoint.nested:
+            raise TransactionMisuse(
+                "the handler ended its transaction or left a savepoint open: "
+                "raise to undo its writes"
+            )
+        return result
+
+    def _join(self, guard: GuardedTransaction) -> JoinedSession:
+        db, connection = self._own.db, guard.connection
+        self._given: Any = self._make(
+            join_transaction_mode="rollback_only", close_resets_only=False
+        )
+        session = db.session = getattr(self._given, "sync_session", self._given)
+        joined = self._joined = JoinedSession(session, connection, db.hooks)
+        # The transaction has begun already, so `with db.begin():` is a savepoint.
+        vars(session)["begin"] = lambda nested=True: Session.begin(session, nested=True)
+        if self._given is not session:
+            _refuse_late_tasks(guard.driver, session, *_SESSION_METHODS)
+            if "execute" not in vars(connection):
+                _refuse_late_tasks(guard.driver, connection, "execute", "scalar", "exec_driver_sql")
+        joined.remember_state()
+        return joined
+
+    def _close_session(self) -> None:
+        joined, self._joined = self._joined, None
+        if joined:
+            joined.session.close()
+
+    _finish = _close_session
+
+    def _undo(self) -> None:
+        self._close_session()
+        with contextlib.suppress(TransactionLost):  # a failed flush has ended it already
+            self._own.db.abort(self._savepoint)
+        self._savepoint.nested = None
+        super()._undo()
+
+
+def _refuse_late_tasks(driver: object, holder: object, *methods: str) -> None:
+    """A task that outlived its async handler would write in the next message's savepoint."""
+
+    def checked(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if guards.has_outlived_its_guard(driver):
+            raise TransactionMisuse("the handler that started this task has ended: await it there")
+        return method(*args, **options)
+
+    for name in methods:
+        vars(holder)[name] = functools.partial(checked, getattr(holder, name))
+
+
+def _follows_deadlock(error: BaseException | None) -> bool:
+    """Whether a deadlock came before this error. MySQL has then rolled the transaction back."""
+    while error is not None and faults.fault_of(error) not in LOCK_FAULTS:
         error = error.__context__
     return error is not None
-
-
-def _flush_and_close(session: Session) -> None:
-    session.commit()  # which also runs its hooks, and leaves our transaction open
-    session.close()

@@ -27,7 +27,7 @@ from onceward.messaging.consuming.inbox import (
     MessageAttempt,
     renew_marks,
 )
-from onceward.messaging.consuming.stages import Bare
+from onceward.messaging.consuming.stages import Stage
 from onceward.runtime import background
 from onceward.runtime.flow import Flow, pause
 from onceward.runtime.leases import LeaseBackend, renewers_of
@@ -250,7 +250,7 @@ class AckFirstWorker(Worker):
             return False
         error, runs = pending.fault, 0
         if error is None:
-            handling = config.telemetry.trace(pending.message, Bare(config).handle(pending))
+            handling = config.telemetry.trace(pending.message, Stage(config).handle(pending))
             error, runs = (yield from handling), 1
         if error is None:
             config.telemetry.count("done")
@@ -279,7 +279,7 @@ class AckLastWorker(Worker):
         buffer: DeliveryBuffer,
         until: Until,
         is_stopping: Callable[[], bool],
-        make_stage: Callable[[Inbox], Bare],
+        make_stage: Callable[[Inbox], Stage],
     ) -> None:
         super().__init__(config, executor, buffer, until, is_stopping)
         self._inbox, self._make_stage = Inbox(config, self.token), make_stage

@@ -1,17 +1,17 @@
 """Writing a message in its sender's transaction."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from sqlalchemy import Connection, bindparam, exc, func
 
-from onceward.errors import ConfigurationError
 from onceward.messaging.message import Message, compose, headers_as_json, raw
 from onceward.messaging.outbox.wakeups import CHANNEL
 from onceward.messaging.tables import OUTBOX
 from onceward.storage.sql import dialects, faults, schema
-from onceward.storage.sql.db import CallerTransaction
+from onceward.storage.sql.adapters import Db, blocking_transaction_of
+from onceward.storage.sql.adapters.sqlalchemy import check_send
 from onceward.storage.sql.faults import Fault
+from onceward.storage.sql.transactions import CallerTransaction
 
 _MAP = "schema_translate_map"
 _UNSEEN = "they are newer than this transaction, or not on its search_path"
@@ -21,7 +21,7 @@ _NOTIFYING = _INSERT.returning(func.pg_notify(CHANNEL, OUTBOX.c.topic))
 
 
 def send(
-    db: Any,
+    db: Db,
     topic: str,
     body: object,
     *,
@@ -35,13 +35,13 @@ def send(
     `body` is bytes, or a value that is sent as JSON. `notify=False` leaves PostgreSQL's readers
     to find the message by polling.
     """
-    if (given := CallerTransaction(db)).is_async:
-        raise ConfigurationError("db is async: await onceward.aio.send")
-    return write(given, compose(topic, body, partition_key, id, headers), notify)
+    given = blocking_transaction_of(db)
+    return given.call(write, given, compose(topic, body, partition_key, id, headers), notify)
 
 
 def write(db: CallerTransaction, message: Message, notify: bool) -> str:
     connection = db.connection()
+    check_send(connection)
     dialects.require_transaction(connection, "send", "db", ", or use a Producer")
     # A connection may have turned to a tenant's schema, whose outbox no relay would read.
     theirs, usual = (

@@ -10,6 +10,7 @@ from sqlalchemy import Connection, Dialect, exc
 
 from onceward.errors import ConfigurationError, TransactionMisuse
 from onceward.storage.base import SQLITE_TIMEOUT
+from onceward.storage.sql import internals
 from onceward.storage.sql.faults import Fault, fault_of
 
 
@@ -25,6 +26,8 @@ def family(dialect: Dialect) -> str:
 def is_autocommit(connection: Connection) -> bool:
     if family(connection.dialect) == "sqlite" and sqlite_began(connection):
         return False  # SQLAlchemy's recipe turns autocommit on and sends BEGIN itself
+    if hasattr(connection.connection, "is_borrowed"):
+        return bool(connection.connection.autocommit)
     driver = connection.connection.dbapi_connection
     try:
         return bool(driver and connection.dialect.detect_autocommit_setting(driver))
@@ -112,6 +115,6 @@ def mysql_without_lock_waits(connection: Connection) -> Iterator[None]:
 def shutdown_socket(driver_connection: Any) -> None:
     """Wake whoever is blocked on this connection; most drivers have no read time-out."""
     with contextlib.suppress(Exception):  # it is closed already, or has no socket
-        holder = getattr(driver_connection, "_sock", driver_connection)  # PyMySQL hides it
+        holder = internals.socket_of(driver_connection)
         with socket.socket(fileno=socket.dup(holder.fileno())) as duplicate:
             duplicate.shutdown(socket.SHUT_RDWR)

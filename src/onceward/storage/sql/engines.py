@@ -10,8 +10,10 @@ from sqlalchemy.pool import AsyncAdaptedQueuePool, NullPool, Pool, QueuePool, St
 
 from onceward.errors import ConfigurationError
 from onceward.storage.base import MALFORMED, missing_driver
+from onceward.storage.sql import internals
+from onceward.storage.sql.writes import Address
 
-# The execution option that exempts a connection from an atomic request's guard.
+# The execution option that exempts a connection from the guard against outside writes.
 OUTSIDE = "onceward_outside"
 
 
@@ -74,12 +76,20 @@ def sqlite_file(url: URL) -> str | None:
     return os.path.realpath(path.removeprefix("file:") if "uri" in url.query else path)
 
 
-def database_of(url: URL) -> tuple[object, ...]:
-    """Equal for two URLs that spell one database, whatever their drivers and logins."""
-    backend = url.get_backend_name().replace("mariadb", "mysql")
-    host = "localhost" if url.host in (None, "127.0.0.1", "::1") else url.host
-    port = url.port or {"postgresql": 5432, "mysql": 3306}.get(backend)
-    return backend, host, port, sqlite_file(url) or url.database
+def database_of(url: URL) -> Address:
+    """Return what is equal for two URLs of one database, whatever their drivers and logins."""
+    family = url.get_backend_name().replace("mariadb", "mysql")
+    if is_in_memory(url):
+        return Address(family, "memory", None, "")
+    return Address.of(family, url.host, url.port, sqlite_file(url) or url.database)
+
+
+def address_of(engine: Engine) -> Address:
+    """Return the same for an engine. Each pool of an in-memory database has another."""
+    known: dict[str, Address] = vars(engine)
+    if not (address := known.get("_onceward_address")):
+        address = known["_onceward_address"] = database_of(engine.url)
+    return address._replace(port=id(engine.pool)) if address.host == "memory" else address
 
 
 def build(url: URL, *, pooled: bool = True) -> Engine:
@@ -132,14 +142,15 @@ def _connect_in_time(dialect: Any, _: object, args: Any, options: dict[str, Any]
     # PyMySQL's connect_timeout leaves out the handshake, and its read_timeout would go on
     # to cut a handler's long queries short.
     connection = dialect.connect(*args, **options, read_timeout=_CONNECT_TIMEOUT)
-    connection._read_timeout = None
+    internals.clear_read_timeout(connection)
     return connection
 
 
 def places(pool: Pool, *, overflow: bool) -> int:
     """How many connections can be had from `pool` at once without waiting."""
     if isinstance(pool, QueuePool) and pool.size():
-        extra = pool._max_overflow if pool._max_overflow >= 0 else _PLACES_WITHOUT_A_POOL
+        most = internals.max_overflow(pool)
+        extra = most if most >= 0 else _PLACES_WITHOUT_A_POOL
         return pool.size() + (extra if overflow else 0)
     return _PLACES_WITHOUT_A_POOL if isinstance(pool, QueuePool | NullPool) else 1
 
@@ -149,10 +160,8 @@ def one_kept_connection(engine: Engine) -> Pool:
 
     It is kept under NullPool and pool_recycle too, as it might not be possible to replace it.
     """
-    like, kind = engine.pool, AsyncAdaptedQueuePool if engine.dialect.is_async else QueuePool
-    return kind(
-        like._creator, pool_size=1, max_overflow=0, dialect=like._dialect, _dispatch=like.dispatch
-    )
+    kind = AsyncAdaptedQueuePool if engine.dialect.is_async else QueuePool
+    return kind(pool_size=1, max_overflow=0, **internals.settings_of_pool(engine.pool))
 
 
 def is_inside(bind: Engine | Connection, pool: Pool) -> bool:

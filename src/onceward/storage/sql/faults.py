@@ -28,6 +28,7 @@ _FAULTS: dict[object, Fault] = {
     "42P01": Fault.NO_TABLE,
     "3B001": Fault.NO_SAVEPOINT,
     "25P01": Fault.NO_SAVEPOINT,
+    "34000": Fault.NO_SAVEPOINT,  # the cursor that forbids a commit has gone with it
     "25P02": Fault.ABORTED,
     "42501": Fault.DENIED,
     1062: Fault.DUPLICATE,
@@ -46,6 +47,8 @@ _FAULTS: dict[object, Fault] = {
 
 
 def fault_of(error: BaseException) -> Fault | None:
+    if type(error).__module__ == "django.db.utils":
+        return driver_fault(error.__cause__ or error)
     return driver_fault(error.orig) if isinstance(error, exc.DBAPIError) and error.orig else None
 
 

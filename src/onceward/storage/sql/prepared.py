@@ -4,20 +4,25 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sqlalchemy import Connection, Dialect, exc
+from sqlalchemy import Connection, Dialect
 from sqlalchemy.sql.dml import UpdateBase
+
+from onceward.storage.sql.batches import sqlalchemys_errors
 
 _Plan = tuple[str, list[tuple[str, Callable[[Any], Any] | None]]]
 _plans: weakref.WeakKeyDictionary[Dialect, dict[UpdateBase, _Plan]] = weakref.WeakKeyDictionary()
 
 
-def write(connection: Connection, statement: UpdateBase, values: Mapping[str, Any]) -> int:
-    """Return the number of rows written. Errors are SQLAlchemy's, as usual."""
+def write(
+    connection: Connection, statement: UpdateBase, values: Mapping[str, Any], prefix: str = ""
+) -> int:
+    """Return the number of rows written. `prefix` is SQL, and rules out a schema translation."""
     dialect = connection.dialect
     if connection.get_execution_options().get("schema_translate_map"):
         return connection.execute(statement, values).rowcount
     plans = _plans.get(dialect) or _plans.setdefault(dialect, {})
     text, binds = plans.get(statement) or plans.setdefault(statement, _plan(statement, dialect))
+    text = prefix + text
     parameters = [convert(values[name]) if convert else values[name] for name, convert in binds]
     if dialect.positional:
         return connection.exec_driver_sql(text, tuple(parameters)).rowcount
@@ -29,17 +34,10 @@ def write(connection: Connection, statement: UpdateBase, values: Mapping[str, An
 
 def _on_kept_cursor(connection: Connection, text: str, values: dict[str, Any]) -> int:
     """psycopg looks up adapters anew for each cursor, so each statement keeps one."""
-    pooled, dialect = connection.connection, connection.dialect
+    pooled = connection.connection
     cursor = pooled.info.get(text) or pooled.info.setdefault(text, pooled.cursor())
-    failure = dialect.loaded_dbapi.Error
-    try:
+    with sqlalchemys_errors(connection):
         cursor.execute(text, values)
-    except failure as error:
-        if lost := dialect.is_disconnect(error, pooled, cursor):
-            connection.invalidate(error)
-        raise exc.DBAPIError.instance(
-            text, None, error, failure, connection_invalidated=lost, dialect=dialect
-        ) from error
     return int(cursor.rowcount)
 
 

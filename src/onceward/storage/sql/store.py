@@ -21,7 +21,7 @@ from onceward.runtime.scoped import PerLoop, PerProcess
 from onceward.runtime.semaphores import FairSemaphore
 from onceward.storage.base import Store
 from onceward.storage.risks import NONE, Risks
-from onceward.storage.sql import descriptors, dialects, engines, schema, write_locks
+from onceward.storage.sql import descriptors, dialects, engines, schema, writes
 from onceward.storage.sql.pools import Checkout, Pool
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class SqlStore(Store):
         yield from ()
 
     def refuse_own_lock(self, who: str, remedy: str) -> None:
-        if self.file and write_locks.is_held(self.file):
+        if self.file and writes.holds_sqlite_write_lock(self.file):
             raise TransactionMisuse(
                 f"{who} cannot use {self.label} inside an atomic call or a handler, which holds "
                 f"SQLite's only write lock: {remedy}"

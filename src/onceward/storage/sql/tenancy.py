@@ -1,45 +1,36 @@
 """A handler may turn to its tenant's schema or role, but our rows stay where they were."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Sequence
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection
 
-_SETTINGS = ("search_path", "role")
-_SHOW = "SELECT " + ", ".join(f"current_setting('{name}')" for name in _SETTINGS)
+_NAMES = ("search_path", "role")
+SETTINGS = ", ".join(f"quote_literal(current_setting('{name}'))" for name in _NAMES)
+"""The columns that read those settings, each as a SQL literal."""
 _OF_THE_SESSION = "onceward_settings"
 
 
 def note_session(connection: Connection) -> None:
-    """Before the transaction, whose hooks may hide the session's settings with `SET LOCAL`."""
+    """Read the session's settings before a transaction's hooks hide them with `SET LOCAL`."""
     if connection.dialect.name == "postgresql" and _OF_THE_SESSION not in connection.info:
         with contextlib.closing(connection.connection.cursor()) as cursor:
-            cursor.execute(_SHOW)
-            settings = dict(zip(_SETTINGS, cursor.fetchone() or (), strict=True))
+            cursor.execute(f"SELECT {SETTINGS}")
+            settings = cursor.fetchone()
         # Left open, the transaction would refuse a change of isolation level. A checkout hook may
         # have set something in it.
         connection.connection.commit()
         connection.info[_OF_THE_SESSION] = settings
 
 
-def restorer(connection: Connection) -> Callable[[], None]:
-    translation = connection.get_execution_options().get("schema_translate_map")
-    usual = _settings(connection)
-
-    def restore() -> None:
-        connection.execution_options(schema_translate_map=translation)
-        if changed := usual.items() - _settings(connection).items():
-            # Deferred triggers run now, under the settings that their handler chose.
-            connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
-        for name, value in changed:
-            lasting = connection.info[_OF_THE_SESSION][name]
-            connection.execute(select(func.set_config(name, lasting, False)))
-            connection.execute(select(func.set_config(name, value, True)))
-
-    return restore
-
-
-def _settings(connection: Connection) -> dict[str, str]:
-    if connection.dialect.name != "postgresql":
-        return {}
-    return dict(zip(_SETTINGS, connection.exec_driver_sql(_SHOW).one(), strict=True))
+def restoring(connection: Connection, usual: Sequence[str]) -> list[str]:
+    """Return the statements that bring these settings back, if a handler has changed them."""
+    changes = (
+        f"CASE WHEN current_setting('{name}') <> {value} THEN set_config('{name}', {lasting}, "
+        f"false) || set_config('{name}', {value}, true) END"
+        for name, value, lasting in zip(
+            _NAMES, usual, connection.info[_OF_THE_SESSION], strict=True
+        )
+    )
+    # Deferred triggers run first, under the settings that their handler chose.
+    return ["SET CONSTRAINTS ALL IMMEDIATE", f"SELECT {', '.join(changes)}"]

@@ -1,0 +1,241 @@
+"""Breaking the deadlocks between a request's database locks and the threads that serve requests.
+
+A handler's commit() frees no row under `atomic=True`, and a session keeps its connection until
+the response. Another request may wait for that row or connection while it occupies what the holder
+needs to finish: the event loop, gevent's hub, or the last worker thread. The database sees no cycle
+in this, so it would last for ever.
+"""
+
+import asyncio
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+from sqlalchemy import Connection, Engine, event
+from sqlalchemy.engine import ExceptionContext
+
+from onceward.errors import TransactionMisuse
+from onceward.runtime.scoped import PerLoop, PerProcess
+from onceward.storage.sql import dialects, engines, guards
+from onceward.storage.sql.guards import GuardedTransaction
+from onceward.storage.sql.writes import Address
+
+MAX_BLOCK_SECONDS = 3.0
+_THREAD_CHECK_INTERVAL = 0.2
+_THREAD_CHECK_INTERVAL_IN_A_DEADLOCK = 0.01
+_MAX_THREAD_GROWTH = 10
+_MAX_GEVENT_THREADS = 1000
+_ALARM = "onceward_alarm"
+
+
+class _OfThisThread(threading.local):
+    def __init__(self) -> None:
+        self.holders: set[GuardedTransaction] = set()
+
+
+_on_this_loop = _OfThisThread()
+_under_gevent: set[GuardedTransaction] = set()
+
+
+@contextlib.contextmanager
+def holding_locks(guard: GuardedTransaction) -> Iterator[None]:
+    """Keep other requests from blocking this thread for good while the transaction is open."""
+    if _is_gevent_in_use():
+        _listen_under_gevent()
+        holders = _under_gevent
+    elif _is_loop_running():
+        _listen_on_loops()
+        holders = _on_this_loop.holders
+    else:  # the request keeps its thread to the end
+        holders = set()
+    holders.add(guard)
+    try:
+        yield
+    finally:
+        holders.discard(guard)
+
+
+def _is_loop_running() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
+
+
+def _may_wait_for(holders: set[GuardedTransaction], address: Address, driver: object) -> bool:
+    # SQLite gives up on a lock by itself.
+    return address.family != "sqlite" and any(
+        each.is_open and each.address == address and each.driver is not driver for each in holders
+    )
+
+
+# Starlette's worker threads
+
+
+class _ThreadValve:
+    """Lets the queue for Starlette's threads through, when none of them has come free."""
+
+    def __init__(self) -> None:
+        import anyio.to_thread
+
+        self._limiter = anyio.to_thread.current_default_thread_limiter()
+        self._is_watching = False
+        self.requests = 0
+
+    async def admit(self, at_once: bool) -> None:
+        """Wait while the queue is longer than the extra threads could serve."""
+        limiter = self._limiter
+        while not at_once and self.requests >= limiter.total_tokens * (_MAX_THREAD_GROWTH - 1):
+            await asyncio.sleep(_THREAD_CHECK_INTERVAL_IN_A_DEADLOCK)  # so that they reach it
+            if not limiter.statistics().tasks_waiting:
+                break
+        self.requests += 1
+        if not self._is_watching:
+            self._is_watching = True
+            self._check(None)
+
+    def _check(self, earlier: object) -> None:
+        state, usual = self._limiter.statistics(), self._limiter.total_tokens
+        # Above its limit, the deadlock that was found earlier is not over.
+        is_over_limit = state.borrowed_tokens > usual
+        if state.tasks_waiting and (is_over_limit or state.borrowers == earlier):
+            wanted = state.borrowed_tokens + state.tasks_waiting
+            self._limiter.total_tokens = min(wanted, usual * _MAX_THREAD_GROWTH)
+            self._limiter.total_tokens = usual
+        self._is_watching = bool(self.requests)
+        if self._is_watching:
+            delay = (
+                _THREAD_CHECK_INTERVAL_IN_A_DEADLOCK if is_over_limit else _THREAD_CHECK_INTERVAL
+            )
+            asyncio.get_running_loop().call_later(delay, self._check, state.borrowers)
+
+
+_valves = PerLoop(_ThreadValve)
+
+
+@contextlib.asynccontextmanager
+async def watching_threads(*, at_once: bool = False) -> AsyncIterator[None]:
+    """Enter this around an ASGI request that may come to hold a connection.
+
+    `at_once` is for one that holds a connection already.
+    """
+    if "anyio" not in sys.modules:
+        yield
+        return
+    valve = _valves.get()
+    await valve.admit(at_once)
+    try:
+        yield
+    finally:
+        valve.requests -= 1
+
+
+# A blocking statement on an event loop's thread
+
+
+@functools.cache
+def _listen_on_loops() -> None:
+    event.listen(Engine, "before_cursor_execute", _set_alarm)
+    event.listen(Engine, "after_cursor_execute", _clear_alarm)
+    event.listen(Engine, "handle_error", _explain)
+
+
+def _set_alarm(connection: Connection, *_: Any) -> None:
+    # Only a loop's own thread has holders, so this statement is about to block that loop.
+    if not (holders := _on_this_loop.holders) or connection.dialect.is_async:
+        return
+    driver = connection.connection.driver_connection
+    if _may_wait_for(holders, engines.address_of(connection.engine), driver):
+
+        def ring() -> None:
+            alarm.finished.set()  # first, so that the error which follows is explained
+            dialects.shutdown_socket(driver)
+
+        alarm = vars(connection)[_ALARM] = threading.Timer(MAX_BLOCK_SECONDS, ring)
+        alarm.daemon = True
+        alarm.start()
+
+
+def _clear_alarm(connection: Connection, *_: Any) -> bool:
+    """Return whether it had gone off."""
+    if alarm := vars(connection).pop(_ALARM, None):
+        rang: bool = alarm.finished.is_set()
+        alarm.cancel()
+        return rang
+    return False
+
+
+def _explain(failure: ExceptionContext) -> TransactionMisuse | None:
+    if not (failure.connection and _clear_alarm(failure.connection)):
+        return None
+    return TransactionMisuse(
+        f"a statement blocked the event loop for {MAX_BLOCK_SECONDS:.0f} s while another request "
+        "needed that loop to commit, and was cut off. Use a sync Session only in `def` "
+        "handlers, or give the middleware an AsyncEngine"
+    )
+
+
+# A driver that does not yield to gevent. Its statement runs in a real thread if it may wait.
+
+
+def _is_gevent_in_use() -> bool:
+    monkey = sys.modules.get("gevent.monkey")
+    return bool(monkey and monkey.is_module_patched("socket"))
+
+
+@PerProcess
+def _real_threads() -> Any:
+    from gevent.threadpool import ThreadPool  # type: ignore[import-untyped]
+
+    return ThreadPool(_MAX_GEVENT_THREADS)
+
+
+def _blocks_the_hub(address: Address, driver: Any) -> bool:
+    if not _may_wait_for(_under_gevent, address, driver):
+        return False
+    match type(driver).__module__.partition(".")[0]:
+        case "psycopg2":
+            return sys.modules["psycopg2.extensions"].get_wait_callback() is None
+        case "psycopg":  # it yields if it was imported after the patching
+            return bool(sys.modules["psycopg.waiting"].wait.__name__ == "wait_c")
+        case name:
+            return name == "MySQLdb"
+
+
+def _in_a_real_thread(work: Callable[..., Any], *args: Any) -> Any:
+    def outcome() -> tuple[Any, Exception | None]:
+        try:
+            return work(*args), None
+        except Exception as error:  # which the pool would also print
+            return None, error
+
+    result, error = _real_threads.get().apply(outcome)
+    if error:
+        raise error
+    return result
+
+
+@functools.cache
+def _listen_under_gevent() -> None:
+    def execute(name: str, cursor: Any, *args: Any) -> bool:
+        connection = args[-1].root_connection if args[-1] else None
+        if not (connection and _under_gevent):
+            return False
+        driver = connection.connection.driver_connection
+        if is_ours := _blocks_the_hub(engines.address_of(connection.engine), driver):
+            _in_a_real_thread(getattr(connection.dialect, name), cursor, *args)
+        return is_ours
+
+    for name in ("do_execute", "do_executemany", "do_execute_no_params"):
+        event.listen(Engine, name, functools.partial(execute, name))
+    guards.wrap_django_statements(_on_django_statement)
+
+
+def _on_django_statement(execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
+    wrapper = context["connection"]
+    if _under_gevent and _blocks_the_hub(guards.address_of_django(wrapper), wrapper.connection):
+        return _in_a_real_thread(execute, sql, params, many, context)
+    return execute(sql, params, many, context)

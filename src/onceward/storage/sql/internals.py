@@ -1,0 +1,136 @@
+"""Every private name of another library that the SQL code relies on.
+
+Each is read through `private`, so a rename raises an error that names the library. pyproject.toml
+caps the versions of those that we install, and tests/storage/test_internals.py tries each name.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from onceward.errors import ConfigurationError
+
+
+def private(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        where = getattr(owner, "__name__", None) or type(owner).__module__
+        raise ConfigurationError(
+            f"onceward does not work with this version of {where.partition('.')[0]}, which has no "
+            f"{name}: upgrade onceward, or go back to an earlier version of that library"
+        ) from None
+
+
+# SQLAlchemy
+
+
+def max_overflow(pool: object) -> int:
+    return int(private(pool, "_max_overflow"))
+
+
+def settings_of_pool(pool: object) -> dict[str, Any]:
+    """Return the arguments for a pool that connects as this one does, with its event hooks."""
+    names = {"creator": "_creator", "dialect": "_dialect", "_dispatch": "dispatch"}
+    return {argument: private(pool, name) for argument, name in names.items()}
+
+
+def register_altered(session: object, state: object) -> None:
+    """Have the session expire this object if its savepoint is rolled back."""
+    private(session, "_register_altered")([state])
+
+
+def listeners_of(target: object, event: str) -> Any:
+    """Return the collection of an event's listeners. Calling it fires the event."""
+    return private(private(target, "dispatch"), event)
+
+
+class _Intercepted:
+    """Stands for an event's listeners. Those that are added later still go to the original."""
+
+    def __init__(self, listeners: Any, fire: Callable[..., None]) -> None:
+        self._listeners, self._fire = listeners, fire
+
+    def __call__(self, *args: Any) -> None:
+        self._fire(*args)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._listeners, name)
+
+
+def intercept(session: Any, event: str, fire: Callable[..., None]) -> Any:
+    """Have the session call `fire` in place of the event's listeners, and return those."""
+    listeners = listeners_of(session, event)
+    if not isinstance(listeners, _Intercepted):
+        listeners = private(listeners, "for_modify")(session.dispatch)
+    set_listeners(session, event, _Intercepted(listeners, fire))
+    return listeners
+
+
+def set_listeners(session: Any, event: str, listeners: Any) -> None:
+    setattr(session.dispatch, event, listeners)
+
+
+# psycopg 3
+
+
+def psycopg_io() -> tuple[Any, Any, Any]:
+    """Return the generators that send to libpq and read results, and what makes an error of one."""
+    from psycopg import errors, generators
+
+    send, fetch = private(generators, "send"), private(generators, "fetch_many")
+    return send, fetch, private(errors, "error_from_result")
+
+
+# PyMySQL. Without these two, a hung server only keeps one of our threads for longer.
+
+
+def socket_of(driver_connection: object) -> Any:
+    return getattr(driver_connection, "_sock", driver_connection)
+
+
+def clear_read_timeout(driver_connection: Any) -> None:
+    private(driver_connection, "_read_timeout")
+    driver_connection._read_timeout = None
+
+
+# asyncpg
+
+
+def asyncpg_connection(given: object) -> Any:
+    """Return the connection behind a pool's proxy, or None if it has been released."""
+    return private(given, "_con") if type(given).__name__ == "PoolConnectionProxy" else given
+
+
+def asyncpg_settings(connection: object) -> dict[str, Any]:
+    """Return the arguments with which `asyncpg.connect` makes a connection like this one."""
+    address, given = private(connection, "_addr"), private(connection, "_params")
+    if isinstance(address, str):  # the path of a Unix socket
+        address = address.rpartition("/.s.PGSQL.")[::2]
+    names = ("user", "password", "database", "server_settings")
+    settings = {name: private(given, name) for name in names}
+    mode = private(given, "sslmode").name
+    # A context would make TLS required.
+    ssl = mode if mode in ("disable", "allow", "prefer") else private(given, "ssl")
+    return settings | {"host": address[0], "port": int(address[1]), "ssl": ssl}
+
+
+# Django
+
+
+def atomic_blocks(wrapper: Any) -> list[bool]:
+    """Return whether a TestCase opened it, for each open `atomic()` block."""
+    return [private(block, "_from_testcase") for block in private(wrapper, "atomic_blocks")]
+
+
+def savepoint_ids(wrapper: Any) -> list[str | None]:
+    """Return the savepoint of each open `atomic()` block but the outermost."""
+    ids: list[str | None] = private(wrapper, "savepoint_ids")
+    return ids
+
+
+def count_commit_hooks(wrapper: Any) -> int:
+    return len(private(wrapper, "run_on_commit"))
+
+
+def drop_commit_hooks(wrapper: Any, keep: int) -> None:
+    del private(wrapper, "run_on_commit")[keep:]

@@ -13,7 +13,7 @@ from django.db import IntegrityError, connection, transaction
 from django.http import Http404, HttpResponse
 
 from onceward import idempotent
-from onceward.keys import statements
+from onceward.keys import rows
 from tests.shops.djangoshop import harness
 from tests.shops.djangoshop.harness import Entry
 from tests.support.servers import free_port
@@ -275,7 +275,7 @@ def test_expired_keys_run_again_and_are_swept(serve, engine):
     def is_swept():
         post()
         with engine.connect() as db:
-            return "old" not in db.scalars(sa.select(statements.KEYS.c.key)).all()
+            return "old" not in db.scalars(sa.select(rows.KEYS.c.key)).all()
 
     until(is_swept)
 

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 import onceward
 from onceward import atomic, idempotent
-from onceward.keys import admin, statements
+from onceward.keys import admin, rows
 from onceward.keys.identity import MAX_KEY_LENGTH, Identity
 from onceward.keys.lifecycle import UNSETTLED, Event, State
 from onceward.keys.records import Command, Search
@@ -165,7 +165,7 @@ def test_a_sql_search_reads_little_more_than_it_finds(sql_store, engine):
     ]
     with engine.connect() as db:
         for filters in searches:
-            statement = statements.matching(Search(**{"limit": 20} | filters), engine.name)
+            statement = rows.matching(Search(**{"limit": 20} | filters), engine.name)
             assert db.execute(statement).all(), filters
             assert rows_read(db, statement) < STORED / 40, filters
     assert listed(sql_store, limit=5) == ["unknown", "done", random, "k1", "k2"]

@@ -228,7 +228,7 @@ async def test_those_who_wait_fail_with_the_fetch_ahead_of_them(keys, monkeypatc
 
     def silent(_):
         yield from ()
-        raise keys.store.silent()
+        raise keys.store.timed_out()
 
     with monkeypatch.context() as patch:
         patch.setattr(keys.records, "_read_result", silent)

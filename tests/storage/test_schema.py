@@ -16,7 +16,7 @@ from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.records import Command
 from onceward.keys.registry import records_of
-from onceward.keys.statements import KEYS
+from onceward.keys.rows import KEYS
 from onceward.messaging import Consumer, Producer
 from onceward.runtime.flow import run
 from onceward.storage.registry import open_store

@@ -409,7 +409,7 @@ async def test_a_blocked_loop_is_not_blamed_on_the_store(new_store, monkeypatch)
 async def test_atomic_middleware_answers_503(
     kind, fault, new_store, relayed, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(Sweeper, "nudge", lambda *_: None)  # its COMMIT springs the trap
+    monkeypatch.setattr(Sweeper, "sweep_if_due", lambda *_: None)  # its COMMIT springs the trap
     relay, url = relayed(store := new_store(kind))
     watch = open_store(stores.with_driver(store)).engine
     LEDGER.create(watch)

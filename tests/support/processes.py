@@ -10,9 +10,10 @@ import traceback
 
 from sqlalchemy.engine.default import DefaultDialect
 
+from onceward.keys import rows
 from onceward.keys.redis import RedisRecords
 from onceward.runtime.leases import LeaseRenewer
-from onceward.storage.sql import batches, prepared
+from onceward.storage.sql import batches
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -58,7 +59,7 @@ def die_at_step(number):
 
     for name in ("do_execute", "do_execute_no_params", "do_commit"):
         setattr(DefaultDialect, name, around(getattr(DefaultDialect, name)))
-    prepared._on_kept_cursor = around(prepared._on_kept_cursor)
+    rows._on_kept_cursor = around(rows._on_kept_cursor)
     batches._through_libpq = around(batches._through_libpq)
 
     apply = RedisRecords.apply

@@ -43,7 +43,7 @@ class BaseStock(Client):
 
     def _apply(self, command: StockCommand) -> Flow[bool]:
         write = self._backend.stock(self._name, command)
-        entry = yield from self._store.safely(self._accepted, write)
+        entry = yield from self._store.checked_write(self._accepted, write)
         return check_entry(command, entry, self._name.text)
 
     def _available(self) -> Flow[int]:

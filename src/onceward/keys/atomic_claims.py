@@ -16,7 +16,7 @@ import msgspec
 from sqlalchemy import Connection, event, exc
 
 from onceward.errors import OncewardError, TransactionLost
-from onceward.keys import rows, statements
+from onceward.keys import rows
 from onceward.keys.claim import Claim, OtherSchema
 from onceward.keys.identity import Identity, digest
 from onceward.keys.leased import leave_unknown
@@ -143,10 +143,10 @@ class AtomicClaim(Claim):
         """Store the result, or raise if the claim is no longer in this transaction."""
         assert self.guard
         connection, before = self.guard.db.connection(), [*before, *self._closing]
-        rows.SWEEPER.nudge(connection, command.keep)
+        rows.SWEEPER.sweep_if_due(connection, command.keep)
         try:
             if self._table:
-                sql, names = statements.inserting_as_text(self._table)
+                sql, names = rows.inserting_as_text(self._table)
                 values = rows.parameters(connection, command)
                 inserting = Bound(sql, tuple(values[name] for name in names))
                 batches.send(connection, [*before, inserting, *after])
@@ -196,14 +196,14 @@ class AtomicClaim(Claim):
 def _claim_row(connection: Connection, command: Command) -> Record | None:
     if dialects.family(connection.dialect) != "mysql":
         refusal = rows.apply(connection, command)
-        return refusal and rows.completed(connection, refusal)
+        return refusal and rows.with_result(connection, refusal)
     try:
         if command.event is Event.CLAIM and rows.insert_without_waiting(connection, command):
             return None
         with dialects.mysql_without_lock_waits(connection):
             # Only a locking read sees past the transaction's snapshot.
             refusal = rows.apply(connection, command, locking=True)
-            return refusal and rows.completed(connection, refusal, locking=True)
+            return refusal and rows.with_result(connection, refusal, locking=True)
     except exc.DBAPIError as error:
         if faults.fault_of(error) is not Fault.LOCKED:
             raise
@@ -235,7 +235,8 @@ class SavepointClaim(AtomicClaim):
         try:
             self._check_guard()
             yield self._db.step(
-                self._seal, self._command(Event.SEAL, self.policy.ttl, result=result)
+                self._seal,
+                self._command(Event.FINISH_IN_TRANSACTION, self.policy.ttl, result=result),
             )
         except BaseException as error:
             yield from self.raised(error)
@@ -452,7 +453,7 @@ class TransactionClaim(AtomicClaim):
     def done(self, result: bytes) -> Flow[None]:
         guard, own = self.guard, self._own
         assert guard
-        command = self._command(Event.SEAL, self.policy.ttl, result=result)
+        command = self._command(Event.FINISH_IN_TRANSACTION, self.policy.ttl, result=result)
         work, writes = self.last_work
 
         def finish_work() -> None:

@@ -15,8 +15,7 @@ from typing import Any
 
 from onceward.keys import annotations
 from onceward.keys.closures import read_cell
-from onceward.keys.naming import full_name
-from onceward.runtime.functions import annotations_of
+from onceward.runtime.functions import annotations_of, full_name
 
 # The class that was last stored or found under each name. A search takes milliseconds.
 _recent: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()

@@ -16,8 +16,8 @@ from typing import Any
 from onceward.keys import objects
 from onceward.keys.fingerprint import canonical
 from onceward.keys.identity import digest
-from onceward.keys.naming import full_name
 from onceward.keys.scalars import SCALARS
+from onceward.runtime.functions import full_name
 
 # A database's password may be changed, and could be guessed from its digest. In an HTTP URL, it
 # is often the API key that tells one tenant from another.

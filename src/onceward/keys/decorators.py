@@ -12,7 +12,6 @@ from onceward.keys.attempt import Attempt
 from onceward.keys.claim import Claim
 from onceward.keys.identity import Identity
 from onceward.keys.leased import Leases
-from onceward.keys.naming import full_name
 from onceward.keys.policy import (
     DEFAULT_LEASE,
     DEFAULT_TTL,
@@ -27,7 +26,7 @@ from onceward.keys.results import Results, needs_session
 from onceward.keys.signature import KeySource, Signature
 from onceward.runtime.durations import Duration
 from onceward.runtime.flow import Flow, Step, arun, run
-from onceward.runtime.functions import refuse_coroutine, refuse_unwrappable
+from onceward.runtime.functions import full_name, refuse_coroutine, refuse_unwrappable
 from onceward.storage.base import Store
 from onceward.storage.registry import StoreLike, open_store
 from onceward.storage.sql.adapters import transaction_of

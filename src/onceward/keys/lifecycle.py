@@ -28,7 +28,7 @@ class Event(StrEnum):
     TAKE_OVER = "take_over"
     RENEW = "renew"
     FINISH = "finish"
-    SEAL = "seal"
+    FINISH_IN_TRANSACTION = "seal"
     FAIL = "fail"
     RELEASE = "release"
     WITHDRAW = "withdraw"
@@ -68,7 +68,7 @@ TRANSITIONS = {
     Event.FINISH: Transition(_VACANT | _HELD | {State.DONE: Who.OWNER}, State.DONE),
     Event.FAIL: Transition(_VACANT | _HELD | {State.UNKNOWN: Who.OWNER}, State.UNKNOWN),
     # In a transaction, a lost claim means that the writes beside it are lost too.
-    Event.SEAL: Transition(_HELD, State.DONE),
+    Event.FINISH_IN_TRANSACTION: Transition(_HELD, State.DONE),
     Event.RELEASE: Transition(_HELD, State.ABSENT),
     # For a claim whose reply never came, and which may not even have arrived yet.
     Event.WITHDRAW: Transition(_HELD | {State.ABSENT: Who.ANYONE}, State.WITHDRAWN),

@@ -162,7 +162,7 @@ class Records(ABC):
 
     def read(self, id_: bytes) -> Flow[Record | None]:
         """Return the record with its result, if it exists."""
-        while (record := (yield from self._glance(id_))) and record.exists:
+        while (record := (yield from self._read_inline(id_))) and record.exists:
             if not record.large or (yield from self._fetch_result(record)):
                 return record
         return None
@@ -185,7 +185,7 @@ class Records(ABC):
         return None
 
     @abstractmethod
-    def _glance(self, id_: bytes) -> Flow[Record | None]:
+    def _read_inline(self, id_: bytes) -> Flow[Record | None]:
         """Read the record, leaving out a large result."""
 
     @abstractmethod
@@ -196,7 +196,7 @@ class Records(ABC):
         downloads = self._downloads[self.shard_of(record.identity.id)]
         return record.fetch_result(downloads, self._read_result)
 
-    def _completed(self, command: Command, refusal: Record) -> Flow[Record]:
+    def _with_result(self, command: Command, refusal: Record) -> Flow[Record]:
         """Add a large result to the refusal, if the command's sender may replay it."""
         if command.event not in STARTING or (yield from self._fetch_result(refusal)):
             return refusal

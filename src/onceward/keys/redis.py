@@ -108,7 +108,9 @@ class RedisRecords(Records):
             reply = yield Step(self._now, self._soon, call)
         if type(reply) is bytes:
             return Record(who, _DONE, result=reply)
-        return (yield from self._completed(command, self._record(who.id, reply))) if reply else None
+        return (
+            (yield from self._with_result(command, self._record(who.id, reply))) if reply else None
+        )
 
     def apply_in_background(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         items = [(_key(command.identity.id), _argument(command)) for command in commands]
@@ -152,7 +154,7 @@ class RedisRecords(Records):
         yield from self.store.evaluate_all(SCRIPT, [(_key(id_), _READ) for id_ in (b"a", b"b")])
         return self.store.servers.is_sharded
 
-    def _glance(self, id_: bytes) -> Flow[Record]:
+    def _read_inline(self, id_: bytes) -> Flow[Record]:
         # Not in a shared batch, whose claims must wait for replicas even if this read need not.
         (reply,) = yield from self.store.evaluate_all(SCRIPT, [(_key(id_), _READ)])
         return self._record(id_, reply)

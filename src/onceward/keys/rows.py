@@ -1,32 +1,118 @@
-"""Applying a command to the table of keys, on any connection and in any transaction."""
+"""The SQL table of keys, and how a command is applied to it, on any connection.
+
+The functions that take a connection come first. Their statements follow, which are made from the
+life cycle's table, and then those of an operator's search.
+"""
 
 import functools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Connection, Dialect, exc
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    Connection,
+    DateTime,
+    Dialect,
+    Executable,
+    Float,
+    LargeBinary,
+    MetaData,
+    Select,
+    String,
+    Table,
+    Text,
+    and_,
+    bindparam,
+    case,
+    delete,
+    exc,
+    false,
+    func,
+    insert,
+    literal,
+    literal_column,
+    null,
+    or_,
+    select,
+    true,
+    type_coerce,
+    union_all,
+    update,
+)
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.sql.dml import UpdateBase
 from sqlalchemy.util import await_only, greenlet_spawn
 
-from onceward.keys import statements
 from onceward.keys.identity import Identity
-from onceward.keys.large_results import Transfers
-from onceward.keys.lifecycle import Event, State
-from onceward.keys.records import Command, Record
+from onceward.keys.large_results import MAX_INLINE, Transfers
+from onceward.keys.lifecycle import STARTING, TRANSITIONS, Event, State, Who
+from onceward.keys.records import LEASE_LAPSED, Command, Record, Search
 from onceward.keys.stored import not_stored
 from onceward.runtime.flow import Flow, Step, arun, run
-from onceward.storage.sql import columns, dialects, faults, prepared, schema
+from onceward.storage.sql import dialects, faults, schema
+from onceward.storage.sql.batches import sqlalchemys_errors
+from onceward.storage.sql.columns import BLOB, Instant, clock
 from onceward.storage.sql.sweep import Sweeper
 
-SWEEPER = Sweeper(statements.KEYS)
+# Further off than any record's times, and within every database's range.
+_MAX_SPAN, _MAX_TIMESTAMP = 1e10, 1e11
+
+KEYS = Table(
+    "onceward_keys",
+    MetaData(),
+    Column("id", BLOB, primary_key=True),
+    Column("name", Text),
+    Column("key", Text),
+    Column("state", String),
+    Column("token", String),
+    Column("fingerprint", String),
+    Column("credentials", String),
+    Column("error", Text),
+    Column("started_at", Instant),
+    Column("updated_at", Instant),
+    Column("lease_until", Instant),
+    Column("expires_at", Instant),
+    Column("result", BLOB),
+)
+
+
+SWEEPER = Sweeper(KEYS)
+_WITHOUT_LOCK_WAIT = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR "
 # By dialect object, which an engine shares with its copies and with no other engine.
 _downloads: weakref.WeakKeyDictionary[Dialect, Transfers] = weakref.WeakKeyDictionary()
 
 
+_Compiled = tuple[str, list[tuple[str, Callable[[Any], Any] | None]]]
+_compiled_statements: weakref.WeakKeyDictionary[Dialect, dict[UpdateBase, _Compiled]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _literal(state: State) -> ColumnElement[str]:
+    return literal_column(f"'{state}'", String)
+
+
+def _parameter(column: str) -> ColumnElement[Any]:
+    return bindparam(f"p_{column}", type_=KEYS.c[column].type)
+
+
+# 0.5.0 gave running and unknown records an expiry too, but they are kept until they are settled.
+_MAY_EXPIRE = or_(*(KEYS.c.state == _literal(state) for state in (State.DONE, State.WITHDRAWN)))
+_STATE = case(
+    (and_(KEYS.c.expires_at <= clock(), _MAY_EXPIRE), _literal(State.ABSENT)),
+    (KEYS.c.lease_until <= clock(), _literal(State.LAPSED)),
+    else_=KEYS.c.state,
+)
+_HAS_ID = KEYS.c.id == _parameter("id")
+_IS_DONE = KEYS.c.state == _literal(State.DONE)
+
+
 def apply(connection: Connection, command: Command, *, locking: bool = False) -> Record | None:
-    """Return None if the command was applied, else the record in its way, as `glance` gives it.
+    """Return None if the command was applied, or else the record in its way, less a large result.
 
     A claim that gets an absent record lost to one that cannot be seen yet. Every write carries
     its own condition, so nothing depends on the reads between them.
@@ -36,21 +122,21 @@ def apply(connection: Connection, command: Command, *, locking: bool = False) ->
 
     def write(statement: UpdateBase) -> bool:
         try:
-            return prepared.write(connection, statement, values) > 0
+            return _write_compiled(connection, statement, values) > 0
         except exc.IntegrityError as error:
             if faults.fault_of(error) is not faults.Fault.DUPLICATE:
                 raise
             return False
 
     def insert() -> bool:
-        return write(statements.inserting(event, family))
+        return write(_insert_statement(event, family))
 
     def change() -> bool:
-        return write(statements.changing(event))
+        return write(_change_statement(event))
 
     if insert() if event is Event.CLAIM else change():
         return None
-    row = glance(connection, command.identity.id, locking=locking)
+    row = read_inline(connection, command.identity.id, locking=locking)
     record = row or absent(command)
     if not record.permits(command):
         return record
@@ -59,21 +145,16 @@ def apply(connection: Connection, command: Command, *, locking: bool = False) ->
     # There was no row, or the sweep has just taken an expired one.
     if absent(command).permits(command) and (insert() or (not row and change())):
         return None
-    return glance(connection, command.identity.id, locking=locking) or absent(command)
+    return read_inline(connection, command.identity.id, locking=locking) or absent(command)
 
 
 def insert_without_waiting(connection: Connection, command: Command) -> bool:
     """On MariaDB, write a claim if there is no row, or fail at once if another has its lock."""
     if not getattr(connection.dialect, "is_mariadb", False) or schema.schema_of(connection):
         return False
-    inserting, values = (
-        statements.inserting(command.event, "mysql"),
-        parameters(connection, command),
-    )
+    statement, values = _insert_statement(command.event, "mysql"), parameters(connection, command)
     try:
-        prepared.write(
-            connection, inserting, values, "SET STATEMENT innodb_lock_wait_timeout = 0 FOR "
-        )
+        _write_compiled(connection, statement, values, _WITHOUT_LOCK_WAIT)
     except exc.IntegrityError:
         return False
     return True
@@ -85,13 +166,13 @@ def absent(command: Command) -> Record:
 
 def read(connection: Connection, id_: bytes) -> Record | None:
     """Read the record with its result."""
-    record = glance(connection, id_)
-    return record and completed(connection, record)
+    record = read_inline(connection, id_)
+    return record and with_result(connection, record)
 
 
-def glance(connection: Connection, id_: bytes, *, locking: bool = False) -> Record | None:
+def read_inline(connection: Connection, id_: bytes, *, locking: bool = False) -> Record | None:
     """Read the record, leaving out a large result."""
-    row: Any = connection.execute(statements.reading(locking=locking), {"p_id": id_}).first()
+    row: Any = connection.execute(_read_statement(locking=locking), {"p_id": id_}).first()
     if not row:
         return None
     record = record_of(row[:-2])
@@ -101,7 +182,7 @@ def glance(connection: Connection, id_: bytes, *, locking: bool = False) -> Reco
     return record
 
 
-def completed(connection: Connection, record: Record, *, locking: bool = False) -> Record:
+def with_result(connection: Connection, record: Record, *, locking: bool = False) -> Record:
     """Add a large result to the record. If that has changed meanwhile, return an absent one.
 
     The read is made on this connection, since only it may be able to see the record yet.
@@ -125,7 +206,7 @@ def completed(connection: Connection, record: Record, *, locking: bool = False) 
 def read_result(connection: Connection, record: Record, *, locking: bool = False) -> bytes | None:
     """Read the done record's result, unless the key has passed to another token."""
     which = {"p_id": record.identity.id, "p_token": record.token}
-    result: bytes | None = connection.scalar(statements.reading_result(locking=locking), which)
+    result: bytes | None = connection.scalar(_result_statement(locking=locking), which)
     return result
 
 
@@ -135,7 +216,7 @@ def record_of(row: Sequence[Any]) -> Record:
 
 def parameters(connection: Connection, command: Command) -> dict[str, Any]:
     who, result = command.identity, command.result
-    if not columns.blob_fits(connection, len(result)):
+    if not dialects.blob_fits(connection, len(result)):
         result = not_stored("it is larger than the database's max_allowed_packet")
     return {
         "p_id": who.id,
@@ -150,3 +231,169 @@ def parameters(connection: Connection, command: Command) -> dict[str, Any]:
         "p_error": command.error,
         "p_result": result or None,
     }
+
+
+def _write_compiled(
+    connection: Connection, statement: UpdateBase, values: Mapping[str, Any], prefix: str = ""
+) -> int:
+    """Return the number of rows written. `prefix` is SQL, and rules out a schema translation."""
+    dialect = connection.dialect
+    if connection.get_execution_options().get("schema_translate_map"):
+        return connection.execute(statement, values).rowcount
+    known = _compiled_statements.get(dialect) or _compiled_statements.setdefault(dialect, {})
+    text, binds = known.get(statement) or known.setdefault(statement, _compile(statement, dialect))
+    text = prefix + text
+    parameters = [convert(values[name]) if convert else values[name] for name, convert in binds]
+    if dialect.positional:
+        return connection.exec_driver_sql(text, tuple(parameters)).rowcount
+    named = {name: value for (name, _), value in zip(binds, parameters, strict=True)}
+    if dialect.driver == "psycopg" and not dialect.is_async and connection.in_transaction():
+        return _on_kept_cursor(connection, text, named)
+    return connection.exec_driver_sql(text, named).rowcount
+
+
+def _on_kept_cursor(connection: Connection, text: str, values: dict[str, Any]) -> int:
+    """psycopg looks up adapters anew for each cursor, so each statement keeps one."""
+    pooled = connection.connection
+    cursor = pooled.info.get(text) or pooled.info.setdefault(text, pooled.cursor())
+    with sqlalchemys_errors(connection):
+        cursor.execute(text, values)
+    return int(cursor.rowcount)
+
+
+def _compile(statement: UpdateBase, dialect: Dialect) -> _Compiled:
+    compiled: Any = statement.compile(dialect=dialect)
+    names = compiled.positiontup if dialect.positional else set(compiled.bind_names.values())
+    types = {name: compiled.binds[name].type.dialect_impl(dialect) for name in names}
+    return compiled.string, [(name, types[name].bind_processor(dialect)) for name in names]
+
+
+def _values(event: Event) -> dict[str, Any]:
+    target = TRANSITIONS[event].target
+    running = target is State.RUNNING
+    values = {
+        "state": _literal(target),
+        "token": _parameter("token"),
+        "updated_at": clock(),
+        "lease_until": clock(bindparam("p_lease", type_=Float)) if running else null(),
+        "expires_at": clock(bindparam("p_life", type_=Float)),
+        "error": _parameter("error") if target is State.UNKNOWN else null(),
+    }
+    if event is not Event.RENEW:
+        values["result"] = null() if target is State.WITHDRAWN else _parameter("result")
+    if target is State.DONE:  # a stored response may need its key abbreviated
+        values["key"] = _parameter("key")
+    if event not in (Event.RENEW, Event.FINISH_IN_TRANSACTION):
+        values |= {column: _parameter(column) for column in ("fingerprint", "credentials")}
+    return values | ({"started_at": clock()} if event in STARTING else {})
+
+
+@functools.cache
+def _insert_statement(event: Event, family: str) -> UpdateBase:
+    """Write the record if there is no row. On MySQL, a row that is there is an error."""
+    values = _values(event) | {column: _parameter(column) for column in ("id", "name", "key")}
+    values["started_at"] = clock()
+    if family == "mysql":
+        return insert(KEYS).values(values)
+    start: Any = (postgresql if family == "postgresql" else sqlite).insert(KEYS)
+    return start.values(values).on_conflict_do_nothing().execution_options(preserve_rowcount=True)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=1024)
+def inserting_as_text(table: str) -> tuple[str, list[str]]:
+    """Return PostgreSQL's plain INSERT of a done record, and the names of its $ values."""
+    dialect = postgresql.base.PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
+    compiled: Any = _insert_statement(Event.FINISH, "mysql").compile(dialect=dialect)
+    return compiled.string.replace(KEYS.name, table, 1), compiled.positiontup
+
+
+@functools.cache
+def _change_statement(event: Event) -> UpdateBase:
+    """Change the row if the life cycle permits."""
+    sources, target = TRANSITIONS[event]
+    holds = {
+        Who.OWNER: KEYS.c.token == _parameter("token"),
+        Who.STRANGER: KEYS.c.token != _parameter("token"),
+        Who.SEEN: KEYS.c.token == bindparam("p_seen", type_=String),
+    }
+    permitted = or_(
+        *(
+            and_(
+                _STATE.in_([_literal(state) for state in sources if sources[state] == who]),
+                true() if who == Who.ANYONE else or_(*(holds[one] for one in who)),
+            )
+            for who in dict.fromkeys(sources.values())
+        )
+    )
+    where = (_HAS_ID, permitted)
+    if target is State.ABSENT:
+        return delete(KEYS).where(*where)
+    return update(KEYS).where(*where).values(_values(event))
+
+
+@functools.cache
+def _read_statement(*, locking: bool) -> Select[Any]:
+    """A record with its result, and whether that was left out for its size."""
+    is_large = and_(_IS_DONE, func.length(KEYS.c.result) > literal_column(str(MAX_INLINE)))
+    result = case((is_large, null()), else_=KEYS.c.result)
+    query = listing().add_columns(type_coerce(result, LargeBinary), is_large).where(_HAS_ID)
+    return query.with_for_update(read=True) if locking else query
+
+
+@functools.cache
+def _result_statement(*, locking: bool) -> Select[Any]:
+    query = select(KEYS.c.result).where(_HAS_ID, _IS_DONE, KEYS.c.token == _parameter("token"))
+    return query.with_for_update(read=True) if locking else query
+
+
+def listing() -> Select[Any]:
+    """The columns of a `Record`, in its order, but for the result."""
+    c = KEYS.c
+    identity = (c.id, c.name, c.key, c.fingerprint, c.credentials)
+    times = (c.started_at, c.updated_at, c.lease_until, c.expires_at, clock())
+    return select(*identity, _STATE, c.token, *times, c.error)
+
+
+def matching(search: Search, family: str) -> Executable:
+    """The ids of the records that a search wants, in a form that lets it use its indexes."""
+    c, filters = KEYS.c, []
+    if search.since is not None:
+        filters.append(c.updated_at >= _moment(search.since, family))
+    if search.key is not None:
+        texts = sorted(search.key_texts)
+        filters += [c.key.in_(texts), _STATE.in_(list(map(_literal, search.states)))]
+        if family == "postgresql":
+            filters.append(func.hashtext(c.key).in_([func.hashtext(text) for text in texts]))
+        if search.name is not None:  # not the bare column, whose index would be the wrong one
+            filters.append(c.name.concat("") == search.name)
+        return select(c.id).where(*filters).limit(search.limit)
+    if search.name is not None:
+        filters.append(c.name == search.name)
+
+    def first_in(state: State) -> Select[Any]:
+        stored = State.RUNNING if state is State.LAPSED else state
+        # A planner takes `STATE = x` to hold for few rows, and would then sort the whole table.
+        not_another = _STATE.not_in([_literal(other) for other in State if other is not state])
+        query = select(c.id).where(c.state == _literal(stored), *filters, not_another)
+        if search.error and state is State.UNKNOWN:
+            position = func.strpos if family == "postgresql" else func.instr
+            query = query.where(position(c.error, search.error) > 0)
+        elif search.error and not (state is State.LAPSED and search.error in LEASE_LAPSED):
+            query = query.where(false())
+        if search.limit:
+            order = c.started_at if state is State.RUNNING else c.updated_at.desc()
+            query = query.order_by(order).limit(search.limit)
+        return select(query.subquery())
+
+    # One statement, so that a key which changes its state meanwhile is found exactly once.
+    return union_all(*map(first_in, search.states))
+
+
+def _moment(since: datetime | timedelta, family: str) -> ColumnElement[Any]:
+    if isinstance(since, timedelta):
+        return clock(literal(-min(since.total_seconds(), _MAX_SPAN), Float))
+    moment = datetime.fromtimestamp(min(max(since.timestamp(), 0), _MAX_TIMESTAMP), UTC)
+    if family == "postgresql":
+        return literal(moment, DateTime(timezone=True))
+    precision = "milliseconds" if family == "sqlite" else "microseconds"
+    return literal(moment.replace(tzinfo=None).isoformat(" ", precision))

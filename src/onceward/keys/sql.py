@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from sqlalchemy import Connection
 
-from onceward.keys import rows, statements
+from onceward.keys import rows
 from onceward.keys.large_results import MAX_INLINE
 from onceward.keys.lifecycle import STARTING, Event
 from onceward.keys.records import Command, Record, Records, Search
@@ -30,7 +30,7 @@ class SqlRecords(Records):
         call = self.store.call(functools.partial(self._apply, command), first=ending)
         is_large = len(command.result) > MAX_INLINE
         refusal = yield from self._upload(command, call) if is_large else call
-        return refusal and (yield from self._completed(command, refusal))
+        return refusal and (yield from self._with_result(command, refusal))
 
     def apply_in_background(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         def apply_all(connection: Connection) -> list[Record | None]:
@@ -41,17 +41,19 @@ class SqlRecords(Records):
     def _apply(self, command: Command, connection: Connection) -> Record | None:
         if self.store.family == "sqlite":
             # A repeat only reads, and need not queue for the write lock.
-            record = command.event is Event.CLAIM and rows.glance(connection, command.identity.id)
+            record = command.event is Event.CLAIM and rows.read_inline(
+                connection, command.identity.id
+            )
             if record and not record.permits(command):
                 return record
             dialects.acquire_sqlite_write_lock(connection)
         refusal = rows.apply(connection, command)
         if command.event is Event.FINISH:
-            rows.SWEEPER.nudge(connection, command.keep)
+            rows.SWEEPER.sweep_if_due(connection, command.keep)
         return refusal
 
-    def _glance(self, id_: bytes) -> Flow[Record | None]:
-        return self.store.call(lambda connection: rows.glance(connection, id_))
+    def _read_inline(self, id_: bytes) -> Flow[Record | None]:
+        return self.store.call(lambda connection: rows.read_inline(connection, id_))
 
     def _read_result(self, record: Record) -> Flow[bytes | None]:
         return self.store.call(lambda connection: rows.read_result(connection, record))
@@ -63,7 +65,7 @@ class SqlRecords(Records):
                 "This search reads every key, because the table has no indexes for it. "
                 "`onceward migrate` adds them while the table is in use"
             )
-        matching = statements.matching(search, self.store.family)
+        matching = rows.matching(search, self.store.family)
         ids = yield from self.store.call(
             lambda connection: connection.scalars(matching).all(), timeout=_SEARCH_TIMEOUT
         )
@@ -81,5 +83,5 @@ def _lacks_indexes(connection: Connection) -> bool:
 
 
 def _listed(ids: Sequence[bytes], connection: Connection) -> list[Record]:
-    query = statements.listing().where(columns.blob_in(statements.KEYS.c.id, ids))
+    query = rows.listing().where(columns.blob_in(rows.KEYS.c.id, ids))
     return [rows.record_of(row) for row in connection.execute(query)]

@@ -52,7 +52,7 @@ def executor_for_thread(given: "StoreLike | None") -> SqlExecutor:
             "the outbox is read by a thread of its own, which cannot share an in-memory "
             "database's one connection: use a SQLite file"
         )
-    store = store.off_its_loop() if isinstance(store, SqlStore) else store
+    store = store.for_own_thread() if isinstance(store, SqlStore) else store
     return executor_for(store, is_async=False)
 
 

@@ -11,7 +11,8 @@ from onceward.keys.identity import readable
 from onceward.messaging.lifecycle import Event, rows_permitting, state_after
 from onceward.messaging.message import Message, decode, headers_as_json, raw
 from onceward.messaging.tables import DEAD_LETTERS, INBOX, AnyRow
-from onceward.storage.sql.columns import blob_fits, blob_in, clock
+from onceward.storage.sql.columns import blob_in, clock
+from onceward.storage.sql.dialects import blob_fits
 
 RETRIED_AT_ONCE = 20
 _MAX_ERROR_CHARS, _MAX_TRACEBACK_CHARS = 2000, 20_000

@@ -73,6 +73,6 @@ class _Gauges:
 
     def _read(self, query: Callable[..., list[dict[str, Any]]]) -> list[dict[str, Any]]:
         try:
-            return run(executor_for(self._store.off_its_loop()).call(query))
+            return run(executor_for(self._store.for_own_thread()).call(query))
         except OncewardError:
             return []

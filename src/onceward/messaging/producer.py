@@ -16,7 +16,7 @@ from onceward.messaging.brokers.base import TIMEOUT, Broker, PublishResult
 from onceward.messaging.dispatch import Dispatcher
 from onceward.messaging.message import Message
 from onceward.runtime import background
-from onceward.runtime.backoff import RetryOptions, Schedule
+from onceward.runtime.backoff import Schedule
 from onceward.runtime.durations import Duration
 from onceward.runtime.flow import Flow, run
 from onceward.runtime.scoped import PerProcess
@@ -168,10 +168,15 @@ class BaseProducer:
         if delivery == "at-most-once":  # no caller would see a refusal, so all would be lost
             accepted |= risks.FORGETTING
         self._broker = opened = open_destination(broker, options, accepted)
-        retries = RetryOptions(attempts=attempts, deadline=deadline, backoff=backoff, delay=delay)
-        if max_delay is not None:
-            retries["max_delay"] = max_delay
-        self._schedule = Schedule(**retries) if delivery == "at-least-once" else None
+        self._schedule: Schedule | None = None
+        if delivery == "at-least-once":
+            self._schedule = Schedule(
+                attempts=attempts,
+                deadline=deadline,
+                backoff=backoff,
+                delay=delay,
+                max_delay=max_delay,
+            )
         self._publisher = PerProcess(lambda: _BackgroundPublisher(opened))
 
     def _send(self, message: Message) -> Flow[str]:

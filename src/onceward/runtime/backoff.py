@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Literal, TypedDict, TypeVar
+from typing import Literal, TypeVar
 
 import tenacity
 from tenacity.wait import wait_base
@@ -25,14 +25,6 @@ _BACKOFFS: dict[str, Callable[[float, float], wait_base]] = {
 
 Backoff = Literal["fixed", "exponential", "jittered"]
 DEFAULT_ATTEMPTS, DEFAULT_DELAY = 5, 0.2
-
-
-class RetryOptions(TypedDict, total=False):
-    attempts: int | None
-    deadline: Duration | None
-    backoff: Backoff
-    delay: Duration
-    max_delay: Duration | None
 
 
 class Schedule:

@@ -4,9 +4,12 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from onceward.errors import ConfigurationError
+
+_MAIN_MODULES = ("__main__", "__mp_main__")
 
 if sys.version_info >= (3, 14):
     # Here, reading annotations evaluates them. That fails on a name that is defined later, or
@@ -52,3 +55,30 @@ def refuse_coroutine(function: Callable[..., Any], result: object) -> None:
             f"{name} returned a coroutine that nothing awaits: add "
             "the missing await, or put the decorator directly on the async def"
         )
+
+
+def full_name(thing: Any) -> str:
+    module = thing.__module__
+    if module in _MAIN_MODULES:
+        # A launcher such as cProfile is __main__ itself, but a function knows its own file.
+        names = getattr(inspect.unwrap(thing), "__globals__", None)
+        module = _import_name(names or vars(sys.modules["__main__"]))
+    return f"{module}.{thing.__qualname__}"
+
+
+def _import_name(names: dict[str, Any]) -> str:
+    """The name under which a module that is being run would be imported."""
+    if (spec := names.get("__spec__")) and spec.name not in _MAIN_MODULES:
+        return str(spec.name)
+    if not (file := names.get("__file__")):
+        return "__main__"
+    return _name_of_file(file)
+
+
+@functools.cache
+def _name_of_file(file: str) -> str:
+    path = Path(file).resolve()
+    parts = [path.stem]
+    while (path := path.parent).joinpath("__init__.py").exists() and path.name:
+        parts.insert(0, path.name)
+    return ".".join(parts)

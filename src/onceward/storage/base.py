@@ -84,7 +84,7 @@ class Store:
     def describe(self, cause: BaseException | str) -> str:
         return describe(cause, *self._secrets)
 
-    def silent(self, timeout: float = TIMEOUT) -> StoreUnavailable:
+    def timed_out(self, timeout: float = TIMEOUT) -> StoreUnavailable:
         return self.unavailable(f"no answer within {timeout:.0f} s")
 
     def prepare(self, accepted: Risks = NONE) -> Flow[None]:
@@ -95,7 +95,7 @@ class Store:
         """Whether `prepare` and `require_replicas` are known to have nothing to do."""
         return False
 
-    def safely(self, accepted: Risks, write: Flow[T]) -> Flow[T]:
+    def checked_write(self, accepted: Risks, write: Flow[T]) -> Flow[T]:
         """Do `write` between two checks, since it may be the first to meet a changed server."""
         yield from self.prepare(accepted)
         result = yield from write

@@ -59,7 +59,7 @@ def past_the_snapshot(connection: Connection, table: Table) -> Iterator[Connecti
         yield None
         return
     translation = connection.get_execution_options().get("schema_translate_map")
-    with engines.spare_connection(connection.engine) as spare:
+    with engines.unpooled_connection(connection.engine) as spare:
         spare.execution_options(schema_translate_map=translation, isolation_level="READ COMMITTED")
         spare.execute(_STAND_IN, {"role": role, "path": path})
         yield spare

@@ -44,7 +44,7 @@ def apply(connection: Connection, command: LockCommand) -> int:
     if command.action is Action.RENEW:
         return connection.execute(_RENEW, given).rowcount
     if command.action is Action.RELEASE and connection.execute(_RELEASE, given).rowcount:
-        _SWEEPER.nudge(connection, LOCK_KEPT)
+        _SWEEPER.sweep_if_due(connection, LOCK_KEPT)
         return 1
     row = connection.execute(_READ, given).first()
     if command.action is Action.RELEASE:

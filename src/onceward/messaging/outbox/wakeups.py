@@ -62,7 +62,7 @@ class Wakeups:
         return topics
 
     def _listen(self) -> None:
-        connection = self._listening.enter_context(engines.spare_connection(self._store.engine))
+        connection = self._listening.enter_context(engines.unpooled_connection(self._store.engine))
         pooled = connection.connection
         # A pooler would pass our notifications to the session's next client.
         if engines.is_behind_a_pooler(pooled, pooled.driver_connection):

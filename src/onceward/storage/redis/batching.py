@@ -113,7 +113,7 @@ class Batcher:
         for batch in list(self._in_flight):
             batch.waited += TICK
             if batch.waited >= TIMEOUT and (abort := batch.abort):
-                self.settle(batch, self._store.silent())
+                self.settle(batch, self._store.timed_out())
                 abort()
         if self._in_flight:
             self._tick_later()

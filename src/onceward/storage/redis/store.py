@@ -237,7 +237,7 @@ class RedisStore(Store):
             task = background.in_task(arun(flow))
             try:
                 if not (yield background.finished(task, TIMEOUT)):
-                    raise self.silent()
+                    raise self.timed_out()
             finally:
                 task.cancel()
             return task.result()
@@ -248,7 +248,7 @@ class RedisStore(Store):
                 job.add_done_callback(lambda _: threads.leave(permit))
                 if (yield background.finished(job, deadline - time.monotonic())):
                     return job.result()
-            raise self.silent()
+            raise self.timed_out()
         finally:
             if job is None:
                 threads.leave(permit)

@@ -7,7 +7,6 @@ from typing import Any
 
 from sqlalchemy import (
     ColumnElement,
-    Connection,
     DateTime,
     Dialect,
     LargeBinary,
@@ -64,13 +63,6 @@ BLOB = LargeBinary().with_variant(_Base64Blob(), "mysql", "mariadb")
 def blob_in(column: ColumnElement[bytes], values: Collection[bytes]) -> ColumnElement[bool]:
     """On MySQL, SQLAlchemy writes an empty list of these as IN (0), which matches most rows."""
     return column.in_(values) if values else false()
-
-
-def blob_fits(connection: Connection, size: int) -> bool:
-    if size < 500_000 or family(connection.dialect) != "mysql":
-        return True
-    packet: int = connection.exec_driver_sql("SELECT @@max_allowed_packet").scalar_one()
-    return size * 4 // 3 + 100_000 < packet
 
 
 class clock(FunctionElement[float]):

@@ -118,3 +118,10 @@ def shutdown_socket(driver_connection: Any) -> None:
         holder = internals.socket_of(driver_connection)
         with socket.socket(fileno=socket.dup(holder.fileno())) as duplicate:
             duplicate.shutdown(socket.SHUT_RDWR)
+
+
+def blob_fits(connection: Connection, size: int) -> bool:
+    if size < 500_000 or family(connection.dialect) != "mysql":
+        return True
+    packet: int = connection.exec_driver_sql("SELECT @@max_allowed_packet").scalar_one()
+    return size * 4 // 3 + 100_000 < packet

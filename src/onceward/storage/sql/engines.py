@@ -164,7 +164,7 @@ def one_kept_connection(engine: Engine) -> Pool:
     return kind(pool_size=1, max_overflow=0, **internals.settings_of_pool(engine.pool))
 
 
-def is_inside(bind: Engine | Connection, pool: Pool) -> bool:
+def joins_transaction(bind: Engine | Connection, pool: Pool) -> bool:
     """Whether a session's work on this bind belongs in a transaction that we hold on `pool`."""
     return bind.engine.pool is pool and not bind.get_execution_options().get(OUTSIDE)
 
@@ -184,7 +184,7 @@ def connect(engine: Engine, pool: Pool) -> Connection:
 
 
 @contextlib.contextmanager
-def spare_connection(engine: Engine, schema: str | None = None) -> Iterator[Connection]:
+def unpooled_connection(engine: Engine, schema: str | None = None) -> Iterator[Connection]:
     """A new connection that takes nothing from the engine's pool, and is closed after use."""
     pool = engine.pool.recreate()
     try:

@@ -1,4 +1,4 @@
-"""Borrowing a SQL connection, and working on it under a deadline."""
+"""Checks a SQL connection out of a pool, and works on it under a deadline, with retries."""
 
 import asyncio
 import contextlib
@@ -10,20 +10,27 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import sqlalchemy.pool
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection, Dialect, Engine, exc
 
 from onceward.errors import OncewardError, StoreUnavailable
 from onceward.runtime import background
 from onceward.runtime.background import TIMEOUT
+from onceward.runtime.backoff import Schedule
 from onceward.runtime.flow import Flow
 from onceward.runtime.semaphores import FairSemaphore
 from onceward.storage.base import Store
-from onceward.storage.sql import dialects, engines, faults, retries, schema, tenancy
+from onceward.storage.sql import dialects, engines, faults, schema, tenancy
+from onceward.storage.sql.faults import Fault
 
 T = TypeVar("T")
 
 # As long as SQLAlchemy waits for a pooled connection.
 QUEUE_TIMEOUT = 30.0
+
+
+_PASSING = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_TABLE, Fault.TABLE_TOO_NEW)
+_SOON = Schedule(attempts=None, delay=0.005, max_delay=0.01)
+_MIN_TRY = 0.6
 
 
 @dataclass
@@ -110,9 +117,7 @@ class Checkout:
         def attempt() -> Flow[T]:
             return self._run(afresh, deadline - time.monotonic())
 
-        return retries.retry_transient(
-            attempt, self._pool.store, self._pool.engine.dialect, deadline
-        )
+        return retry_transient(attempt, self._pool.store, self._pool.engine.dialect, deadline)
 
     def call(self, work: Callable[[Connection], T], timeout: float = TIMEOUT) -> Flow[T]:
         """Do more work on the open connection. Its errors come out as they are."""
@@ -126,7 +131,7 @@ class Checkout:
             if not (yield background.finished(job, timeout)):
                 self._pool.hung.add(job)
                 job.add_done_callback(self._pool.hung.discard)
-                raise self._pool.store.silent(timeout)
+                raise self._pool.store.timed_out(timeout)
         except BaseException:
             self.give_up()
             raise
@@ -179,7 +184,7 @@ class Checkout:
         pooled = connection.connection
         with self._lock:
             if self._given_up:
-                raise pool.store.silent()
+                raise pool.store.timed_out()
             self._driver = pooled.driver_connection
         # An engine's own level is set anew at each checkout.
         is_undone = "isolation_level" in connection.get_execution_options()
@@ -205,3 +210,28 @@ class Checkout:
             if self._given_up and not self._is_sqlite:
                 connection.invalidate()
             connection.close()
+
+
+def retry_transient(
+    attempt: Callable[[], Flow[T]], store: Store, dialect: Dialect, deadline: float
+) -> Flow[T]:
+    """Any fault that stays becomes StoreUnavailable. Each attempt must `schema.ensure`."""
+    tables_were_missing = False
+
+    def is_passing(error: Exception) -> bool:
+        nonlocal tables_were_missing
+        fault = faults.fault_of(error)
+        if fault is Fault.NO_TABLE:
+            if tables_were_missing:
+                raise schema.missing("this connection cannot see them") from None
+            tables_were_missing = True
+            schema.forget(dialect)
+        stale = isinstance(error, exc.DBAPIError) and error.connection_invalidated
+        return (stale or fault in _PASSING) and time.monotonic() < deadline - _MIN_TRY
+
+    try:
+        return (yield from _SOON.repeat(attempt, is_passing))
+    except OncewardError:
+        raise
+    except Exception as error:
+        raise store.unavailable(error) from None

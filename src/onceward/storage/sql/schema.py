@@ -81,7 +81,7 @@ def ensure(connection: Connection, revision: str = KEYS) -> None:
                 dialects.acquire_sqlite_write_lock(connection)
                 _upgrade(connection, target)
             else:
-                with engines.spare_connection(connection.engine, schema) as spare:
+                with engines.unpooled_connection(connection.engine, schema) as spare:
                     _upgrade_alone(spare, target)
         except exc.DBAPIError as error:
             if faults.fault_of(error) is faults.Fault.DENIED:

@@ -86,7 +86,10 @@ def add_to_live_table(connection: Connection, schema: str | None) -> None:
 def _build_unless_another_does(connection: Connection, schema: str | None) -> None:
     engine, family = connection.engine, dialects.family(connection.dialect)
     # The lock lasts for a transaction, which a pooler keeps whole. The build cannot be in one.
-    with engines.spare_connection(engine) as guard, engines.spare_connection(engine) as builder:
+    with (
+        engines.unpooled_connection(engine) as guard,
+        engines.unpooled_connection(engine) as builder,
+    ):
         guard.execution_options(isolation_level="READ COMMITTED")
         builder.execution_options(isolation_level="AUTOCOMMIT")
         if not guard.exec_driver_sql(_TRY_LOCK[family]).scalar():

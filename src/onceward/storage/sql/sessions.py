@@ -193,7 +193,7 @@ class JoinedSession:
         bind: Engine | Connection = usual(*args, **options)
         if bind is self._engine or bind is self._connection:
             return self._connection or bind
-        if not (self._connection and engines.is_inside(bind, self._engine.pool)):
+        if not (self._connection and engines.joins_transaction(bind, self._engine.pool)):
             return bind
         if bind.get_execution_options() != self._engine.get_execution_options():
             raise TransactionMisuse(

@@ -1,12 +1,13 @@
-"""A SQL database as a store."""
+"""A SQL database as a store, with a pool of connections for each kind of work."""
 
 import asyncio
 import contextlib
 import enum
 import functools
 import os
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import sqlalchemy.pool
@@ -21,7 +22,7 @@ from onceward.runtime.scoped import PerLoop, PerProcess
 from onceward.runtime.semaphores import FairSemaphore
 from onceward.storage.base import Store
 from onceward.storage.risks import NONE, Risks
-from onceward.storage.sql import descriptors, dialects, engines, schema, writes
+from onceward.storage.sql import dialects, engines, schema, writes
 from onceward.storage.sql.pools import Checkout, Pool
 
 T = TypeVar("T")
@@ -31,6 +32,13 @@ _MIGRATION_TIMEOUT = 600.0
 
 _by_url: dict[URL, "SqlStore"] = {}
 _sqlite_pools: weakref.WeakSet[sqlalchemy.pool.Pool] = weakref.WeakSet()
+
+
+# A write to SQLite opens the database, its journal and their folder.
+_DESCRIPTORS_NEEDED = 3
+# Another thread may take those that are freed, so there are enough for several tries.
+_SPARE_DESCRIPTORS = 4 * _DESCRIPTORS_NEEDED
+_spares: PerProcess[tuple[threading.Lock, list[int]]] = PerProcess(lambda: (threading.Lock(), []))
 
 
 class PoolKind(enum.Enum):
@@ -87,7 +95,7 @@ class SqlStore(Store):
             return self
         return _ours(engines.with_usual_driver(self.url, is_async=is_async))
 
-    def off_its_loop(self) -> "SqlStore":
+    def for_own_thread(self) -> "SqlStore":
         """The same database for a thread of ours, which cannot use a user's async engine."""
         return _ours(self.url) if self.needs_loop else self
 
@@ -229,8 +237,26 @@ def _on_lasting_loop(work: Callable[[], T]) -> background.Job[T]:
 
 
 def _with_spare_descriptors(start: Start) -> Start:
-    """Outside WAL mode, SQLite opens a journal file for each write."""
-    return lambda work: start(descriptors.spares_freed()(work))
+    """Let the work open SQLite's journal even if the process can open no more files.
+
+    Outside WAL mode, each write opens that file, and a renewal that fails loses its lease.
+    """
+    return lambda work: start(_spares_freed()(work))
+
+
+@contextlib.contextmanager
+def _spares_freed() -> Iterator[None]:
+    """Close a few spare descriptors for the block to use, and open the spares again after it."""
+    lock, spares = _spares.get()
+    with lock:
+        for _ in range(min(_DESCRIPTORS_NEEDED, len(spares))):
+            os.close(spares.pop())
+    try:
+        yield
+    finally:
+        with lock, contextlib.suppress(OSError):
+            while len(spares) < _SPARE_DESCRIPTORS:
+                spares.append(os.open(os.devnull, os.O_RDONLY))
 
 
 def _migrate(connection: Connection) -> None:

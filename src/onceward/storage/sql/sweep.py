@@ -30,7 +30,7 @@ class Sweeper:
         self._last: weakref.WeakKeyDictionary[Dialect, dict[str | None, float]]
         self._last = weakref.WeakKeyDictionary()
 
-    def nudge(self, connection: Connection, lifetime: float) -> None:
+    def sweep_if_due(self, connection: Connection, lifetime: float) -> None:
         """Note that a row was written which lasts `lifetime`, and sweep if it is time."""
         last, where = self._last.setdefault(connection.dialect, {}), schema.schema_of(connection)
         now = time.monotonic()
@@ -53,7 +53,7 @@ class Sweeper:
     def _sweep(self, engine: Engine, where: str | None) -> None:
         # Apart from the caller's transaction, which must not hold or wait for these rows.
         try:
-            with engines.spare_connection(engine, where) as spare:
+            with engines.unpooled_connection(engine, where) as spare:
                 spare.execution_options(isolation_level="READ COMMITTED")
                 swept = SWEPT_AT_ONCE
                 while swept == SWEPT_AT_ONCE:

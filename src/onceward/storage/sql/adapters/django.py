@@ -17,7 +17,7 @@ from onceward.runtime import background
 from onceward.runtime.background import TIMEOUT
 from onceward.runtime.flow import Flow, Step, run
 from onceward.runtime.semaphores import FairSemaphore
-from onceward.storage.sql import hooks, retries, schema
+from onceward.storage.sql import hooks, pools, schema
 from onceward.storage.sql.adapters import bridge
 from onceward.storage.sql.hooks import Callback, TransactionHooks
 from onceward.storage.sql.pools import QUEUE_TIMEOUT
@@ -250,7 +250,7 @@ class DjangoBlock(OwnTransaction):
                 return work(connection)
 
         deadline = time.monotonic() + TIMEOUT
-        return retries.retry_transient(attempt, self.store, self.db.engine.dialect, deadline)
+        return pools.retry_transient(attempt, self.store, self.db.engine.dialect, deadline)
 
     def step(self, work: Callable[..., Any], *args: Any) -> Step:
         return Step(work, sync_to_async(work), args)

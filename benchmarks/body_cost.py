@@ -83,8 +83,7 @@ def peak():
 
 def measure(content_type):
     """Print the CPU time and the rise in peak memory for the body on standard input."""
-    from onceward.http.content import of_body
-    from onceward.http.spool import Spool
+    from onceward.http.content import Spool, of_body
     from onceward.keys.identity import digest
 
     body = Spool()

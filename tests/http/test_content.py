@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onceward.http import json_content
-from onceward.http.content import of_body, of_body_in_0_5, of_fields
-from onceward.http.spool import Spool
+from onceward.http import content
+from onceward.http.content import Spool, of_body, of_body_in_0_5, of_fields
 from onceward.keys.identity import digest
 
 JSON, FORM = b"application/json", b"application/x-www-form-urlencoded"
@@ -99,10 +98,10 @@ def test_json_is_compared_by_value(one, other):
 @given(VALUES)
 def test_json_in_pieces_is_rewritten_as_it_would_be_whole(value):
     text = json.dumps([value, {"b": [value, 1.5], "a": value}], indent=1).encode()
-    whole = json_content.rewrite(text)
+    whole = content.rewrite_json(text)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_content, "PIECE", 8)
-        assert json_content.rewrite_large(text) == whole
+        patch.setattr(content, "JSON_PIECE", 8)
+        assert content.rewrite_large_json(text) == whole
 
 
 @given(st.decimals(-(10**15), 10**15, places=6), st.decimals(-(10**15), 10**15, places=6))
@@ -154,7 +153,7 @@ def test_an_8_mb_body_takes_under_80_mb(content_type, start, item, end):
 IN_0_5 = r"""
 import pathlib, sys
 from onceward.http.content import of_body
-from onceward.http.spool import Spool
+from onceward.http.content import Spool
 from onceward.keys.identity import digest
 for path in sys.argv[1:]:
     content_type, body = pathlib.Path(path).read_bytes().split(b"\n", 1)

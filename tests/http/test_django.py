@@ -10,7 +10,7 @@ import uuid
 import pytest
 from asgiref.sync import sync_to_async
 from django.core.handlers.asgi import ASGIHandler
-from django.core.handlers.wsgi import WSGIHandler
+from django.core.handlers.wsgi import WSGIHandler, WSGIRequest
 from django.core.management import call_command
 from django.http import FileResponse, HttpResponse, JsonResponse, StreamingHttpResponse
 from django.middleware.csrf import get_token
@@ -438,3 +438,9 @@ async def test_two_layers_on_one_store_are_refused(stack, store, caplog):
 def test_bad_settings(options, cause):
     with harness.site(HttpResponse, **options), pytest.raises(ConfigurationError, match=cause):
         WSGIHandler()
+
+
+def test_it_does_not_start_if_django_has_renamed_a_private_name(serve, monkeypatch):
+    monkeypatch.setattr(WSGIRequest, "body", b"")  # so that reading it sets no `_body`
+    with pytest.raises(ConfigurationError, match="version of django, which has no _body"):
+        serve(upload)

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from starlette.middleware.sessions import SessionMiddleware
 
 from onceward import ConfigurationError
-from onceward.http import asgi, cookies, sealing, wsgi
+from onceward.http import asgi, cookies, identity, wsgi
 from onceward.keys.identity import abbreviated, is_guessable
 from onceward.keys.registry import records_of
 from onceward.runtime.flow import run
@@ -446,7 +446,7 @@ async def test_duplicates_of_a_large_response_share_one_copy_and_get_it_in_piece
             if "status" in message:
                 message["headers"].append((b"outer", b"1"))
                 await everyone.wait()
-            pieces.append((len(message.get("body", b"")), len(sealing._shared)))
+            pieces.append((len(message.get("body", b"")), len(identity._shared_responses)))
             await send(message)
 
         await guarded(scope, receive, slowly)
@@ -455,7 +455,7 @@ async def test_duplicates_of_a_large_response_share_one_copy_and_get_it_in_piece
     await client_of(guarded).post("/", headers=keyed(RANDOM))
     posts = (client_of(slow_server).post("/", headers=keyed(RANDOM)) for _ in range(3))
     assert {(r.content, r.headers["outer"]) for r in await asyncio.gather(*posts)} == {(body, "1")}
-    assert (set(pieces), len(sealing._shared)) == ({(0, 1), (1 << 18, 1)}, 0)
+    assert (set(pieces), len(identity._shared_responses)) == ({(0, 1), (1 << 18, 1)}, 0)
 
 
 @pytest.mark.parametrize("setup", ["redis", "sqlite atomic", "postgresql atomic", "memory atomic"])

@@ -11,7 +11,8 @@ import typer
 
 from onceward.cli.options import fail
 from onceward.cli.printing import counted, print_fields, print_json, print_rows, short_span
-from onceward.http import responses, sealing
+from onceward.http import responses
+from onceward.http.identity import envelope_in
 from onceward.keys import admin, stored
 from onceward.keys.identity import readable
 from onceward.keys.lifecycle import State
@@ -163,7 +164,7 @@ def _details(record: Record) -> dict[str, Any]:
     fields, result = _summary(record), record.result
     if result[:1] in (stored.VALUE, stored.JSON):
         return fields | {"result": msgspec.json.decode(result[1:])}
-    if envelope := sealing.envelope_in(result):  # only a repeat of the request can decrypt the rest
+    if envelope := envelope_in(result):  # only a repeat of the request can decrypt the rest
         sealed = {"result": {"status": envelope.status, "sealed": True}}
         return fields | (sealed if record.state is State.DONE else {})
     if response := responses.load(result):

@@ -12,8 +12,7 @@ import uvicorn
 from onceward import RETRY, Attempt
 from onceward.demo import checkout
 from onceward.http import Response
-from onceward.http.asgi import App, IdempotencyMiddleware, Scope
-from onceward.http.asgi_channel import Message, Receive, Send
+from onceward.http.asgi import App, IdempotencyMiddleware, Message, Receive, Scope, Send
 
 
 def dying_on_request(app: App) -> App:

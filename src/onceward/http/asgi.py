@@ -3,29 +3,23 @@
 import asyncio
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, MutableMapping
+import itertools
+import sys
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import TYPE_CHECKING, Any, Unpack
 
-from onceward.http import certificates
-from onceward.http.asgi_channel import (
-    AsgiChannel,
-    Message,
-    Receive,
-    Send,
-    answer,
-    keep_replayed_cookies,
-    starts_framed,
-)
-from onceward.http.cookies import set_cookies
-from onceward.http.exchange import Exchange
-from onceward.http.guard import CLAIMED, COMPARED_ON_THE_LOOP, Guard
+from onceward.http.config import MiddlewareConfig
+from onceward.http.content import MAX_COMPARED_ON_LOOP, Spool
+from onceward.http.cookies import without_overrides
+from onceward.http.credentials import certificate_in_scope
+from onceward.http.exchange import CLAIMED, Exchange, refuse_second_claim
 from onceward.http.identity import KeyedRequest
-from onceward.http.responses import IncompleteResponse, Refusal
+from onceward.http.response_buffer import ResponseBuffer
+from onceward.http.responses import IncompleteResponse, Refusal, Response, is_framed, set_cookies
 from onceward.http.rules import HttpOptions, Rules
-from onceward.http.spool import Spool
 from onceward.http.starlette import FINAL_HEAD, watch_starlette
 from onceward.keys.attempt import Attempt
-from onceward.runtime.flow import arun
+from onceward.runtime.flow import Flow, arun
 from onceward.storage.registry import StoreLike
 
 if TYPE_CHECKING:
@@ -34,11 +28,26 @@ if TYPE_CHECKING:
 __all__ = ["IdempotencyMiddleware"]
 
 Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
-# With these an application sends its response past us, where it cannot be stored.
-_BYPASSES = frozenset(
+# With these, a response would not pass through `send` as bytes, and could not be stored.
+_UNSTORABLE_EXTENSIONS = frozenset(
     {"http.response.pathsend", "http.response.zerocopysend", "http.response.trailers"}
+)
+
+
+_MAX_CHUNK = 1 << 18
+# The names of exceptions by which an iterator, a file or a queue signals its normal end.
+_ENDS_OF_DATA = (
+    "StopIteration",
+    "StopAsyncIteration",
+    "EOFError",
+    "EndOfStream",
+    "Empty",
+    "QueueEmpty",
 )
 
 
@@ -61,54 +70,57 @@ class IdempotencyMiddleware:
         **options: Unpack[HttpOptions],
     ) -> None:
         self.app = app
-        self._guard = Guard.of(Rules(**options), caller, store, atomic=atomic, session=session)
-        self._rules, self._sessions = self._guard.rules, self._guard.sessions
+        self._config = MiddlewareConfig.of(
+            Rules(**options), caller, store, atomic=atomic, session=session
+        )
+        self._rules, self._sessions = self._config.rules, self._config.sessions
         watch_starlette()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        guard, rules, method = self._guard, self._rules, scope["method"]
+        config, rules, method = self._config, self._rules, scope["method"]
         if method not in rules.methods:
             return await self._unkeyed(scope, receive, send)
         try:
-            certificate = certificates.in_scope(scope) if "extensions" in scope else b""
+            certificate = certificate_in_scope(scope) if "extensions" in scope else b""
             if head := rules.read_head(scope["headers"], certificate):
                 message = await receive()
                 is_whole = not message.get("more_body") and message["type"] == "http.request"
                 body = Spool(message.get("body", b""))
-                if not (is_whole or await self._read_on(body, message, receive)):
+                if not (is_whole or await self._read_rest(body, message, receive)):
                     return None  # the client has left, and nothing is claimed
                 if body.size > rules.max_body:
                     raise rules.too_large()
         except Refusal as refusal:
             return await answer(refusal.response, send)
         if head is None:
-            # Any label derives a new key here, so a handler works the same without a key.
+            # `current()` works without a key too, and then derives random keys.
             with Attempt(rules.policy.name, None, request=scope):
                 return await self._unkeyed(scope, receive, send)
 
-        caller = guard.caller and guard.caller(scope)
+        caller = config.caller and config.caller(scope)
         if caller is not None and inspect.isawaitable(caller):
             caller = await caller
         path, query = scope["path"], scope.get("query_string", b"")
-        if body.size <= COMPARED_ON_THE_LOOP:
+        if body.size <= MAX_COMPARED_ON_LOOP:
             keyed = KeyedRequest(rules, head, caller, method, path, query, body)
         else:
             request = (rules, head, caller, method, path, query, body)
             keyed = await asyncio.to_thread(KeyedRequest, *request)
-        exchange = guard.exchange(keyed, scope, scope)
+        refuse_second_claim(scope, config.store, keyed)
+        exchange = config.new_exchange(keyed, scope)
         if not (instead := await arun(exchange.admit())):
             if not self._sessions:
                 return await self._handle(exchange, body, scope, receive, send)
             async with self._sessions.watching_threads(at_once=True):
                 return await self._handle(exchange, body, scope, receive, send)
         if FINAL_HEAD in scope and (replayed := set_cookies(instead.headers)):
-            scope[FINAL_HEAD].append(functools.partial(keep_replayed_cookies, replayed))
+            scope[FINAL_HEAD].append(functools.partial(_keep_replayed_cookies, replayed))
         return await answer(instead, send)
 
-    async def _read_on(self, body: Spool, message: Message, receive: Receive) -> bool:
-        """Read the rest of the body, or until it is too large. False if the client leaves."""
+    async def _read_rest(self, body: Spool, message: Message, receive: Receive) -> bool:
+        """Read until the body ends or is too large. Return False if the client leaves."""
         while message.get("more_body") and body.size <= self._rules.max_body:
             message = await receive()
             body.write(message.get("body", b""))
@@ -117,9 +129,13 @@ class IdempotencyMiddleware:
     async def _handle(
         self, exchange: Exchange, body: Spool, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        if (extensions := scope.get("extensions")) and not _BYPASSES.isdisjoint(extensions):
-            scope["extensions"] = {k: v for k, v in extensions.items() if k not in _BYPASSES}
-        scope[CLAIMED] = self._guard.store, exchange
+        if (extensions := scope.get("extensions")) and not _UNSTORABLE_EXTENSIONS.isdisjoint(
+            extensions
+        ):
+            scope["extensions"] = {
+                k: v for k, v in extensions.items() if k not in _UNSTORABLE_EXTENSIONS
+            }
+        scope[CLAIMED] = self._config.store, exchange
         channel = AsgiChannel(exchange, body, receive, send)
         if FINAL_HEAD in scope:
             channel.sees_final_head = True
@@ -127,12 +143,12 @@ class IdempotencyMiddleware:
         try:
             with exchange:
                 await self.app(scope, channel.receive, channel.send)
-            if not channel.settled:
+            if not channel.is_settled:
                 raise IncompleteResponse("the application did not finish its response")
         except BaseException as error:
-            if channel.replaced and isinstance(error, Exception):
+            if channel.is_replaced and isinstance(error, Exception):
                 return
-            if channel.settled or not (instead := await arun(exchange.raised(error))):
+            if channel.is_settled or not (instead := await arun(exchange.raised(error))):
                 raise
             await answer(instead, send)
         finally:
@@ -149,10 +165,10 @@ class IdempotencyMiddleware:
         session, status = self._sessions.for_request(scope["method"]), 500
 
         async def committing(message: Message) -> None:
-            # Commit before the client can see an end, but not under a stream's open cursor.
+            # Commit before the client can see the end. A stream may need its cursor until then.
             nonlocal status
             if message["type"] == "http.response.start":
-                status, ending = message["status"], starts_framed(message)
+                status, ending = message["status"], _starts_framed(message)
             else:
                 ending = message["type"] == "http.response.body" and not message.get("more_body")
             if ending:
@@ -165,3 +181,160 @@ class IdempotencyMiddleware:
                     return await self.app(scope, receive, committing)
             finally:
                 await arun(session.close())
+
+
+class AsgiChannel:
+    """The `receive` and `send` that the application gets for a keyed request.
+
+    The client sees the end of the response only after the outcome is settled.
+    """
+
+    __slots__ = (
+        "_buffer",
+        "_ended",
+        "_error_at_start",
+        "_exchange",
+        "_has_client_left",
+        "_read_offset",
+        "_receive",
+        "_request_body",
+        "_send",
+        "_sent_start",
+        "_start",
+        "is_replaced",
+        "is_settled",
+        "sees_final_head",
+    )
+
+    def __init__(self, exchange: Exchange, request: Spool, receive: Receive, send: Send) -> None:
+        self._exchange = exchange
+        self._request_body = request
+        self._read_offset: int | None = 0
+        self._receive = receive
+        self._send = send
+        self._start: Message | None = None
+        self._buffer: ResponseBuffer | None = None  # only for a response that comes in pieces
+        self._sent_start: Message | None = None  # as outer middleware has it
+        self._has_client_left = False
+        self._ended: asyncio.Event | bool = False
+        self.is_settled = self.is_replaced = self.sees_final_head = False
+
+    async def receive(self) -> Message:
+        if self._read_offset is not None:
+            chunk, self._read_offset = self._request_body.chunk_at(self._read_offset)
+            return {
+                "type": "http.request",
+                "body": chunk,
+                "more_body": self._read_offset is not None,
+            }
+        # A disconnect is reported only after the response, since it would cancel the handler.
+        if self._ended is not True:
+            ended = self._ended = self._ended or asyncio.Event()
+            await ended.wait()
+        return await self._receive()
+
+    async def send(self, message: Message) -> None:
+        start = self._start
+        if start is None and message["type"] == "http.response.start":
+            self._start, self._error_at_start = message, sys.exception()
+            if not (_starts_framed(message) or self._exchange.holds_whole_response):
+                await self._forward_chunks(())
+        elif start is None or self.is_settled or message["type"] != "http.response.body":
+            await self._forward(message)
+        elif message.get("more_body"):
+            buffer = self._buffer or self._start_buffer(start)
+            chunks = buffer.take(message.get("body", b""))
+            if not buffer.is_holding:
+                await self._forward_chunks(chunks)
+        elif instead := await arun(self._settle(start, message.get("body", b""))):
+            await answer(instead, self._forward)
+            # Raising keeps the application from running the background tasks of a failed request.
+            self.is_replaced = True
+            raise RuntimeError("the response was replaced, because its commit failed")
+        else:
+            await self._forward_end(start, message)
+
+    async def on_final_head(self, start: Message) -> None:
+        await arun(self._exchange.note_sent(start["headers"]))
+
+    def close(self) -> None:
+        if self._buffer:
+            self._buffer.close()
+
+    def _start_buffer(self, start: Message) -> ResponseBuffer:
+        self._buffer = ResponseBuffer(self._exchange, start["status"], start["headers"])
+        return self._buffer
+
+    def _settle(self, start: Message, last: bytes) -> Flow[Response | None]:
+        exchange = self._exchange
+        if exchange.cut_short_by:
+            raise exchange.cut_short_by
+        body: bytes | None = last
+        if self._buffer or not last:
+            self._raise_if_ended_by_error()
+            body = (self._buffer or self._start_buffer(start)).finish(last)
+        ending = exchange.settle(start["status"], start["headers"], body)
+        self.is_settled = True
+        return ending
+
+    async def _forward_end(self, start: Message, message: Message) -> None:
+        known = len(start["headers"])
+        if not (sent := self._sent_start):
+            sent = self._sent_start = start
+            await self._forward(start)
+        if len(sent["headers"]) != known and not self.sees_final_head:  # they were added in place
+            await arun(self._exchange.note_sent(sent["headers"]))
+        if self._buffer:
+            await self._forward_chunks(self._buffer.rest(), ending=True)
+        else:
+            await self._forward(message)
+        if isinstance(self._ended, asyncio.Event):
+            self._ended.set()
+        self._ended = True
+
+    def _raise_if_ended_by_error(self) -> None:
+        """Raise if middleware ends the stream in an `except` or `finally`: it is incomplete."""
+        error = sys.exception()
+        if error not in (None, self._error_at_start) and type(error).__name__ not in _ENDS_OF_DATA:
+            raise IncompleteResponse("the response was ended after an exception") from error
+
+    async def _forward_chunks(self, chunks: Iterable[bytes], *, ending: bool = False) -> None:
+        assert self._start is not None
+        if not self._sent_start:
+            # A copy: outer middleware adds to the headers in place, and would again on a replay.
+            self._sent_start = {**self._start, "headers": list(self._start["headers"])}
+            await self._forward(self._sent_start)
+        for chunk, following in itertools.pairwise(itertools.chain(chunks, [None])):
+            more = following is not None or not ending
+            await self._forward({"type": "http.response.body", "body": chunk, "more_body": more})
+
+    async def _forward(self, message: Message) -> None:
+        try:
+            if not self._has_client_left:
+                await self._send(message)
+        except OSError:  # how a server tells that the client has hung up
+            self._has_client_left = True
+
+
+def _starts_framed(start: Message) -> bool:
+    headers = start.get("headers")
+    if type(headers) is not list:  # ASGI allows any iterable, which reading would use up
+        headers = start["headers"] = list(headers or ())
+    return is_framed(start["status"], headers)
+
+
+async def _keep_replayed_cookies(replayed: list[bytes], start: Message) -> None:
+    """Keep outer middleware from replacing a replayed cookie, as it would with a new session's."""
+    start["headers"] = without_overrides(start["headers"], replayed)
+
+
+async def answer(response: Response, send: Send) -> None:
+    status, headers, body = response.status, response.headers, response.body
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    if len(body) <= _MAX_CHUNK:
+        return await send({"type": "http.response.body", "body": body})
+    # In pieces, so that the server does not buffer a copy of the whole for each slow client.
+    for at in range(0, len(body), _MAX_CHUNK):
+        piece, more = body[at : at + _MAX_CHUNK], at + _MAX_CHUNK < len(body)
+        await send({"type": "http.response.body", "body": piece, "more_body": more})
+    return None

@@ -5,12 +5,10 @@ import time
 from collections.abc import Iterable, Mapping
 from email.utils import parsedate
 
-from onceward.http.responses import Headers
+from onceward.http.responses import SET_COOKIE, Headers
 from onceward.keys.identity import is_guessable
 
-SET_COOKIE = b"set-cookie"
-
-# These change by themselves between retries, and no application goes by them.
+# These change by themselves between retries, and no application identifies a caller by them.
 _INCIDENTAL = re.compile(
     rb"""
     # Analytics and advertising.
@@ -43,7 +41,7 @@ _FLAG = re.compile(
 
 
 def received(headers: Iterable[bytes], overrides: Mapping[bytes, bool]) -> dict[bytes, list[bytes]]:
-    """The values of each cookie that counts in these Cookie headers, by its name."""
+    """Return the values of each cookie that counts in these Cookie headers, by its name."""
     cookies: dict[bytes, list[bytes]] = {}
     for pair in b";".join(headers).split(b";"):
         name, value = _split(pair)
@@ -52,17 +50,8 @@ def received(headers: Iterable[bytes], overrides: Mapping[bytes, bool]) -> dict[
     return cookies
 
 
-def set_cookies(headers: Headers) -> list[bytes]:
-    """The values of a response's Set-Cookie headers."""
-    return [value for name, value in headers if name.lower() == SET_COOKIE]
-
-
-def without_cookies(headers: Headers) -> Headers:
-    return [field for field in headers if field[0].lower() != SET_COOKIE]
-
-
 def without_overrides(headers: Headers, replayed: Iterable[bytes]) -> list[tuple[bytes, bytes]]:
-    """The headers of a replay, less each Set-Cookie that would override a replayed one."""
+    """Return the headers of a replay, less each Set-Cookie that would override a replayed one."""
     first = {cookie: _split(cookie)[0] for cookie in replayed}
     return [
         (name, value)
@@ -72,7 +61,7 @@ def without_overrides(headers: Headers, replayed: Iterable[bytes]) -> list[tuple
 
 
 def changed_by(headers: Iterable[bytes], overrides: Mapping[bytes, bool]) -> dict[bytes, bytes]:
-    """The value that these Set-Cookie headers give each cookie that counts; empty if deleted."""
+    """Return what these Set-Cookie headers give each cookie that counts. A deleted one is empty."""
     changes = {}
     for header in headers:
         pair, *attributes = header.split(b";")

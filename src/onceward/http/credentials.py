@@ -1,12 +1,15 @@
-"""Which request headers tell who is calling, judged by their names in lower case."""
+"""Which request headers and client certificates tell who is calling. Names are in lower case."""
 
 import functools
 import re
+import ssl
+from collections.abc import Mapping
+from typing import Any
 
 HOSTS = (b"host", b"x-forwarded-host", b"x-original-host", b"x-host", b"forwarded")
 
-# By the words in a name, since each gateway has its own: X-Api-Key, X-Tenant-ID. Records of 0.5
-# were compared by these two patterns alone, so refine them in `is_credential`.
+# These match words, since each gateway has its own names: X-Api-Key, X-Tenant-ID. Records of 0.5
+# are compared by these two patterns alone, so do not change them: refine `is_credential`.
 _IDENTIFYING = re.compile(
     rb"auth|cookie|token|jwt|secret|passw|credential|session|oidc|identity|principal|user|tenant"
     rb"|account|customer|merchant|organi[sz]ation|company|workspace|consumer|e-?mail|client-?cert"
@@ -65,8 +68,20 @@ _VARYING = re.compile(
 _FORWARDED_HOST = re.compile(rb'(?:^|[;,])\s*host=("[^"]*"|[^;,]*)', re.IGNORECASE)
 
 
+# mod_ssl, uWSGI and Werkzeug set these. A client cannot, since its headers get the prefix HTTP_.
+_CERTIFICATE_VARIABLES = (
+    "SSL_CLIENT_CERT",
+    "SSL_CLIENT_S_DN",
+    "SSL_CLIENT_S_DN_CN",
+    "SSL_CLIENT_I_DN",
+    "SSL_CLIENT_M_SERIAL",
+    "HTTPS_CC",
+    "HTTPS_DN",
+)
+
+
 def is_identifying(name: bytes) -> bool:
-    """Whether the name speaks of a secret or an identity."""
+    """Whether the name suggests a secret or an identity."""
     return bool(_IDENTIFYING.search(name)) and not _INCIDENTAL.search(name)
 
 
@@ -97,13 +112,13 @@ def is_custom(name: bytes) -> bool:
 
 
 def certificate_in(value: bytes) -> bytes:
-    """The header's value, less what changes with the pod that a retry passes through."""
+    """Return the header's value, less what changes with the pod that a retry passes through."""
     return _HASH_OF_A_POD.sub(b"", value)
 
 
 @functools.lru_cache(maxsize=256)
 def hosts_in(name: bytes, value: bytes) -> list[tuple[bytes, bytes]]:
-    """The host names in a header of HOSTS, each with the header's name.
+    """Return the host names in a header of HOSTS, each with the header's name.
 
     Ports and addresses are left out, because they differ between the servers of one service.
     """
@@ -114,3 +129,19 @@ def hosts_in(name: bytes, value: bytes) -> list[tuple[bytes, bytes]]:
 
 def _is_address(host: bytes) -> bool:
     return host == b"localhost" or b":" in host or not host.strip(b"0123456789.")
+
+
+def certificate_in_scope(scope: Mapping[str, Any]) -> bytes:
+    """Return the client certificate from ASGI's TLS extension, or b"" if there is none."""
+    if not (tls := (scope.get("extensions") or {}).get("tls")):
+        return b""
+    leaf = next(iter(tls.get("client_cert_chain") or ()), None)
+    return str(leaf or tls.get("client_cert_name") or "").encode()
+
+
+def certificate_in_environ(environ: Mapping[str, Any]) -> bytes:
+    """Return the client certificate that a WSGI server has seen, or b"" if there is none."""
+    if isinstance(socket := environ.get("gunicorn.socket"), ssl.SSLSocket):
+        return socket.getpeercert(binary_form=True) or b""
+    known = [(name, environ[name]) for name in _CERTIFICATE_VARIABLES if environ.get(name)]
+    return ascii(known).encode() if known else b""

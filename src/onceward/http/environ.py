@@ -1,15 +1,15 @@
-"""Reading a request as CGI has it, which is how WSGI and Django do."""
+"""Reads a request from CGI variables, as WSGI's environ and Django's META have them."""
 
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from onceward.http import certificates
+from onceward.http.content import CHUNK, Spool
+from onceward.http.credentials import certificate_in_environ, certificate_in_scope
 from onceward.http.responses import Refusal
 from onceward.http.rules import KeyedHead, Rules
-from onceward.http.spool import CHUNK, Spool
 
-# The server, not the client, sets the last one: a login that left no header behind.
+# The server sets REMOTE_USER after a login of its own, whose header it may have removed.
 _UNPREFIXED = ("CONTENT_TYPE", "CONTENT_LENGTH", "REMOTE_USER")
 _VALUES = re.compile(rb'(?:^|,)\s*("(?:[^"\\]|\\.)*"\s*(?=,|$)|[^,]*)')
 _MAX_NAMES_REMEMBERED = 1000
@@ -19,7 +19,7 @@ def _variable(header: str) -> str:
     return "HTTP_" + header.upper().replace("-", "_")
 
 
-class Heads:
+class HeadReader:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._key = _variable(rules.header)
@@ -30,7 +30,7 @@ class Heads:
     def read(
         self, environ: Mapping[str, Any], scope: Mapping[str, Any] | None = None
     ) -> KeyedHead | None:
-        """None for a request that has no key. Django has a `scope` too, under ASGI."""
+        """Return None for a request that has no key. Under ASGI, Django also has a `scope`."""
         if self._key not in environ:
             return self._rules.read_head(())
         known, headers = self._headers, []
@@ -41,11 +41,11 @@ class Heads:
                 if variable == self._key and b"," in headers[-1][1]:
                     # The server has joined the values of a header that was sent twice.
                     headers += [(name, each) for each in _VALUES.findall(headers.pop()[1])]
-        certificate = certificates.in_scope(scope) if scope else certificates.in_environ(environ)
+        certificate = certificate_in_scope(scope) if scope else certificate_in_environ(environ)
         return self._rules.read_head(headers, certificate)
 
     def _header_of(self, variable: str) -> bytes:
-        """Empty for a variable that is no header, or none that matters."""
+        """Return the variable's header name, or b"" unless it is a header that matters."""
         name = b""
         if variable.startswith("HTTP_") or variable in _UNPREFIXED:
             name = variable.removeprefix("HTTP_").lower().replace("_", "-").encode()

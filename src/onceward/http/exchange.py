@@ -3,10 +3,11 @@
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onceward.errors import (
+    ConfigurationError,
     InProgress,
     KeyReused,
     OtherCredentials,
@@ -14,32 +15,41 @@ from onceward.errors import (
     StoreUnavailable,
 )
 from onceward.http import responses
-from onceward.http.cookies import SET_COOKIE, set_cookies, without_cookies
-from onceward.http.identity import KeyedRequest
-from onceward.http.responses import Headers, Response, problem
+from onceward.http.identity import NONCE_SIZE, KeyedRequest
+from onceward.http.responses import (
+    SET_COOKIE,
+    Headers,
+    Response,
+    problem,
+    set_cookies,
+    without_cookies,
+)
 from onceward.http.rules import Outcome, Rules
-from onceward.http.sealing import NONCE_SIZE
 from onceward.keys.attempt import Attempt
 from onceward.keys.claim import Claim, OtherSchema
 from onceward.keys.leased import LeasedClaim
 from onceward.keys.policy import RETRY
 from onceward.runtime.flow import Flow
+from onceward.storage.base import Store
 
 logger = logging.getLogger("onceward")
 
+CLAIMED = "onceward.claimed"
+"""While a handler runs, its scope or environ has the store and the exchange under this name."""
 IN_DOUBT = "The request took effect once or not at all."
 _DONE = Outcome.DONE  # enum members are slow to look up
 
 
 class Exchange:
-    """Call `admit`; without an answer, run the handler inside `with`, then `settle` or `raised`.
+    """A middleware calls `admit`, runs the handler inside `with`, and calls `settle` or `raised`.
 
-    A flow that returns a response gives the answer to send in place of the handler's.
+    Each of those flows may return a response, which is then sent in place of the handler's. After
+    one from `admit`, the handler must not run.
     """
 
     holds_whole_response = False
     error: BaseException | None = None
-    """An exception that a framework has made a response of."""
+    """The exception that a framework has turned into a response, if any."""
     cut_short_by: BaseException | None = None
     """An exception that inner middleware has hidden by ending the response."""
     _stored: tuple[int, Headers, bytes | None] | None = None
@@ -113,7 +123,7 @@ class Exchange:
         self._attempt.__exit__()
 
     def settle(self, status: int, headers: Headers, body: bytes | None) -> Flow[Response | None]:
-        """`body` is None if it was too large to keep."""
+        """End the attempt as its response says. `body` is None if it was too large to keep."""
         outcome = self.rules.leased_outcome(status, headers, self.keyed.path)
         if outcome is _DONE:
             return self.claim.done(self._seal(status, headers, body))
@@ -151,11 +161,23 @@ class Exchange:
     def _seal(self, status: int, headers: Headers, body: bytes | None) -> bytes:
         if self._sent_cookies:
             headers = [*without_cookies(headers), *((SET_COOKIE, c) for c in self._sent_cookies)]
-        # The claim's token is random, and saves a system call. It serves only once.
+        # The claim's random token is the first nonce, which saves a system call.
         nonce = os.urandom(NONCE_SIZE) if self._stored else bytes.fromhex(self.claim.token)
         self._stored = status, tuple(headers), body  # a copy, which outer middleware cannot change
         self.claim.identity, result = self.keyed.seal(status, headers, body, nonce)
         return result
+
+
+def refuse_second_claim(scope: Mapping[str, Any], store: Store, keyed: KeyedRequest) -> None:
+    """Raise if an outer middleware holds this key, for which the request would wait in vain."""
+    if CLAIMED not in scope:
+        return
+    outer_store, outer = scope[CLAIMED]
+    if outer_store is store and outer.keyed.identity.id == keyed.identity.id:
+        raise ConfigurationError(
+            "two IdempotencyMiddleware layers claim this request's key in one store: "
+            "remove one, or give it another name"
+        )
 
 
 def unavailable(error: StoreUnavailable, consequence: str) -> Response:

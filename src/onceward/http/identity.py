@@ -1,50 +1,73 @@
-"""Whether a request repeats the one in a record, and the key that seals its response.
+"""Compares a request with a record, and encrypts its response so that only a repeat can read it.
 
 The request's content and its credentials are each hashed, with the idempotency key. The record
-holds the first 16 bytes of each hash, to compare. The last 16 of both make the encryption key,
-so only a true repeat can read the response.
+holds the first 16 bytes of each hash, to compare. The last 16 of both make the encryption key.
+
+After its first byte, a sealed result has the envelope's size in 4 bytes, the envelope as
+MessagePack, a nonce of 12 bytes, and a result of another kind, encrypted with AES-256-GCM.
+A record that is not done has only the envelope.
 """
 
+import weakref
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from types import MappingProxyType
 
 import msgspec
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from onceward.errors import KeyReused, OtherCredentials
-from onceward.http import content, cookies, identity_in_0_5, responses, sealing
+from onceward.http import content, cookies, identity_in_0_5, responses
+from onceward.http.content import Spool
 from onceward.http.credentials import is_secret
 from onceward.http.responses import Headers, Response
 from onceward.http.rules import KeyedHead, Rules
-from onceward.http.sealing import Envelope
-from onceward.http.spool import Spool
+from onceward.keys import stored
 from onceward.keys.identity import Identity, abbreviated, digest, key_bytes, readable
 from onceward.keys.large_results import MAX_INLINE
 from onceward.keys.lifecycle import State
 from onceward.keys.records import Record
 
-# Starts the fingerprint. Those of 0.5 are all hex digits.
-_RULE = "2:"
+# A fingerprint starts with this, unlike those of 0.5, which are all hex digits.
+_VERSION_PREFIX = "2:"
 _COOKIE = b"cookie"
 _HINT_SIZE = 4
 _pack = msgspec.msgpack.Encoder().encode
 
 
-def _hashed(*parts: object) -> bytes:
-    return blake2b(_pack(parts)).digest()
+NONCE_SIZE = 12
+_ENVELOPE_AT = 5
+_SEALED = stored.SEALED[0]
+
+
+class Envelope(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """The part of a sealed result that is in the clear."""
+
+    status: int = 0
+    hints: dict[bytes, bytes] | None = None
+    """For a guessable key, a short digest of each header, so that a refusal can name one."""
+    replaced_cookies: dict[bytes, bytes] | None = None
+    """For each cookie that the response set: its tag, and the masked digest of its first value."""
+    deleted_cookies: list[bytes] | None = None
+    """The digests of the request's cookies that the response deleted."""
+
+
+_unpack_envelope = msgspec.msgpack.Decoder(Envelope).decode
+_shared_responses: weakref.WeakValueDictionary[bytes, Response] = weakref.WeakValueDictionary()
 
 
 class KeyedRequest:
     """One request with an idempotency key, read to the end of its body."""
 
-    # The usual values, which most requests are spared from setting.
+    # Defaults on the class cost a request nothing.
     interim = b""
     """What the record holds while the request runs."""
     _has_caller = False
     _prepared: Response | None = None
     _cookies: Mapping[bytes, list[bytes]] = MappingProxyType({})
     _hints: dict[bytes, bytes] | None = None
-    _in_0_5: tuple[str, str] | None = None
+    _old_digests: tuple[str, str] | None = None
 
     def __init__(
         self,
@@ -70,14 +93,14 @@ class KeyedRequest:
             parts = [key_bytes(part, "what `caller` returned") for part in given]
             id_, self._has_caller = digest(name, key, parts), True
             self._salt = salt = _pack((id_, key, parts))
-            self._headers = head.tenancy + rules.beside_caller(head)
+            self._headers = head.tenancy + rules.credentials_with_caller(head)
         cookie_digests: Sequence[bytes] = ()
-        if head.cookies and self._counts_cookies:
+        if head.cookies and self._compares_cookies:
             self._cookies = cookies.received(head.cookies, rules.cookie_overrides)
             cookie_digests = sorted(map(self._cookie_digest, self._cookies))
-        if head.is_guessable:  # otherwise a repeat is the same client, who knows what it sent
+        if head.is_guessable:  # a random key is repeated only by the client that made it
             self._hints = self._hints_with(cookie_digests)
-            self.interim = sealing.dump(Envelope(hints=self._hints))
+            self.interim = _dump_sealed(Envelope(hints=self._hints))
 
         fields = query and content.of_fields(query)
         self._of_body = of_body = of_body or content.of_body(head.content_type, body)
@@ -85,11 +108,11 @@ class KeyedRequest:
         of_content = blake2b(_pack((salt, method, target, fields, of_body))).digest()
         of_credentials = blake2b(_pack((salt, self._headers, cookie_digests))).digest()
         self._secret = of_content[-16:] + of_credentials[-16:]
-        fingerprint = _RULE + of_content[:15].hex()
+        fingerprint = _VERSION_PREFIX + of_content[:15].hex()
         self.identity = Identity(id_, name, readable(key), fingerprint, of_credentials[:16].hex())
 
     def without_caller(self) -> "KeyedRequest":
-        """The same request as it arrives once its caller can no longer be told."""
+        """Return the request as a retry would make it after its caller has signed out."""
         head = msgspec.structs.replace(self._head, user=None)
         request = (self.method, self.path, self._query, self._body, self._of_body)
         return KeyedRequest(self._rules, head, None, *request)
@@ -100,8 +123,10 @@ class KeyedRequest:
         The text of an OtherCredentials names the header that differs, or those that may.
         """
         first, fingerprint = record.identity, self.identity.fingerprint
-        if not first.fingerprint.startswith(_RULE):
-            fingerprint, credentials = self._in_0_5 = self._in_0_5 or self._digests_in_0_5()
+        if not first.fingerprint.startswith(_VERSION_PREFIX):
+            fingerprint, credentials = self._old_digests = (
+                self._old_digests or self._digests_in_0_5()
+            )
             if first.credentials != credentials:
                 raise OtherCredentials
         elif first.credentials != self.identity.credentials:
@@ -110,48 +135,47 @@ class KeyedRequest:
             raise KeyReused
 
     def prepare_replay(self, result: bytes) -> None:
-        """Do the work of `replay` beforehand, for a small result. This raises nothing."""
+        """Do the work of `replay` in advance, for a small result. This never raises."""
         try:  # noqa: SIM105 - this is on every replay's path, and suppress() is slower
-            self._prepared = responses.replay(sealing.unseal(self._secret, result))
-        except (
-            msgspec.DecodeError,
-            ValueError,
-        ):  # which `replay` then meets again, in the request's own task
-            pass
+            self._prepared = responses.replay(_unseal(self._secret, result))
+        except (msgspec.DecodeError, ValueError):
+            pass  # `replay` raises it again, in the request's own task
 
     def replay(self, result: bytes) -> Response:
-        """The answer to this request, which repeats the one that stored `result`."""
+        """Return the answer to this request, which repeats the one that stored `result`."""
         if len(result) <= MAX_INLINE:
-            return self._prepared or responses.replay(sealing.unseal(self._secret, result))
+            return self._prepared or responses.replay(_unseal(self._secret, result))
         # Held here, so that duplicates can share it while this one is being sent.
-        self._shared = shared = sealing.shared_response(self._secret, result)
+        self._shared = shared = _shared_response(self._secret, result)
         return Response(shared.status, shared.headers.copy(), shared.body)
 
     def seal(
         self, status: int, headers: Headers, body: bytes | None, nonce: bytes
     ) -> tuple[Identity, bytes]:
-        """The record's identity and result once it is done."""
+        """Return the record's identity and result once it is done."""
         identity, head = self.identity, self._head
-        if responses.header(headers, cookies.SET_COOKIE) is None:
+        if responses.header(headers, responses.SET_COOKIE) is None:
             envelope = Envelope(status, self._hints)
             needs_secret_key = not (head.is_guessable or self._has_secret({}))
         else:
-            changes = self._cookie_changes(cookies.set_cookies(headers))
-            envelope = self._allowing(changes, status)
+            changes = self._cookie_changes(responses.set_cookies(headers))
+            envelope = self._envelope_for(changes, status)
             needs_secret_key = not head.is_guessable
             if head.is_guessable and not self._has_secret(changes):
-                headers = cookies.without_cookies(headers)  # a reader of the store could unseal
+                headers = responses.without_cookies(headers)  # a reader of the store could unseal
         if needs_secret_key:
             identity = msgspec.structs.replace(identity, key=abbreviated(head.key))
         result = responses.dump(status, headers, body, self._rules.max_response)
-        return identity, sealing.dump(envelope, self._secret, nonce, result)
+        return identity, _dump_sealed(envelope, self._secret, nonce, result)
 
     def interim_after(self, headers: Headers) -> bytes:
-        """What the record holds after a response that leaves the outcome unknown."""
-        return sealing.dump(self._allowing(self._cookie_changes(cookies.set_cookies(headers))))
+        """Return what the record holds after a response that leaves the outcome unknown."""
+        return _dump_sealed(
+            self._envelope_for(self._cookie_changes(responses.set_cookies(headers)))
+        )
 
-    def _allowing(self, changes: dict[bytes, bytes], status: int = 0) -> Envelope:
-        """An envelope from which a repeat with the changed cookies works out the first ones."""
+    def _envelope_for(self, changes: dict[bytes, bytes], status: int = 0) -> Envelope:
+        """Return an envelope from which a repeat with the changed cookies derives the originals."""
         replaced, deleted = {}, []
         for name, value in changes.items():
             first = self._cookie_digest(name) if name in self._cookies else b""
@@ -163,17 +187,17 @@ class KeyedRequest:
         return Envelope(status, self._hints, replaced, deleted)
 
     def _cookie_changes(self, set_cookies: Sequence[bytes]) -> dict[bytes, bytes]:
-        """The values that a repeat may bring in place of this request's. Empty means none."""
-        if not self._counts_cookies:
+        """Return the cookies that a repeat may bring in place of ours. A deleted one is empty."""
+        if not self._compares_cookies:
             return {}
         changes = cookies.changed_by(set_cookies, self._rules.cookie_overrides)
         if self._head.is_guessable and not self._has_secret(changes):
-            # Anyone can come without a cookie, and would then lack nothing but this key.
+            # Anyone can leave a cookie out, and would then only have to guess the key.
             return {name: value for name, value in changes.items() if value}
         return changes
 
     @property
-    def _counts_cookies(self) -> bool:
+    def _compares_cookies(self) -> bool:
         if self._has_caller:
             return bool(self._head.user) and _COOKIE in self._rules.named_credentials
         return True
@@ -189,13 +213,13 @@ class KeyedRequest:
         )
 
     def _compare_credentials(self, record: Record) -> None:
-        envelope = sealing.envelope_in(record.result) or Envelope()
-        as_at_first, replaced = set(envelope.deleted_cookies or ()), envelope.replaced_cookies or {}
+        envelope = envelope_in(record.result) or Envelope()
+        originals, replaced = set(envelope.deleted_cookies or ()), envelope.replaced_cookies or {}
         for name, values in self._cookies.items():
             tag, mask = self._tag_and_mask(name, values)
             is_new = tag in replaced
-            as_at_first.add(_masked(replaced[tag], mask) if is_new else self._cookie_digest(name))
-        cookie_digests = sorted(as_at_first - {b""})
+            originals.add(_masked(replaced[tag], mask) if is_new else self._cookie_digest(name))
+        cookie_digests = sorted(originals - {b""})
         of_credentials = _hashed(self._salt, self._headers, cookie_digests)
         if of_credentials[:16].hex() == record.identity.credentials:
             if record.state is State.DONE:
@@ -203,15 +227,15 @@ class KeyedRequest:
             return
         hints = self._hints_with(cookie_digests)
         if envelope.hints is None:
-            suspects = [*sorted(hints), b"a missing header"]
+            candidates = [*sorted(hints), b"a missing header"]
         else:
             differing = sorted({name for name, _ in hints.items() ^ envelope.hints.items()})
-            # Only one, and a secret first, so that a stranger cannot test guesses at the others.
+            # Name only one, and prefer a secret, so that nobody can test guesses at the others.
             secret = [name for name in differing if name == _COOKIE or is_secret(name)]
-            suspects = (secret or differing)[:1]
-        if record.state is State.RUNNING and self._cookies and _COOKIE in suspects:
+            candidates = (secret or differing)[:1]
+        if record.state is State.RUNNING and self._cookies and _COOKIE in candidates:
             return  # a stream's head may have set them; the record will tell once it is settled
-        raise OtherCredentials(readable(b" or ".join(suspects)))
+        raise OtherCredentials(readable(b" or ".join(candidates)))
 
     def _hints_with(self, cookie_digests: Sequence[bytes]) -> dict[bytes, bytes]:
         hints: dict[bytes, bytes] = {}
@@ -225,7 +249,7 @@ class KeyedRequest:
         return digest("cookie", self._salt, name, self._cookies[name])
 
     def _tag_and_mask(self, name: bytes, values: list[bytes]) -> tuple[bytes, bytes]:
-        """Only a request that has this cookie can find its entry, and unmask it."""
+        """Derive the tag and the mask of a cookie's entry, for which its value must be known."""
         hashed = _hashed("set-cookie", self._salt, name, values)
         return hashed[:16], hashed[-16:]
 
@@ -238,6 +262,54 @@ class KeyedRequest:
         )
 
 
+def _hashed(*parts: object) -> bytes:
+    return blake2b(_pack(parts)).digest()
+
+
 def _masked(digest: bytes, mask: bytes) -> bytes:
-    """Masking twice gives the digest back. An empty one stays empty."""
+    """XOR the two, so that masking twice gives the digest back. An empty one stays empty."""
     return bytes(a ^ b for a, b in zip(digest, mask, strict=False))
+
+
+def _dump_sealed(
+    envelope: Envelope, key: bytes = b"", nonce: bytes = b"", result: bytes = b""
+) -> bytes:
+    """Return the envelope, and after it the result sealed under `key`, if there is one."""
+    packed = _pack(envelope)
+    ciphertext = key and AESGCM(key).encrypt(nonce, result, None)
+    return b"".join((stored.SEALED, len(packed).to_bytes(4), packed, nonce, ciphertext))
+
+
+def envelope_in(result: bytes) -> Envelope | None:
+    """Return None for an unencrypted result, such as an operator or 0.5 has stored."""
+    return (
+        _unpack_envelope(result[_ENVELOPE_AT : _nonce_at(result)])
+        if result[:1] == stored.SEALED
+        else None
+    )
+
+
+def _unseal(key: bytes, result: bytes) -> bytes:
+    """Decrypt the result, or return it as it is if it is not encrypted."""
+    if not result or result[0] != _SEALED:
+        return result
+    start = _nonce_at(result)
+    end = start + NONCE_SIZE
+    try:
+        return AESGCM(key).decrypt(result[start:end], result[end:], None)
+    except (InvalidTag, ValueError):
+        return stored.not_stored("its record has been altered")
+
+
+def _shared_response(key: bytes, result: bytes) -> Response:
+    """Return the response to replay. Duplicates that are sent at the same time share one copy."""
+    if result[0] != _SEALED:
+        return responses.replay(result)
+    version = key + result[_nonce_at(result) : _nonce_at(result) + NONCE_SIZE]
+    return _shared_responses.get(version) or _shared_responses.setdefault(
+        version, responses.replay(_unseal(key, result))
+    )
+
+
+def _nonce_at(result: bytes) -> int:
+    return _ENVELOPE_AT + int.from_bytes(result[1:_ENVELOPE_AT])

@@ -1,9 +1,9 @@
 """The digests that 0.5 made of a request. A record that it stored is compared by these."""
 
 from onceward.http import content
+from onceward.http.content import Spool
 from onceward.http.credentials import is_identifying
 from onceward.http.rules import KeyedHead, Rules, User
-from onceward.http.spool import Spool
 from onceward.keys.identity import digest
 
 
@@ -11,7 +11,7 @@ def fingerprint(
     id_: bytes, method: str, path: bytes, query: bytes, type_: bytes, body: Spool
 ) -> str:
     of_body = content.of_body_in_0_5(type_, body)
-    body.reader()  # which rewinds its file for `on_unknown`
+    body.reader()  # this rewinds its file for `on_unknown`
     return digest(id_, method, path, query and content.of_fields(query), of_body).hex()
 
 

@@ -14,6 +14,7 @@ Headers = Sequence[tuple[bytes, bytes]]
 
 PROBLEM_PREFIX = "urn:onceward:problem:"
 PROBLEM_TYPE = "application/problem+json"
+SET_COOKIE = b"set-cookie"
 _REPLAYED = (b"idempotent-replayed", b"true")
 _PROBLEMS = {
     "key-missing": 400,
@@ -84,7 +85,7 @@ def problem(kind: str, detail: str) -> Response:
 
 
 def as_response(result: Any) -> Response:
-    """What an `on_unknown` function returned: our response, a framework's, or a JSON value."""
+    """Convert what `on_unknown` returned: our response, a framework's, or a JSON value."""
     if isinstance(result, Response):
         return result
     if result is None:
@@ -98,7 +99,7 @@ def as_response(result: Any) -> Response:
 
 
 def headers_of(response: Any) -> list[tuple[bytes, bytes]]:
-    """The headers of Flask's response, or of Django's, which keeps its cookies apart."""
+    """Return the headers of Flask's response, or of Django's, which keeps its cookies apart."""
     cookies = getattr(response, "cookies", {}).values()
     return encoded(
         [*response.headers.items(), *(("set-cookie", c.OutputString()) for c in cookies)]
@@ -125,12 +126,21 @@ def header(headers: Headers, name: bytes) -> bytes | None:
     return None
 
 
+def set_cookies(headers: Headers) -> list[bytes]:
+    """Return the values of a response's Set-Cookie headers."""
+    return [value for name, value in headers if name.lower() == SET_COOKIE]
+
+
+def without_cookies(headers: Headers) -> Headers:
+    return [field for field in headers if field[0].lower() != SET_COOKIE]
+
+
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Response).decode
 
 
 def dump(status: int, headers: Headers, body: bytes | None, limit: float = math.inf) -> bytes:
-    """`body` is None if it was too large to keep."""
+    """Encode a response for the store. `body` is None if it was too large to keep."""
     if body is None or len(body) > limit:
         return stored.not_stored(f"its status was {status} and it was over {limit} bytes")
     return stored.RESPONSE + _encode((status, headers, body))

@@ -25,7 +25,7 @@ _QUOTE = ord('"')
 _name_of = itemgetter(0)
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _QUOTED = re.compile(rb'"((?:[^"\\]|\\["\\])*)"')
-# The name under which a server's own word on the client's certificate is compared.
+# A client certificate that the server itself has seen is compared as a header of this name.
 _CERTIFICATE_OF_TLS = b"client certificate"
 
 
@@ -58,7 +58,7 @@ class KeyedHead(msgspec.Struct, gc=False):
 
 
 class _Role(enum.Enum):
-    """What a request header is to us."""
+    """How a request header is used."""
 
     KEY = enum.auto()
     TYPE = enum.auto()
@@ -72,9 +72,9 @@ class _Role(enum.Enum):
 
 
 class _Layout(msgspec.Struct, gc=False):
-    """Where the headers that matter stand among a request's. A client keeps to one order.
+    """The positions of the headers that matter. It is cached, since a client keeps to one order.
 
-    Those with names are sorted by name, and not by value, whose order may decide who calls.
+    Pairs are sorted by name only, because the order of one name's values may decide who calls.
     """
 
     keys: list[int]
@@ -168,12 +168,12 @@ class Rules:
         found: dict[_Role, list[tuple[bytes, int]]] = {role: [] for role in _Role}
         for name, at in sorted((name.lower(), at) for at, name in enumerate(names)):
             found[self._role(name)].append((name, at))
-        places = {role: [at for _, at in pairs] for role, pairs in found.items()}
+        positions = {role: [at for _, at in pairs] for role, pairs in found.items()}
         layout = _Layout(
-            places[_Role.KEY],
-            next(iter(places[_Role.TYPE]), None),
-            next(iter(places[_Role.LENGTH]), None),
-            places[_Role.COOKIE],
+            positions[_Role.KEY],
+            next(iter(positions[_Role.TYPE]), None),
+            next(iter(positions[_Role.LENGTH]), None),
+            positions[_Role.COOKIE],
             found[_Role.HOST],
             found[_Role.CERTIFICATE],
             found[_Role.CREDENTIAL],
@@ -187,7 +187,7 @@ class Rules:
         return layout
 
     def read_head(self, headers: Headers, certificate: bytes = b"") -> KeyedHead | None:
-        """None for a request that has no key. `certificate` is what the server knows of one."""
+        """Return None for a request that has no key. `certificate` is from the server's TLS."""
         names = tuple(map(_name_of, headers))
         layout = self._layouts.get(names) or self._layout_of(names)
         key: bytes | None = None
@@ -217,21 +217,21 @@ class Rules:
         if certificate:
             tenancy.append((_CERTIFICATE_OF_TLS, certificate))
         # Two callers may well choose the same guessable key, so anything may tell them apart.
-        is_strict = is_guessable(key)
-        for name, at in layout.credentials_and_custom if is_strict else layout.credentials:
+        guessable = is_guessable(key)
+        for name, at in layout.credentials_and_custom if guessable else layout.credentials:
             credentials.append((name, headers[at][1]))
         for at in layout.cookies:
             cookies.append(headers[at][1])
         content_type = b"" if layout.content_type is None else headers[layout.content_type][1]
         return KeyedHead(
-            key, is_strict, content_type, tenancy, credentials, cookies, headers, layout.has_secret
+            key, guessable, content_type, tenancy, credentials, cookies, headers, layout.has_secret
         )
 
-    def beside_caller(self, head: KeyedHead) -> list[tuple[bytes, bytes]]:
-        """The credentials that still count when the caller is known.
+    def credentials_with_caller(self, head: KeyedHead) -> list[tuple[bytes, bytes]]:
+        """Return the credentials that still count when the caller is known.
 
-        A `caller` of the user's stands for all of them. Django's user says nothing of a tenant,
-        and beside a session, nothing of a token either.
+        A custom `caller` replaces them all. Django's user does not identify a tenant, so it
+        replaces only the user's tokens, and none at all if it came from a session.
         """
         if head.user is not User.OF_OTHER_MIDDLEWARE:
             return head.credentials if head.user else []
@@ -243,7 +243,7 @@ class Rules:
         return Refusal("body-too-large", detail)
 
     def leased_outcome(self, status: int, headers: Headers, path: str) -> Outcome:
-        """Only a response that says that nothing was done frees the key."""
+        """Classify a leased response. Only one that says that nothing was done frees the key."""
         if status < 300:
             return Outcome.DONE
         if (
@@ -254,7 +254,7 @@ class Rules:
         ):
             return Outcome.NOT_DONE
         if is_failure(status):
-            # A framework may have made it from any exception, so it takes one that covers all.
+            # A framework may have made it from any exception, so `retry_on` must cover them all.
             covered = issubclass(Exception, self.policy.retry_errors)
             return Outcome.NOT_DONE if covered else Outcome.UNKNOWN
         return Outcome.DONE

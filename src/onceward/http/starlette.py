@@ -1,4 +1,4 @@
-"""Seeing what Starlette's other middleware does to a response, in whichever order they stand.
+"""Observes what Starlette's other middleware does to a response, inside ours or around it.
 
 - `BaseHTTPMiddleware`, which is `@app.middleware("http")`, ends a response that failed halfway as
   if it were whole, and raises only afterwards. From outside, that looks like a background task that
@@ -15,7 +15,7 @@ from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import Message, Receive, Scope, Send
 
-from onceward.http.guard import CLAIMED
+from onceward.http.exchange import CLAIMED
 from onceward.http.responses import IncompleteResponse
 
 # In the scope: the async functions to call with the response's final head, before it is sent.
@@ -38,13 +38,13 @@ def watch_starlette() -> None:
         listeners: list[Send] = []
         scope[FINAL_HEAD] = listeners
 
-        async def announcing(message: Message) -> None:
+        async def send_head_to_listeners(message: Message) -> None:
             while listeners and message["type"] == "http.response.start":
                 await listeners.pop()(message)
             await send(message)
 
         try:
-            return await call_outermost(self, scope, receive, announcing)
+            return await call_outermost(self, scope, receive, send_head_to_listeners)
         finally:
             del scope[FINAL_HEAD]
 
@@ -53,25 +53,26 @@ def watch_starlette() -> None:
 
 
 def _watching(middleware: BaseHTTPMiddleware, scope: Scope) -> BaseHTTPMiddleware:
-    """A copy of the middleware for one request, whose application reports to the exchange."""
+    """Return a copy of the middleware for one request, whose app reports to the exchange."""
     _, exchange = scope[CLAIMED]
+    app = middleware.app  # read here, so that a rename raises and does not turn the watching off
 
     async def watched(scope: Scope, receive: Receive, send: Send) -> None:
-        is_halfway, exchange.cut_short_by = False, None
+        is_unfinished, exchange.cut_short_by = False, None
 
         async def note(message: Message) -> None:
-            nonlocal is_halfway
+            nonlocal is_unfinished
             if message["type"] in ("http.response.start", "http.response.body"):
-                is_halfway = "status" in message or message.get("more_body", False)
+                is_unfinished = "status" in message or message.get("more_body", False)
             await send(message)
 
         try:
-            await middleware.app(scope, receive, note)
+            await app(scope, receive, note)
         except Exception as error:
-            if is_halfway:
+            if is_unfinished:
                 exchange.cut_short_by = error
             raise
-        if is_halfway:
+        if is_unfinished:
             exchange.cut_short_by = IncompleteResponse(
                 "the application did not finish its response"
             )

@@ -1,25 +1,25 @@
 """Idempotency keys for any WSGI application, such as Flask."""
 
+import contextvars
 import http.client
 import inspect
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING, Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from onceward.errors import ConfigurationError
 from onceward.http import environ as cgi
 from onceward.http import responses
-from onceward.http.exchange import Exchange
-from onceward.http.guard import CLAIMED, Guard
+from onceward.http.config import MiddlewareConfig
+from onceward.http.content import Spool
+from onceward.http.exchange import CLAIMED, Exchange, refuse_second_claim
 from onceward.http.identity import KeyedRequest
-from onceward.http.response_buffer import ResponseBuffer
+from onceward.http.response_buffer import Chunks, ResponseBuffer, StartedStream
 from onceward.http.responses import Refusal, Response
 from onceward.http.rules import HttpOptions, KeyedHead, Rules
-from onceward.http.spool import Spool
-from onceward.http.streams import Chunks, Started, within
-from onceward.http.wsgi_call import Call
 from onceward.keys.attempt import Attempt
 from onceward.runtime.flow import run
 from onceward.storage.registry import StoreLike
@@ -51,69 +51,72 @@ class IdempotencyMiddleware:
     ) -> None:
         self.app = app
         rules = Rules(**options)
-        self._guard = guard = Guard.of(rules, caller, store, atomic=atomic, session=session)
-        self._heads = cgi.Heads(guard.rules)
-        guard.store.require_sync("use the ASGI middleware")
-        if guard.sessions and guard.sessions.store.is_async:
+        self._config = config = MiddlewareConfig.of(
+            rules, caller, store, atomic=atomic, session=session
+        )
+        self._head_reader = cgi.HeadReader(config.rules)
+        config.store.require_sync("use the ASGI middleware")
+        if config.sessions and config.sessions.store.is_async:
             raise ConfigurationError("a WSGI handler cannot use an async driver: give a sync one")
-        if any(map(inspect.iscoroutinefunction, (caller, guard.rules.policy.on_unknown))):
+        if any(map(inspect.iscoroutinefunction, (caller, config.rules.policy.on_unknown))):
             raise ConfigurationError("under WSGI, caller and on_unknown cannot be async")
         if flask := sys.modules.get("flask"):
             flask.got_request_exception.connect(_note_flask_error)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        guard = self._guard
+        config = self._config
         method = environ["REQUEST_METHOD"].upper()
-        is_guarded = method in guard.rules.methods
+        is_guarded = method in config.rules.methods
         try:
-            head = self._heads.read(environ) if is_guarded else None
-            body = head and _take_body(environ, guard.rules)
+            head = self._head_reader.read(environ) if is_guarded else None
+            body = head and _take_body(environ, config.rules)
         except Refusal as refusal:
             return _answer(refusal.response, start_response)
         if head and body:
             return self._keyed(head, body, environ, start_response)
-        session = guard.sessions.for_request(method) if guard.sessions else None
-        # With an attempt, a handler works the same without a key.
-        attempt = is_guarded and Attempt(guard.rules.policy.name, None, request=environ)
-        if not (scopes := [scope for scope in (attempt, session) if scope]):
+        session = config.sessions.for_request(method) if config.sessions else None
+        # `current()` works without a key too, and then derives random keys.
+        attempt = is_guarded and Attempt(config.rules.policy.name, None, request=environ)
+        if not (managers := [manager for manager in (attempt, session) if manager]):
             return self.app(environ, start_response)
         chunks = self._unkeyed(session, environ, start_response)
-        return Started(within(scopes, chunks), run_out=False)
+        return StartedStream(_within(managers, chunks), drain=False)
 
     def _keyed(
         self, head: KeyedHead, body: Spool, environ: WSGIEnvironment, start_response: StartResponse
     ) -> Iterable[bytes]:
-        guard, method = self._guard, environ["REQUEST_METHOD"].upper()
+        config, method = self._config, environ["REQUEST_METHOD"].upper()
         raw_path = environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")
         path = raw_path.encode("latin-1").decode("utf-8", "surrogateescape")
         query = environ.get("QUERY_STRING", "").encode("latin-1")
         environ["onceward.body"] = body  # its file lasts as long as the request
-        # Rewound for each who may read it: `caller`, `on_unknown` and the application.
+        # The body is rewound for each reader: `caller`, `on_unknown` and the application.
         environ["wsgi.input"] = body.reader()
-        caller = guard.caller and guard.caller(environ)
-        keyed = KeyedRequest(guard.rules, head, caller, method, path, query, body)
-        exchange = guard.exchange(keyed, environ, environ)
+        caller = config.caller and config.caller(environ)
+        keyed = KeyedRequest(config.rules, head, caller, method, path, query, body)
+        refuse_second_claim(environ, config.store, keyed)
+        exchange = config.new_exchange(keyed, environ)
         environ["wsgi.input"] = body.reader()
         if instead := run(exchange.admit()):
             return _answer(instead, start_response)
         environ["wsgi.input"] = body.reader()
-        environ[CLAIMED] = guard.store, exchange
+        environ[CLAIMED] = config.store, exchange
         chunks = self._handle(exchange, environ, start_response)
-        return Started(within([exchange], chunks), run_out=True)
+        return StartedStream(_within([exchange], chunks), drain=True)
 
     def _handle(
         self, exchange: Exchange, environ: WSGIEnvironment, start_response: StartResponse
     ) -> Chunks:
-        call = Call(start_response)
+        call = _AppCall(start_response)
         try:
-            with closing(call):  # after the outcome, since that runs background work
+            with closing(call):  # closing runs background work, so it follows the outcome
                 try:
                     chunks = call.begin(self.app, environ)
                     buffer = ResponseBuffer(exchange, call.status, call.headers)
                     for chunk in chunks:
-                        passing = buffer.take(chunk)
+                        ready = buffer.take(chunk)
                         if not buffer.is_holding:
-                            yield from call.pass_on(passing)
+                            yield from call.forward(ready)
                     exchange.error = exchange.error or call.error
                     ending = exchange.settle(call.status, call.headers, buffer.finish())
                 except BaseException as error:
@@ -127,28 +130,101 @@ class IdempotencyMiddleware:
                     call.send_head()
                     if sent := call.headers_if_added_to():
                         run(exchange.note_sent(sent))
-                    yield from call.pass_on(buffer.rest())
+                    yield from call.forward(buffer.rest())
         finally:
             environ.pop(CLAIMED, None)
-            if self._guard.sessions:
+            if self._config.sessions:
                 run(exchange.close())
 
     def _unkeyed(
         self, session: "RequestSession | None", environ: WSGIEnvironment, start: StartResponse
     ) -> Chunks:
-        call = Call(start)
+        call = _AppCall(start)
         try:
             with closing(call):
                 chunks = call.begin(self.app, environ)
-                # Commit before the client can see an end, but not under a stream's open cursor.
+                # Commit before the client can see the end. A stream may need its cursor until then.
                 if session and call.is_framed:
                     run(session.end(call.status))
-                yield from call.pass_on(chunks)
+                yield from call.forward(chunks)
                 if session:
                     run(session.end(call.status))
         finally:
             if session:
                 run(session.close())
+
+
+class _AppCall:
+    """Calls the application, which may answer in any of PEP 3333's ways, and delays its head."""
+
+    def __init__(self, start_response: StartResponse) -> None:
+        self._start_response = start_response
+        self._head: tuple[str, list[tuple[str, str]]] | None = None
+        self._written: deque[bytes] = deque()
+        self._result: Iterable[bytes] = ()
+        self._is_head_final = self._is_head_sent = self._has_yielded = False
+        self._cut_short_by: BaseException | None = None
+        self.error: BaseException | None = None
+
+    def begin(self, app: WSGIApplication, environ: WSGIEnvironment) -> Iterator[bytes]:
+        """Run the application until its head is known, and return its body."""
+        self._result = app(environ, self._on_start_response)
+        chunks = iter(self._result)
+        # Until the first bytes, an application may still replace its head with an error's.
+        while not self._written and (chunk := next(chunks, None)) is not None:
+            if chunk:
+                self._written.append(chunk)
+        if not self._head:
+            raise RuntimeError("the application did not call start_response")
+        self._is_head_final = True
+        self.status, self.headers = int(self._head[0][:3]), responses.encoded(self._head[1])
+        self.is_framed = responses.is_framed(self.status, self.headers)
+        return self._body(chunks)
+
+    def send_head(self) -> None:
+        if not self._is_head_sent:
+            assert self._head
+            self._is_head_sent = True
+            self._start_response(*self._head)
+
+    def headers_if_added_to(self) -> responses.Headers:
+        """Return the headers that were sent, if outer middleware has added some in place."""
+        assert self._head
+        return responses.encoded(self._head[1]) if len(self._head[1]) != len(self.headers) else ()
+
+    def forward(self, chunks: Iterable[bytes]) -> Chunks:
+        self.send_head()
+        if not self._has_yielded:
+            self._has_yielded = True
+            yield b""  # `StartedStream` consumes this
+        yield from chunks
+
+    def close(self) -> None:
+        if hasattr(self._result, "close"):
+            self._result.close()
+
+    def _body(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        while True:
+            while self._written:
+                yield self._written.popleft()
+            if (chunk := next(chunks, None)) is None and not self._written:
+                if self._cut_short_by:  # inner middleware has caught it, and ended the body
+                    raise self._cut_short_by
+                return
+            self._written.append(chunk or b"")
+
+    def _on_start_response(
+        self, status: str, headers: list[tuple[str, str]], exc_info: Any = None
+    ) -> Callable[[bytes], object]:
+        if self._is_head_final:
+            self._cut_short_by = (
+                exc_info[1].with_traceback(exc_info[2])
+                if exc_info
+                else responses.IncompleteResponse("the application started a second response")
+            )
+            raise self._cut_short_by
+        self._head, self.error = (status, list(headers)), exc_info and exc_info[1]
+        return self._written.append
 
 
 def _take_body(environ: WSGIEnvironment, rules: Rules) -> Spool:
@@ -173,7 +249,37 @@ def _answer(response: Response, start_response: StartResponse) -> list[bytes]:
 
 
 def _note_flask_error(_: object, exception: BaseException, **__: object) -> None:
-    """Flask makes a 500 of an exception before we can see it, and `retry_on` needs its type."""
+    """Note the exception for `retry_on`, since Flask makes a 500 of it before we see it."""
     if claimed := sys.modules["flask"].request.environ.get(CLAIMED):
         _, exchange = claimed
         exchange.error = exception
+
+
+def _within(managers: Sequence[AbstractContextManager[Any]], chunks: Chunks) -> Chunks:
+    """Run `chunks` with the context variables that the managers set, hidden between chunks.
+
+    It runs in the server's own context, where a framework expects to find what it has set.
+    """
+    own = contextvars.Context()
+    for manager in managers:
+        own.run(manager.__enter__)
+
+    def step(work: Callable[..., Any], *args: Any) -> Any:
+        tokens = [variable.set(value) for variable, value in own.items()]
+        try:
+            return work(*args)
+        finally:
+            for token in tokens:
+                token.var.reset(token)
+
+    chunk: bytes | None = None
+    try:
+        while (chunk := step(next, chunks, None)) is not None:
+            yield chunk
+    finally:
+        try:
+            if chunk is not None:
+                step(chunks.close)
+        finally:
+            for manager in reversed(managers):
+                own.run(manager.__exit__, None, None, None)

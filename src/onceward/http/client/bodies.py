@@ -5,7 +5,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any
 
 from onceward.errors import BodyConsumed
-from onceward.http.spool import Spool
+from onceward.http.content import Spool
 from onceward.runtime.flow import Flow, Step
 
 # This is the largest body that our middleware accepts with a key by default.

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 from onceward.errors import BodyConsumed, ConfigurationError, InvalidKey
 from onceward.http import content
 from onceward.http.client.bodies import BufferedBody
+from onceward.http.content import Spool
 from onceward.http.credentials import is_credential, is_custom
 from onceward.http.rules import MAX_KEY_LENGTH, tokens
-from onceward.http.spool import Spool
 from onceward.keys.identity import digest, key_bytes
 from onceward.retry.calls import CallAttempt, Operation, Work, current_attempt
 from onceward.runtime.flow import Flow

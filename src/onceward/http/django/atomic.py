@@ -8,7 +8,7 @@ from typing import Any
 from onceward.errors import TransactionLost
 from onceward.http import deadlocks
 from onceward.http.atomic import AtomicExchange
-from onceward.http.guard import Guard
+from onceward.http.config import MiddlewareConfig
 from onceward.http.identity import KeyedRequest
 from onceward.http.rules import Rules
 from onceward.storage.sql import internals, writes
@@ -16,8 +16,8 @@ from onceward.storage.sql.adapters.django import DjangoBlock, DjangoTransaction,
 from onceward.storage.sql.guards import GuardedTransaction
 
 
-def guard(rules: Rules, caller: Callable[[Any], Any] | None, alias: str) -> Guard:
-    return Guard(
+def config(rules: Rules, caller: Callable[[Any], Any] | None, alias: str) -> MiddlewareConfig:
+    return MiddlewareConfig(
         rules, caller, of_alias(alias).store, functools.partial(DjangoExchange, rules, alias)
     )
 

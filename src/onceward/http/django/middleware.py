@@ -1,33 +1,43 @@
-"""The Django shell around the HTTP rules."""
+"""Django's middleware, and the setting ONCEWARD that holds its options."""
 
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from asgiref.sync import async_to_sync, iscoroutinefunction, markcoroutinefunction, sync_to_async
+from django.conf import settings
+from django.db import DEFAULT_DB_ALIAS, connections
 from django.http import HttpRequest, HttpResponseBase
+from django.utils.module_loading import import_string
 
+from onceward.errors import ConfigurationError
 from onceward.http import environ
-from onceward.http.django import bodies, replies, sessions, settings, streaming, users
-from onceward.http.exchange import Exchange
-from onceward.http.guard import CLAIMED, COMPARED_ON_THE_LOOP, Guard
+from onceward.http.config import MiddlewareConfig
+from onceward.http.content import MAX_COMPARED_ON_LOOP
+from onceward.http.django import internals, responses, users
+from onceward.http.exchange import CLAIMED, Exchange, refuse_second_claim
 from onceward.http.identity import KeyedRequest
 from onceward.http.responses import Refusal
-from onceward.http.rules import KeyedHead, Rules, User
+from onceward.http.rules import HttpOptions, KeyedHead, Rules, User
 from onceward.keys.attempt import Attempt
 from onceward.runtime import background
 from onceward.runtime.flow import Flow, Twins, arun, run
+from onceward.storage.registry import VARIABLE
+
+_DJANGO_OPTIONS = ("STORE", "ATOMIC", "DATABASE", "CALLER")
+_OPTIONS = (*_DJANGO_OPTIONS, *(name.upper() for name in HttpOptions.__annotations__))
 
 
-def _either_way(function: Callable[..., Any]) -> Twins:
-    """A blocking function is awaited in the request's own thread, where its ORM connection is."""
+def _twins_of(function: Callable[..., Any]) -> Twins:
+    """Give a function both forms. A blocking one runs in the request's thread, as the ORM needs."""
     if iscoroutinefunction(function):
         return Twins(lambda *args: async_to_sync(function)(*args), function)
     return Twins(function, lambda *args: sync_to_async(function)(*args))
 
 
-_DEFAULT_CALLER = _either_way(users.default_caller)
-_SAVE_SESSION = _either_way(sessions.save)
+_DEFAULT_CALLER = _twins_of(users.default_caller)
+_SAVE_SESSION = _twins_of(users.save_session)
 
 
 class IdempotencyMiddleware:
@@ -40,116 +50,164 @@ class IdempotencyMiddleware:
     sync_capable = async_capable = True
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
-        options = settings.read()
+        internals.check()
+        options = _read_settings()
         caller, store = options.pop("caller"), options.pop("store", None)
         database = options.pop("database", None)
         if callable(on_unknown := options.get("on_unknown")):
-            options["on_unknown"] = _either_way(on_unknown)
+            options["on_unknown"] = _twins_of(on_unknown)
         self._rules = Rules(**options)
         if database:
             from onceward.http.django import atomic  # which loads SQLAlchemy
 
-            self._guard = atomic.guard(self._rules, caller, database)
+            self._config = atomic.config(self._rules, caller, database)
         else:
-            self._guard = Guard.of(self._rules, caller, store)
+            self._config = MiddlewareConfig.of(self._rules, caller, store)
         # Even under ASGI, Django runs parts of a request in threads.
-        self._guard.store.require_sync("guard Django's ASGI application from outside")
+        self._config.store.require_sync("guard Django's ASGI application from outside")
         self._is_atomic = bool(database)
-        self._heads = environ.Heads(self._rules)
-        self._sessions = sessions.middleware_around(type(self))
+        self._head_reader = environ.HeadReader(self._rules)
+        self._session_middleware = users.session_middleware_around(type(self))
         self._is_async = iscoroutinefunction(get_response)
-        self._get = get_response
-        self._next = _either_way(get_response)
-        self._shielded = _either_way(self._despite_a_hang_up)
-        self._caller = caller and _either_way(caller)
+        self._get_response = get_response
+        self._next = _twins_of(get_response)
+        self._shielded = _twins_of(self._keyed_despite_a_hang_up)
+        self._caller = caller and _twins_of(caller)
         if self._is_async:
             markcoroutinefunction(self)
 
     def __call__(self, request: HttpRequest) -> Any:
         if request.method not in self._rules.methods:
-            return self._get(request)
+            return self._get_response(request)
         flow = self._guarded(request)
         return arun(flow) if self._is_async else run(flow)
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> None:
-        """Django makes a 500 of an exception before we see it, and `retry_on` needs its type."""
+        """Note the exception for `retry_on`, since Django makes a 500 of it before we see it."""
         if exchange := vars(request).get("_onceward_exchange"):
             exchange.error = exception
 
     def _guarded(self, request: HttpRequest) -> Flow[HttpResponseBase]:
         try:
-            head = self._heads.read(request.META, getattr(request, "scope", None))
+            head = self._head_reader.read(request.META, getattr(request, "scope", None))
         except Refusal as refusal:
-            return replies.of(refusal.response)
+            return responses.django_response(refusal.response)
         if head is None:
-            # Any label derives a new key here, so a view works the same without a key.
+            # `current()` works without a key too, and then derives random keys.
             attempt = Attempt(self._rules.policy.name, None, request=request)
             with attempt:
                 response = yield self._next.step(request)
-            streaming.keep_current(attempt, response)
+            responses.stream_within(attempt, response)
             return response  # type: ignore[no-any-return]
         if self._is_async or hasattr(request, "scope"):
             return (yield self._shielded.step(request, head))  # type: ignore[no-any-return]
         return (yield from self._keyed(request, head))
 
-    async def _despite_a_hang_up(self, request: HttpRequest, head: KeyedHead) -> HttpResponseBase:
-        """Django's ASGI handler cancels a request whose client has left."""
-        # A transaction belongs to one thread, to which Django brings all of a request's queries.
+    async def _keyed_despite_a_hang_up(
+        self, request: HttpRequest, head: KeyedHead
+    ) -> HttpResponseBase:
+        """Run the request to its end, although Django cancels it when its client leaves."""
+        # A transaction belongs to one thread, and Django runs all of a request's queries there.
         flow = self._keyed(request, head)
         work = sync_to_async(run)(flow) if self._is_atomic else arun(flow)
-        return await background.uncancelled(work, streaming.run_out)
+        return await background.uncancelled(work, responses.drain)
 
     def _keyed(self, request: HttpRequest, head: KeyedHead) -> Flow[HttpResponseBase]:
         try:
             keyed = yield from self._identify(request, head)
         except Refusal as refusal:
-            return replies.of(refusal.response)
-        marks = getattr(request, "scope", request.META)
-        exchange = self._guard.exchange(keyed, request, marks)
+            return responses.django_response(refusal.response)
+        scope = getattr(request, "scope", request.META)
+        refuse_second_claim(scope, self._config.store, keyed)
+        exchange = self._config.new_exchange(keyed, request)
         if instead := (yield from exchange.admit()):
-            return replies.of(instead)
-        marks[CLAIMED] = self._guard.store, exchange
+            return responses.django_response(instead)
+        scope[CLAIMED] = self._config.store, exchange
         vars(request)["_onceward_exchange"] = exchange
         try:
             return (yield from self._handle(request, head, exchange))
         finally:
-            marks.pop(CLAIMED, None)
+            scope.pop(CLAIMED, None)
             vars(request).pop("_onceward_exchange", None)
 
     def _handle(self, request: Any, head: KeyedHead, exchange: Exchange) -> Flow[HttpResponseBase]:
-        users_session = head.user is User.OF_A_SESSION and request.session.session_key
+        session_key = head.user is User.OF_A_SESSION and request.session.session_key
         with exchange:
             try:
-                bodies.rewind(request)  # on_unknown may have read it
+                internals.rewind_body(request)  # on_unknown may have read it
                 response = yield self._next.step(request)
-                has_ended = users_session and users_session != request.session.session_key
-                if self._sessions and sessions.has_changes(request, response):
-                    yield _SAVE_SESSION.step(self._sessions, request, response)
-                if has_ended:
-                    yield from sessions.store_for_signed_out(exchange, response)
-                ending = replies.settling(exchange, response)
+                has_ended_session = session_key and session_key != request.session.session_key
+                if self._session_middleware and users.has_changed_session(request, response):
+                    yield _SAVE_SESSION.step(self._session_middleware, request, response)
+                if has_ended_session:
+                    yield from users.store_for_signed_out(exchange, response)
+                ending = responses.prepare_settlement(exchange, response)
             except BaseException as error:
                 yield from exchange.raised(error)
                 raise
             response = yield from ending
-        replies.add_cookies_at_close(exchange, response)
+        responses.add_cookies_at_close(exchange, response)
         return response
 
     def _identify(self, request: HttpRequest, head: KeyedHead) -> Flow[KeyedRequest]:
         length = environ.declared_length(request.META)
-        is_small = length is not None and length <= COMPARED_ON_THE_LOOP
+        is_small = length is not None and length <= MAX_COMPARED_ON_LOOP
 
         def work(function: Callable[..., Any], *args: Any) -> Flow[Any]:
-            return function(*args) if is_small else (yield _either_way(function).step(*args))
+            return function(*args) if is_small else (yield _twins_of(function).step(*args))
 
-        body = yield from work(bodies.take, request, self._rules)
+        body = yield from work(internals.take_body, request, self._rules)
         caller = None
-        if self._guard.caller is not users.signed_in_user:
+        if self._config.caller is not users.signed_in_user:
             caller = self._caller and (yield self._caller.step(request))
         elif hasattr(request, "user"):
             caller = yield _DEFAULT_CALLER.step(request, head)
         query = request.META.get("QUERY_STRING", "").encode("latin-1", "backslashreplace")
         identify = functools.partial(KeyedRequest, self._rules, head, caller, str(request.method))
         keyed: KeyedRequest = yield from work(identify, request.path, query, body)
-        bodies.rewind(request)
+        internals.rewind_body(request)
         return keyed
+
+
+def _read_settings() -> dict[str, Any]:
+    """Return the options in lower case, with dotted paths imported. ATOMIC sets `database`."""
+    given = getattr(settings, "ONCEWARD", {})
+    if not isinstance(given, Mapping):
+        raise ConfigurationError(f"the setting ONCEWARD must be a dict, not {type(given).__name__}")
+    for name in given:
+        if name not in _OPTIONS:
+            raise ConfigurationError(f"ONCEWARD has no option {name!r}: use {', '.join(_OPTIONS)}")
+    options = {name.lower(): value for name, value in given.items()}
+    options.setdefault("caller", users.signed_in_user)
+    for name in ("caller", "on_unknown", "retry_on"):
+        if name in options:
+            options[name] = _import_paths(name, options[name])
+    if options.pop("atomic", False):
+        if options.get("store") is not None:
+            raise ConfigurationError(
+                "with ATOMIC the keys are in Django's own database: remove STORE from ONCEWARD"
+            )
+        if (alias := options.setdefault("database", DEFAULT_DB_ALIAS)) not in connections:
+            raise ConfigurationError(f"ONCEWARD's DATABASE, {alias!r}, is not in DATABASES")
+    elif "database" in options:
+        raise ConfigurationError('ONCEWARD\'s DATABASE is for atomic mode: add "ATOMIC": True')
+    elif options.get("store") is None and not os.environ.get(VARIABLE):
+        raise ConfigurationError(
+            'no store is given: set ONCEWARD = {"ATOMIC": True} to keep the keys in Django\'s '
+            f"database, or give STORE or ${VARIABLE} a URL such as redis://localhost or "
+            "sqlite:///onceward.db (which guards one host only)"
+        )
+    return options
+
+
+def _import_paths(name: str, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_import_paths(name, each) for each in value]
+    if not (isinstance(value, str) and "." in value):
+        return value
+    try:
+        return import_string(value)
+    except ImportError as error:
+        raise ConfigurationError(
+            f"ONCEWARD's {name.upper()} cannot be imported: {error}"
+        ) from error

@@ -1,13 +1,26 @@
-"""The default caller: the user whom earlier middleware has authenticated."""
+"""The signed-in user, who is the default caller, and their session.
 
+A change to the session is part of a keyed request's effect.
+"""
+
+import contextlib
+import os
 from typing import Any
 
+from django.conf import settings
 from django.contrib.auth import SESSION_KEY
 from django.contrib.auth.signals import user_logged_in
+from django.contrib.sessions.exceptions import SessionInterrupted
+from django.contrib.sessions.middleware import SessionMiddleware
+from django.utils.module_loading import import_string
 
+from onceward.http import responses
+from onceward.http.exchange import Exchange
+from onceward.http.identity import NONCE_SIZE
 from onceward.http.responses import Refusal
-from onceward.http.rules import KeyedHead, User
+from onceward.http.rules import KeyedHead, Outcome, User
 from onceward.keys.identity import digest
+from onceward.runtime.flow import Flow
 
 _SIGNED_IN_BY = "_onceward_signed_in_by"
 
@@ -20,7 +33,7 @@ def signed_in_user(request: Any) -> tuple[str, str] | None:
 
 
 def default_caller(request: Any, head: KeyedHead) -> tuple[str, str] | None:
-    """The signed-in user, if there is one. This notes in `head` how they were authenticated."""
+    """Return the signed-in user, if any, and note in `head` how they were authenticated."""
     request._onceward_key = digest(head.key).hex()
     if not (caller := signed_in_user(request)):
         return None
@@ -36,9 +49,52 @@ def default_caller(request: Any, head: KeyedHead) -> tuple[str, str] | None:
 
 
 def _note_sign_in(request: Any, **_: object) -> None:
-    """A retry would come as another caller, whose key is new, and run a second time."""
+    """Note the key that signed the user in. Its retry has another caller, and would run again."""
     if key := getattr(request, "_onceward_key", None):
         request.session[_SIGNED_IN_BY] = key
 
 
 user_logged_in.connect(_note_sign_in)
+
+
+def session_middleware_around(ours: type) -> SessionMiddleware | None:
+    """Return a new instance of the project's session middleware, if that is listed before ours."""
+    for found in map(import_string, settings.MIDDLEWARE):
+        if found is ours:
+            break
+        if isinstance(found, type) and issubclass(found, SessionMiddleware):
+            return found(_never_called)
+    return None
+
+
+def _never_called(request: Any) -> Any:
+    raise AssertionError("only process_response is used")
+
+
+def has_changed_session(request: Any, response: Any) -> bool:
+    """Whether a successful view has changed the session."""
+    return response.status_code < 400 and hasattr(request, "session") and request.session.modified
+
+
+def save_session(middleware: SessionMiddleware, request: Any, response: Any) -> None:
+    """Save the session and set its cookie before the outcome is settled.
+
+    The middleware around ours would save it too late: after a hang-up or a crash, a replay would
+    report a change that was lost.
+    """
+    with contextlib.suppress(SessionInterrupted):  # that middleware raises it again
+        middleware.process_response(request, response)
+        request.session.modified = False
+
+
+def store_for_signed_out(exchange: Exchange, response: Any) -> Flow[None]:
+    """Store the response also for a retry whose session the view has ended, as `logout()` does.
+
+    That retry is anonymous, so it would not find the user's key, and would run a second time.
+    """
+    status, headers, keyed = response.status_code, responses.headers_of(response), exchange.keyed
+    if exchange.rules.leased_outcome(status, headers, keyed.path) is Outcome.NOT_DONE:
+        return
+    body = None if response.streaming else response.content
+    identity, result = keyed.without_caller().seal(status, headers, body, os.urandom(NONCE_SIZE))
+    yield from exchange.claim.also_done(identity, result)

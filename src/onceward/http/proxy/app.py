@@ -11,8 +11,7 @@ from urllib.parse import unquote
 import httpx
 
 from onceward.errors import ConfigurationError
-from onceward.http.asgi import IdempotencyMiddleware, Scope
-from onceward.http.asgi_channel import Message, Receive, Send, answer
+from onceward.http.asgi import IdempotencyMiddleware, Message, Receive, Scope, Send, answer
 from onceward.http.proxy import forwarder
 from onceward.http.proxy.upstream import Upstream, hops_left
 from onceward.http.responses import Headers, Refusal, Response, header, problem

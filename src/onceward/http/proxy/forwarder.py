@@ -8,9 +8,8 @@ from typing import Any
 
 import h11
 
-from onceward.http.asgi import Scope
-from onceward.http.asgi_channel import Receive, Send
-from onceward.http.guard import CLAIMED
+from onceward.http.asgi import Receive, Scope, Send
+from onceward.http.exchange import CLAIMED
 from onceward.http.proxy.connection import UpstreamConnection
 from onceward.http.proxy.upstream import Upstream
 

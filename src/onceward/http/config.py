@@ -1,7 +1,7 @@
-"""One middleware's rules and store, whatever server it runs under."""
+"""Turns a middleware's options into its store and its kind of exchange, under any server."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,18 +17,13 @@ if TYPE_CHECKING:
     from onceward.http.sessions import Sessions
     from onceward.storage.sessionmakers import Maker
 
-# Set on a request, to its store and its exchange, while its handler runs.
-CLAIMED = "onceward.claimed"
-# A larger body is read and compared in a thread.
-COMPARED_ON_THE_LOOP = 1 << 17
-
 
 @dataclass
-class Guard:
+class MiddlewareConfig:
     rules: Rules
     caller: Callable[[Any], Any] | None
     store: Store
-    start: Callable[[KeyedRequest, Any], Exchange]
+    new_exchange: Callable[[KeyedRequest, Any], Exchange]
     sessions: "Sessions | None" = None
 
     def __post_init__(self) -> None:
@@ -44,13 +39,13 @@ class Guard:
         *,
         atomic: bool = False,
         session: "Maker | None" = None,
-    ) -> "Guard":
+    ) -> "MiddlewareConfig":
         if atomic:
             from onceward.http.sessions import SessionExchange, Sessions
 
             sessions = Sessions(store, session)
-            start = functools.partial(SessionExchange, rules, sessions)
-            return cls(rules, caller, sessions.store, start, sessions)
+            new_exchange = functools.partial(SessionExchange, rules, sessions)
+            return cls(rules, caller, sessions.store, new_exchange, sessions)
         if session is not None:
             raise ConfigurationError("session is for atomic mode: add atomic=True")
         opened = open_store(store)
@@ -62,15 +57,3 @@ class Guard:
             )
 
         return cls(rules, caller, opened, leased)
-
-    def exchange(self, keyed: KeyedRequest, request: Any, marks: Mapping[str, Any]) -> Exchange:
-        if CLAIMED in marks and self._is_same_claim(marks[CLAIMED], keyed):
-            raise ConfigurationError(
-                "two IdempotencyMiddleware layers claim this request's key in one store: "
-                "remove one, or give it another name"
-            )
-        return self.start(keyed, request)
-
-    def _is_same_claim(self, claimed: tuple[Store, Exchange], keyed: KeyedRequest) -> bool:
-        store, outer = claimed
-        return store is self.store and outer.keyed.identity.id == keyed.identity.id

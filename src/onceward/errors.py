@@ -76,7 +76,7 @@ class NotFound(OncewardError, LookupError):
 
 
 class IllegalTransition(OncewardError):
-    """The move is not allowed from the current state, and is no sure repeat."""
+    """The move is not allowed from the current state, and is not known to be a repeat."""
 
     status_code = 409
 
@@ -114,7 +114,7 @@ class InvalidMessage(OncewardError, ValueError):
 
 
 class UnreadableMessage(OncewardError, ValueError):
-    """No later attempt could do better with this message, so it is a dead letter at once."""
+    """No retry could handle this message, so it becomes a dead letter at once."""
 
 
 class MessageRefused(OncewardError):
@@ -125,7 +125,7 @@ class BrokerUnavailable(OncewardError):
     """The broker is down or hung, or cannot take the message now."""
 
     message_id: str | None = None
-    """From a producer: the id to send it again with, as it may have arrived."""
+    """Set by a producer. Send the message again with this id, since it may have arrived."""
 
 
 class InvalidConfig(OncewardError, ValueError):
@@ -137,4 +137,4 @@ class CenterUnavailable(OncewardError):
 
 
 class AccessDenied(OncewardError):
-    """The center does not take this token, or not for this."""
+    """The center does not know this token, or the token does not permit this request."""

@@ -202,7 +202,7 @@ async def test_a_copy_that_is_still_held_is_not_replayed_for_a_newer_record(keys
     command = Command(Event.FORCE_RESOLVE, old.identity, "aa", seen=old.token, result=LARGE[::-1])
     await arun(keys.records.apply(command))
     assert (await arun(keys.call("big"))).result == LARGE[::-1]
-    copy = weakref.ref(old.large)
+    copy = weakref.ref(old.large_result)
     del old
     assert copy() is None
 

@@ -1,4 +1,4 @@
-"""The async twins, which `onceward.aio` exports. `onceward.coordination` describes each call."""
+"""Locks, ids and stock for `onceward.aio`. `onceward.coordination` describes each call."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The blocking classes."""
+"""Locks, ids and stock for blocking code."""
 
 import sys
 
@@ -26,7 +26,7 @@ class Lock(BaseLock[Held]):
     _held_type = Held
 
     def acquire(self) -> Held:
-        """For where `with` does not fit. Raises `LockTimeout` after `wait`."""
+        """Take the lock without a `with` block, or raise `LockTimeout` after `wait`."""
         return run(self._acquire())
 
     def __enter__(self) -> Held:
@@ -38,13 +38,13 @@ class Lock(BaseLock[Held]):
 
 class Sequence(BaseSequence):
     def next(self) -> int:
-        """A number larger than every earlier one of this name, on any node. It may skip some."""
+        """Return a number above every earlier one of this name, on any node. It may skip some."""
         return run(self._next())
 
 
 class Snowflake(BaseSnowflake):
     def next(self) -> int:
-        """A unique 63-bit id, roughly in the order of time. Only within a process is it exact."""
+        """Return a unique 63-bit id, in order of time: exactly in a process, else roughly."""
         return run(self._next())
 
 
@@ -55,7 +55,7 @@ class Stock(BaseStock):
         run(self._add(quantity, key))
 
     def reserve(self, quantity: int = 1, *, key: object, lapse: Duration | None = None) -> bool:
-        """True if this key holds the stock. False if it is sold out, cancelled or lapsed."""
+        """Return whether this key holds the stock: False if it is sold out, cancelled or lapsed."""
         return run(self._reserve(quantity, key, lapse))
 
     def confirm(self, key: object) -> None:
@@ -63,14 +63,14 @@ class Stock(BaseStock):
         run(self._settle(Event.CONFIRM, key))
 
     def cancel(self, key: object) -> None:
-        """Put the stock back, and refuse a reserve that comes later. Not after `confirm`."""
+        """Put the stock back, and refuse a later `reserve`. This raises after `confirm`."""
         run(self._settle(Event.CANCEL, key))
 
     def available(self) -> int:
         return run(self._available())
 
     def reservations(self) -> list[Reservation]:
-        """Every key that has reserved or cancelled, for reconciling."""
+        """Return every key that has reserved or cancelled, for reconciling."""
         return run(self._reservations())
 
     def delete(self) -> None:

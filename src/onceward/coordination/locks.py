@@ -1,4 +1,4 @@
-"""Waiting for a lock, for both twins."""
+"""Acquires and releases a lock, for the blocking and the async `Lock` alike."""
 
 import math
 import time
@@ -23,7 +23,7 @@ H = TypeVar("H", bound=BaseHeld)
 _POLLING = Schedule(delay=0.004, max_delay=0.1)
 
 
-# Of those in one process who want a lock, only the first asks the store.
+# Among the waiters for a lock in one process, only the first polls the store.
 _queues = PerProcess(KeyedLock)
 
 
@@ -41,7 +41,7 @@ class BaseLock(Client, Generic[H]):
         allow_loss: bool = False,
         allow_eviction: bool = False,
     ) -> None:
-        """`lease` is how long the lock outlasts a dead process; a live one renews it.
+        """A live holder renews the lock, and a dead one loses it after `lease`.
 
         `wait=None` waits for ever. After `max_hold`, even a live holder loses the lock.
         """
@@ -52,22 +52,22 @@ class BaseLock(Client, Generic[H]):
         self._wait = math.inf if wait is None else seconds("wait", wait, zero=True, forever=True)
         self._max_hold = math.inf if max_hold is None else seconds("max_hold", max_hold)
         self._renewals = self._store.part(Renewals)
-        # Threads and tasks may share this object, and a holder that has lost may still be inside.
-        self._inside: list[tuple[object, H]] = []
+        # Threads and tasks may share this object, and one that lost the lock may be in its block.
+        self._entered: list[tuple[object, H]] = []
 
     def _acquire(self) -> Flow[H]:
         for transaction in guards.open_transactions():
-            # It was left inside this transaction, which holds it until its end.
+            # A lock that was released inside this transaction is held until the transaction ends.
             if kept := transaction.locks.get((self._store, self._name.id)):
                 return kept.take_again(self._held_type)  # type: ignore[no-any-return]
         yield from self._prepare()
         deadline, polls = time.monotonic() + self._wait, 0
         # Threads queue apart from tasks, whose loop they may be blocking.
         queues, queue = _queues.get(), (self._store, self._name.id, self.is_async)
-        turn = queues.join(queue)
+        waiter = queues.join(queue)
         try:
-            while turn and not turn.done() and (left := deadline - time.monotonic()) > 0:
-                yield background.finished(turn, min(left, background.TICK))
+            while waiter and not waiter.done() and (left := deadline - time.monotonic()) > 0:
+                yield background.finished(waiter, min(left, background.TICK))
             while True:
                 held = self._held_type(self._renewals, self._name, self._lease, self._max_hold)
                 if (yield from held._take()):
@@ -79,17 +79,18 @@ class BaseLock(Client, Generic[H]):
                 polls += 1
                 yield pause(min(_POLLING.pause_after(polls), left))
         finally:
-            queues.leave(queue, turn)
+            queues.leave(queue, waiter)
 
     def _enter(self, frame: object) -> Flow[H]:
-        """A block is known by its frame: a framework may leave it on another thread."""
+        """Acquire the lock for the `with` block in this frame, which may end on another thread."""
         held = yield from self._acquire()
-        self._inside.append((frame, held))
+        self._entered.append((frame, held))
         return held
 
     def _exit(self, frame: object, error: BaseException | None) -> Flow[None]:
-        inside = self._inside.copy()
-        # In doubt, as under an ExitStack, the oldest: the live hold then lasts to the last exit.
-        entry = next((each for each in reversed(inside) if each[0] is frame), inside[0])
-        self._inside.remove(entry)
+        entered = self._entered.copy()
+        # If no frame matches, as under an ExitStack, the oldest hold ends. The newest is the one
+        # that has the lock, and it then lasts until the last exit.
+        entry = next((each for each in reversed(entered) if each[0] is frame), entered[0])
+        self._entered.remove(entry)
         return entry[1]._release(error)

@@ -15,7 +15,7 @@ from onceward.http import credentials as kinds
 from onceward.http.responses import Headers, Refusal, header
 from onceward.keys.identity import is_guessable
 from onceward.keys.policy import Options, Policy
-from onceward.runtime.options import whole
+from onceward.runtime.options import whole_number
 
 KEY_HEADER = "Idempotency-Key"
 KEYED_METHODS = ("POST", "PATCH")
@@ -124,8 +124,8 @@ class Rules:
     ) -> None:
         self.policy = Policy("http", **options)
         self.methods = frozenset(method.upper() for method in tokens("methods", methods))
-        self.max_body = whole("max_body", max_body, 0)
-        self.max_response = whole("max_response", max_response, 0)
+        self.max_body = whole_number("max_body", max_body, 0)
+        self.max_response = whole_number("max_response", max_response, 0)
         self._required = required
         (self.header,) = tokens("header", [header])
         self.credentials = tokens("credentials", credentials)

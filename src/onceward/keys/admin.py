@@ -1,4 +1,4 @@
-"""An operator's view of the keys, and the settling of unknown ones."""
+"""Lets an operator find keys, and settle the unknown ones."""
 
 import itertools
 from collections.abc import Iterable
@@ -9,8 +9,8 @@ from onceward.keys.lifecycle import UNSETTLED, Event, State
 from onceward.keys.records import Command, Record, Records, Search, new_token
 from onceward.runtime.flow import Flow
 
-_AT_ONCE = 100
-# To count all matches would cost as much as to read them.
+_RELEASED_AT_ONCE = 100
+# Counting all matches would cost as much as reading them.
 _MAX_COUNTED = 1000
 _STATES: dict[str | None, tuple[State, ...]] = {
     None: Search().states,
@@ -37,7 +37,7 @@ def find(
     since: datetime | timedelta | None = None,
     limit: int | None = None,
 ) -> Flow[Found]:
-    """The matching keys: running ones, oldest first, then unknown and done ones, newest first."""
+    """Return the matching keys, in the order of `Record.rank`."""
     too_many = limit and max(limit, _MAX_COUNTED) + 1
     found: list[Record] = []
     search = Search(name, key, _STATES[state], error, since, too_many)
@@ -54,11 +54,11 @@ def read(records: Records, id_: bytes) -> Flow[Record | None]:
 def release(records: Records, seen: Iterable[Record], *, force: bool = False) -> Flow[list[Record]]:
     """Free the keys that are still as they were seen, and return those."""
     event = Event.FORCE_FREE if force else Event.FREE
-    released, waiting = [], iter(seen)
-    while batch := list(itertools.islice(waiting, _AT_ONCE)):
+    released, remaining = [], iter(seen)
+    while batch := list(itertools.islice(remaining, _RELEASED_AT_ONCE)):
         commands = [Command(event, each.identity, new_token(), seen=each.token) for each in batch]
         refusals = yield from records.apply_in_background(commands)
-        # Absent is what a resent command finds.
+        # A command that was sent twice is refused with an absent record, and has still worked.
         released += [r for r, no in zip(batch, refusals, strict=True) if not (no and no.exists)]
     return released
 

@@ -51,7 +51,7 @@ class Attempt:
         return datetime.fromtimestamp(self._unknown.started_at, UTC) if self._unknown else None
 
     def derive(self, label: str) -> str:
-        """A key for a downstream call: a UUID that is the same on each attempt with this key."""
+        """Return a UUID for a downstream call, which is the same on each attempt with this key."""
         self._id = self._id or os.urandom(16)
         seed = digest("derive", self._id, key_bytes(label, "the label"))
         return str(uuid.UUID(bytes=seed, version=4))
@@ -67,7 +67,7 @@ class Attempt:
 
 
 def current() -> Attempt:
-    """The innermost attempt that is running."""
+    """Return the innermost attempt that is running."""
     try:
         return _current.get()
     except LookupError:

@@ -1,4 +1,4 @@
-"""Getting a key, or the reason not to run: the rules that leased and atomic attempts share."""
+"""Takes a key, or finds the reason not to run, by the rules that all kinds of attempt share."""
 
 import asyncio
 import contextlib
@@ -7,11 +7,10 @@ import inspect
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from onceward import telemetry
-from onceward.errors import InProgress, KeyReused, OutcomeUnknown
-from onceward.keys import observed
+from onceward.errors import InProgress, KeyReused, OutcomeUnknown, StoreUnavailable
 from onceward.keys.attempt import Attempt
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import UNSETTLED, Event, State
@@ -20,9 +19,18 @@ from onceward.keys.records import Command, Record, new_token
 from onceward.runtime.backoff import Schedule
 from onceward.runtime.flow import Flow, Twins, pause
 
+T = TypeVar("T")
+
 _POLLING = Schedule(delay=0.008, max_delay=0.15)
-_NOTHING = contextlib.nullcontext()
+_NO_CONTEXT = contextlib.nullcontext()
 _CLAIM, _DONE = Event.CLAIM, State.DONE  # enum members are slow to look up
+
+_OUTCOMES = {
+    InProgress: "in_progress",
+    KeyReused: "key_reused",
+    OutcomeUnknown: "unknown",
+    StoreUnavailable: "store_unavailable",
+}
 
 
 class OtherSchema(KeyReused):
@@ -30,7 +38,7 @@ class OtherSchema(KeyReused):
 
 
 class Claim(ABC):
-    """One caller's hold on a key. After `acquire` returns None, exactly one ending must follow."""
+    """A caller's hold on a key. Once it has the key, `done`, `not_done` or `raised` must end it."""
 
     __slots__ = ("compare", "identity", "interim", "on_replay", "policy", "predecessor", "token")
 
@@ -40,7 +48,7 @@ class Claim(ABC):
         self.token = ""
         self.predecessor: Record | None = None  # the unknown attempt that this one took over
         self.compare: Callable[[Record], None] | None = None
-        """Gets a record whose digests differ from ours, and raises unless this call repeats it."""
+        """Is called if a record's digests differ from ours, and raises unless this is a repeat."""
         self.interim = b""
         """What the record holds in place of a result, until there is one."""
         self.on_replay: Callable[[bytes], None] | None = None
@@ -48,15 +56,31 @@ class Claim(ABC):
 
     def acquire(self) -> Flow[Record | None]:
         """Return the done record to replay, or None once the key is ours."""
-        if seen := telemetry.current():
-            return observed.acquiring(seen, self.identity.name, self._acquire, self._take)
+        if observer := telemetry.current():
+            return self._acquire_observed(observer)
         return self._acquire(self._take)
 
-    def _acquire(self, take: observed.Take) -> Flow[Record | None]:
+    def _acquire_observed(self, observer: telemetry.Telemetry) -> Flow[Record | None]:
+        """Do as `_acquire` does, with a span and metrics."""
+        outcome, labels = "error", {"onceward.name": self.identity.name}
+        with observer.span(f"claim {self.identity.name}", labels) as span:
+            try:
+                record = yield from self._acquire(lambda c: timed(observer, c, self._take(c)))
+                outcome = "replay" if record else "takeover" if self.predecessor else "first_run"
+                return record
+            except Exception as error:
+                matches = (label for kind, label in _OUTCOMES.items() if isinstance(error, kind))
+                outcome = next(matches, outcome)
+                raise
+            finally:
+                span.label("onceward.outcome", outcome)
+                observer.claims(1, labels | {"onceward.outcome": outcome})
+
+    def _acquire(self, take: Callable[[Command], Flow[Record | None]]) -> Flow[Record | None]:
         policy, polls = self.policy, 0
         deadline = time.monotonic() + policy.wait
         while True:
-            # A token for each try, so that a late copy of an earlier try can change nothing.
+            # Each try has a new token, so that a delayed copy of an earlier one changes nothing.
             token = self.token = new_token()
             command = Command(_CLAIM, self.identity, token, policy.unknown_kept, policy.lease)
             command.result, command.on_replay = self.interim, self.on_replay
@@ -89,7 +113,7 @@ class Claim(ABC):
             yield pause(min(_POLLING.pause_after(polls), deadline - now))
 
     def look_up(self, attempt: Attempt) -> Flow[Any]:
-        """Ask the user's `on_unknown` what became of the predecessor: its result, or RETRY."""
+        """Return what `on_unknown` finds as the result of the predecessor, or else RETRY."""
         function = self.policy.on_unknown
         if self.predecessor is None or isinstance(function, str):
             return RETRY
@@ -99,7 +123,7 @@ class Claim(ABC):
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         """Return the context that the handler runs in."""
-        return _NOTHING
+        return _NO_CONTEXT
 
     @abstractmethod
     def done(self, result: bytes) -> Flow[None]: ...
@@ -117,18 +141,18 @@ class Claim(ABC):
 
     @abstractmethod
     def raised(self, error: BaseException) -> Flow[None]:
-        """End the attempt after its handler's exception, raising none that would hide it."""
+        """End the attempt after its handler has raised, without raising an error of our own."""
 
     @abstractmethod
     def _take(self, command: Command) -> Flow[Record | None]:
-        """Try once. If this refuses or raises, nothing is left held."""
+        """Try once to take the key. If this returns a record or raises, nothing is held."""
 
     def _command(self, event: Event, keep: float = 0, **content: Any) -> Command:
         content.setdefault("result", self.interim)
         return Command(event, self.identity, self.token, keep, **content)
 
     def reused(self) -> KeyReused:
-        """The error for a call whose arguments differ from the first call's."""
+        """Return the error for a call whose arguments differ from the first call's."""
         ours = self.identity
         return KeyReused(
             f"{ours.name} was first called with other arguments for the key {ours.key!r}: "
@@ -155,3 +179,12 @@ async def _call_off_the_loop(function: Callable[[Attempt], Any], attempt: Attemp
         return await function(attempt)
     result = await asyncio.to_thread(function, attempt)
     return await result if inspect.isawaitable(result) else result
+
+
+def timed(observer: telemetry.Telemetry, command: Command, work: Flow[T]) -> Flow[T]:
+    began = time.perf_counter()
+    try:
+        return (yield from work)
+    finally:
+        labels = {"onceward.name": command.identity.name, "onceward.command": str(command.event)}
+        observer.store_time(time.perf_counter() - began, labels)

@@ -1,4 +1,4 @@
-"""The values that tell apart the closures of one factory, which all have the same default name."""
+"""Tells the closures of one factory apart by their values, since all have one default name."""
 
 import dis
 import enum
@@ -36,40 +36,42 @@ class Closure:
         """`caller` is the frame that is applying the decorator."""
         inner = inspect.unwrap(function)
         code = getattr(inner, "__code__", None)
-        maker = _frame_that_defines(code, caller)
-        is_repeated = _is_nested(inner) or bool(maker and _is_in_a_loop(maker))
+        definer = _frame_that_defines(code, caller)
+        is_repeated = _is_nested(inner) or bool(definer and _is_in_a_loop(definer))
         # Literal defaults are the same in every closure. Python keeps them as one constant.
-        constants = maker.f_code.co_consts if maker else ()
+        constants = definer.f_code.co_consts if definer else ()
         is_literal = any(constant is inner.__defaults__ for constant in constants)
 
         self._function, self._inner, self._ignored = function, inner, ignored
         self._bound_defaults = _defaults(inner, positional=not is_literal) if is_repeated else []
-        is_only_one = not is_repeated and code and maker and _is_at_decorators(maker, code)
+        is_only_one = not is_repeated and code and definer and _is_at_decorators(definer, code)
         variables = [] if is_only_one else self._variables()
         self.names = {name for name, _ in variables}
-        """Empty if no other function of this name could have captured other values."""
+        """The captured names, or none if no other closure of this function can exist."""
         # A flag that is switched later, such as `is_ready`, does not make another closure.
         self._flags = [(name, read_cell(cell)) for name, cell in variables if _is_flag(cell)]
 
     def digest(self, id_: bytes) -> str:
-        """A digest of what the variables hold now, salted with the record's id."""
-        return digest(id_, self._counted()).hex()
+        """Return a digest of what the variables hold now, salted with the record's id."""
+        return digest(id_, self._compared()).hex()
 
-    def counted_names(self) -> list[str]:
-        return list(dict.fromkeys(name for name, _ in self._counted()))
+    def compared_names(self) -> list[str]:
+        return list(dict.fromkeys(name for name, _ in self._compared()))
 
-    def _counted(self) -> list[tuple[str, Any]]:
+    def _compared(self) -> list[tuple[str, Any]]:
         values = [(name, read_cell(cell)) for name, cell in self._variables() if not _is_flag(cell)]
-        forms = ((n, _form(value)) for n, value in values + self._flags if n not in self._ignored)
+        forms = (
+            (n, _form_of(value)) for n, value in values + self._flags if n not in self._ignored
+        )
         return sorted((pair for pair in forms if pair[1] is not None), key=itemgetter(0))
 
     def _variables(self) -> list[tuple[str, CellType]]:
-        """Each variable and its cell. The cell is empty if the functions assign to it."""
+        """Return each variable and its cell. The cell is empty if the functions assign to it."""
         variables: list[tuple[str, CellType]] = []
         assigned: set[int] = set()
         seen: set[int] = set()
         functions = [self._function]
-        for function in functions:  # which grows
+        for function in functions:  # the list grows as helpers are found
             if id(function) in seen:
                 continue
             seen.add(id(function))
@@ -84,7 +86,7 @@ class Closure:
         return [(name, CellType() if id(cell) in assigned else cell) for name, cell in variables]
 
     def _captured_by(self, function: Any) -> Iterator[tuple[str, CellType, bool]]:
-        """Each variable's name and cell, and whether the function assigns to it."""
+        """Yield each variable's name and cell, and whether the function assigns to it."""
         bound: list[tuple[str, Any]] = []
         if type(function) is functools.partial:
             bound = [("func", function.func), ("args", function.args), *function.keywords.items()]
@@ -100,8 +102,8 @@ class Closure:
             yield name, CellType(value), False
 
 
-def _form(value: Any, holders: tuple[int, ...] = ()) -> Any:
-    """What stands for a value in the digest; None for a value that does not count."""
+def _form_of(value: Any, containers: tuple[int, ...] = ()) -> Any:
+    """Return what stands for the value in the digest, or None if it is not compared."""
     kind = type(value)  # isinstance() would make a lazy proxy load its object
     if issubclass(kind, str):
         return canonical(_PASSWORD_IN_URL.sub(r"\1@", value))
@@ -115,15 +117,15 @@ def _form(value: Any, holders: tuple[int, ...] = ()) -> Any:
         # All the lambdas of a scope have one name, so the names that they use count too.
         used = value.__code__.co_names if kind is FunctionType and "<" in value.__name__ else ()
         return "name", full_name(value), sorted(used)
-    if id(value) in holders or (parts := _parts(value)) is None:
+    if id(value) in containers or (parts := _parts(value)) is None:
         return None
-    forms = [_form(part, (*holders, id(value))) for part in parts]
+    forms = [_form_of(part, (*containers, id(value))) for part in parts]
     # The order of a set differs between processes.
     return sorted(forms, key=repr) if issubclass(kind, frozenset) else forms
 
 
 def _parts(value: Any) -> Iterable[Any] | None:
-    """What an immutable value consists of; None for any other value."""
+    """Return the parts of an immutable value, or None for any other value."""
     kind = type(value)
     if issubclass(kind, (tuple, frozenset)):
         return list(value)
@@ -160,7 +162,7 @@ def _defaults(function: Any, *, positional: bool = True) -> list[tuple[str, Any]
 
 @functools.lru_cache(maxsize=1024)
 def _assigned_by(code: CodeType) -> frozenset[str]:
-    """The `nonlocal` variables that this code, or a function inside it, assigns to."""
+    """Return the `nonlocal` variables that this code, or a function inside it, assigns to."""
     names = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -178,7 +180,7 @@ def _is_nested(function: Any) -> bool:
 
 
 def _frame_that_defines(code: CodeType | None, frame: FrameType | None) -> FrameType | None:
-    """The running frame that holds this code's `def` statement, if there is one."""
+    """Return the running frame that holds this code's `def` statement, if there is one."""
     while code and frame:
         if any(constant is code for constant in frame.f_code.co_consts):
             return frame
@@ -198,6 +200,6 @@ def _is_in_a_loop(frame: FrameType) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _loops_in(code: CodeType) -> list[tuple[int, int]]:
-    """The offsets at which each `for` loop starts and ends."""
+    """Return the offsets at which each `for` loop starts and ends."""
     steps = dis.get_instructions(code)
     return [(step.offset, step.argval) for step in steps if step.opname == "FOR_ITER"]

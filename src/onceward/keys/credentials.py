@@ -1,4 +1,4 @@
-"""Which attributes of an SDK's object may hold a credential, and so must not be stored."""
+"""Finds the attributes of an SDK's object that may hold a credential, and must not be stored."""
 
 import collections
 import enum
@@ -23,7 +23,7 @@ _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 
 
 def safe_attributes(owner: dict[Any, Any], attributes: dict[str, Any]) -> dict[str, Any]:
-    """The attributes that hold only data, and no sign of a credential at any depth."""
+    """Return the attributes that hold only data, and no sign of a credential at any depth."""
     contents = {name: _contents(name, value, owner) for name, value in attributes.items()}
     # The items are stored anyway, so an attribute that repeats one gives nothing away.
     public = {item for item in dict.values(owner) if type(item) is str}
@@ -64,9 +64,9 @@ def _reveals(text: str, secrets: Iterable[str]) -> bool:
 
 
 def _contents(name: str, value: Any, owner: object) -> list[tuple[Any, Any]]:
-    """The value and all that it holds, each with the name that it is held under."""
+    """Return the value and all that it holds, each with the name that it is held under."""
     found, seen = [(name, value)], {id(owner)}
-    for _, part in found:  # which grows
+    for _, part in found:  # the list grows as parts are found
         if id(part) not in seen:
             seen.add(id(part))
             found += _held_by(part) or ()
@@ -74,7 +74,7 @@ def _contents(name: str, value: Any, owner: object) -> list[tuple[Any, Any]]:
 
 
 def _held_by(value: Any) -> list[tuple[Any, Any]] | None:
-    """The names and the values of its parts; None for an object that is not data."""
+    """Return the names and values of the value's parts, or None if it is not data."""
     kind = type(value)  # isinstance() would make a lazy proxy load its object
     if issubclass(kind, dict):
         keys = [(None, key) for key in dict.keys(value)]
@@ -84,7 +84,7 @@ def _held_by(value: Any) -> list[tuple[Any, Any]] | None:
     if (state := objects.state_of(value)) is not None:
         return list(state.items())
     if kind in _COLLECTIONS:
-        name = value[0] if kind is tuple and len(value) == 2 else None  # as a header is
+        name = value[0] if kind is tuple and len(value) == 2 else None  # a header is such a pair
         return [(name, item) for item in value]
     if issubclass(kind, enum.Enum):
         return [(None, value.value)]

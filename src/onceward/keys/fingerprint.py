@@ -1,4 +1,4 @@
-"""Arguments in a form that is the same for equal values, in every process."""
+"""Puts arguments in a form that is the same for equal values, in every process."""
 
 import enum
 import sys
@@ -22,11 +22,11 @@ _pack = msgspec.msgpack.Encoder().encode
 
 
 class Incomparable(Exception):
-    """Its message names types, never values."""
+    """A value has no canonical form. The message names only types, since values may be secret."""
 
 
 def number_text(number: Decimal) -> bytes:
-    """One spelling for each value: 1, 1.0 and 10e-1 are alike, and nothing is rounded."""
+    """Spell equal numbers alike, such as 1, 1.0 and 10e-1, without rounding."""
     if not number.is_finite():
         return str(number).encode()
     number = _EXACT.normalize(number) or Decimal(0)
@@ -35,7 +35,7 @@ def number_text(number: Decimal) -> bytes:
 
 
 def canonical(value: Any, depth: int = MAX_DEPTH) -> Any:
-    """A tree of bytes and tagged tuples, for `digest`."""
+    """Return the value as a tree of bytes and tagged tuples, for `digest`."""
     if isinstance(value, enum.Enum):
         value = value.value
     if value is None or isinstance(value, bool):
@@ -70,7 +70,7 @@ def canonical(value: Any, depth: int = MAX_DEPTH) -> Any:
         return "set", sorted(_pack(canonical(item, depth)) for item in value)
     if (fields := objects.fields_of(value)) is not None:
         return "object", type(value).__name__, canonical(fields, depth + 1)
-    if hasattr(value, "get_secret_value"):  # whose text is only asterisks
+    if hasattr(value, "get_secret_value"):  # its own text is only asterisks
         return canonical(value.get_secret_value(), depth)
     if (pydantic := sys.modules.get("pydantic")) and isinstance(value, pydantic.AnyUrl):
         return str(value).encode()

@@ -1,4 +1,4 @@
-"""Which record a call belongs to, and what that call asks for."""
+"""Turns a key into its record's id and its readable text."""
 
 import datetime
 import decimal
@@ -29,9 +29,10 @@ _pack = msgspec.msgpack.Encoder().encode
 
 
 class Identity(msgspec.Struct, gc=False):
-    """Stores go by `id` alone, so no collation or length limit can confuse two keys.
+    """Which record a call belongs to, and digests of what the call asks for and of who makes it.
 
-    `name` and `key` are for people to read. The other two are digests.
+    `name` and `key` are for people to read. Stores look records up by `id` alone, so no collation
+    or length limit can confuse two keys.
     """
 
     id: bytes
@@ -42,14 +43,14 @@ class Identity(msgspec.Struct, gc=False):
 
 
 def digest(*parts: object) -> bytes:
-    """128 bits that stand for `parts`, which are packed so that none can run into the next."""
+    """Return a 128-bit hash of `parts`, which are packed so that their boundaries count."""
     hashed = _EMPTY.copy()
     hashed.update(_pack(parts))
     return hashed.digest()
 
 
 def key_bytes(value: object, what: str = "the key") -> bytes:
-    """The text of a key, so that 42 and "42" are one."""
+    """Return the key's text, so that 42 and "42" are one key."""
     if isinstance(value, enum.Enum):
         value = value.value
     if isinstance(value, int) and not isinstance(value, bool):
@@ -71,7 +72,7 @@ def key_bytes(value: object, what: str = "the key") -> bytes:
 
 
 def locate(name: str, value: object) -> tuple[bytes, str]:
-    """The record's id and the key's readable text. A tuple is a key made of parts."""
+    """Return the record's id and the key's readable text. A tuple is a key made of parts."""
     if not isinstance(value, tuple):
         raw = key_bytes(value)
         return digest(name, raw), readable(raw)
@@ -81,12 +82,12 @@ def locate(name: str, value: object) -> tuple[bytes, str]:
 
 def is_guessable(key: bytes) -> bool:
     """Whether the key lacks a UUID, a ULID and 32 hex digits."""
-    # A plain UUID is told without the pattern, which costs each request three times as much.
+    # A plain UUID is recognized without the pattern, which takes three times as long.
     return key.translate(_HEX_AS_ZERO) != _UUID_SHAPE and not _RANDOM.search(key)
 
 
 def abbreviated(key: bytes) -> str:
-    """Readable text from which an unguessable key cannot be rebuilt. Others are left whole.
+    """Return text from which a random key cannot be rebuilt. Other keys are left whole.
 
     The digest after the prefix tells apart keys that start alike, as UUIDv7s of one minute do.
     """
@@ -97,7 +98,7 @@ def abbreviated(key: bytes) -> str:
 
 
 def text_or_bytes(raw: bytes) -> str | bytes:
-    """A key as it was most likely given."""
+    """Return the key as text if it is UTF-8, since it was then most likely given so."""
     try:
         return raw.decode()
     except UnicodeDecodeError:
@@ -105,6 +106,6 @@ def text_or_bytes(raw: bytes) -> str | bytes:
 
 
 def readable(raw: bytes) -> str:
-    """Text that every database can store, and that cannot steer a terminal or forge a log line."""
+    """Return text that every database can store, and that is safe in a terminal or a log."""
     text = raw.decode("utf-8", "backslashreplace")
     return text if text.isprintable() else _CONTROL.sub(lambda c: f"\\x{ord(c[0]):02x}", text)

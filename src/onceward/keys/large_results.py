@@ -1,4 +1,4 @@
-"""Moving large results to and from a store, a few at a time and with one copy of each in memory.
+"""Moves large results to and from a store, a few at a time and with one copy of each in memory.
 
 A small result comes with its record. A large one is left out, and is fetched in a second step.
 Otherwise each duplicate would bring a copy through the connections that other keys need too.
@@ -36,7 +36,7 @@ _shared = PerProcess(lambda: (threading.RLock(), weakref.WeakValueDictionary()))
 
 
 def shared_result(version: Hashable) -> SharedResult:
-    """The object that all readers of this version of a record get."""
+    """Return the object that all readers of this version of a record get."""
     lock, results = _shared.get()
     with lock:
         return results.setdefault(version, SharedResult())
@@ -46,43 +46,43 @@ class Transfers:
     """The transfers of large results in one direction, between this process and one server."""
 
     def __init__(self) -> None:
-        # Kept apart, because blocking code on a loop's thread must not wait for that loop's tasks.
-        self._of_threads = PerProcess(_Queue)
-        self._of_tasks = PerLoop(_Queue)
+        # Two queues, because blocking code on a loop's thread must not wait for that loop's tasks.
+        self._thread_queue = PerProcess(_Queue)
+        self._task_queue = PerLoop(_Queue)
 
     def run(self, transfer: Flow[T]) -> Flow[T]:
-        """Run the transfer once it is its turn."""
-        queue: _Queue = yield Step(self._of_threads.get, self._of_this_loop)
+        """Run the transfer once fewer than MAX_TRANSFERS others are running."""
+        queue: _Queue = yield Step(self._thread_queue.get, self._queue_of_loop)
         return (yield from queue.run(transfer))
 
     def fetch(self, shared: SharedResult, read: Callable[[], Flow[bytes | None]]) -> Flow[None]:
         """Fill `shared` with what `read` returns, unless another reader does so first."""
-        queue: _Queue = yield Step(self._of_threads.get, self._of_this_loop)
-        turn = queue.readers.join(shared)
+        queue: _Queue = yield Step(self._thread_queue.get, self._queue_of_loop)
+        waiter = queue.readers.join(shared)
         try:
-            if turn:
-                yield from queue.wait_for(turn)
+            if waiter:
+                yield from queue.wait_for(waiter)
             if shared.content is None:
                 content = yield from queue.run(read())
                 shared.content = shared.content or content  # another loop may have been faster
         finally:
-            queue.readers.leave(shared, turn)
+            queue.readers.leave(shared, waiter)
 
-    async def _of_this_loop(self) -> "_Queue":
-        return self._of_tasks.get()
+    async def _queue_of_loop(self) -> "_Queue":
+        return self._task_queue.get()
 
 
 class _Queue:
     def __init__(self) -> None:
         self.readers = KeyedLock()
-        self._places = FairSemaphore(MAX_TRANSFERS)
+        self._permits = FairSemaphore(MAX_TRANSFERS)
         self._ended = 0
         self._last_failure: list[str] = []
 
     def run(self, transfer: Flow[T]) -> Flow[T]:
-        ticket = self._places.ask()
+        permit = self._permits.ask()
         try:
-            yield from self.wait_for(ticket)
+            yield from self.wait_for(permit)
             try:
                 return (yield from transfer)
             except StoreUnavailable as error:
@@ -91,15 +91,15 @@ class _Queue:
             finally:
                 self._ended += 1
         finally:
-            self._places.leave(ticket)
+            self._permits.leave(permit)
 
-    def wait_for(self, ticket: Future[None]) -> Flow[None]:
-        """Wait for as long as the queue moves."""
+    def wait_for(self, permit: Future[None]) -> Flow[None]:
+        """Wait for the permit, but raise if a transfer ahead fails or the queue stalls."""
         old_failure, stalled = self._last_failure, 0.0
-        while not ticket.done():
+        while not permit.done():
             ended = self._ended
-            yield background.finished(ticket, background.TICK)
-            # Otherwise each waiter would sit out the same time-out, one after the other.
+            yield background.finished(permit, background.TICK)
+            # All waiters fail now, or each would wait for the same time-out after the other.
             if self._last_failure is not old_failure:
                 raise StoreUnavailable(*self._last_failure)
             stalled = stalled + background.TICK if ended == self._ended else 0.0

@@ -1,4 +1,4 @@
-"""An attempt whose key is kept beside its effect, under a lease."""
+"""An attempt whose key is committed apart from its effect, and is held under a lease."""
 
 import contextlib
 import logging
@@ -9,8 +9,7 @@ import msgspec
 
 from onceward import telemetry
 from onceward.errors import StoreUnavailable
-from onceward.keys import observed
-from onceward.keys.claim import Claim
+from onceward.keys.claim import Claim, timed
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.policy import Policy
@@ -22,14 +21,14 @@ from onceward.storage.base import Store
 
 logger = logging.getLogger("onceward")
 
-# Longer than a delayed packet lives.
+# A withdrawal must outlast any claim that is still delayed in the network.
 _WITHDRAWAL_KEPT = 900.0
 _SCAN_TRUSTED_FOR = 3600.0
 _FINISH = Event.FINISH  # enum members are slow to look up
 
 
 class Leases(LeaseBackend[Command]):
-    """What leased attempts need of one store."""
+    """One store's records, and the renewal of their leases."""
 
     store: Store
 
@@ -42,7 +41,7 @@ class Leases(LeaseBackend[Command]):
     def connect(self, shard: str | None) -> Flow[None]:
         yield from super().connect(shard)
         if self.store.kind == "redis" and time.monotonic() >= self._scan_at:
-            from onceward.storage.redis import expiry  # which loads redis-py
+            from onceward.storage.redis import expiry  # this loads redis-py
 
             # An unfinished scan is resumed at each `connect`, since its process may have ended.
             if (yield from expiry.resume_scan(self.store)):  # type: ignore[arg-type]
@@ -85,16 +84,17 @@ class LeasedClaim(Claim):
         if store.cluster or not store.is_prepared(accepted):
             yield from store.prepare(accepted)
             shard = records.shard_of(self.identity.id)
-            # Or each refused claim would be written, and be unknown if this process then ended.
+            # Without this check, a claim would be written although the replicas fail it, and
+            # would become unknown if this process then ended.
             yield from store.require_replicas(shard)
         renewer = self._renewer = self._renewers.get()[shard]
-        # Held first: a blocked event loop may not read the claim's reply within the lease.
+        # Renewals start first, as a blocked event loop may not read the reply within the lease.
         renewer.hold(self.token, command.lease, command)
         try:
             record = yield from records.apply(command)
             if not record and not store.is_prepared(accepted):  # the claim met a changed server
                 yield from store.prepare(accepted)
-            if time.monotonic() >= renewer.connected_until:  # spares most calls a generator
+            if time.monotonic() >= renewer.connected_until:  # saves most calls a generator
                 yield from renewer.connect(shard)
         except BaseException:
             self._renewer.drop(self.token)
@@ -123,7 +123,7 @@ class LeasedClaim(Claim):
         if isinstance(error, self.policy.retry_errors):
             command = self._undoing(Event.RELEASE)
         else:
-            # The type only: an exception's message may quote a body or a credential.
+            # Only the type is stored, since a message may quote a body or a credential.
             command = self._leaving_unknown(type(error).__qualname__)
             then = (
                 "raise OutcomeUnknown" if self.policy.on_unknown == "hold" else "go by on_unknown"
@@ -149,15 +149,15 @@ class LeasedClaim(Claim):
             yield from self._end(command)
 
     def _leaving_unknown(self, cause: str) -> Command:
-        if seen := telemetry.current():
-            seen.unknowns(1, {"onceward.name": self.identity.name})
+        if observer := telemetry.current():
+            observer.unknowns(1, {"onceward.name": self.identity.name})
         return self._failing(cause)
 
     def _failing(self, cause: str | None) -> Command:
         return self._command(Event.FAIL, self.policy.unknown_kept, error=cause)
 
     def _undoing(self, event: Event) -> Command:
-        """This attempt did nothing; that leaves a predecessor as unknown as it was."""
+        """Return the command for an attempt that did nothing. A predecessor stays unknown."""
         if self.predecessor:
             return self._failing(self.predecessor.cause)
         return self._command(event, _WITHDRAWAL_KEPT)
@@ -165,8 +165,8 @@ class LeasedClaim(Claim):
     def _end(self, command: Command) -> Flow[None]:
         try:
             saving = self._records.apply(command)
-            seen = telemetry.current()
-            refusal = yield from observed.timed(seen, command, saving) if seen else saving
+            observer = telemetry.current()
+            refusal = yield from timed(observer, command, saving) if observer else saving
         except BaseException as error:
             self._renewer.deliver(command)
             if not isinstance(error, Exception):

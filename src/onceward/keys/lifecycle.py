@@ -1,4 +1,4 @@
-"""The life of a key, in one table. The SQL and the Lua of the stores are made from it.
+"""The life cycle of a key, in one table. The SQL and the Lua of the stores are made from it.
 
 An attempt claims a key with a token of its own, and ends in one of three ways:
 
@@ -20,7 +20,7 @@ class State(StrEnum):
     LAPSED = "lapsed"  # stored as running, but the store's clock has passed its lease
     DONE = "done"
     UNKNOWN = "unknown"
-    WITHDRAWN = "withdrawn"  # free, except to the claim that may still be on its way
+    WITHDRAWN = "withdrawn"  # free, except to the withdrawn claim, which may yet arrive
 
 
 class Event(StrEnum):
@@ -38,45 +38,47 @@ class Event(StrEnum):
     FORCE_RESOLVE = "force_resolve"
 
 
-class Who(Flag):
+class Holder(Flag):
     """Whose token a record must hold."""
 
     OWNER = auto()  # the sender's
     SEEN = auto()  # the one that the sender read, and based its decision on
-    STRANGER = auto()  # any but the sender's
-    ANYONE = OWNER | STRANGER
+    OTHER = auto()  # any but the sender's
+    ANYONE = OWNER | OTHER
 
 
 class Transition(NamedTuple):
-    sources: dict[State, Who]
+    sources: dict[State, Holder]
     target: State
 
 
 # A lapsed lease is still its owner's until someone else takes the key.
-_HELD = {State.RUNNING: Who.OWNER, State.LAPSED: Who.OWNER}
-_VACANT = {State.ABSENT: Who.ANYONE, State.WITHDRAWN: Who.STRANGER}
-_IN_DOUBT = {State.UNKNOWN: Who.SEEN, State.LAPSED: Who.SEEN}
-_ANY_SEEN = _IN_DOUBT | {State.RUNNING: Who.SEEN, State.DONE: Who.SEEN}
+_HELD = {State.RUNNING: Holder.OWNER, State.LAPSED: Holder.OWNER}
+_FREE = {State.ABSENT: Holder.ANYONE, State.WITHDRAWN: Holder.OTHER}
+_UNSETTLED_SEEN = {State.UNKNOWN: Holder.SEEN, State.LAPSED: Holder.SEEN}
+_ANY_SEEN = _UNSETTLED_SEEN | {State.RUNNING: Holder.SEEN, State.DONE: Holder.SEEN}
 
 TRANSITIONS = {
-    Event.CLAIM: Transition(_VACANT | _HELD, State.RUNNING),
+    Event.CLAIM: Transition(_FREE | _HELD, State.RUNNING),
     Event.TAKE_OVER: Transition(
-        _HELD | _IN_DOUBT | {State.LAPSED: Who.OWNER | Who.SEEN}, State.RUNNING
+        _HELD | _UNSETTLED_SEEN | {State.LAPSED: Holder.OWNER | Holder.SEEN}, State.RUNNING
     ),
     Event.RENEW: Transition(_HELD, State.RUNNING),
     # An outcome is written even if the store has lost the claim: that stops a second effect.
-    Event.FINISH: Transition(_VACANT | _HELD | {State.DONE: Who.OWNER}, State.DONE),
-    Event.FAIL: Transition(_VACANT | _HELD | {State.UNKNOWN: Who.OWNER}, State.UNKNOWN),
+    Event.FINISH: Transition(_FREE | _HELD | {State.DONE: Holder.OWNER}, State.DONE),
+    Event.FAIL: Transition(_FREE | _HELD | {State.UNKNOWN: Holder.OWNER}, State.UNKNOWN),
     # In a transaction, a lost claim means that the writes beside it are lost too.
     Event.FINISH_IN_TRANSACTION: Transition(_HELD, State.DONE),
     Event.RELEASE: Transition(_HELD, State.ABSENT),
-    # For a claim whose reply never came, and which may not even have arrived yet.
-    Event.WITHDRAW: Transition(_HELD | {State.ABSENT: Who.ANYONE}, State.WITHDRAWN),
-    # An operator's.
-    Event.FREE: Transition(_IN_DOUBT, State.ABSENT),
-    Event.RESOLVE: Transition(_IN_DOUBT | {State.DONE: Who.OWNER}, State.DONE),
+    # This cancels a claim whose reply never came, and which may not even have arrived yet.
+    Event.WITHDRAW: Transition(_HELD | {State.ABSENT: Holder.ANYONE}, State.WITHDRAWN),
+    # An operator sends these.
+    Event.FREE: Transition(_UNSETTLED_SEEN, State.ABSENT),
+    Event.RESOLVE: Transition(_UNSETTLED_SEEN | {State.DONE: Holder.OWNER}, State.DONE),
     Event.FORCE_FREE: Transition(_ANY_SEEN, State.ABSENT),
-    Event.FORCE_RESOLVE: Transition(_ANY_SEEN | {State.DONE: Who.OWNER | Who.SEEN}, State.DONE),
+    Event.FORCE_RESOLVE: Transition(
+        _ANY_SEEN | {State.DONE: Holder.OWNER | Holder.SEEN}, State.DONE
+    ),
 }
 
 # These begin an attempt, and set the record's start time.
@@ -85,7 +87,7 @@ UNSETTLED = (State.UNKNOWN, State.LAPSED)
 
 
 def permits(event: Event, state: State, *, holder: str, sender: str, seen: str) -> bool:
-    who = TRANSITIONS[event].sources.get(state, Who(0))
-    return (Who.OWNER if holder == sender else Who.STRANGER) in who or (
-        holder == seen and Who.SEEN in who
+    holders = TRANSITIONS[event].sources.get(state, Holder(0))
+    return (Holder.OWNER if holder == sender else Holder.OTHER) in holders or (
+        holder == seen and Holder.SEEN in holders
     )

@@ -1,4 +1,4 @@
-"""The options that every guard shares, checked once."""
+"""Checks the options that the decorators and the middlewares share."""
 
 import enum
 import math
@@ -56,7 +56,7 @@ class Policy:
         name, ttl = options.get("name"), options.get("ttl", DEFAULT_TTL)
         self.name = _name(default_name if name is None else name)
         self.ttl = math.inf if ttl is None else seconds("ttl", ttl, forever=True)
-        # Until it is settled: forgetting an unknown key would let its effect happen again.
+        # An unknown key never expires, since its effect could then happen again.
         self.unknown_kept = math.inf
         self.lease = seconds("lease", options.get("lease", DEFAULT_LEASE))
         self.wait = seconds("wait", options.get("wait", DEFAULT_WAIT), zero=True, forever=True)

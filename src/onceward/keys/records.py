@@ -24,7 +24,7 @@ T = TypeVar("T")
 LEASE_LAPSED = "LeaseLapsed"
 URGENCY = {State.RUNNING: 0, State.UNKNOWN: 1, State.LAPSED: 1, State.DONE: 2}
 TOKEN_LENGTH = 24
-"""That of a new token. An atomic claim on PostgreSQL stores a mark of its schema after it."""
+"""The length of a new token. An atomic claim on PostgreSQL appends a digest of its schema."""
 _NOT_THERE = (State.ABSENT, State.WITHDRAWN)
 
 
@@ -44,7 +44,7 @@ class Command(msgspec.Struct, gc=False):
     error: str | None = None
     result: bytes = b""
     on_replay: Callable[[bytes], None] | None = None
-    """A store that answers many claims at once may give this the result to replay, beforehand.
+    """A store that answers many claims at once may call this early with the result to replay.
 
     Decrypting a batch's results in a row is several times as fast as between other work, which
     pushes the cipher's code out of the processor's cache. It must not raise.
@@ -64,7 +64,7 @@ class Record(msgspec.Struct, gc=False):
     read_at: float = 0.0
     error: str | None = None
     result: bytes = b""
-    large: SharedResult | None = None
+    large_result: SharedResult | None = None
     """Set if the store has left the result out. All readers of the record share this object."""
 
     @property
@@ -93,17 +93,17 @@ class Record(msgspec.Struct, gc=False):
         )
 
     def mark_large(self) -> None:
-        self.large = shared_result((self.identity.id, self.token, self.updated_at))
+        self.large_result = shared_result((self.identity.id, self.token, self.updated_at))
 
     def fetch_result(
         self, transfers: Transfers, read: Callable[["Record"], Flow[bytes | None]]
     ) -> Flow[bool]:
         """Get the result if it was left out. Return False if the record has changed meanwhile."""
-        if self.large:
-            yield from transfers.fetch(self.large, functools.partial(read, self))
-            if self.large.content is None:
+        if self.large_result:
+            yield from transfers.fetch(self.large_result, functools.partial(read, self))
+            if self.large_result.content is None:
                 return False
-            self.result = self.large.content
+            self.result = self.large_result.content
         return True
 
 
@@ -117,19 +117,19 @@ class Search:
     error: str | None = None
     """Text that the record's `cause` contains."""
     since: datetime | timedelta | None = None
-    """The earliest last change. A span is counted back by the store's clock."""
+    """The earliest time of a last change. A timedelta counts back from the store's clock."""
     limit: int | None = None
 
     @functools.cached_property
     def key_texts(self) -> frozenset[str]:
-        """What a record may have as its key: that of a stored response may be abbreviated."""
+        """The texts that a record may have for this key, which is abbreviated beside a response."""
         if self.key is None:
             return frozenset()
         raw = self.key.encode("utf-8", "surrogatepass") if isinstance(self.key, str) else self.key
         return frozenset((readable(raw), abbreviated(raw)))
 
     def matches(self, record: Record) -> bool:
-        """Check the filters that text and state decide."""
+        """Whether the record passes all filters but `since`."""
         return (
             record.state in self.states
             and self.name in (None, record.identity.name)
@@ -153,7 +153,7 @@ class Records(ABC):
         """Apply the command atomically, or else return the record that stands in its way.
 
         A done record that a claim repeats exactly may come without its token and times.
-        Only an event that starts an attempt is sure to get the record's result.
+        A large result is fetched only for an event that starts an attempt.
         """
 
     @abstractmethod
@@ -163,7 +163,7 @@ class Records(ABC):
     def read(self, id_: bytes) -> Flow[Record | None]:
         """Return the record with its result, if it exists."""
         while (record := (yield from self._read_inline(id_))) and record.exists:
-            if not record.large or (yield from self._fetch_result(record)):
+            if not record.large_result or (yield from self._fetch_result(record)):
                 return record
         return None
 
@@ -181,7 +181,7 @@ class Records(ABC):
         yield from self.read(bytes(16))
 
     def shard_of(self, id_: bytes) -> str | None:
-        """Keys of different shards can fail apart, and must not wait for each other."""
+        """Return the key's shard. Shards fail separately, and must not wait for each other."""
         return None
 
     @abstractmethod

@@ -19,7 +19,7 @@ from onceward.storage.redis.scripts import KeyScript, lua
 from onceward.storage.redis.store import RedisStore
 
 _FORMAT = 1
-# Not events of the life cycle, so the script only reports the record, or its result.
+# These are not events of the life cycle, so the script only returns the record or its result.
 _READ, _RESULT = b'["read","","",0,0,', b'["result","","%s",0,0,'
 
 _STATES = {state.encode(): state for state in State}
@@ -32,14 +32,14 @@ def _script() -> KeyScript:
     rows = []
     for event, (sources, target) in TRANSITIONS.items():
         allowed = ",".join(
-            f"{state}={{{','.join(f'{one.name}=true' for one in who)}}}"
-            for state, who in sources.items()
+            f"{state}={{{','.join(f'{one.name}=true' for one in holders)}}}"
+            for state, holders in sources.items()
         )
         starting = str(event in STARTING).lower()
         row = f"{{sources={{{allowed}}},target='{target}',starting={starting}}}"
         rows.append(f"if event == '{event}' then return {row} end")
     body = lua("onceward.storage.redis", "expiry") + lua(__package__, "transition")
-    # A function, since Redis would build the whole table anew for each call.
+    # The table is a function, since Redis would build a whole Lua table anew for each call.
     lookup = f"local function transition_of(event) {' '.join(rows)} end"
     return KeyScript(f"local FORMAT, MAX_INLINE = '{_FORMAT}', {MAX_INLINE} {lookup} {body}")
 
@@ -56,14 +56,14 @@ def _key(id_: bytes) -> bytes:
 
 
 def _argument(command: Command) -> bytes:
-    who = command.identity
-    about = (who.name, who.key, who.fingerprint, who.credentials, command.error)
+    identity = command.identity
+    about = (identity.name, identity.key, identity.fingerprint, identity.credentials, command.error)
     head = (command.event, command.token, command.seen, command.lease, command.keep, about)
     return b"\n".join((_encode(head), command.result))
 
 
-class _Best:
-    """The matches so far, and what search.lua is told so that it sends only better ones."""
+class _TopMatches:
+    """The best matches so far, and the filters with which search.lua sends only better ones."""
 
     def __init__(self, search: Search) -> None:
         self.records: dict[bytes, Record] = {}  # by id, since a scan may meet a key twice
@@ -100,17 +100,18 @@ class RedisRecords(Records):
         return self.store.node_of(_key(id_))
 
     def apply(self, command: Command) -> Flow[Record | None]:
-        who = command.identity
+        identity = command.identity
         if len(command.result) > MAX_INLINE:
-            reply = yield from self._upload(command, self._send_alone(command))
+            sending = self._send_alone(identity.id, _argument(command))
+            reply = yield from self._upload(command, sending)
         else:
-            call = _key(who.id), _argument(command), command.on_replay
+            call = _key(identity.id), _argument(command), command.on_replay
             reply = yield Step(self._now, self._soon, call)
         if type(reply) is bytes:
-            return Record(who, _DONE, result=reply)
-        return (
-            (yield from self._with_result(command, self._record(who.id, reply))) if reply else None
-        )
+            return Record(identity, _DONE, result=reply)
+        if not reply:
+            return None
+        return (yield from self._with_result(command, self._record(identity.id, reply)))
 
     def apply_in_background(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         items = [(_key(command.identity.id), _argument(command)) for command in commands]
@@ -118,14 +119,14 @@ class RedisRecords(Records):
         return list(map(self._refusal, commands, replies))
 
     def search(self, search: Search, found: Callable[[Record], None]) -> Flow[None]:
-        """Redis has no index, so each node filters its own keys, in many short scripts."""
-        store, best = self.store, _Best(search)
+        """Have each node filter its own keys in many short scripts, since Redis has no index."""
+        store, top = self.store, _TopMatches(search)
 
         def keep(key: bytes, reply: Any) -> None:
-            best.add(self._record(bytes.fromhex(key[len(KEY_PREFIX) :].decode()), reply))
+            top.add(self._record(bytes.fromhex(key[len(KEY_PREFIX) :].decode()), reply))
 
         def ask_for(keys: list[bytes]) -> Flow[None]:
-            replies = yield from store.evaluate_all(_MATCH, [(key, best.wanted) for key in keys])
+            replies = yield from store.evaluate_all(_MATCH, [(key, top.wanted) for key in keys])
             for key, reply in zip(keys, replies, strict=True):
                 if reply:
                     keep(key, reply)
@@ -136,14 +137,14 @@ class RedisRecords(Records):
             for node in (yield from store.call(ClientLink.primaries)):
                 cursor = None
                 while cursor != b"0":
-                    operands = (0, best.wanted, cursor or 0, KEY_PREFIX + b"*", _SCANNED_AT_ONCE)
+                    operands = (0, top.wanted, cursor or 0, KEY_PREFIX + b"*", _SCANNED_AT_ONCE)
                     cursor, *matches = yield from store.ask(node, "EVAL", _SCAN, *operands)
                     for key, reply in matches:
                         if reply:
                             keep(key, reply)
                     if unread := [key for key, reply in matches if not reply]:
                         yield from ask_for(unread)
-        for record in best.records.values():
+        for record in top.records.values():
             found(record)
 
     def _is_behind_a_proxy(self) -> Flow[bool]:
@@ -155,19 +156,16 @@ class RedisRecords(Records):
         return self.store.servers.is_sharded
 
     def _read_inline(self, id_: bytes) -> Flow[Record]:
-        # Not in a shared batch, whose claims must wait for replicas even if this read need not.
-        (reply,) = yield from self.store.evaluate_all(SCRIPT, [(_key(id_), _READ)])
-        return self._record(id_, reply)
+        # A shared batch would wait for replicas for the sake of its claims, which a read need not.
+        return self._record(id_, (yield from self._send_alone(id_, _READ)))
 
     def _read_result(self, record: Record) -> Flow[bytes | None]:
-        item = _key(record.identity.id), _RESULT % record.token.encode()
-        (reply,) = yield from self.store.evaluate_all(SCRIPT, [item])
+        reply = yield from self._send_alone(record.identity.id, _RESULT % record.token.encode())
         return reply if type(self.store.checked(reply)) is bytes else None
 
-    def _send_alone(self, command: Command) -> Flow[Any]:
-        """Send the command apart from the pipeline that tasks share."""
-        item = _key(command.identity.id), _argument(command)
-        return (yield from self.store.evaluate_all(SCRIPT, [item]))[0]
+    def _send_alone(self, id_: bytes, argument: bytes) -> Flow[Any]:
+        """Run the script for one key, outside the batches that tasks share."""
+        return (yield from self.store.evaluate_all(SCRIPT, [(_key(id_), argument)]))[0]
 
     def _refusal(self, command: Command, reply: Any) -> Record | None:
         if type(reply) is bytes:

@@ -1,11 +1,11 @@
-"""Choosing the implementation of `Records` for a store."""
+"""Chooses the implementation of `Records` for a store."""
 
 from onceward.keys.records import Records
 from onceward.storage.base import Store
 
 
 def records_of(store: Store) -> Records:
-    # Imported late: each kind of store brings its own libraries.
+    # The imports are late, because each kind of store loads its own libraries.
     if store.kind == "redis":
         from onceward.keys.redis import RedisRecords
 

@@ -49,7 +49,7 @@ from sqlalchemy.util import await_only, greenlet_spawn
 
 from onceward.keys.identity import Identity
 from onceward.keys.large_results import MAX_INLINE, Transfers
-from onceward.keys.lifecycle import STARTING, TRANSITIONS, Event, State, Who
+from onceward.keys.lifecycle import STARTING, TRANSITIONS, Event, Holder, State
 from onceward.keys.records import LEASE_LAPSED, Command, Record, Search
 from onceward.keys.stored import not_stored
 from onceward.runtime.flow import Flow, Step, arun, run
@@ -58,7 +58,7 @@ from onceward.storage.sql.batches import sqlalchemys_errors
 from onceward.storage.sql.columns import BLOB, Instant, clock
 from onceward.storage.sql.sweep import Sweeper
 
-# Further off than any record's times, and within every database's range.
+# These are further off than any record's times, and within every database's range.
 _MAX_SPAN, _MAX_TIMESTAMP = 1e10, 1e11
 
 KEYS = Table(
@@ -82,10 +82,8 @@ KEYS = Table(
 
 SWEEPER = Sweeper(KEYS)
 _WITHOUT_LOCK_WAIT = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR "
-# By dialect object, which an engine shares with its copies and with no other engine.
+# These two are keyed by dialect object, which an engine shares only with its copies.
 _downloads: weakref.WeakKeyDictionary[Dialect, Transfers] = weakref.WeakKeyDictionary()
-
-
 _Compiled = tuple[str, list[tuple[str, Callable[[Any], Any] | None]]]
 _compiled_statements: weakref.WeakKeyDictionary[Dialect, dict[UpdateBase, _Compiled]] = (
     weakref.WeakKeyDictionary()
@@ -114,8 +112,8 @@ _IS_DONE = KEYS.c.state == _literal(State.DONE)
 def apply(connection: Connection, command: Command, *, locking: bool = False) -> Record | None:
     """Return None if the command was applied, or else the record in its way, less a large result.
 
-    A claim that gets an absent record lost to one that cannot be seen yet. Every write carries
-    its own condition, so nothing depends on the reads between them.
+    An absent record means that a claim has lost to another, whose row cannot be seen yet. Every
+    write carries its own condition, so nothing depends on the reads between them.
     """
     event, family = command.event, dialects.family(connection.dialect)
     values = parameters(connection, command)
@@ -187,7 +185,7 @@ def with_result(connection: Connection, record: Record, *, locking: bool = False
 
     The read is made on this connection, since only it may be able to see the record yet.
     """
-    if not record.large:
+    if not record.large_result:
         return record
     read_here = functools.partial(read_result, connection, locking=locking)
 
@@ -215,15 +213,15 @@ def record_of(row: Sequence[Any]) -> Record:
 
 
 def parameters(connection: Connection, command: Command) -> dict[str, Any]:
-    who, result = command.identity, command.result
+    identity, result = command.identity, command.result
     if not dialects.blob_fits(connection, len(result)):
         result = not_stored("it is larger than the database's max_allowed_packet")
     return {
-        "p_id": who.id,
-        "p_name": who.name,
-        "p_key": who.key,
-        "p_fingerprint": who.fingerprint,
-        "p_credentials": who.credentials,
+        "p_id": identity.id,
+        "p_name": identity.name,
+        "p_key": identity.key,
+        "p_fingerprint": identity.fingerprint,
+        "p_credentials": identity.credentials,
         "p_token": command.token,
         "p_seen": command.seen,
         "p_lease": command.lease,
@@ -236,7 +234,10 @@ def parameters(connection: Connection, command: Command) -> dict[str, Any]:
 def _write_compiled(
     connection: Connection, statement: UpdateBase, values: Mapping[str, Any], prefix: str = ""
 ) -> int:
-    """Return the number of rows written. `prefix` is SQL, and rules out a schema translation."""
+    """Run a statement without SQLAlchemy's work for each call, and return its row count.
+
+    `prefix` is SQL to put in front of it, and cannot be used with a schema translation.
+    """
     dialect = connection.dialect
     if connection.get_execution_options().get("schema_translate_map"):
         return connection.execute(statement, values).rowcount
@@ -253,7 +254,7 @@ def _write_compiled(
 
 
 def _on_kept_cursor(connection: Connection, text: str, values: dict[str, Any]) -> int:
-    """psycopg looks up adapters anew for each cursor, so each statement keeps one."""
+    """Run the statement on a cursor of its own, since psycopg looks up adapters for a new one."""
     pooled = connection.connection
     cursor = pooled.info.get(text) or pooled.info.setdefault(text, pooled.cursor())
     with sqlalchemys_errors(connection):
@@ -290,7 +291,7 @@ def _values(event: Event) -> dict[str, Any]:
 
 @functools.cache
 def _insert_statement(event: Event, family: str) -> UpdateBase:
-    """Write the record if there is no row. On MySQL, a row that is there is an error."""
+    """Return the INSERT of a record. If the row exists it does nothing, or fails on MySQL."""
     values = _values(event) | {column: _parameter(column) for column in ("id", "name", "key")}
     values["started_at"] = clock()
     if family == "mysql":
@@ -309,20 +310,20 @@ def inserting_as_text(table: str) -> tuple[str, list[str]]:
 
 @functools.cache
 def _change_statement(event: Event) -> UpdateBase:
-    """Change the row if the life cycle permits."""
+    """Return the UPDATE or DELETE that changes the row if the life cycle permits."""
     sources, target = TRANSITIONS[event]
     holds = {
-        Who.OWNER: KEYS.c.token == _parameter("token"),
-        Who.STRANGER: KEYS.c.token != _parameter("token"),
-        Who.SEEN: KEYS.c.token == bindparam("p_seen", type_=String),
+        Holder.OWNER: KEYS.c.token == _parameter("token"),
+        Holder.OTHER: KEYS.c.token != _parameter("token"),
+        Holder.SEEN: KEYS.c.token == bindparam("p_seen", type_=String),
     }
     permitted = or_(
         *(
             and_(
-                _STATE.in_([_literal(state) for state in sources if sources[state] == who]),
-                true() if who == Who.ANYONE else or_(*(holds[one] for one in who)),
+                _STATE.in_([_literal(state) for state in sources if sources[state] == holders]),
+                true() if holders == Holder.ANYONE else or_(*(holds[one] for one in holders)),
             )
-            for who in dict.fromkeys(sources.values())
+            for holders in dict.fromkeys(sources.values())
         )
     )
     where = (_HAS_ID, permitted)
@@ -333,7 +334,7 @@ def _change_statement(event: Event) -> UpdateBase:
 
 @functools.cache
 def _read_statement(*, locking: bool) -> Select[Any]:
-    """A record with its result, and whether that was left out for its size."""
+    """Return the query for a record, its result, and whether that was left out for its size."""
     is_large = and_(_IS_DONE, func.length(KEYS.c.result) > literal_column(str(MAX_INLINE)))
     result = case((is_large, null()), else_=KEYS.c.result)
     query = listing().add_columns(type_coerce(result, LargeBinary), is_large).where(_HAS_ID)
@@ -347,7 +348,7 @@ def _result_statement(*, locking: bool) -> Select[Any]:
 
 
 def listing() -> Select[Any]:
-    """The columns of a `Record`, in its order, but for the result."""
+    """Return a query for the fields of a `Record` in their order, except the result."""
     c = KEYS.c
     identity = (c.id, c.name, c.key, c.fingerprint, c.credentials)
     times = (c.started_at, c.updated_at, c.lease_until, c.expires_at, clock())
@@ -355,7 +356,7 @@ def listing() -> Select[Any]:
 
 
 def matching(search: Search, family: str) -> Executable:
-    """The ids of the records that a search wants, in a form that lets it use its indexes."""
+    """Return the query for the ids that a search wants, in a form that uses the indexes."""
     c, filters = KEYS.c, []
     if search.since is not None:
         filters.append(c.updated_at >= _moment(search.since, family))
@@ -364,7 +365,7 @@ def matching(search: Search, family: str) -> Executable:
         filters += [c.key.in_(texts), _STATE.in_(list(map(_literal, search.states)))]
         if family == "postgresql":
             filters.append(func.hashtext(c.key).in_([func.hashtext(text) for text in texts]))
-        if search.name is not None:  # not the bare column, whose index would be the wrong one
+        if search.name is not None:  # the bare column would select the wrong index
             filters.append(c.name.concat("") == search.name)
         return select(c.id).where(*filters).limit(search.limit)
     if search.name is not None:
@@ -372,7 +373,7 @@ def matching(search: Search, family: str) -> Executable:
 
     def first_in(state: State) -> Select[Any]:
         stored = State.RUNNING if state is State.LAPSED else state
-        # A planner takes `STATE = x` to hold for few rows, and would then sort the whole table.
+        # A planner takes `_STATE = x` to hold for few rows, and would then sort the whole table.
         not_another = _STATE.not_in([_literal(other) for other in State if other is not state])
         query = select(c.id).where(c.state == _literal(stored), *filters, not_another)
         if search.error and state is State.UNKNOWN:
@@ -385,7 +386,7 @@ def matching(search: Search, family: str) -> Executable:
             query = query.order_by(order).limit(search.limit)
         return select(query.subquery())
 
-    # One statement, so that a key which changes its state meanwhile is found exactly once.
+    # It is one statement, so that a key which changes its state meanwhile is found exactly once.
     return union_all(*map(first_in, search.states))
 
 

@@ -1,4 +1,4 @@
-"""From a decorated function's arguments to its key and its fingerprint."""
+"""Derives a call's key and fingerprint from the decorated function's arguments."""
 
 import contextlib
 import inspect
@@ -44,9 +44,9 @@ class Signature:
         captured = closure.names if closure else set()
         self._closure = closure if captured else None
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        if (strangers := ignored - set(parameters) - captured) and not takes_any:
+        if (unknown := ignored - set(parameters) - captured) and not takes_any:
             raise ConfigurationError(
-                f"ignore names {sorted(strangers)[0]!r}, which is not a parameter of {self._label}"
+                f"ignore names {sorted(unknown)[0]!r}, which is not a parameter of {self._label}"
             )
         self._skipped = {*ignored, *receiver, self.db_name}
         self._key = key
@@ -84,7 +84,7 @@ class Signature:
             id_, text = locate(name, key)
         except InvalidKey as error:
             raise InvalidKey(f"{self._label}: {error}") from None
-        # Salted with the id, so that equal arguments under two keys cannot be matched up.
+        # The id is a salt, so that equal arguments under two keys cannot be matched up.
         fingerprint = digest(id_, self._compared(arguments, key)).hex()
         # A function has no credentials, so that digest is free for what a closure captured.
         captured = self._closure.digest(id_) if self._closure else ""
@@ -96,7 +96,7 @@ class Signature:
         if first.fingerprint != ours.fingerprint:
             raise claim.reused()
         if first.credentials:  # 0.5.0 stored none, and compared only the arguments
-            names = ", ".join(self._closure.counted_names()) if self._closure else ""
+            names = ", ".join(self._closure.compared_names()) if self._closure else ""
             raise KeyReused(
                 f"{ours.name} was first called for the key {ours.key!r} as a closure that had "
                 f"captured other values (this one has {names or 'none'}): put what tells the "
@@ -122,7 +122,7 @@ class Signature:
                     f"{self._label} cannot compare its argument {name} with an earlier call's: "
                     f"{error}. Pass plain data, or leave it out with ignore=[{name!r}]"
                 ) from None
-            # Left out, so that adding a parameter with a default keeps old keys valid.
+            # A default is left out, so that adding a parameter with one keeps old keys valid.
             if not _is_default(form, parameter):
                 # A key function's 42 and "42" are one key, so they must be one argument too.
                 in_key = (
@@ -142,7 +142,7 @@ class Signature:
         return names[0]
 
     def _names_wanted_by(self, key: Callable[..., Any]) -> list[str] | None:
-        """The parameters that a key function asks for by name; None if it takes them all."""
+        """Return the parameters that a key function takes by name, or None if it takes all."""
         try:
             theirs = signature_of(key)
         except ValueError:  # a built-in such as str or operator.attrgetter

@@ -25,7 +25,7 @@ class SqlRecords(Records):
     store: SqlStore
 
     def apply(self, command: Command) -> Flow[Record | None]:
-        # In a burst, what has run is saved before more is started.
+        # In a burst, outcomes are saved before new attempts are started.
         ending = command.event not in STARTING
         call = self.store.call(functools.partial(self._apply, command), first=ending)
         is_large = len(command.result) > MAX_INLINE
@@ -59,7 +59,7 @@ class SqlRecords(Records):
         return self.store.call(lambda connection: rows.read_result(connection, record))
 
     def search(self, search: Search, found: Callable[[Record], None]) -> Flow[None]:
-        # The first call has the usual time-out, so that a hung store fails as early as ever.
+        # This first call has the usual time-out, so that a hung store is noticed early.
         if (yield from self.store.call(_lacks_indexes)):
             logger.warning(
                 "This search reads every key, because the table has no indexes for it. "
@@ -69,7 +69,7 @@ class SqlRecords(Records):
         ids = yield from self.store.call(
             lambda connection: connection.scalars(matching).all(), timeout=_SEARCH_TIMEOUT
         )
-        # In pages, because SQLite's writers wait for each statement.
+        # The records are read in pages, because SQLite's writers wait for each statement.
         for start in range(0, len(ids), _PAGE):
             page = functools.partial(_listed, ids[start : start + _PAGE])
             for record in (yield from self.store.call(page)):

@@ -37,7 +37,7 @@ local function apply(index)
   local transition = transitions[event] or transition_of(event)
   transitions[event] = transition
   local who = transition and transition.sources[state]
-  if not (who and (who[holder == sender and 'OWNER' or 'STRANGER'] or who.SEEN and holder == seen)) then
+  if not (who and (who[holder == sender and 'OWNER' or 'OTHER'] or who.SEEN and holder == seen)) then
     if #record > MAX_INLINE or event == 'result' then
       local line_end = string.find(record, '\n', 1, true)
       if #record > MAX_INLINE and not (line_end and state == 'done') then

@@ -25,7 +25,7 @@ from onceward.runtime.backoff import Schedule
 from onceward.runtime.durations import Duration, seconds
 from onceward.runtime.flow import Flow, run
 from onceward.runtime.functions import is_generator, signature_of
-from onceward.runtime.options import whole
+from onceward.runtime.options import whole_number
 from onceward.runtime.service import Service, Until
 from onceward.storage.registry import VARIABLE, StoreLike, open_store
 from onceward.storage.sessionmakers import Maker, maker_for, store_with
@@ -106,9 +106,9 @@ class BaseConsumer(Service):
             guarantee=Guarantee(delivery),
             handler=_failing_if_cancelled(handler) if self._is_async else handler,
             ordered=bool(ordered),
-            attempts=whole("attempts", attempts, 1),
+            attempts=whole_number("attempts", attempts, 1),
             backoff=Schedule(backoff=backoff, delay=delay, max_delay=max_delay),
-            batch=whole("batch", batch, 1, _MAX_BATCH_MESSAGES),
+            batch=whole_number("batch", batch, 1, _MAX_BATCH_MESSAGES),
             lease=seconds("lease", lease),
             retention=seconds("retention", retention),
             message_id=message_id,

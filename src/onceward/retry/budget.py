@@ -3,7 +3,7 @@
 import math
 import threading
 
-from onceward.runtime.options import whole
+from onceward.runtime.options import whole_number
 
 DEFAULT_BUDGET = 30
 _EARNED_BY_A_SUCCESS = 0.2
@@ -19,7 +19,7 @@ class Budget:
     """
 
     def __init__(self, size: int | None) -> None:
-        self._size = math.inf if size is None else whole("budget", size, 1)
+        self._size = math.inf if size is None else whole_number("budget", size, 1)
         self._spent: dict[str, float] = {}
 
     def is_spent(self, server: str) -> bool:

@@ -1,4 +1,4 @@
-"""Work that runs beside its caller, so that the caller can stop waiting for it."""
+"""Runs work in another thread or task, so that its caller can stop waiting for it."""
 
 import asyncio
 import concurrent.futures
@@ -17,16 +17,16 @@ from onceward.runtime.scoped import PerProcess
 T = TypeVar("T")
 Job = Future[T] | asyncio.Future[T]
 
-# How long a caller waits for a store. It leaves a second of the promised five for all else.
+# How long a caller waits for a store. An outage is documented to show within five seconds.
 TIMEOUT = 4.0
 IDLE_THREAD_LIFE = 30.0
-# Time-outs on a loop are counted in ticks, so a loop that a handler blocked loses one tick
-# and does not blame the store.
+# Time-outs on a loop are counted in ticks. A handler that blocks the loop then uses up only one
+# tick, and the store is not taken to be hung.
 TICK = 0.5
 
 
 class _Threads:
-    """Daemon threads, as many as there are jobs; callers bound those.
+    """A pool with a daemon thread for each running job. Callers limit the number of jobs.
 
     ThreadPoolExecutor will not do: a hung store would keep the process from exiting, and it
     takes no more work once the main thread has ended.
@@ -51,7 +51,7 @@ class _Threads:
     def _serve(self) -> None:
         while True:
             try:
-                _settle(*self._queue.get(timeout=IDLE_THREAD_LIFE))
+                _run_job(*self._queue.get(timeout=IDLE_THREAD_LIFE))
             except queue.Empty:
                 with self._lock:
                     if self._idle:
@@ -62,7 +62,7 @@ class _Threads:
                     self._idle += 1
 
 
-def _settle(job: Future[T], work: Callable[[], T]) -> None:
+def _run_job(job: Future[T], work: Callable[[], T]) -> None:
     try:
         job.set_result(work())
     except BaseException as error:
@@ -98,19 +98,19 @@ def on_own_loop(work: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 async def off_loop(work: Callable[..., T], *args: Any) -> T:
-    """Like asyncio.to_thread, but work that hangs does not keep the process from ending."""
+    """Do as asyncio.to_thread does, but work that hangs does not keep the process from ending."""
     return await outcome_of(in_thread(lambda: work(*args)))
 
 
 async def outcome_of(job: Future[T]) -> T:
-    """Not asyncio.wrap_future, which logs the exception of a job that was given up on."""
+    """Await the job. asyncio.wrap_future would log the exception of one that was given up on."""
     await _await(job, math.inf)
     return job.result()
 
 
 def in_place(work: Callable[[], T]) -> Future[T]:
     job: Future[T] = Future()
-    _settle(job, work)
+    _run_job(job, work)
     return job
 
 
@@ -149,24 +149,24 @@ async def _await(job: Job[Any], timeout: float) -> bool:
     if job.done():
         return True
     loop = asyncio.get_running_loop()
-    over = asyncio.Event()
+    ended = asyncio.Event()
     timer: asyncio.TimerHandle
 
     def wake(_: object) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed meanwhile
-            loop.call_soon_threadsafe(over.set)
+            loop.call_soon_threadsafe(ended.set)
 
     def tick(left: float) -> None:
         nonlocal timer
         if left > 0:
             timer = loop.call_later(min(left, TICK), tick, left - TICK)
         else:
-            over.set()
+            ended.set()
 
     job.add_done_callback(wake)
     timer = loop.call_later(min(timeout, TICK), tick, timeout - TICK)
     try:
-        await over.wait()
+        await ended.wait()
     finally:
         timer.cancel()
     return job.done()
@@ -177,7 +177,7 @@ async def uncancelled(
 ) -> T:
     """Await `work` as if in this task, but hold back a cancellation until it has ended.
 
-    Its result then goes to `discard`.
+    After a cancellation, its result goes to `discard`.
     """
     context = contextvars.copy_context()
     task = in_task(work, context)

@@ -11,7 +11,7 @@ from tenacity.wait import wait_base
 from onceward.errors import ConfigurationError
 from onceward.runtime.durations import Duration, seconds
 from onceward.runtime.flow import Flow, pause
-from onceward.runtime.options import whole
+from onceward.runtime.options import whole_number
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Schedule:
         delay: Duration = DEFAULT_DELAY,
         max_delay: Duration | None = None,
     ) -> None:
-        attempts = None if attempts is None else whole("attempts", attempts, 1)
+        attempts = None if attempts is None else whole_number("attempts", attempts, 1)
         if not (isinstance(backoff, str) and backoff in _BACKOFFS):
             raise ConfigurationError(
                 f'backoff is "fixed", "exponential" or "jittered", not {backoff!r}'

@@ -1,4 +1,4 @@
-"""Durations as users give them, and moments as they read them."""
+"""Checks the durations that users give, and formats times for them to read."""
 
 import math
 from datetime import UTC, datetime, timedelta

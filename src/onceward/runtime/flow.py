@@ -43,12 +43,12 @@ def pause(seconds: float) -> Step:
 
 
 def awaiting(call: Any) -> Step:
-    """What a method of a sync or an async client returned: the answer itself, or one to await."""
+    """Make a step of what a client's method returned: a result if sync, an awaitable if async."""
     return Step(lambda answer: answer, lambda pending: pending, (call,))
 
 
 def restore(token: contextvars.Token[Any]) -> None:
-    """Undo a variable's `set`. A flow that was abandoned is closed from another context."""
+    """Undo a variable's `set`, unless an abandoned flow is being closed in another context."""
     try:  # noqa: SIM105 - this is on every call's path, and suppress() is slower
         token.var.reset(token)
     except ValueError:

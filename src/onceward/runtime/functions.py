@@ -1,4 +1,4 @@
-"""Reading and checking the functions that users give us."""
+"""Inspects, names and checks the functions that users give us."""
 
 import functools
 import inspect
@@ -47,7 +47,7 @@ def is_generator(function: Callable[..., Any]) -> bool:
 
 
 def refuse_coroutine(function: Callable[..., Any], result: object) -> None:
-    """Its work has not begun, and would run outside the decorator."""
+    """Raise if the result is a coroutine, whose work would run outside the decorator."""
     if inspect.iscoroutine(result):
         result.close()
         name = getattr(function, "__qualname__", "the handler")
@@ -58,6 +58,7 @@ def refuse_coroutine(function: Callable[..., Any], result: object) -> None:
 
 
 def full_name(thing: Any) -> str:
+    """Return a function's or class's dotted name, whether its module was run or imported."""
     module = thing.__module__
     if module in _MAIN_MODULES:
         # A launcher such as cProfile is __main__ itself, but a function knows its own file.
@@ -67,7 +68,7 @@ def full_name(thing: Any) -> str:
 
 
 def _import_name(names: dict[str, Any]) -> str:
-    """The name under which a module that is being run would be imported."""
+    """Return the name under which a module that is being run would be imported."""
     if (spec := names.get("__spec__")) and spec.name not in _MAIN_MODULES:
         return str(spec.name)
     if not (file := names.get("__file__")):

@@ -1,4 +1,4 @@
-"""Checking the options that users pass."""
+"""Checks the options that users pass."""
 
 from collections.abc import Mapping
 
@@ -6,14 +6,14 @@ from onceward.errors import ConfigurationError
 
 
 def refuse_unknown(given: Mapping[str, object], known: type, what: str) -> None:
-    """`known` is the TypedDict that declares them."""
+    """Raise for an option that the TypedDict `known` does not declare."""
     if unknown := sorted(given.keys() - known.__annotations__.keys()):
         raise ConfigurationError(
             f"there is no option {unknown[0]!r}: {what} {', '.join(known.__annotations__)}"
         )
 
 
-def whole(option: str, value: object, least: int, most: int | None = None) -> int:
+def whole_number(option: str, value: object, least: int, most: int | None = None) -> int:
     if (
         not isinstance(value, int)
         or isinstance(value, bool)

@@ -34,7 +34,7 @@ def missing_driver(driver: str, user: str = "store") -> MissingDriver:
 
 
 def describe(cause: BaseException | str, *secrets: str | None) -> str:
-    """One line that is fit for a log."""
+    """Describe the cause in one short line without the secrets, for a log or an error."""
     if isinstance(cause, BaseException):
         cause = getattr(cause, "orig", None) or cause
         cause = f"{type(cause).__name__}: {cause}"
@@ -47,7 +47,7 @@ class Store:
     """One database or Redis, and the connections that we hold to it."""
 
     kind: str
-    cluster = False  # whether it has nodes that can fail apart
+    cluster = False  # whether it has nodes that can fail separately
 
     def __init__(self, label: str, *secrets: str | None, needs_loop: bool) -> None:
         self.label = label
@@ -57,7 +57,7 @@ class Store:
         self._parts: dict[object, Any] = {}
 
     def part(self, make: Callable[[Self], T]) -> T:
-        """Return a capability's one object for this store."""
+        """Return the object that `make` builds for this store. It is built only once."""
         if make not in self._parts:
             self._parts.setdefault(make, make(self))
         return self._parts[make]  # type: ignore[no-any-return]
@@ -70,7 +70,7 @@ class Store:
             )
 
     def in_background(self, flow: Flow[T]) -> background.Job[T]:
-        """Start a flow that uses this store, beside the caller."""
+        """Start a flow that uses this store, in a thread or a task."""
         return (
             background.in_task(arun(flow))
             if self.needs_loop
@@ -88,7 +88,7 @@ class Store:
         return self.unavailable(f"no answer within {timeout:.0f} s")
 
     def prepare(self, accepted: Risks = NONE) -> Flow[None]:
-        """Raise if a write made from here would not be safe."""
+        """Raise if a write would not be safe, given the risks that the caller accepts."""
         yield from ()
 
     def is_prepared(self, accepted: Risks) -> bool:
@@ -96,7 +96,7 @@ class Store:
         return False
 
     def checked_write(self, accepted: Risks, write: Flow[T]) -> Flow[T]:
-        """Do `write` between two checks, since it may be the first to meet a changed server."""
+        """Do `write` between two calls of `prepare`, since the server may have changed."""
         yield from self.prepare(accepted)
         result = yield from write
         yield from self.prepare(accepted)
@@ -119,5 +119,5 @@ class Store:
         yield from ()
 
     def require_tables(self, revision: str) -> Flow[None]:
-        """For one who only looks, and must not take a mistyped store for an empty one."""
+        """Raise if tables are missing, so that a mistyped URL does not look like an empty store."""
         yield from ()

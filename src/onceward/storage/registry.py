@@ -1,4 +1,4 @@
-"""From what a user gives as `store` to the one object that serves it."""
+"""Opens the store that a user gives as a URL, an engine or a client."""
 
 import os
 import re

@@ -13,7 +13,7 @@ class Risk(enum.Enum):
 Risks = frozenset[Risk]
 
 NONE: Risks = frozenset()
-# For what stays correct when the store forgets everything at once, such as locks and ids.
+# Locks and ids accept these, since they stay correct if the store forgets everything at once.
 FORGETTING = frozenset({Risk.HIDDEN_POLICY, Risk.RESTART})
 _EVICTION = frozenset({Risk.EVICTION, Risk.HIDDEN_POLICY})
 ANY = _EVICTION | FORGETTING

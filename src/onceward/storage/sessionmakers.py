@@ -15,7 +15,7 @@ Maker = sessionmaker[Any] | async_sessionmaker[Any]
 
 
 def store_with(maker: Maker | None, store: "StoreLike | None") -> Store:
-    """The store of the sessionmaker's own engine, which must be the one that was named."""
+    """Return the store of the sessionmaker's engine, which must be the database that was named."""
     if not isinstance(maker, sessionmaker | async_sessionmaker | None):
         raise ConfigurationError(
             f"session takes a sessionmaker or an async_sessionmaker, not {type(maker).__name__}"

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Engine, StaticPool, Update, bindparam, exc
 
 from onceward.errors import ConfigurationError, InvalidValue
 from onceward.runtime.flow import Flow
-from onceward.runtime.options import whole
+from onceward.runtime.options import whole_number
 from onceward.runtime.semaphores import FairSemaphore
 from onceward.storage.sql import dialects, faults
 from onceward.storage.sql.faults import Fault
@@ -47,7 +47,7 @@ class VersionedUpdate:
     def on(self, engine: Engine, attempts: int, lock_after: int | None) -> Flow[Any]:
         """Each try in a transaction of its own: an old one would read the old version again."""
         if lock_after is not None:
-            whole("lock_after", lock_after, 0)
+            whole_number("lock_after", lock_after, 0)
         watch = RowWatch(engine, self._target.parts[0].table, self._where)
 
         def attempt(failures: int) -> Flow[Any]:

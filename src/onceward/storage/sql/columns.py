@@ -1,4 +1,4 @@
-"""Times and bytes in columns, alike on every database."""
+"""Column types for times and bytes, and a clock, that work alike on every database."""
 
 import base64
 from collections.abc import Collection
@@ -41,7 +41,7 @@ class Instant(TypeDecorator[float]):
 
 
 class _Base64Blob(TypeDecorator[bytes]):
-    """Bytes that travel as text.
+    """Bytes that are sent to MySQL as Base64.
 
     Drivers escape bytes to twice their size, which puts 10 MiB over MariaDB's packet limit,
     and aiomysql 0.3 cannot send them at all beside PyMySQL 1.2.
@@ -61,7 +61,7 @@ BLOB = LargeBinary().with_variant(_Base64Blob(), "mysql", "mariadb")
 
 
 def blob_in(column: ColumnElement[bytes], values: Collection[bytes]) -> ColumnElement[bool]:
-    """On MySQL, SQLAlchemy writes an empty list of these as IN (0), which matches most rows."""
+    """Return `column IN values`. On MySQL, SQLAlchemy's empty list of blobs matches most rows."""
     return column.in_(values) if values else false()
 
 
@@ -77,7 +77,7 @@ def _compile_clock(element: clock, compiler: SQLCompiler, **options: Any) -> str
     offset = compiler.process(element.clauses, **options)
     match family(compiler.dialect):
         case "postgresql":
-            # Not now(), which stands still at the start of the caller's transaction.
+            # now() would give the time at which the caller's transaction began.
             now, later = "statement_timestamp()", "(statement_timestamp() + {} * interval '1 s')"
         case "mysql":
             now, later = "UTC_TIMESTAMP(6)", "(UTC_TIMESTAMP(6) + INTERVAL {} * 1e6 MICROSECOND)"

@@ -48,12 +48,12 @@ def sqlite_began(connection: Connection) -> bool:
 
 
 def acquire_sqlite_write_lock(connection: Connection) -> None:
-    """Wait to be SQLite's one writer. The other databases have no such turn."""
+    """Take SQLite's one write lock. On other databases this does nothing."""
     if connection.dialect.name == "sqlite":
         begin_sqlite_write(connection, SQLITE_TIMEOUT)
 
 
-def begin_sqlite_write(connection: Connection, patience: float) -> None:
+def begin_sqlite_write(connection: Connection, timeout: float) -> None:
     """Take SQLite's write lock, unless a transaction is open already.
 
     sqlite3 begins only at the first write, so releasing an earlier savepoint would commit.
@@ -62,7 +62,7 @@ def begin_sqlite_write(connection: Connection, patience: float) -> None:
     usual = connection.exec_driver_sql("PRAGMA busy_timeout").scalar_one()
     if sqlite_began(connection):
         return
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     connection.exec_driver_sql("PRAGMA busy_timeout = 2")
     try:
         while not sqlite_began(connection):
@@ -78,12 +78,12 @@ def begin_sqlite_write(connection: Connection, patience: float) -> None:
 
 @contextlib.contextmanager
 def short_transaction(connection: Connection) -> Iterator[None]:
-    """On an autocommit connection of ours. What is read after a row's lock is current."""
+    """Run a transaction on our autocommit connection, in which a read after a lock is current."""
     if (name := family(connection.dialect)) == "sqlite":
         acquire_sqlite_write_lock(connection)
         yield
         return
-    if name == "mysql":  # whose snapshot may be older than the lock, and whose gap locks wait
+    if name == "mysql":  # its default level reads old snapshots, and takes gap locks
         connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
     begin = "START TRANSACTION" if name == "mysql" else "BEGIN ISOLATION LEVEL READ COMMITTED"
     connection.exec_driver_sql(begin)
@@ -100,7 +100,7 @@ def short_transaction(connection: Connection) -> Iterator[None]:
 
 @contextlib.contextmanager
 def mysql_without_lock_waits(connection: Connection) -> Iterator[None]:
-    """Fail instead of queueing: inserts that queue for one row deadlock when it rolls back."""
+    """Turn lock waits off, since inserts that wait for one row deadlock when it rolls back."""
     least = 0 if getattr(connection.dialect, "is_mariadb", False) else 1
     connection.exec_driver_sql(
         f"SET @onceward_wait = @@innodb_lock_wait_timeout, innodb_lock_wait_timeout = {least}"
@@ -113,7 +113,7 @@ def mysql_without_lock_waits(connection: Connection) -> Iterator[None]:
 
 
 def shutdown_socket(driver_connection: Any) -> None:
-    """Wake whoever is blocked on this connection; most drivers have no read time-out."""
+    """Wake a thread that is blocked on this connection, as most drivers have no read time-out."""
     with contextlib.suppress(Exception):  # it is closed already, or has no socket
         holder = internals.socket_of(driver_connection)
         with socket.socket(fileno=socket.dup(holder.fileno())) as duplicate:

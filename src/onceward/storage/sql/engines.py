@@ -1,4 +1,4 @@
-"""SQLAlchemy engines: making ours from a URL, and copying a user's pool."""
+"""Makes our SQLAlchemy engines from URLs, and pools that connect as a user's engine does."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ _ASYNC_DRIVERS = {
     "sqlite": "sqlite+aiosqlite",
 }
 _CONNECT_TIMEOUT = 3
-_PLACES_WITHOUT_A_POOL = 15
+_CAPACITY_IF_UNLIMITED = 15
 
 
 def parse(text: str) -> URL:
@@ -85,7 +85,7 @@ def database_of(url: URL) -> Address:
 
 
 def address_of(engine: Engine) -> Address:
-    """Return the same for an engine. Each pool of an in-memory database has another."""
+    """Return `database_of` for an engine. In memory, each pool is a database of its own."""
     known: dict[str, Address] = vars(engine)
     if not (address := known.get("_onceward_address")):
         address = known["_onceward_address"] = database_of(engine.url)
@@ -93,7 +93,7 @@ def address_of(engine: Engine) -> Address:
 
 
 def build(url: URL, *, pooled: bool = True) -> Engine:
-    """Make an engine. With an async driver it is the sync face, to be used in a greenlet."""
+    """Make an engine. With an async driver it is the `sync_engine`, for use in a greenlet."""
     options: dict[str, Any] = {"pool_size": 10, "max_overflow": 5, "pool_recycle": 1800}
     if is_in_memory(url):
         options = {"poolclass": StaticPool, "connect_args": {"check_same_thread": False}}
@@ -112,14 +112,14 @@ def build(url: URL, *, pooled: bool = True) -> Engine:
         raise ConfigurationError(
             f"the store URL {label(url)} names a driver or an option that SQLAlchemy does not know"
         ) from None
-    event.listen(engine, "do_connect", _connect_in_time)
+    event.listen(engine, "do_connect", _connect_with_timeout)
     if engine.dialect.driver == "psycopg":
-        event.listen(engine, "connect", _notice_a_pooler)
+        event.listen(engine, "connect", _stop_preparing_behind_a_pooler)
     return engine
 
 
 def is_behind_a_pooler(connection: Any, driver: Any) -> bool:
-    """PgBouncer lends a session for one transaction, and makes up the process id that it gives."""
+    """Whether a pooler such as PgBouncer is in between, which reports a made-up process id."""
     with contextlib.closing(connection.cursor()) as cursor:
         cursor.execute("SELECT pg_backend_pid()")
         (real,) = cursor.fetchone()
@@ -127,14 +127,14 @@ def is_behind_a_pooler(connection: Any, driver: Any) -> bool:
     return bool(real != driver.info.backend_pid)
 
 
-def _notice_a_pooler(connection: Any, record: Any) -> None:
-    """psycopg names its prepared statements by number, so one client would run another's."""
+def _stop_preparing_behind_a_pooler(connection: Any, record: Any) -> None:
+    """Turn off psycopg's prepared statements, whose numbered names would clash between clients."""
     if is_behind_a_pooler(connection, record.driver_connection):
         record.driver_connection.prepare_threshold = None
 
 
-def _connect_in_time(dialect: Any, _: object, args: Any, options: dict[str, Any]) -> Any:
-    """Free the thread that connects to a hung server; its caller has its own deadline."""
+def _connect_with_timeout(dialect: Any, _: object, args: Any, options: dict[str, Any]) -> Any:
+    """Set a time-out, so that a hung server does not keep the connecting thread for ever."""
     if dialect.driver in ("psycopg", "psycopg2", "pymysql", "mysqldb"):
         options.setdefault("connect_timeout", _CONNECT_TIMEOUT)
     if dialect.driver != "pymysql" or "read_timeout" in options:
@@ -146,19 +146,19 @@ def _connect_in_time(dialect: Any, _: object, args: Any, options: dict[str, Any]
     return connection
 
 
-def places(pool: Pool, *, overflow: bool) -> int:
-    """How many connections can be had from `pool` at once without waiting."""
+def capacity(pool: Pool, *, overflow: bool) -> int:
+    """Return how many connections `pool` gives at once without waiting."""
     if isinstance(pool, QueuePool) and pool.size():
         most = internals.max_overflow(pool)
-        extra = most if most >= 0 else _PLACES_WITHOUT_A_POOL
+        extra = most if most >= 0 else _CAPACITY_IF_UNLIMITED
         return pool.size() + (extra if overflow else 0)
-    return _PLACES_WITHOUT_A_POOL if isinstance(pool, QueuePool | NullPool) else 1
+    return _CAPACITY_IF_UNLIMITED if isinstance(pool, QueuePool | NullPool) else 1
 
 
 def one_kept_connection(engine: Engine) -> Pool:
     """Return a pool that connects as the engine's does, and keeps its one connection open.
 
-    It is kept under NullPool and pool_recycle too, as it might not be possible to replace it.
+    It is kept under NullPool and pool_recycle too, since the server may refuse a new one.
     """
     kind = AsyncAdaptedQueuePool if engine.dialect.is_async else QueuePool
     return kind(pool_size=1, max_overflow=0, **internals.settings_of_pool(engine.pool))
@@ -170,7 +170,7 @@ def joins_transaction(bind: Engine | Connection, pool: Pool) -> bool:
 
 
 def connect(engine: Engine, pool: Pool) -> Connection:
-    """A connection from `pool` that has the options and event hooks of `engine`."""
+    """Return a connection from `pool` that has the options and event hooks of `engine`."""
     connection = Connection(engine, pool.connect()).execution_options(**{OUTSIDE: True})
     # SQLAlchemy learns of a server on its first connection, and only that one's pool waits for it.
     if getattr(engine.dialect, "default_isolation_level", None) is None:
@@ -185,7 +185,7 @@ def connect(engine: Engine, pool: Pool) -> Connection:
 
 @contextlib.contextmanager
 def unpooled_connection(engine: Engine, schema: str | None = None) -> Iterator[Connection]:
-    """A new connection that takes nothing from the engine's pool, and is closed after use."""
+    """Open a connection outside the engine's pool, and close it after the block."""
     pool = engine.pool.recreate()
     try:
         with connect(engine, pool) as connection:

@@ -1,4 +1,4 @@
-"""What the errors of each SQL database mean to us."""
+"""Classifies the errors of each SQL database."""
 
 import enum
 
@@ -16,7 +16,7 @@ class Fault(enum.Enum):
     DENIED = enum.auto()
 
 
-# At a transaction's end, these are not the fault of what it did: a second try may commit.
+# After one of these at a transaction's end, the same work may commit on a second try.
 WORTH_A_RETRY = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_SAVEPOINT, Fault.ABORTED)
 
 
@@ -48,11 +48,11 @@ _FAULTS: dict[object, Fault] = {
 
 def fault_of(error: BaseException) -> Fault | None:
     if type(error).__module__ == "django.db.utils":
-        return driver_fault(error.__cause__ or error)
-    return driver_fault(error.orig) if isinstance(error, exc.DBAPIError) and error.orig else None
+        return _driver_fault(error.__cause__ or error)
+    return _driver_fault(error.orig) if isinstance(error, exc.DBAPIError) and error.orig else None
 
 
-def driver_fault(error: BaseException) -> Fault | None:
+def _driver_fault(error: BaseException) -> Fault | None:
     first = next(iter(error.args), None)
     if isinstance(first, int):
         return _FAULTS.get(first)

@@ -24,13 +24,13 @@ from onceward.storage.sql.faults import Fault
 
 T = TypeVar("T")
 
-# As long as SQLAlchemy waits for a pooled connection.
+# This is as long as SQLAlchemy waits for a pooled connection.
 QUEUE_TIMEOUT = 30.0
 
 
-_PASSING = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_TABLE, Fault.TABLE_TOO_NEW)
-_SOON = Schedule(attempts=None, delay=0.005, max_delay=0.01)
-_MIN_TRY = 0.6
+_TRANSIENT = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_TABLE, Fault.TABLE_TOO_NEW)
+_RETRIES = Schedule(attempts=None, delay=0.005, max_delay=0.01)
+_MIN_SECONDS_FOR_A_TRY = 0.6
 
 
 @dataclass
@@ -53,11 +53,11 @@ class Checkout:
     def __init__(self, pool: Pool, revision: str) -> None:
         self._pool = pool
         self._revision = revision
-        self._ticket: Future[None] | None = None
+        self._permit: Future[None] | None = None
         self._job: background.Job[Any] | None = None
         self._connection: Connection | None = None
         self._driver: object = None
-        self._given_up = False
+        self._has_given_up = False
         self._lock = threading.Lock()
 
     @property
@@ -72,24 +72,24 @@ class Checkout:
         `first` goes to the head of the queue. Call `close` afterwards, whatever the outcome.
         """
         pool = self._pool
-        self._ticket = pool.semaphore.ask(first=first)
-        if not self._ticket.done():
-            yield from self._queue(self._ticket)
+        self._permit = pool.semaphore.ask(first=first)
+        if not self._permit.done():
+            yield from self._wait_for_permit(self._permit)
         deadline = time.monotonic() + timeout
         try:
-            return (yield from self._repeat(work, deadline))
+            return (yield from self._open_with_retries(work, deadline))
         except StoreUnavailable as error:
-            if self._given_up or time.monotonic() > deadline - timeout / 2:
+            if self._has_given_up or time.monotonic() > deadline - timeout / 2:
                 pool.last_failure = time.monotonic(), str(error)
             raise
 
-    def _queue(self, ticket: Future[None]) -> Flow[None]:
-        """A long queue is no sign of a hung store; that those ahead time out is."""
+    def _wait_for_permit(self, permit: Future[None]) -> Flow[None]:
+        """Wait in the queue, but raise as soon as a caller ahead has found the store to be hung."""
         pool, asked, waited = self._pool, time.monotonic(), 0.0
         while True:
-            admitted = yield background.finished(ticket, background.TICK)
+            admitted = yield background.finished(permit, background.TICK)
             failed_at, message = pool.last_failure
-            if failed_at > asked:  # or each caller in the queue would find that out in turn
+            if failed_at > asked:  # or each caller would wait for its own time-out
                 raise StoreUnavailable(message)
             if admitted:
                 return
@@ -97,8 +97,8 @@ class Checkout:
             if waited >= (TIMEOUT if pool.hung else QUEUE_TIMEOUT):
                 raise pool.store.unavailable(f"no connection came free in {waited:.0f} s")
 
-    def _repeat(self, work: Callable[[Connection], T], deadline: float) -> Flow[T]:
-        def afresh() -> T:
+    def _open_with_retries(self, work: Callable[[Connection], T], deadline: float) -> Flow[T]:
+        def on_new_connection() -> T:
             self._release()
             connection = self._connect()
             try:
@@ -115,12 +115,12 @@ class Checkout:
                 raise
 
         def attempt() -> Flow[T]:
-            return self._run(afresh, deadline - time.monotonic())
+            return self._run(on_new_connection, deadline - time.monotonic())
 
         return retry_transient(attempt, self._pool.store, self._pool.engine.dialect, deadline)
 
     def call(self, work: Callable[[Connection], T], timeout: float = TIMEOUT) -> Flow[T]:
-        """Do more work on the open connection. Its errors come out as they are."""
+        """Do more work on the open connection. Its errors are raised unchanged."""
         connection = self._connection
         assert connection is not None
         return self._run(lambda: work(connection), timeout)
@@ -138,9 +138,9 @@ class Checkout:
         return job.result()  # type: ignore[no-any-return]
 
     def give_up(self) -> None:
-        """Cut the connection, so that nothing still running can use it."""
+        """Shut the connection's socket down, so that nothing still running can use it."""
         with self._lock:
-            self._given_up = True
+            self._has_given_up = True
             dialects.shutdown_socket(self._driver)
         if isinstance(self._job, asyncio.Future) and not self._is_sqlite:
             self._job.cancel()
@@ -148,15 +148,15 @@ class Checkout:
     def close(self) -> Future[None]:
         """Roll back and return the connection, once it is idle. This does not wait."""
         closed: Future[None] = Future()
-        ticket, self._ticket = self._ticket, None
+        permit, self._permit = self._permit, None
 
         def leave(_: object = None) -> None:
-            if ticket:
-                self._pool.semaphore.leave(ticket)
+            if permit:
+                self._pool.semaphore.leave(permit)
             closed.set_result(None)
 
         def release(_: object = None) -> None:
-            if ticket and self._connection:
+            if permit and self._connection:
                 self._job = self._pool.start(self._release)
                 self._job.add_done_callback(leave)
             else:
@@ -183,14 +183,14 @@ class Checkout:
         connection = self._connection = engines.connect(pool.engine, pool.connections)
         pooled = connection.connection
         with self._lock:
-            if self._given_up:
+            if self._has_given_up:
                 raise pool.store.timed_out()
             self._driver = pooled.driver_connection
         # An engine's own level is set anew at each checkout.
-        is_undone = "isolation_level" in connection.get_execution_options()
-        if pool.autocommit and (is_undone or "onceward_autocommit" not in pooled.info):
-            pooled.commit()  # what a checkout hook has begun
-            # So that a process that is paused between statements holds no lock.
+        is_reset = "isolation_level" in connection.get_execution_options()
+        if pool.autocommit and (is_reset or "onceward_autocommit" not in pooled.info):
+            pooled.commit()  # a checkout hook may have begun a transaction
+            # With autocommit, a process that is paused between statements holds no lock.
             pool.engine.dialect.set_isolation_level(pooled.dbapi_connection, "AUTOCOMMIT")  # type: ignore[arg-type]
             pooled.info["onceward_autocommit"] = True
         if not pool.autocommit:
@@ -202,12 +202,12 @@ class Checkout:
         if connection is None:
             return
         with contextlib.suppress(Exception):  # a dead connection has nothing left to undo
-            if not self._given_up:
+            if not self._has_given_up:
                 connection.rollback()
         with self._lock:
             self._connection = self._driver = None
         with contextlib.suppress(Exception):
-            if self._given_up and not self._is_sqlite:
+            if self._has_given_up and not self._is_sqlite:
                 connection.invalidate()
             connection.close()
 
@@ -215,10 +215,13 @@ class Checkout:
 def retry_transient(
     attempt: Callable[[], Flow[T]], store: Store, dialect: Dialect, deadline: float
 ) -> Flow[T]:
-    """Any fault that stays becomes StoreUnavailable. Each attempt must `schema.ensure`."""
+    """Repeat `attempt` after transient faults, and raise StoreUnavailable for any other.
+
+    Each attempt must call `schema.ensure`, which makes the tables again if they were dropped.
+    """
     tables_were_missing = False
 
-    def is_passing(error: Exception) -> bool:
+    def is_transient(error: Exception) -> bool:
         nonlocal tables_were_missing
         fault = faults.fault_of(error)
         if fault is Fault.NO_TABLE:
@@ -227,10 +230,12 @@ def retry_transient(
             tables_were_missing = True
             schema.forget(dialect)
         stale = isinstance(error, exc.DBAPIError) and error.connection_invalidated
-        return (stale or fault in _PASSING) and time.monotonic() < deadline - _MIN_TRY
+        return (
+            stale or fault in _TRANSIENT
+        ) and time.monotonic() < deadline - _MIN_SECONDS_FOR_A_TRY
 
     try:
-        return (yield from _SOON.repeat(attempt, is_passing))
+        return (yield from _RETRIES.repeat(attempt, is_transient))
     except OncewardError:
         raise
     except Exception as error:

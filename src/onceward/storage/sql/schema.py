@@ -1,4 +1,4 @@
-"""Making and upgrading our tables.
+"""Makes and upgrades our tables.
 
 Each file in migrations/ is an Alembic revision, numbered in order. It gets its operations as an
 argument, because `alembic.op` is one global for all threads. It must be safe to run again,
@@ -13,8 +13,7 @@ from sqlalchemy import Column, Connection, Dialect, MetaData, String, Table, exc
 from onceward.errors import SchemaMissing
 from onceward.storage.sql import dialects, engines, faults, search_indexes
 
-# Each capability asks only for its own revision, so that an upgrade needs no migration of those
-# who use nothing new.
+# Each feature asks only for its own revision, so users of no new feature need no migration.
 NOTHING, KEYS, COORDINATION, MESSAGES, CONFIGS = "", "0001", "0002", "0003", "0004"
 HEAD = "head"
 """What `migrate` asks for: every revision, and the indexes for searching keys."""
@@ -44,7 +43,7 @@ _VERSION = Table("onceward_version", MetaData(), Column("version_num", String(32
 _POSTGRESQL_LOCK = int.from_bytes(b"onceward")
 _MYSQL_LOCK = "CONCAT('onceward:', CRC32(COALESCE(DATABASE(), '')))"
 
-# By dialect object, which an engine shares with its copies and with no other engine.
+# This is keyed by dialect object, which an engine shares only with its copies.
 _checked: weakref.WeakKeyDictionary[Dialect, dict[str | None, str]] = weakref.WeakKeyDictionary()
 
 
@@ -64,7 +63,7 @@ def is_ensured(connection: Connection, revision: str = KEYS) -> bool:
 
 
 def ensure(connection: Connection, revision: str = KEYS) -> None:
-    """Have the tables ready for `connection`. Except for HEAD, its transaction stays open."""
+    """Make the tables if they are missing. Only HEAD ends the connection's transaction."""
     if is_ensured(connection, revision):
         return
     schema = schema_of(connection)
@@ -73,7 +72,7 @@ def ensure(connection: Connection, revision: str = KEYS) -> None:
         search_indexes.add_to_live_table(connection, schema)
         return
     if revision_of(connection) < revision:
-        # All that a transaction may come to need, as making tables in the midst of one can fail.
+        # Make all that a transaction may need later, since making tables during one can fail.
         target = max(revision, MESSAGES)
         try:
             if dialects.family(connection.dialect) == "sqlite":
@@ -81,8 +80,8 @@ def ensure(connection: Connection, revision: str = KEYS) -> None:
                 dialects.acquire_sqlite_write_lock(connection)
                 _upgrade(connection, target)
             else:
-                with engines.unpooled_connection(connection.engine, schema) as spare:
-                    _upgrade_alone(spare, target)
+                with engines.unpooled_connection(connection.engine, schema) as separate:
+                    _upgrade_under_lock(separate, target)
         except exc.DBAPIError as error:
             if faults.fault_of(error) is faults.Fault.DENIED:
                 raise missing("this database user may not create them") from None
@@ -91,36 +90,36 @@ def ensure(connection: Connection, revision: str = KEYS) -> None:
 
 
 def forget(dialect: Dialect) -> None:
-    """Look again next time: the tables were dropped, or rolled back with their transaction."""
+    """Have `ensure` check again, because the tables were dropped or rolled back."""
     _checked.pop(dialect, None)
 
 
 def revision_of(connection: Connection) -> str:
     inspector, schema = inspect(connection), schema_of(connection)
-    whole = ""
+    complete = ""
     for revision, tables in _TABLES.items():
         if not all(inspector.has_table(table, schema) for table in tables):
             break
-        whole = revision
-    return whole and min(whole, connection.scalar(select(_VERSION.c.version_num)) or "")
+        complete = revision
+    return complete and min(complete, connection.scalar(select(_VERSION.c.version_num)) or "")
 
 
-def _upgrade_alone(spare: Connection, target: str) -> None:
+def _upgrade_under_lock(separate: Connection, target: str) -> None:
     # Whoever had to wait for the lock must see what its holder committed.
-    spare.execution_options(isolation_level="READ COMMITTED")
-    if dialects.family(spare.dialect) == "postgresql":
-        spare.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_POSTGRESQL_LOCK})")
-    elif not spare.exec_driver_sql(f"SELECT GET_LOCK({_MYSQL_LOCK}, 600)").scalar():
+    separate.execution_options(isolation_level="READ COMMITTED")
+    if dialects.family(separate.dialect) == "postgresql":
+        separate.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_POSTGRESQL_LOCK})")
+    elif not separate.exec_driver_sql(f"SELECT GET_LOCK({_MYSQL_LOCK}, 600)").scalar():
         raise missing("another process has been making them for ten minutes")
-    _upgrade(spare, target)
-    spare.commit()
+    _upgrade(separate, target)
+    separate.commit()
 
 
 def _upgrade(connection: Connection, target: str) -> None:
     current, schema = revision_of(connection), schema_of(connection)
     if current >= target:
         return
-    # Only now: each process that has waited for the lock would hold it through these imports.
+    # These imports are slow, so a process that finds nothing to do frees the lock without them.
     from alembic.migration import MigrationContext
     from alembic.operations import Operations
     from alembic.script import ScriptDirectory

@@ -1,7 +1,7 @@
 """The indexes that operators' searches use on the table of keys.
 
-They are no revision, because no worker needs them and none may stop to build them. A new table
-gets them as it is made. One that is in use gets them from `migrate`, while its claims go on.
+They are not part of a revision, because no worker needs them and none may stop to build them. A
+new table gets them at once. One that is in use gets them from `migrate`, while its claims go on.
 """
 
 import logging
@@ -25,7 +25,7 @@ _VALID_ON_POSTGRESQL = text(
     "SELECT relname FROM pg_index JOIN pg_class ON oid = indexrelid "
     "WHERE indrelid = to_regclass(:table) AND indisvalid"
 )
-# Those that have a snapshot, or a lock on the table. Autovacuum has no user, and gives way.
+# The transactions with a snapshot or a lock on the table, except autovacuum's, which give way.
 _OPEN_ON_POSTGRESQL = text(
     "SELECT virtualtransaction FROM pg_locks JOIN pg_stat_activity USING (pid) "
     "WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL "
@@ -87,24 +87,24 @@ def _build_unless_another_does(connection: Connection, schema: str | None) -> No
     engine, family = connection.engine, dialects.family(connection.dialect)
     # The lock lasts for a transaction, which a pooler keeps whole. The build cannot be in one.
     with (
-        engines.unpooled_connection(engine) as guard,
+        engines.unpooled_connection(engine) as locker,
         engines.unpooled_connection(engine) as builder,
     ):
-        guard.execution_options(isolation_level="READ COMMITTED")
+        locker.execution_options(isolation_level="READ COMMITTED")
         builder.execution_options(isolation_level="AUTOCOMMIT")
-        if not guard.exec_driver_sql(_TRY_LOCK[family]).scalar():
+        if not locker.exec_driver_sql(_TRY_LOCK[family]).scalar():
             return
         if family == "mysql":
             _build_on_mysql(builder, schema)
             return
         # This ends the last query's snapshot, which the build would wait for.
-        guard.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+        locker.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
         _build_on_postgresql(builder, schema)
 
 
 def _build_on_postgresql(builder: Connection, schema: str | None) -> None:
     for name, columns in missing(builder, schema).items():
-        if not _outlast_open_transactions(builder, schema):
+        if not _wait_for_open_transactions(builder, schema):
             _warn_of_postponement()
             return
         # A build that was cut short has left an invalid index.
@@ -113,7 +113,7 @@ def _build_on_postgresql(builder: Connection, schema: str | None) -> None:
         _create(builder, schema, name, columns, "CONCURRENTLY")
 
 
-def _outlast_open_transactions(builder: Connection, schema: str | None) -> bool:
+def _wait_for_open_transactions(builder: Connection, schema: str | None) -> bool:
     """Return whether the transactions that a build would wait for have ended in time.
 
     One of them may be our caller's. `lock_timeout` would leave an invalid index, and behind a
@@ -123,7 +123,7 @@ def _outlast_open_transactions(builder: Connection, schema: str | None) -> bool:
     deadline = time.monotonic() + _POSTGRESQL_TIMEOUT
     older = set(builder.scalars(_OPEN_ON_POSTGRESQL, table))
     while older and time.monotonic() < deadline:
-        builder.exec_driver_sql("SELECT pg_sleep(0.1)")  # which holds up no event loop
+        builder.exec_driver_sql("SELECT pg_sleep(0.1)")  # unlike time.sleep, this blocks no loop
         older &= set(builder.scalars(_OPEN_ON_POSTGRESQL, table))
     return not older
 
@@ -141,7 +141,7 @@ def _build_on_mysql(builder: Connection, schema: str | None) -> None:
         except exc.DBAPIError as error:
             if faults.fault_of(error) is not faults.Fault.LOCKED:
                 raise
-        builder.exec_driver_sql("DO SLEEP(1)")  # which holds up no event loop
+        builder.exec_driver_sql("DO SLEEP(1)")  # unlike time.sleep, this blocks no loop
     _warn_of_postponement()
 
 

@@ -74,7 +74,7 @@ class SqlStore(Store):
 
     @property
     def engine(self) -> Engine:
-        """The engine for users' sessions; with an async driver, its sync face."""
+        """The engine for users' sessions. With an async driver, this is its `sync_engine`."""
         return self._users_engine or self._our_engine.get()
 
     def prepare(self, accepted: Risks = NONE) -> Flow[None]:
@@ -90,17 +90,17 @@ class SqlStore(Store):
             )
 
     def with_driver(self, *, is_async: bool) -> "SqlStore":
-        """The same database, through a driver of that kind."""
+        """Return a store for the same database, with a sync or an async driver."""
         if self.is_async == is_async:
             return self
-        return _ours(engines.with_usual_driver(self.url, is_async=is_async))
+        return _own_store(engines.with_usual_driver(self.url, is_async=is_async))
 
     def for_own_thread(self) -> "SqlStore":
-        """The same database for a thread of ours, which cannot use a user's async engine."""
-        return _ours(self.url) if self.needs_loop else self
+        """Return a store that a thread of ours can use, which a user's async engine is not."""
+        return _own_store(self.url) if self.needs_loop else self
 
     def checkout(self, kind: PoolKind, revision: str = schema.KEYS) -> Flow[Checkout]:
-        """`revision` is the one that has the tables which the work needs."""
+        """Return an unopened checkout. `revision` is the migration whose tables the work needs."""
         if self.in_memory and kind is not PoolKind.TRANSACTIONS:
             return Checkout(self._private_memory(), revision)
         if self.needs_loop or (self.is_async and kind is not PoolKind.RENEWALS):
@@ -140,13 +140,13 @@ class SqlStore(Store):
     ) -> Flow[T]:
         checkout = yield from self.checkout(kind, revision)
 
-        def whole(connection: Connection) -> T:
+        def work_and_commit(connection: Connection) -> T:
             result = work(connection)
             checkout.finish()
             return result
 
         try:
-            return (yield from checkout.open(whole, timeout=timeout, first=first))
+            return (yield from checkout.open(work_and_commit, timeout=timeout, first=first))
         finally:
             checkout.close()
 
@@ -166,7 +166,7 @@ class SqlStore(Store):
         pools = self._blocking.get()
         if kind not in pools:
             if self.is_async and kind is PoolKind.RENEWALS:
-                pool = self._pool(kind, engines.build(self.url), _on_lasting_loop)
+                pool = self._pool(kind, engines.build(self.url), _on_own_loop)
             elif self.is_async:
                 pool = self._pool_on_temporary_loops(kind)
             else:
@@ -192,8 +192,12 @@ class SqlStore(Store):
             start = _with_spare_descriptors(start) if self.file else start
         else:
             connections = engine.pool if self.in_memory else engine.pool.recreate()
-        alone = self.family == "sqlite" or kind is PoolKind.RENEWALS
-        places = 1 if alone else engines.places(connections, overflow=kind is PoolKind.TRANSACTIONS)
+        is_single = self.family == "sqlite" or kind is PoolKind.RENEWALS
+        capacity = (
+            1
+            if is_single
+            else engines.capacity(connections, overflow=kind is PoolKind.TRANSACTIONS)
+        )
         if self.file and not self.is_async:
             _sqlite_pools.add(connections)
         return Pool(
@@ -201,7 +205,7 @@ class SqlStore(Store):
             engine,
             connections,
             start,
-            FairSemaphore(places),
+            FairSemaphore(capacity),
             kind is not PoolKind.TRANSACTIONS,
         )
 
@@ -227,12 +231,12 @@ class SqlStore(Store):
         schema.forget(engine.dialect)
         pools = self._blocking.get()
         if self.is_async and not self.in_memory:
-            with contextlib.suppress(RuntimeError):  # no loop, so none of its pools
+            with contextlib.suppress(RuntimeError):  # no loop is running, so it has no pools
                 pools = self._on_loop.get()
         _dispose_pools(pools)
 
 
-def _on_lasting_loop(work: Callable[[], T]) -> background.Job[T]:
+def _on_own_loop(work: Callable[[], T]) -> background.Job[T]:
     return background.on_own_loop(greenlet_spawn(work))
 
 
@@ -285,10 +289,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def store_of_url(text: str) -> SqlStore:
-    return _ours(engines.parse(text))
+    return _own_store(engines.parse(text))
 
 
-def _ours(url: URL) -> SqlStore:
+def _own_store(url: URL) -> SqlStore:
     return _by_url.get(url) or _by_url.setdefault(url, SqlStore(engines.build(url), ours=True))
 
 
@@ -299,6 +303,6 @@ def store_of_engine(given: object) -> SqlStore:
             "a store is a URL, a SQLAlchemy engine or a redis-py client, "
             f"not {type(given).__name__}"
         )
-    # Kept on the engine, so that our pools live exactly as long as it does.
+    # The store is kept on the engine, so that our pools live exactly as long as it does.
     held: dict[str, SqlStore] = vars(engine)
     return held.get("_onceward") or held.setdefault("_onceward", SqlStore(engine, ours=False))

@@ -1,4 +1,4 @@
-"""Deleting expired rows in small batches, with no job to schedule."""
+"""Deletes expired rows in small batches during ordinary use, with no job to schedule."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from onceward.storage.sql import columns, dialects, engines, schema
 logger = logging.getLogger("onceward")
 
 SWEPT_AT_ONCE = 500
-_MIN_GAP, _MAX_GAP = 1.0, 60.0
+_MIN_INTERVAL, _MAX_INTERVAL = 1.0, 60.0
 
 
 class Sweeper:
@@ -31,34 +31,34 @@ class Sweeper:
         self._last = weakref.WeakKeyDictionary()
 
     def sweep_if_due(self, connection: Connection, lifetime: float) -> None:
-        """Note that a row was written which lasts `lifetime`, and sweep if it is time."""
-        last, where = self._last.setdefault(connection.dialect, {}), schema.schema_of(connection)
-        now = time.monotonic()
-        if where in last and now < last[where] + min(max(lifetime, _MIN_GAP), _MAX_GAP):
+        """Start a sweep if one is due. `lifetime` is that of a new row, and sets the interval."""
+        last, tenant = self._last.setdefault(connection.dialect, {}), schema.schema_of(connection)
+        now, interval = time.monotonic(), min(max(lifetime, _MIN_INTERVAL), _MAX_INTERVAL)
+        if tenant in last and now < last[tenant] + interval:
             return
-        last[where] = now
+        last[tenant] = now
         engine = connection.engine
         if dialects.family(engine.dialect) == "sqlite":
             # This connection is the one writer anyway. A full batch leaves the next one due.
             if self._batch(connection) == SWEPT_AT_ONCE:
-                last.pop(where, None)
+                last.pop(tenant, None)
         elif engine.dialect.is_async and isinstance(engine.pool, NullPool):
             # Its event loop may last only as long as this call.
-            background.in_thread(lambda: asyncio.run(greenlet_spawn(self._sweep, engine, where)))
+            background.in_thread(lambda: asyncio.run(greenlet_spawn(self._sweep, engine, tenant)))
         elif engine.dialect.is_async:
-            background.in_task(greenlet_spawn(self._sweep, engine, where))
+            background.in_task(greenlet_spawn(self._sweep, engine, tenant))
         else:
-            background.in_thread(lambda: self._sweep(engine, where))
+            background.in_thread(lambda: self._sweep(engine, tenant))
 
-    def _sweep(self, engine: Engine, where: str | None) -> None:
-        # Apart from the caller's transaction, which must not hold or wait for these rows.
+    def _sweep(self, engine: Engine, tenant: str | None) -> None:
+        # The caller's transaction must not lock these rows, nor wait for them.
         try:
-            with engines.unpooled_connection(engine, where) as spare:
-                spare.execution_options(isolation_level="READ COMMITTED")
+            with engines.unpooled_connection(engine, tenant) as separate:
+                separate.execution_options(isolation_level="READ COMMITTED")
                 swept = SWEPT_AT_ONCE
                 while swept == SWEPT_AT_ONCE:
-                    swept = self._batch(spare)
-                    spare.commit()
+                    swept = self._batch(separate)
+                    separate.commit()
         except Exception as error:
             logger.info("Sweeping %s failed with %s", self._table.name, type(error).__name__)
 
@@ -70,15 +70,15 @@ class Sweeper:
         ids = connection.scalars(due.with_for_update(skip_locked=True)).all()
         if ids and "error" in (row := self._table.c):
             unsettled = (row.state == "running") | row.error.is_not(None)
-            sparing = update(self._table).where(id_.in_(ids), unsettled)
-            connection.execute(sparing.values(expires_at=None))
+            keeping = update(self._table).where(id_.in_(ids), unsettled)
+            connection.execute(keeping.values(expires_at=None))
         if ids:
             connection.execute(delete(self._table).where(id_.in_(ids), self._expired))
         return len(ids)
 
 
 class SweepTimer:
-    """For a loop that does its own sweeping, of what is kept for `retention`."""
+    """Tells a loop that does its own sweeping when to delete what is kept for `retention`."""
 
     def __init__(self, retention: float) -> None:
         self.gap = min(max(retention / 2, 0.2), 60)

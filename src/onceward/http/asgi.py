@@ -38,7 +38,6 @@ _UNSTORABLE_EXTENSIONS = frozenset(
     {"http.response.pathsend", "http.response.zerocopysend", "http.response.trailers"}
 )
 
-
 _MAX_CHUNK = 1 << 18
 # The names of exceptions by which an iterator, a file or a queue signals its normal end.
 _ENDS_OF_DATA = (

@@ -3,9 +3,9 @@
 The work for one body is bounded whatever its shape. Where a limit below is passed, that part is
 compared as written: a repeat may then be refused, but two different bodies never become equal.
 
-JSON does not depend on whitespace, the order of members, or spelling. Parsed whole, it can take
-over twenty times its size in memory. So a large text is split into pieces without being parsed,
-and each piece is rewritten alone.
+JSON is rewritten so that whitespace, the order of members and spelling do not count. Parsed whole,
+it can take over twenty times its size in memory. So a large text is split into pieces without
+being parsed, and each piece is rewritten alone.
 """
 
 import functools
@@ -31,7 +31,6 @@ MAX_IN_MEMORY = 1 << 20
 CHUNK = 1 << 16
 MAX_COMPARED_ON_LOOP = 1 << 17  # a larger body is read and compared in a thread
 
-
 # Past these, and when it is malformed, a body is compared as bytes.
 MAX_PARSED = 8 << 20
 MAX_FIELDS = 10_000
@@ -48,10 +47,8 @@ _parse_json_in_0_5 = msgspec.json.Decoder(
     float_hook=lambda text: msgspec.Raw(number_text(Decimal(text)))
 ).decode
 
-
 JSON_PIECE = 32 << 10  # bytes that are parsed at once
-# JSON has its own limits. Past either of the next two, only objects that are larger than a
-# piece are sorted.
+# Past either of these two, only the objects that are larger than a piece are sorted.
 MAX_VALUES = 850_000
 MAX_CONTAINERS = 300_000
 MAX_DECIMALS = 100_000  # the pieces after these keep the spelling of their numbers

@@ -67,7 +67,6 @@ _VARYING = re.compile(
 )
 _FORWARDED_HOST = re.compile(rb'(?:^|[;,])\s*host=("[^"]*"|[^;,]*)', re.IGNORECASE)
 
-
 # mod_ssl, uWSGI and Werkzeug set these. A client cannot, since its headers get the prefix HTTP_.
 _CERTIFICATE_VARIABLES = (
     "SSL_CLIENT_CERT",

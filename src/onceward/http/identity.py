@@ -35,7 +35,6 @@ _COOKIE = b"cookie"
 _HINT_SIZE = 4
 _pack = msgspec.msgpack.Encoder().encode
 
-
 NONCE_SIZE = 12
 _ENVELOPE_AT = 5
 _SEALED = stored.SEALED[0]

@@ -79,7 +79,6 @@ KEYS = Table(
     Column("result", BLOB),
 )
 
-
 SWEEPER = Sweeper(KEYS)
 _WITHOUT_LOCK_WAIT = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR "
 # These two are keyed by dialect object, which an engine shares only with its copies.

@@ -33,7 +33,6 @@ _MIGRATION_TIMEOUT = 600.0
 _by_url: dict[URL, "SqlStore"] = {}
 _sqlite_pools: weakref.WeakSet[sqlalchemy.pool.Pool] = weakref.WeakSet()
 
-
 # A write to SQLite opens the database, its journal and their folder.
 _DESCRIPTORS_NEEDED = 3
 # Another thread may take those that are freed, so there are enough for several tries.

@@ -13,6 +13,7 @@ CHARTED = (
 BENCHMARKS = (
     *CHARTED,
     *(
+        "round_trips",
         "sql_helpers",
         "contention",
         "outage",

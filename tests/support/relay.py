@@ -4,13 +4,14 @@ import contextlib
 import itertools
 import socket
 import threading
+import time
 
 from tests.support.servers import free_port
 
 
 class Relay:
-    def __init__(self, target):
-        self.target = target
+    def __init__(self, target, delay=0):
+        self.target, self._delay = target, delay
         self.port = free_port()
         self._listener = socket.create_server(("127.0.0.1", self.port))
         self._sockets = []
@@ -20,6 +21,7 @@ class Relay:
         self.requests = []
         self._losses = itertools.repeat(False)
         self.lost = self.replied = 0
+        self.round_trips = []  # how many each connection has made
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -72,6 +74,8 @@ class Relay:
                     continue
                 self._sockets += [client, server]
                 doomed, asked = [], threading.Event()
+                asked.number = len(self.round_trips)
+                self.round_trips.append(0)
                 for end in (client, server):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for ends in ((client, server, True), (server, client, False)):
@@ -84,7 +88,10 @@ class Relay:
             while data := source.recv(1 << 16):
                 if is_request:
                     self.requests.append(data)
+                    self.round_trips[asked.number] += not asked.is_set()
                     asked.set()
+                    if self._delay:
+                        time.sleep(self._delay)
                     if (trap := self._trap) and trap[0] in data:
                         doomed.append(trap[1])
                         self._trap = None

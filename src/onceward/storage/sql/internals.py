@@ -1,7 +1,7 @@
 """Every private name of another library that the SQL code relies on.
 
 Each is read through `private`, so a rename raises an error that names the library. pyproject.toml
-caps the versions of those that we install, and tests/storage/test_internals.py tries each name.
+caps the versions of those that we install.
 """
 
 from collections.abc import Callable

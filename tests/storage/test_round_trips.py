@@ -1,0 +1,11 @@
+"""How many round trips a guard adds to a one-row debit."""
+
+from benchmarks import round_trips
+from tests.support.stores import only
+
+
+@only("postgresql", "mysql")
+def test_a_guard_adds_few_round_trips(sql_store):
+    counts = list(round_trips.count(sql_store))
+    assert all(unguarded >= 2 for _, unguarded, _, _ in counts)
+    assert [case for case in counts if case[2] - case[1] > case[3]] == []

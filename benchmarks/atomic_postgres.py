@@ -64,7 +64,9 @@ def figures():
             for name, unguarded, guarded in measure(url, delay):
                 title, target = CASES[name]
                 title += ", 1 ms away" * bool(delay)
-                yield Figure(title, guarded, "no guard", unguarded, target=None if delay else target)
+                yield Figure(
+                    title, guarded, "no guard", unguarded, target=None if delay else target
+                )
         with engine.connect() as db:
             expected = 2 * len(CASES) * (ROUNDS + 1) * sum(CALLS.values())
             assert db.scalar(sa.select(debits.ACCOUNTS.c.balance)) == -expected

@@ -11,7 +11,7 @@ from aws_lambda_powertools.utilities.idempotency.persistence.cache import CacheP
 from dbos import DBOS, SetWorkflowID, SQLAlchemyDatasource
 from sqlalchemy.orm import Session
 
-from benchmarks.atomic_postgres import accounts, debit
+from benchmarks.debits import ACCOUNTS, debit
 from benchmarks.figures import Figure
 from benchmarks.harness import Samples
 from onceward import atomic, idempotent
@@ -40,21 +40,21 @@ def on_redis(stack):
 def on_postgresql(stack):
     url = stack.enter_context(stack.enter_context(Postgres(durable=True)).empty())
     engine = sa.create_engine(url.replace("://", "+psycopg://"))
-    accounts.create(engine)
+    ACCOUNTS.create(engine)
     with engine.begin() as db:
-        db.execute(accounts.insert().values(id=1, balance=0))
-    guarded = atomic(key="order_id")(debit)
+        db.execute(ACCOUNTS.insert().values(id=1, balance=0))
+    guarded = atomic(key="order")(debit)
 
     def ours(key):
         with Session(engine) as db, db.begin():
-            return guarded(db, key, 1)
+            return guarded(db, key)
 
     DBOS(config={"name": "shop", "system_database_url": url, "log_level": "ERROR"})
     source = SQLAlchemyDatasource.create(url, engine=engine)
 
     @source.transaction(isolation_level="READ COMMITTED")
     def step(key):
-        return debit(source.sql_session(), key, 1)
+        return debit(source.sql_session(), key)
 
     @DBOS.workflow()
     def workflow(key):

@@ -5,8 +5,6 @@ import time
 import types
 import uuid
 
-import django
-from django.conf import settings
 from django.core.handlers.wsgi import WSGIHandler
 from django.http import HttpResponse
 from django.test import override_settings
@@ -15,6 +13,7 @@ from django.urls import path
 from benchmarks.figures import Figure
 from benchmarks.harness import HEADERS, ORDER, RECEIPT, Samples
 from onceward.http.wsgi import IdempotencyMiddleware
+from tests.shops.djangoshop import harness  # noqa: F401 - it sets Django up
 from tests.support.servers import Redis
 
 TITLE = "Django and WSGI middleware on Redis, requests a second"
@@ -59,14 +58,14 @@ def contenders(shop, url):
         "LOCK": {"CLASS": "idempotency_key.locks.redis.MultiProcessRedisLock", "LOCATION": url},
         "CONFLICT_STATUS_CODE": None,
     }
-    settings.configure(
+    settings = override_settings(
         ROOT_URLCONF=urls,
         ALLOWED_HOSTS=["*"],
         CACHES={"default": {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": url}},
         IDEMPOTENCY_KEY=peer,
         ONCEWARD={"STORE": url},
     )
-    django.setup()
+    settings.enable()
 
     def handler(*middleware):
         with override_settings(MIDDLEWARE=middleware):

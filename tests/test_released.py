@@ -3,9 +3,11 @@
 import contextlib
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+import sqlalchemy as sa
 
 from tests.support import released_shop as shop
 from tests.support import stores
@@ -61,6 +63,17 @@ def test_old_and_new_workers_never_both_run_a_key(released, store):
     assert {status for status, _ in released.call(shop.post, store, OLD, requests).values()} == {
         422
     }
+
+
+@stores.only("postgresql", "mysql")
+def test_old_and_new_workers_that_race_have_one_effect(released, sql_store, engine):
+    with engine.begin() as db:
+        db.execute(sa.text("CREATE TABLE arrivals (number INTEGER)"))
+    with ThreadPoolExecutor(1) as thread:
+        old = thread.submit(released.call, shop.race_for_keys, sql_store, OLD, 60)
+        winners = shop.race_for_keys(sql_store, NEW, 60)
+    assert (old.result(), set(winners)) == (winners, {OLD, NEW})
+    assert stores.entries(engine) == [str(order) for order in range(60)]
 
 
 @stores.only_store("mysql", "redis")

@@ -103,7 +103,7 @@ def test_ending_the_transaction_inside_raises(engine, open_db, ending, swallowed
     assert (entries(engine), states(engine)) == (["after"], {})
 
 
-def test_nested_calls_keep_the_fence(engine, open_db):
+def test_nested_calls_keep_the_commit_guard(engine, open_db):
     @atomic(key="order")
     def outer(db, order):
         debit(db, order)
@@ -127,6 +127,7 @@ def test_writes_after_a_lost_transaction_cannot_be_committed(engine, open_db):
         write(db, order)
 
     with open_db() as db:
+        write(db, "before")
         with pytest.raises(onceward.TransactionLost):
             carry_on(db, "A")
         with pytest.raises(sa.exc.SQLAlchemyError):
@@ -418,16 +419,13 @@ def test_a_forgotten_session_gives_its_connection_back(engine):
 
 @only("postgresql")
 @pytest.mark.parametrize("fails", [False, True], ids=["returns", "raises"])
-def test_the_first_work_of_a_transaction_needs_no_savepoint(engine, open_db, fails):
+def test_the_first_call_of_a_transaction_is_undone_like_any_other(engine, open_db, fails):
     onceward.migrate(engine)
     with open_db() as db:
         debit(db, "never committed")
-    sent = []
-    sa.event.listen(engine, "before_cursor_execute", lambda *given: sent.append(given[2]))
     with open_db() as db:
         with contextlib.suppress(ValueError):
             debit(db, "first", fails)
-        assert not any("SAVEPOINT" in statement for statement in sent)
         write(db, "the caller's")
         with pytest.raises(ValueError, match="declined"):
             debit(db, "later", fails=True)
@@ -472,3 +470,78 @@ def test_what_a_begin_hook_did_outlasts_a_first_call_that_raises(engine, open_db
         with pytest.raises(ValueError, match="declined"):
             debit(db, "A", fails=True)
         assert db.scalar(sa.text("SHOW work_mem")) == "7MB"
+
+
+@only("postgresql")
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+@pytest.mark.parametrize("how", ["DEALLOCATE ALL", "the driver, after a rollback"])
+def test_a_session_that_loses_its_prepared_statements(engine, driver, how):
+    with sa.create_engine(engine.url.set(drivername=f"postgresql+{driver}")).connect() as db:
+
+        @atomic(key="order", name="n")
+        def debit(db, order):
+            with contextlib.suppress(ValueError), db.begin_nested():
+                if order == 10 and how != "DEALLOCATE ALL":
+                    raise ValueError
+            write(db, order)
+
+        for order in range(14):
+            debit(db, order)
+            if order == 10 and how == "DEALLOCATE ALL":
+                assert db.scalar(sa.text("SELECT count(*) FROM pg_prepared_statements")) >= 3
+                db.connection.cursor().execute("SELECT 1; DEALLOCATE ALL; SELECT 1")
+            db.commit()
+    assert len(entries(engine)) == 14
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_sessions_commit_hooks_do_not_hear_of_our_savepoint(engine, is_first):
+    heard = []
+    with Session(engine) as db:
+        for name in ("before_commit", "after_commit"):
+            sa.event.listen(db, name, lambda db, name=name: heard.append((name, entries(engine))))
+        if not is_first:
+            db.connection()
+        debit(db, "A")
+        assert heard == []
+        db.commit()
+    assert heard == [("before_commit", []), ("after_commit", ["A"])]
+
+
+def test_on_commit_follows_the_functions_own_savepoints(engine, open_db, guarded):
+    seen = []
+
+    async def later():
+        seen.append("async")
+
+    @guarded(atomic(key="order"))
+    def place(db, order):
+        with contextlib.suppress(KeyError), db.begin_nested():
+            onceward.on_commit(lambda: seen.append("undone"))
+            raise KeyError
+        with db.begin_nested():
+            onceward.on_commit(lambda: seen.append("kept"))
+        onceward.on_commit(lambda: 1 / 0)
+        onceward.on_commit(later)
+
+    with open_db() as db:
+        place(db, "A")
+        db.commit()
+    assert seen == ["kept", "async"]
+
+
+@only("postgresql")
+def test_a_leased_claim_that_got_in_between_wins(engine):
+    rival = idempotent(engine, key="order", name="n")(lambda order: "theirs")
+
+    @atomic(key="order", name="n")
+    def debit(db, order):
+        write(db, order)
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(rival, order).result() and "ours"
+
+    with engine.begin() as db:
+        with pytest.raises(onceward.TransactionLost, match="overtaken"):
+            debit(db, "A")
+        assert debit(db, "A") == "theirs"
+    assert entries(engine) == []

@@ -141,9 +141,14 @@ def test_a_lost_claim_stops_the_callers_commit(library, debit, engine):
     assert states(engine) == ({"A": "unknown"} if library.is_plain else {})
 
 
-@libraries(lambda kind, _: kind in (adapters.Django, adapters.PsycopgInAutocommit, adapters.Asyncpg))
+@libraries(
+    lambda kind, _: kind in (adapters.Django, adapters.PsycopgInAutocommit, adapters.Asyncpg)
+)
 def test_outside_a_transaction_it_is_refused(library, debit, engine):
-    for call in (lambda: debit(library.db, "A"), lambda: library.helper("send")(library.db, "t", 1)):
+    for call in (
+        lambda: debit(library.db, "A"),
+        lambda: library.helper("send")(library.db, "t", 1),
+    ):
         with pytest.raises(TransactionMisuse, match="needs a transaction"):
             call()
     assert entries(engine) == []
@@ -167,7 +172,9 @@ def test_the_versions_helpers(library, engine):
     ACCOUNTS.create(engine)
     where, seen = {"id": uuid.uuid4()}, []
     row = where | {"status": "NEW", "balance": 10, "notes": {"a": [1]}}
-    machine = (aio if library.is_async else versions).StateMachine(ACCOUNTS.c.status, {"NEW": ["PAID"]})
+    machine = (aio if library.is_async else versions).StateMachine(
+        ACCOUNTS.c.status, {"NEW": ["PAID"]}
+    )
 
     def change(row):
         seen.append((row.id, row.notes))
@@ -260,7 +267,9 @@ def test_on_commit_runs_after_the_real_commit_only(library, debit, engine):
         with pytest.raises(ValueError, match="declined"):
             debit(db, "B", noting("undone", decline))
         with pytest.raises(ValueError, match="declined"):
-            debit(db, "B", lambda db: (debit(db, "C", noting("undone with its caller")), decline(db)))
+            debit(
+                db, "B", lambda db: (debit(db, "C", noting("undone with its caller")), decline(db))
+            )
         debit(db, "A", noting("kept"))
         assert seen == []
     with library.transaction() as db:
@@ -343,7 +352,9 @@ def test_a_leased_functions_key_follows_its_writes(library, engine, new_store, c
         assert states(store) == {"A": "running", "only reads": "done"}
         if not commits:
             raise RolledBack
-    assert (entries(engine), states(store)["A"]) == ((["A"], "done") if commits else ([], "unknown"))
+    assert (entries(engine), states(store)["A"]) == (
+        (["A"], "done") if commits else ([], "unknown")
+    )
 
 
 @libraries(lambda kind, store: store == "mysql")
@@ -377,5 +388,7 @@ def test_a_tenant_never_gets_anothers_result(library, debit, engine):
     for other in ("public", """"so'uth%", public"""):
         with pytest.raises(onceward.KeyReused, match="another schema"):
             as_tenant(other)
-    leaves = as_tenant("public", "B", lambda db: library.execute(db, "SET LOCAL search_path = north"))
+    leaves = as_tenant(
+        "public", "B", lambda db: library.execute(db, "SET LOCAL search_path = north")
+    )
     assert (as_tenant("public", "B"), entries(engine)) == (leaves, ["A", "B"])

@@ -99,7 +99,9 @@ class SqlAlchemySession(Library):
 
 class SqlAlchemyOnPsycopg2(Library):
     def connect(self):
-        self.stack.callback((engine := sa.create_engine(self.url.replace(":", "+psycopg2:", 1))).dispose)
+        self.stack.callback(
+            (engine := sa.create_engine(self.url.replace(":", "+psycopg2:", 1))).dispose
+        )
         return self.closing(engine.connect())
 
 
@@ -166,7 +168,9 @@ class Psycopg2(Library):
     integrity_error = psycopg2.IntegrityError
 
     def connect(self):
-        return self.closing(psycopg2.connect(self.url, cursor_factory=psycopg2.extras.RealDictCursor))
+        return self.closing(
+            psycopg2.connect(self.url, cursor_factory=psycopg2.extras.RealDictCursor)
+        )
 
     def execute(self, db, sql):
         with db.cursor() as cursor:
@@ -204,7 +208,9 @@ class AsyncpgPoolWithJsonCodec(Asyncpg):
             pool = self.closing(await asyncpg.create_pool(self.url, min_size=1, max_size=1))
             db = await pool.acquire()
             self.stack.callback(lambda: self.wait(pool.release(db)))
-            await db.set_type_codec("jsonb", encoder=json.dumps, decoder=json.loads, schema="pg_catalog")
+            await db.set_type_codec(
+                "jsonb", encoder=json.dumps, decoder=json.loads, schema="pg_catalog"
+            )
             return db
 
         return self.wait(acquire())

@@ -162,3 +162,26 @@ def leave_messages_in_flight(store, broker):
     send_messages(store, broker, ["published", "handled"])
     send_messages(store, broker, ["in the outbox"], publish=False)
     return handled
+
+
+def race_for_keys(store, version, count):
+    """Debit each order in turn, in step with a worker of the other version."""
+    engine, results = _engine(store), []
+
+    @onceward.atomic(key="order", name="debit", wait=30)
+    def debit(db, order):
+        db.execute(sa.text("INSERT INTO ledger (entry) VALUES (:order)"), {"order": order})
+        return version
+
+    def run(sql):
+        with engine.begin() as db:
+            result = db.execute(sa.text(sql))
+            return result.returns_rows and result.scalar()
+
+    for order in range(count):
+        run(f"INSERT INTO arrivals VALUES ({order})")
+        while run(f"SELECT count(*) FROM arrivals WHERE number = {order}") < 2:
+            pass
+        with engine.begin() as db:
+            results.append(debit(db, str(order)))
+    return results

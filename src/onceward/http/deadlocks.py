@@ -9,6 +9,7 @@ in this, so it would last for ever.
 import asyncio
 import contextlib
 import functools
+import math
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -27,6 +28,7 @@ MAX_BLOCK_SECONDS = 3.0
 _THREAD_CHECK_INTERVAL = 0.2
 _THREAD_CHECK_INTERVAL_IN_A_DEADLOCK = 0.01
 _MAX_THREAD_GROWTH = 10
+_TURNS_TO_REACH_A_THREAD = 10
 _MAX_GEVENT_THREADS = 1000
 _ALARM = "onceward_alarm"
 
@@ -83,19 +85,27 @@ class _ThreadValve:
 
         self._limiter = anyio.to_thread.current_default_thread_limiter()
         self._is_watching = False
+        self._full_at = -math.inf
         self.requests = 0
 
     async def admit(self, at_once: bool) -> None:
         """Wait while the queue is longer than the extra threads could serve."""
-        limiter = self._limiter
-        while not at_once and self.requests >= limiter.total_tokens * (_MAX_THREAD_GROWTH - 1):
-            await asyncio.sleep(_THREAD_CHECK_INTERVAL_IN_A_DEADLOCK)  # so that they reach it
-            if not limiter.statistics().tasks_waiting:
-                break
+        most = self._limiter.total_tokens * (_MAX_THREAD_GROWTH - 1)
+        if not at_once and self.requests >= most:
+            for _ in range(_TURNS_TO_REACH_A_THREAD):  # for those of the same burst
+                await asyncio.sleep(0)
+            while self.requests >= most and self._was_full_lately():
+                await asyncio.sleep(_THREAD_CHECK_INTERVAL_IN_A_DEADLOCK)
         self.requests += 1
         if not self._is_watching:
             self._is_watching = True
             self._check(None)
+
+    def _was_full_lately(self) -> bool:
+        now = asyncio.get_running_loop().time()
+        if self._limiter.available_tokens <= 0:
+            self._full_at = now
+        return now < self._full_at + _THREAD_CHECK_INTERVAL
 
     def _check(self, earlier: object) -> None:
         state, usual = self._limiter.statistics(), self._limiter.total_tokens

@@ -57,7 +57,7 @@ _MAX_ADVISORY_LOCKS = 64
 _LOCKS = "rtrim(coalesce(current_setting('onceward.locks', true), ''), 'nx')"
 _LOCKING = (
     f"SELECT set_config('onceward.locks', {_LOCKS} || CASE WHEN length({_LOCKS}) >= "
-    f"{_MAX_ADVISORY_LOCKS} THEN 'x' WHEN pg_try_advisory_xact_lock('%d'::bigint) THEN 'y' "
+    f"{_MAX_ADVISORY_LOCKS} THEN 'x' WHEN pg_try_advisory_xact_lock($1::bigint) THEN 'y' "
     "ELSE 'n' END, true)"
 )
 _LOOKING = (
@@ -119,7 +119,7 @@ class AtomicClaim(Claim):
         claiming: list[batches.Statement] = [
             *before,
             forbidding_commit(cursor),
-            _LOCKING % lock,
+            Bound(_LOCKING, (lock,)),
             *after,
             looking,
         ]
@@ -216,12 +216,13 @@ class _UnknownIfUndone(Listener):
 
 
 class SavepointClaim(AtomicClaim):
-    """An attempt in a savepoint of its caller's transaction."""
+    """An attempt in its caller's transaction, and in a savepoint unless it is the first work."""
 
     def __init__(self, db: CallerTransaction, policy: Policy, identity: Identity) -> None:
         super().__init__(policy, identity)
         self._db = db
         self._savepoint: Savepoint | None = None
+        self._is_first = False
 
     def _take(self, command: Command) -> Flow[Record | None]:
         try:
@@ -261,8 +262,9 @@ class SavepointClaim(AtomicClaim):
         elif has_ended and self._db.may_commit_unseen and COMMIT_REFUSED not in str(error):
             yield from self._leave_unknown(self._db.store, "TransactionEnded")
 
-    def _claim(self, command: Command) -> Record | None:
+    def _claim(self, command: Command, *, is_last_try: bool = False) -> Record | None:
         db = self._db
+        self._is_first = db.is_unused()
         try:
             connection = db.connection()
         except (exc.DBAPIError, exc.TimeoutError, OSError) as error:
@@ -270,18 +272,17 @@ class SavepointClaim(AtomicClaim):
         guard = self.guard = GuardedTransaction(self.identity.name, db, self.identity.id)
         db.flush()  # first, so that the caller's own errors are not taken for ours
         try:
-            try:
-                record = self._claim_in(connection, command)
-            except exc.DBAPIError as error:
-                if faults.fault_of(error) is not Fault.NO_TABLE:
-                    raise
-                self._undo()
-                schema.forget(connection.dialect)
-                record = self._claim_in(connection, command)
+            record = self._claim_in(connection, command)
         except exc.DBAPIError as error:
-            if faults.fault_of(error) is Fault.ABORTED:  # before our savepoint
+            fault = faults.fault_of(error)
+            if fault is Fault.ABORTED:  # before our savepoint
                 self._savepoint = None
-            raise self._explained(error) from error.__cause__
+            if is_last_try or fault not in (Fault.NO_TABLE, Fault.NO_STATEMENT):
+                raise self._explained(error) from error.__cause__
+            self._close()
+            self._undo()
+            schema.forget(connection.dialect)
+            return self._claim(command, is_last_try=True)
         if record:
             self._close()
         else:
@@ -307,13 +308,17 @@ class SavepointClaim(AtomicClaim):
             # Another attempt holds the write lock, perhaps to make the tables.
             return rows.absent(command)
         savepoint = self._savepoint = Savepoint(self._db, f"onceward_{self.guard.depth}")
-        if record := self._claim_key(command, [savepoint.setting]):
-            batches.send(connection, [*self._closing, savepoint.releasing])
+        if record := self._claim_key(command, [] if self._is_first else [savepoint.setting]):
+            batches.send(connection, [*self._closing, *self._releasing])
             self._savepoint = None
-            return record
-        savepoint.note_set()
-        self._db.enter(savepoint)
-        return None
+        elif not self._is_first:
+            savepoint.note_set()
+            self._db.enter(savepoint)
+        return record
+
+    @property
+    def _releasing(self) -> list[str]:
+        return [self._savepoint.releasing] if self._savepoint and not self._is_first else []
 
     def _explained(self, error: exc.DBAPIError) -> OncewardError | exc.DBAPIError:
         fault = faults.fault_of(error)
@@ -330,16 +335,17 @@ class SavepointClaim(AtomicClaim):
         assert savepoint
         assert guard
         try:
-            db.prepare_to_leave(savepoint)
+            db.flush() if self._is_first else db.prepare_to_leave(savepoint)
         except TransactionLost:
             raise self._lost() from None
         try:
-            self._seal_key(command, (), [savepoint.releasing])
+            self._seal_key(command, (), self._releasing)
         except exc.DBAPIError as error:
             raise self._explained(error) from error.__cause__
         self._savepoint = None
         self._close()
-        db.leave(savepoint)
+        if not self._is_first:
+            db.leave(savepoint)
         if guard.has_lasting_writes:
             db.hooks().add(_UnknownIfUndone(functools.partial(self._leave_unknown, db.store)))
 
@@ -347,9 +353,11 @@ class SavepointClaim(AtomicClaim):
         """Roll back to the savepoint. Return whether the handler had ended the transaction."""
         savepoint, self._savepoint = self._savepoint, None
         try:
-            if savepoint and savepoint.nested is not None:
-                self._db.abort(savepoint)
-            if savepoint:
+            if self._is_first:
+                self._db.rollback()
+            elif savepoint:
+                if savepoint.nested is not None:
+                    self._db.abort(savepoint)
                 savepoint.undo(release=True)
         except Exception as error:
             logger.info("Rolling back to a savepoint failed with %s", type(error).__name__)

@@ -36,6 +36,8 @@ class Signature:
         self._parameters = parameters = self._signature.parameters
         self._label = function.__qualname__
         names = list(parameters)
+        is_plain = all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters.values())
+        self._all_positional = len(names) if is_plain else -1
         receiver = [names.pop(0)] if names[:1] in (["self"], ["cls"]) else []
         self.db_name = self._db_parameter(names) if takes_db else None
 
@@ -67,6 +69,10 @@ class Signature:
             self._skipped.add(key)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+        if len(args) == self._all_positional and not kwargs:  # far quicker than `bind`
+            return inspect.BoundArguments(
+                self._signature, dict(zip(self._parameters, args, strict=True))
+            )  # type: ignore[arg-type]
         bound = self._signature.bind(*args, **kwargs)
         if len(bound.arguments) < len(self._parameters):
             bound.apply_defaults()

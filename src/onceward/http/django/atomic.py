@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from onceward.errors import TransactionLost
 from onceward.http import deadlocks
 from onceward.http.atomic import AtomicExchange
 from onceward.http.config import MiddlewareConfig
@@ -111,13 +110,9 @@ class DjangoExchange(AtomicExchange):
     def _last_work(self, status: int) -> tuple[Callable[[], None], bool]:
         def settle() -> None:
             db, wrapper = self._db, self._db.wrapper
-            if wrapper.closed_in_transaction:
-                raise TransactionLost("the connection was closed while the view ran")
-            if db.is_broken:
+            if db.is_broken and not wrapper.closed_in_transaction:
                 self._view.undo()  # which raises if the whole transaction has ended
-                if status < 400:
-                    raise db.broken_error()
-                wrapper.needs_rollback = False
+                wrapper.needs_rollback = status < 400  # only a 4xx is stored without its writes
                 internals.drop_commit_hooks(wrapper, self._hooks_before)
 
         return settle, False

@@ -10,7 +10,9 @@
 
 import contextlib
 import functools
+import itertools
 import re
+import weakref
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +22,11 @@ from sqlalchemy.util import await_only
 from onceward.storage.sql import internals
 from onceward.storage.sql.writes import TRACKER
 
-_IDLE, _FATAL_ERROR = 0, 7  # libpq's
+_IDLE, _COMMAND_OK, _FATAL_ERROR = 0, 1, 7  # libpq's
+_NO_SUCH_STATEMENT = "26000"
+_ASKING_FOR_PID = "SELECT pg_backend_pid()"
+_MAX_PREPARED = 100
+_PIPELINE = "_onceward_pipeline"
 _PLACEHOLDER = re.compile(r"'[^']*'|\"[^\"]*\"|\$(\d+)")
 _AS_IT_IS = {"no_parameters": True}
 
@@ -73,24 +79,27 @@ def _libpq_has_pipeline() -> bool:
     return bool(psycopg.Pipeline.is_supported())
 
 
-@contextlib.contextmanager
-def sqlalchemys_errors(connection: Connection) -> Iterator[None]:
-    """Raise the errors of direct calls to the driver as SQLAlchemy would."""
-    pooled, dialect = connection.connection, connection.dialect
-    failure = dialect.loaded_dbapi.Error
-    try:
-        yield
-    except failure as error:
-        if lost := dialect.is_disconnect(error, pooled, None):
+class sqlalchemys_errors:
+    """Raises the errors of direct calls to the driver as SQLAlchemy would."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None:
+            return
+        connection, dialect = self._connection, self._connection.dialect
+        if isinstance(error, failure := dialect.loaded_dbapi.Error):
+            if lost := dialect.is_disconnect(error, connection.connection, None):
+                connection.invalidate(error)
+            raise exc.DBAPIError.instance(
+                None, None, error, failure, connection_invalidated=lost, dialect=dialect
+            ) from error
+        if not isinstance(error, Exception | GeneratorExit):  # cancelled, with replies unread
             connection.invalidate(error)
-        raise exc.DBAPIError.instance(
-            None, None, error, failure, connection_invalidated=lost, dialect=dialect
-        ) from error
-    except (Exception, GeneratorExit):
-        raise
-    except BaseException as error:  # cancelled, perhaps with replies unread
-        connection.invalidate(error)
-        raise
 
 
 def _alone(connection: Connection, statement: Statement, fetch: bool) -> Row:
@@ -115,39 +124,100 @@ def _percent_form(sql: str) -> tuple[str, list[int]]:
     return _PLACEHOLDER.sub(lambda m: "%s" if m[1] else m[0], sql.replace("%", "%%")), order
 
 
+class _Prepared:
+    """The statements with values that we have prepared on one connection.
+
+    Planning those takes the server longer than running them. Behind a pooler such as PgBouncer the
+    session changes, so nothing is prepared there.
+    """
+
+    def __init__(self) -> None:
+        self.names: dict[str, str] = {}
+        self.is_allowed: bool | None = None
+        """None until `note_pid` has shown whether there is a pooler."""
+        self._numbers = itertools.count()
+
+    def new_name(self) -> str | None:
+        """Return a name for one more, if it may be prepared. Add it to `names` once it is."""
+        has_room = self.is_allowed and len(self.names) < _MAX_PREPARED
+        return f"onceward_{next(self._numbers)}" if has_room else None
+
+    def note_pid(self, of_the_server: bytes | int, of_the_driver: int) -> None:
+        self.is_allowed = int(of_the_server) == of_the_driver  # a pooler makes the latter up
+
+    def note_error(self, sqlstate: str | None) -> None:
+        if sqlstate == _NO_SUCH_STATEMENT:  # someone resets this session
+            self.is_allowed = False
+            self.names.clear()
+
+
+_of_psycopg2: weakref.WeakKeyDictionary[Any, _Prepared] = weakref.WeakKeyDictionary()
+
+
 def _as_one_text(connection: Connection, statements: Sequence[Statement], fetch: bool) -> Row:
-    with sqlalchemys_errors(connection):
-        cursor: Any = connection.connection.cursor()
-        with cursor:
-            texts = [
-                cursor.mogrify(*((each,) if isinstance(each, str) else _with_percent_signs(each)))
-                for each in statements
-            ]
+    driver: Any = connection.connection.driver_connection
+    prepared = _of_psycopg2.get(driver) or _of_psycopg2.setdefault(driver, _Prepared())
+    texts, new_names = [], {}
+    with (
+        sqlalchemys_errors(connection),
+        contextlib.closing(connection.connection.cursor()) as cursor,
+    ):
+        if prepared.is_allowed is None and Bound in map(type, statements):
+            cursor.execute(_ASKING_FOR_PID)
+            prepared.note_pid(cursor.fetchall()[0][0], driver.get_backend_pid())
+        for each in statements:
+            if isinstance(each, str):
+                texts.append(cursor.mogrify(each))
+                continue
+            name = prepared.names.get(each.sql)
+            if not name and (name := prepared.new_name()):
+                texts.append(cursor.mogrify(f"PREPARE {name} AS {each.sql}"))
+                new_names[each.sql] = name
+            form = (f"EXECUTE {name} %s", [each.values]) if name else _with_percent_signs(each)
+            texts.append(cursor.mogrify(*form))
+        try:
             cursor.execute(b"; ".join(texts))
-            return cursor.fetchone() if fetch else ()
+        except Exception as error:
+            prepared.note_error(getattr(error, "pgcode", None))
+            raise
+        prepared.names |= new_names
+        return cursor.fetchall()[0] if fetch else ()
 
 
 def _through_asyncpg(connection: Connection, statements: Sequence[Statement], fetch: bool) -> Row:
     driver: Any = connection.connection.driver_connection
-    joined: list[str] = []
 
-    def send_joined() -> None:
+    async def send_all(statements: Sequence[Statement]) -> Row:
+        joined: list[str] = []
+        for at, statement in enumerate(statements, 1):
+            if isinstance(statement, Bound) and {*map(type, statement.values)} == {int}:
+                statement = _with_numbers_inside(statement)
+            if isinstance(statement, str) and not (fetch and at == len(statements)):
+                joined.append(statement)
+                continue
+            if joined:
+                await driver.execute("; ".join(joined))
+                joined.clear()
+            sql, values = (statement, ()) if isinstance(statement, str) else statement
+            if row := await driver.fetchrow(sql, *values):
+                return tuple(row.values())
         if joined:
-            with sqlalchemys_errors(connection), asyncpgs_errors(connection.dialect):
-                await_only(driver.execute("; ".join(joined)))
-            joined.clear()
+            await driver.execute("; ".join(joined))
+        return ()
 
-    for at, statement in enumerate(statements, 1):
-        is_fetched = fetch and at == len(statements)
-        # SQLAlchemy begins the transaction at the first statement that it sends itself.
-        if isinstance(statement, str) and not is_fetched and driver.is_in_transaction():
-            joined.append(statement)
-            continue
-        send_joined()
-        if row := _alone(connection, statement, is_fetched):
+    # SQLAlchemy begins the transaction at the first statement that it sends itself.
+    if not driver.is_in_transaction():
+        first, *statements = statements
+        row = _alone(connection, first, fetch and not statements)
+        if not statements:
             return row
-    send_joined()
-    return ()
+    with sqlalchemys_errors(connection), asyncpgs_errors(connection.dialect):
+        return await_only(send_all(statements))
+
+
+def _with_numbers_inside(statement: Bound) -> str:
+    sql, values = _with_percent_signs(statement)
+    return sql % tuple(f"'{value}'" for value in values)  # type: ignore[str-bytes-safe]
 
 
 @contextlib.contextmanager
@@ -167,9 +237,13 @@ def asyncpgs_errors(dialect: Any) -> Iterator[None]:
 
 def _through_libpq(connection: Connection, statements: Sequence[Statement], fetch: bool) -> Row:
     driver: Any = connection.connection.driver_connection
+    pipeline: _Pipeline = vars(driver).get(_PIPELINE) or _Pipeline(driver)
     if driver.pgconn.transaction_status == _IDLE and not driver.autocommit:
-        statements = [_begin_for(driver), *statements]
-    exchange = _exchange(driver.pgconn, statements, fetch, driver.info.encoding)
+        statements = [
+            _begin(driver.isolation_level, driver.read_only, driver.deferrable),
+            *statements,
+        ]
+    exchange = pipeline.exchange(statements, fetch)
     with sqlalchemys_errors(connection):
         if connection.dialect.is_async:
             return await_only(_wait_on_loop(driver, exchange))
@@ -182,60 +256,85 @@ async def _wait_on_loop(driver: Any, exchange: Generator[Any, Any, Row]) -> Row:
         return await driver.wait(exchange)  # type: ignore[no-any-return]
 
 
-def _begin_for(driver: Any) -> str:
+@functools.cache
+def _begin(level: Any, read_only: bool | None, deferrable: bool | None) -> str:
     words = ["BEGIN"]
-    if driver.isolation_level is not None:
-        words.append(f"ISOLATION LEVEL {driver.isolation_level.name.replace('_', ' ')}")
-    if driver.read_only is not None:
-        words.append("READ ONLY" if driver.read_only else "READ WRITE")
-    if driver.deferrable is not None:
-        words.append("DEFERRABLE" if driver.deferrable else "NOT DEFERRABLE")
+    if level is not None:
+        words.append(f"ISOLATION LEVEL {level.name.replace('_', ' ')}")
+    if read_only is not None:
+        words.append("READ ONLY" if read_only else "READ WRITE")
+    if deferrable is not None:
+        words.append("DEFERRABLE" if deferrable else "NOT DEFERRABLE")
     return " ".join(words)
 
 
-_libpq_io = functools.cache(internals.psycopg_io)
+class _Pipeline:
+    """Talks to libpq for one connection of psycopg 3."""
 
+    def __init__(self, driver: Any) -> None:
+        self._libpq, self._encoding = driver.pgconn, driver.info.encoding
+        self._flush, self._read, self._error_from = internals.psycopg_io()
+        self._prepared = _Prepared()
+        if not internals.on_psycopg_deallocating(driver, self._prepared.names.clear):
+            self._prepared.is_allowed = False
+        vars(driver)[_PIPELINE] = self
 
-def _exchange(
-    libpq: Any, statements: Sequence[Statement], fetch: bool, encoding: str
-) -> Generator[Any, Any, Row]:
-    """Write the statements and read their results, as a generator for psycopg's `wait`."""
-    flush, read, error_from = _libpq_io()
-    if all(isinstance(each, str) for each in statements):
-        libpq.send_query("; ".join(statements).encode(encoding))  # type: ignore[arg-type]
-        yield from flush(libpq)
-        results = yield from read(libpq)
-    else:
-        queries = [_encoded(each, encoding) for each in statements]
-        libpq.enter_pipeline_mode()
-        for sql, values, formats in queries:
-            libpq.send_query_params(sql, values, None, formats)
-        libpq.pipeline_sync()
-        yield from flush(libpq)
-        results = []
-        for _ in statements:
-            results += yield from read(libpq)
-            if libpq.status:  # the connection is lost, and no more results will come
-                break
+    def exchange(self, statements: Sequence[Statement], fetch: bool) -> Generator[Any, Any, Row]:
+        """Write the statements and read their results, as a generator for psycopg's `wait`."""
+        libpq, encoding = self._libpq, self._encoding
+        if Bound in map(type, statements):
+            results = yield from self._in_pipeline_mode(statements)
         else:
-            yield from read(libpq)  # the mark of the pipeline's end
-            libpq.exit_pipeline_mode()
-    for result in results:
-        if result.status == _FATAL_ERROR:
-            raise error_from(result, encoding)
-    if not fetch:
-        return ()
-    cells = (results[-1].get_value(0, column) for column in range(results[-1].nfields))
-    return [None if cell is None else cell.decode(encoding) for cell in cells]
+            libpq.send_query("; ".join(statements).encode(encoding))  # type: ignore[arg-type]
+            yield from self._flush(libpq)
+            results = yield from self._read(libpq)
+        for result in results:
+            if result.status == _FATAL_ERROR:
+                error = self._error_from(result, encoding)
+                self._prepared.note_error(error.sqlstate)
+                raise error
+        if not fetch:
+            return ()
+        cells = [results[-1].get_value(0, column) for column in range(results[-1].nfields)]
+        return [None if cell is None else cell.decode(encoding) for cell in cells]
 
-
-def _encoded(statement: Statement, encoding: str) -> tuple[bytes, Any, Any]:
-    """Return the SQL, the values and their formats. Bytes go as they are, all else as text."""
-    if isinstance(statement, str):
-        return statement.encode(encoding), None, None
-    formats = [int(isinstance(value, bytes)) for value in statement.values]
-    values = [
-        value if value is None or isinstance(value, bytes) else str(value).encode(encoding)
-        for value in statement.values
-    ]
-    return statement.sql.encode(encoding), values, formats
+    def _in_pipeline_mode(self, statements: Sequence[Statement]) -> Generator[Any, Any, list[Any]]:
+        libpq, encoding, prepared = self._libpq, self._encoding, self._prepared
+        if is_first := prepared.is_allowed is None and isinstance(statements[-1], Bound):
+            statements = [*statements[:-1], _ASKING_FOR_PID, statements[-1]]
+        encoded = [
+            [v if v is None or type(v) is bytes else str(v).encode(encoding) for v in each.values]
+            if isinstance(each, Bound)
+            else []
+            for each in statements
+        ]
+        preparing: dict[int, tuple[str, str]] = {}  # by the number of its result
+        libpq.enter_pipeline_mode()
+        for at, (statement, values) in enumerate(zip(statements, encoded, strict=True)):
+            if isinstance(statement, str):
+                libpq.send_query_params(statement.encode(encoding), None)
+                continue
+            sql, formats = statement.sql, [type(value) is bytes for value in statement.values]
+            name = prepared.names.get(sql)
+            if not name and (name := prepared.new_name()):
+                preparing[at + len(preparing)] = sql, name
+                libpq.send_prepare(name.encode(), sql.encode(encoding))
+            if name:
+                libpq.send_query_prepared(name.encode(), values, formats)
+            else:
+                libpq.send_query_params(sql.encode(encoding), values, None, formats)
+        libpq.pipeline_sync()
+        yield from self._flush(libpq)
+        results: list[Any] = []
+        for _ in range(len(statements) + len(preparing)):
+            results += yield from self._read(libpq)
+            if libpq.status:  # the connection is lost, and no more results will come
+                return results
+        yield from self._read(libpq)  # the mark of the pipeline's end
+        libpq.exit_pipeline_mode()
+        for at, (sql, name) in preparing.items():
+            if results[at].status == _COMMAND_OK:
+                prepared.names[sql] = name
+        if is_first and results[-2].ntuples:
+            prepared.note_pid(results[-2].get_value(0, 0), libpq.backend_pid)
+        return results

@@ -12,12 +12,19 @@ class Fault(enum.Enum):
     NO_TABLE = enum.auto()
     TABLE_TOO_NEW = enum.auto()  # made after the transaction took its snapshot
     NO_SAVEPOINT = enum.auto()
+    NO_STATEMENT = enum.auto()  # one that we had prepared
     ABORTED = enum.auto()  # by an earlier error
     DENIED = enum.auto()
 
 
 # After one of these at a transaction's end, the same work may commit on a second try.
-WORTH_A_RETRY = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_SAVEPOINT, Fault.ABORTED)
+WORTH_A_RETRY = (
+    Fault.LOCKED,
+    Fault.CONFLICT,
+    Fault.NO_SAVEPOINT,
+    Fault.NO_STATEMENT,
+    Fault.ABORTED,
+)
 
 
 _FAULTS: dict[object, Fault] = {
@@ -26,6 +33,7 @@ _FAULTS: dict[object, Fault] = {
     "40001": Fault.CONFLICT,
     "40P01": Fault.CONFLICT,
     "42P01": Fault.NO_TABLE,
+    "26000": Fault.NO_STATEMENT,
     "3B001": Fault.NO_SAVEPOINT,
     "25P01": Fault.NO_SAVEPOINT,
     "34000": Fault.NO_SAVEPOINT,  # the cursor that forbids a commit has gone with it

@@ -8,6 +8,7 @@ SQLAlchemy, since locks and leased calls ask it whether they are inside one.
 import contextlib
 import contextvars
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, cast
@@ -234,6 +235,13 @@ class OutsideWriteGuard:
         raise self.refused
 
 
+class _ThisThread(threading.local):
+    wrapping: tuple[Callable[..., Any], ...] = ()
+
+
+_this_thread = _ThisThread()
+
+
 def watch_django() -> None:
     """Have Django's connections report their writes, if Django is in use."""
     wrap_django_statements(_on_django_statement)
@@ -241,10 +249,11 @@ def watch_django() -> None:
 
 def wrap_django_statements(around: Callable[..., Any]) -> None:
     """Add an execute wrapper to this thread's Django connections, and to all that open later."""
-    if hooks.is_django_in_use():
+    if around not in _this_thread.wrapping and hooks.is_django_in_use():
         wrap = _wrapping_with(around)
         for wrapper in hooks.django_connections():
             wrap(wrapper)
+        _this_thread.wrapping += (around,)
 
 
 @functools.cache

@@ -81,6 +81,21 @@ def psycopg_io() -> tuple[Any, Any, Any]:
     return send, fetch, private(errors, "error_from_result")
 
 
+def on_psycopg_deallocating(driver: Any, forget: Callable[[], None]) -> bool:
+    """Call `forget` when psycopg drops all prepared statements. Return False if we cannot."""
+    manager = getattr(driver, "_prepared", None)
+    if not (usual := getattr(manager, "clear", None)):
+        return False
+
+    def clear() -> Any:
+        if sends_deallocate := usual():
+            forget()
+        return sends_deallocate
+
+    vars(manager)["clear"] = clear
+    return True
+
+
 # PyMySQL. Without these two, a hung server only keeps one of our threads for longer.
 
 

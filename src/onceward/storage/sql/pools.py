@@ -27,7 +27,7 @@ T = TypeVar("T")
 # This is as long as SQLAlchemy waits for a pooled connection.
 QUEUE_TIMEOUT = 30.0
 
-_TRANSIENT = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_TABLE, Fault.TABLE_TOO_NEW)
+_TRANSIENT = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_TABLE, Fault.TABLE_TOO_NEW, Fault.NO_STATEMENT)
 _RETRIES = Schedule(attempts=None, delay=0.005, max_delay=0.01)
 _MIN_SECONDS_FOR_A_TRY = 0.6
 

@@ -92,6 +92,13 @@ class CallerTransaction(ABC):
         """Whether `connection` would find a transaction that has begun, without any I/O."""
         return True
 
+    def is_unused(self) -> bool:
+        """Whether it has not begun and holds nothing, so that it needs no savepoint."""
+        return False
+
+    def rollback(self) -> None:
+        raise NotImplementedError
+
     def unflushed(self) -> set[int]:
         """Return the ids of the objects whose changes are still in memory."""
         return set()
@@ -264,6 +271,7 @@ class OwnTransaction(ABC):
 
         def finish(may_commit: bool) -> None:
             handlers_work()
+            self._take_back()
             if hooks := self.db.hooks_in_use():
                 hooks.check()
             self.on_end()
@@ -290,6 +298,10 @@ class OwnTransaction(ABC):
 
     def note_settings(self, settings: Sequence[str]) -> None:  # noqa: B027
         """Take note of the values of `tenancy.SETTINGS` from before the handler."""
+
+    @abstractmethod
+    def _take_back(self) -> None:
+        """Make the connection ours again after the handler, or raise if it cannot commit."""
 
     @abstractmethod
     def _commit(self, finish: Callable[[bool], None], timeout: float) -> Flow[None]:

@@ -37,6 +37,11 @@ _DRIVERS = {
     "pymysql": "mysql+pymysql",
 }
 _IN_ERROR = 3  # libpq's
+_BROKEN = (
+    "the handler ended with success, but it had caught a database error that broke its "
+    "transaction, so nothing is committed. Put the statement that may fail in its own "
+    "`with transaction.atomic():`"
+)
 _ADAPTER = "onceward_transaction"
 
 
@@ -134,17 +139,13 @@ class DjangoTransaction(bridge.BridgedTransaction):
             savepoint.nested.__enter__()
 
     def prepare_to_leave(self, savepoint: Savepoint) -> None:
-        if self.wrapper.closed_in_transaction:
-            raise TransactionLost
-        if self.is_broken:
-            raise self.broken_error()
+        self.require_intact()
 
-    def broken_error(self) -> TransactionMisuse:
-        return TransactionMisuse(
-            "the handler ended with success, but it had caught a database error that broke its "
-            "transaction, so nothing is committed. Put the statement that may fail in its own "
-            "`with transaction.atomic():`"
-        )
+    def require_intact(self) -> None:
+        if self.wrapper.closed_in_transaction:
+            raise TransactionLost("the connection was closed inside the transaction")
+        if self.is_broken:
+            raise TransactionMisuse(_BROKEN)
 
     def leave(self, savepoint: Savepoint) -> None:
         with self._without_statements():
@@ -254,6 +255,9 @@ class DjangoBlock(OwnTransaction):
 
     def step(self, work: Callable[..., Any], *args: Any) -> Step:
         return Step(work, sync_to_async(work), args)
+
+    def _take_back(self) -> None:
+        self.db.require_intact()
 
     def _commit(self, finish: Callable[[bool], None], timeout: float) -> Flow[None]:
         yield from ()

@@ -81,6 +81,17 @@ class SqlAlchemyTransaction(CallerTransaction):
     def is_in_transaction(self) -> bool:
         return self.blocking.in_transaction()
 
+    def is_unused(self) -> bool:
+        if not (session := self.session):
+            return not self.blocking.in_transaction()
+        # One that is bound to a connection may be about to join a transaction there.
+        is_alone = isinstance(session.bind, Engine) and "get_bind" not in vars(session)
+        return is_alone and not (session.in_transaction() or session.identity_map)
+
+    def rollback(self) -> None:
+        self._connection = None
+        self.blocking.rollback()
+
     def unflushed(self) -> set[int]:
         session = self.session
         return {*map(id, (*session.new, *session.dirty, *session.deleted))} if session else set()
@@ -185,18 +196,9 @@ class PooledTransaction(OwnTransaction):
     def note_settings(self, settings: Sequence[str]) -> None:
         self.closing = tenancy.restoring(self.db.connection(), settings)
 
-    def commit(
-        self,
-        handlers_work: Callable[[], None],
-        last: Callable[[list[str], list[str]], None],
-        timeout: float,
-    ) -> Flow[None]:
-        def take_back() -> None:
-            handlers_work()
-            ours = {"schema_translate_map": self._translation, engines.OUTSIDE: True}
-            self.db.connection().execution_options(**ours)
-
-        return super().commit(take_back, last, timeout)
+    def _take_back(self) -> None:
+        ours = {"schema_translate_map": self._translation, engines.OUTSIDE: True}
+        self.db.connection().execution_options(**ours)
 
     def _commit(self, finish: Callable[[bool], None], timeout: float) -> Flow[None]:
         checkout, hooks = self._checkout, None

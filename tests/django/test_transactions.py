@@ -1,0 +1,279 @@
+"""`onceward.django`: atomic functions, sending and consuming through the ORM."""
+
+import asyncio
+import contextlib
+import subprocess
+import sys
+import uuid
+
+import pytest
+import sqlalchemy as sa
+from asgiref.sync import sync_to_async
+from django.core.handlers.wsgi import WSGIHandler
+from django.db import IntegrityError, connection, connections, transaction
+from django.http import HttpResponse
+
+import onceward
+from onceward import TransactionMisuse, idempotent, on_commit, outside
+from onceward.coordination import Lock
+from onceward.django import Consumer, atomic, send
+from tests.shops.djangoshop import harness, project
+from tests.shops.djangoshop.harness import Entry
+from tests.support import processes, stores
+from tests.support.stores import entries, only, states
+from tests.support.web import keyed
+
+
+@pytest.fixture(autouse=True)
+def database(stack, sql_store, engine):
+    return stack.enter_context(harness.database(sql_store))
+
+
+@pytest.fixture
+def other_alias(stack, new_store):
+    url = new_store("sqlite")
+    stores.LEDGER.create(other := sa.create_engine(url))
+    settings = connections.configure_settings({"default": project.database(url)})["default"]
+    connections.settings["other"] = settings
+    yield other
+    connections["other"].close()
+    del connections["other"], connections.settings["other"]
+
+
+def add(entry, using="default"):
+    return Entry.objects.using(using).create(entry=entry).pk
+
+
+@atomic(key="order", ignore="then")
+def debit(order, then=int):
+    pk = add(order)
+    send("paid", {"order": order}, partition_key=order)
+    then()
+    return pk
+
+
+def orders_received(**options):
+    seen = []
+    Consumer(
+        "paid", lambda message: seen.append(message.json()["order"]), group="g", **options
+    ).drain()
+    return seen
+
+
+def test_outside_a_transaction_it_opens_one(engine):
+    with pytest.raises(ZeroDivisionError):
+        debit("A", lambda: 1 / 0)
+    assert debit("A") == debit("A")
+    send("paid", {"order": "alone"})
+    assert (entries(engine), states(engine)) == (["A"], {"A": "done"})
+    assert (orders_received(), connection.in_atomic_block) == (["A", "alone"], False)
+
+
+def test_inside_one_it_commits_with_that(engine):
+    onceward.migrate(engine)
+    hooks = []
+    with contextlib.suppress(KeyError), transaction.atomic():
+        debit("undone")
+        raise KeyError
+    with transaction.atomic():
+        with pytest.raises(IntegrityError):
+            debit("A", lambda: (transaction.on_commit(lambda: hooks.append("undone")), add(None)))
+        debit("A", lambda: transaction.on_commit(lambda: hooks.append(entries(engine))))
+    assert (hooks, orders_received()) == ([["A"]], ["A"])
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_caught_error_that_broke_the_transaction_is_not_done(engine, is_nested):
+    def swallow():
+        with contextlib.suppress(IntegrityError):
+            add(None)
+
+    with transaction.atomic() if is_nested else contextlib.nullcontext():
+        with pytest.raises(TransactionMisuse, match="its own `with transaction"):
+            debit("A", swallow)
+        add("after")
+    assert (entries(engine), states(engine)) == (["after"], {})
+
+
+def test_an_async_function(engine):
+    @atomic(key="order", name="n")
+    async def place(order):
+        await Entry.objects.acreate(entry=order)
+        assert order != "fails"
+        return uuid.uuid4()
+
+    async def main():
+        with pytest.raises(AssertionError):
+            await place("fails")
+        assert await place("A") == await place("A")
+        await sync_to_async(_forget_connection)()
+
+    asyncio.run(main())
+    assert entries(engine) == ["A"]
+
+
+def _forget_connection():
+    connections["default"].close()
+    del connections["default"]
+
+
+def test_a_write_to_another_alias_is_refused(engine, other_alias):
+    def on_purpose():
+        with outside():
+            add("meant", "other")
+
+    with pytest.raises(TransactionMisuse, match=r"DATABASES\['other'\]"):
+        debit("A", lambda: add("stray", "other"))
+    debit("A", lambda: (on_purpose(), on_commit(lambda: add("later", "other"))))
+    assert (entries(engine), entries(other_alias)) == (["A"], ["meant", "later"])
+
+
+@only("postgresql", "mysql")
+def test_the_orm_is_refused_in_a_sqlalchemy_handler(engine):
+    with engine.begin() as db:
+        onceward.messaging.send(db, "t", 1)
+    onceward.messaging.Consumer(engine, "t", lambda db, m: add("x"), group="g", attempts=1).drain()
+    with engine.connect() as db:
+        error = db.scalar(sa.text("SELECT error FROM onceward_dead_letters"))
+    assert (entries(engine), "onceward.django" in error) == ([], True)
+
+
+@pytest.mark.parametrize("commits", [True, False])
+def test_a_leased_function_is_done_when_its_block_commits(engine, new_store, commits):
+    store = new_store("sqlite")
+    place = idempotent(store, key="order", name="n", wait=0)(lambda order: add(order))
+    with contextlib.suppress(KeyError), transaction.atomic():
+        assert place("A") == place("A")
+        with contextlib.suppress(KeyError), transaction.atomic():
+            place("in a savepoint")
+            raise KeyError
+        assert states(store) == {"A": "running", "in a savepoint": "unknown"}
+        if not commits:
+            raise KeyError
+    assert (entries(engine), states(store)["A"]) == (
+        (["A"], "done") if commits else ([], "unknown")
+    )
+
+
+@pytest.mark.parametrize("is_in_a_test_case", [False, True])
+def test_a_lock_is_held_until_the_block_ends(new_store, stack, is_in_a_test_case):
+    store = new_store("sqlite")
+    if is_in_a_test_case:
+        (block := transaction.atomic())._from_testcase = True
+        stack.enter_context(block)
+    with Lock(store, "n") as held:
+        pass
+    assert held._is_released
+    with transaction.atomic():
+        with transaction.atomic(), Lock(store, "n", wait=0) as held:
+            pass
+        assert not held._is_released
+    assert held._is_released
+
+
+def test_a_consumer_undoes_a_failed_message_alone(engine):
+    hooks = []
+
+    def handler(message):
+        add(message.id)
+        on_commit(lambda: hooks.append(message.id in entries(engine) and message.id))
+        if message.id == "swallowed":
+            with contextlib.suppress(IntegrityError):
+                add(None)
+        assert message.id != "fails"
+
+    for id_ in ("0", "fails", "swallowed", "0", "1"):
+        send("t", None, id=id_)
+    Consumer("t", handler, group="g", attempts=2, delay=0).drain()
+    assert entries(engine) == hooks == ["0", "1"]
+
+
+@only("postgresql", "mysql")
+@pytest.mark.parametrize("delivery", ["effectively-once", "at-least-once"])
+def test_a_consumer_survives_a_dropped_connection(engine, delivery):
+    runs = []
+
+    def drop():
+        is_postgresql = connection.vendor == "postgresql"
+        with connection.cursor() as cursor, outside(), engine.begin() as db:
+            cursor.execute("SELECT pg_backend_pid()" if is_postgresql else "SELECT connection_id()")
+            kill = "SELECT pg_terminate_backend(%d, 5000)" if is_postgresql else "KILL %d"
+            db.exec_driver_sql(kill % cursor.fetchone())
+
+    def handler(message):
+        runs.append(message.id)
+        if len(runs) == 2:
+            drop()
+        add(message.id)
+
+    for id_ in "012":
+        send("t", None, id=id_, partition_key="k")
+    if delivery == "effectively-once":
+        drop()  # while it is idle
+    Consumer("t", handler, group="g", delivery=delivery, delay=0).drain()
+    assert entries(engine) == ["0", "1", "2"]
+
+
+@only("postgresql")
+def test_a_views_block_raises_a_deferred_constraints_error(stack, engine):
+    with engine.begin() as db:
+        db.execute(sa.text("ALTER TABLE ledger ADD UNIQUE (entry) DEFERRABLE INITIALLY DEFERRED"))
+
+    def view(request):
+        add("plain")
+        with connection.cursor() as cursor, cursor.copy("COPY ledger (entry) FROM STDIN") as copy:
+            copy.write_row(["copied"])
+        try:
+            with transaction.atomic():
+                add("plain")
+        except IntegrityError:
+            return HttpResponse(status=409)
+        return HttpResponse()
+
+    stack.enter_context(harness.site(view, ATOMIC=True))
+    response = harness.sender(WSGIHandler())(headers=keyed("k"))
+    assert (response.status_code, entries(engine)) == (409, ["plain", "copied"])
+
+
+def work_until_killed(url, step):
+    with harness.database(url):
+        edge = processes.die_at_step(step)
+
+        def at_edges(execute, *given):
+            edge()
+            return (execute(*given), edge())[0]
+
+        def bill(message):
+            add(f"billed {message.json()['order']}")
+
+        with connection.execute_wrapper(at_edges):
+            debit("A")
+            Consumer("paid", bill, group="g", lease=0.2, attempts=1000).drain()
+
+
+@pytest.mark.thorough("mysql")
+def test_it_debits_sends_and_consumes_once_through_kills(sql_store, engine):
+    onceward.migrate(engine)
+    deaths = 0
+    while processes.exit_code(work_until_killed, sql_store, 1 + deaths * (deaths + 7) // 8):
+        deaths += 1
+        assert len(set(entries(engine))) == len(entries(engine))
+    assert (entries(engine), deaths > 5) == (["A", "billed A"], True)
+
+
+@only("sqlite")
+def test_a_lock_in_a_block_loads_no_sqlalchemy(new_store):
+    program = """
+import sys, django
+from django.conf import settings
+database = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
+settings.configure(DATABASES={"default": database})
+django.setup()
+from django.db import transaction
+from onceward import idempotent
+from onceward.coordination import Lock
+with transaction.atomic(), Lock(sys.argv[1], "n"):
+    idempotent(sys.argv[1], key="k", name="n")(lambda k: k)(1)
+sys.exit("sqlalchemy" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", program, new_store("redis")]).returncode == 0

@@ -1,0 +1,239 @@
+"""Under atomic=True, a handler behaves the same with a key and without one."""
+
+import asyncio
+import contextlib
+import threading
+from typing import Annotated
+
+import anyio.to_thread
+import pytest
+import sqlalchemy as sa
+from fastapi import Depends, FastAPI, Response
+from pydantic import BaseModel
+from sqlalchemy.ext.asyncio import async_sessionmaker
+from sqlalchemy.orm import Session, sessionmaker
+
+import onceward
+from onceward import current_session, on_commit
+from onceward.coordination import Lock
+from onceward.http import deadlocks
+from onceward.http.asgi import IdempotencyMiddleware
+from tests.support import stores
+from tests.support.stores import LEDGER, Entry, entries, only, states, write
+from tests.support.waiting import PATIENCE
+from tests.support.web import client_of, keyed, problem_of, replayed
+
+Db = Annotated[Session, Depends(current_session)]
+with_and_without_a_key = pytest.mark.parametrize("key", ["k", None])
+
+
+@pytest.fixture
+def maker(engine):
+    return sessionmaker(engine)
+
+
+@pytest.fixture
+def app(maker):
+    app = FastAPI()
+    app.add_middleware(IdempotencyMiddleware, atomic=True, session=maker, methods=["POST", "GET"])
+    return app
+
+
+async def send(app, key="k", method="POST", path="/", **options):
+    headers = keyed(key) if key else {}
+    return await client_of(app, **options).request(method, path, headers=headers)
+
+
+@with_and_without_a_key
+@pytest.mark.parametrize("status", [201, 500])
+async def test_hooks_run_after_the_real_commit_only(app, maker, engine, key, status):
+    seen = []
+    sa.event.listen(maker, "after_commit", lambda db: seen.append(("listener", entries(engine))))
+
+    @app.post("/", status_code=status)
+    def create(db: Db):
+        write(db, "undone")
+        on_commit(lambda: seen.append("undone"))
+        db.rollback()
+        on_commit(lambda: seen.append(("on_commit", entries(engine))))
+        write(db, "kept")
+        db.commit()
+        db.execute(LEDGER.select())
+
+    await send(app, key)
+    is_committed = status == 201 or not key
+    assert seen == [("listener", ["kept"]), ("on_commit", ["kept"])] * is_committed
+
+
+@with_and_without_a_key
+@pytest.mark.parametrize("kind", ["postgresql+asyncpg", "sqlite+aiosqlite"])
+async def test_an_async_callback_is_awaited(async_ledger, kind, key):
+    (engine, watch), seen, app = async_ledger(kind), [], FastAPI()
+    app.add_middleware(IdempotencyMiddleware, atomic=True, session=async_sessionmaker(engine))
+
+    async def notify():
+        await asyncio.sleep(0)
+        seen.append(entries(watch))
+
+    @app.post("/")
+    async def create():
+        on_commit(notify)
+        current_session().add(Entry(entry="kept"))
+
+    await send(app, key)
+    assert seen == [["kept"]]
+    await engine.dispose()
+
+
+@with_and_without_a_key
+@pytest.mark.parametrize("how", ["in memory", "flushed", "committed"])
+async def test_a_get_commits_only_what_its_handler_commits(app, engine, key, how):
+    with engine.begin() as db:
+        write(db, "4111")
+
+    @app.get("/")
+    def show(db: Db):
+        (entry := db.get(Entry, 1)).entry = "****"
+        {"flushed": db.flush, "committed": db.commit}.get(how, int)()
+        return entry.entry
+
+    assert (await send(app, key, "GET")).json() == "****"
+    assert entries(engine) == ["****" if how == "committed" else "4111"]
+
+
+@with_and_without_a_key
+@pytest.mark.parametrize("more", ["object", "statement", "undone", "read"])
+async def test_changes_that_are_left_after_a_commit_fail(app, engine, key, more):
+    @app.post("/")
+    def create(db: Db):
+        db.add(entry := Entry(entry="first"))
+        db.commit()
+        entry.entry = "changed" if more == "object" else entry.entry
+        if more == "statement":
+            write(db, "second")
+        if more == "undone":
+            with contextlib.suppress(KeyError), db.begin_nested():
+                write(db, "second")
+                raise KeyError
+
+    is_refused = more in ("object", "statement")
+    refusal = pytest.raises(onceward.TransactionMisuse, match="changed more without a commit")
+    with refusal if is_refused else contextlib.nullcontext():
+        await send(app, key)
+    assert entries(engine) == ([] if is_refused and key else ["first"])
+
+
+@only("postgresql")
+@with_and_without_a_key
+async def test_a_handlers_commit_raises_a_deferred_constraints_error(app, engine, key):
+    with engine.begin() as db:
+        db.execute(sa.text("ALTER TABLE ledger ADD UNIQUE (entry) DEFERRABLE INITIALLY DEFERRED"))
+
+    @app.post("/")
+    def create(db: Db):
+        write(db, "a")
+        db.commit()
+        write(db, "a")  # still deferred
+        db.execute(LEDGER.delete().where(LEDGER.c.id == 2))
+        db.commit()
+        write(db, "a")
+        try:
+            db.commit()
+        except sa.exc.IntegrityError as error:
+            db.rollback()
+            return Response(error.orig.diag.constraint_name, status_code=409)
+
+    response = await send(app, key)
+    assert (response.status_code, response.text, entries(engine)) == (
+        409,
+        "ledger_entry_key",
+        ["a"],
+    )
+
+
+@only("postgresql", "mysql")
+async def test_a_lock_around_a_read_and_a_commit_loses_no_update(app, engine, new_store):
+    store = new_store("redis")
+    with engine.begin() as db:
+        write(db, "")
+
+    @app.post("/")
+    def create(db: Db):
+        with Lock(store, "row", wait=PATIENCE):
+            seen = db.scalar(sa.select(LEDGER.c.entry))
+            db.execute(LEDGER.update().values(entry=seen + "x"))
+            db.commit()
+
+    responses = await asyncio.gather(*(send(app, str(n)) for n in range(10)))
+    assert ({r.status_code for r in responses}, entries(engine)) == ({200}, ["x" * 10])
+
+
+@only("mysql")
+@pytest.mark.parametrize("ending", [500, 429, KeyError])
+async def test_a_write_that_mysql_cannot_roll_back_makes_the_key_unknown(app, engine, ending):
+    with engine.begin() as db:
+        db.execute(sa.text("ALTER TABLE ledger ENGINE = MyISAM"))
+
+    @app.post("/")
+    def create(db: Db):
+        write(db, "stays")
+        if ending is KeyError:
+            raise ending
+        return Response(status_code=ending)
+
+    await send(app, raising=False)
+    assert (problem_of(await send(app)), entries(engine)) == ((500, "outcome-unknown"), ["stays"])
+
+
+@only("postgresql")
+async def test_a_tenant_that_a_begin_hook_chooses_gets_no_others_response(app, engine):
+    onceward.migrate(engine)
+    tenants = ["north"]
+    with engine.begin() as db:
+        db.execute(sa.text("CREATE SCHEMA north; CREATE SCHEMA south"))
+
+    @sa.event.listens_for(engine, "begin")
+    def choose(db):
+        db.exec_driver_sql(f"SET LOCAL search_path = {tenants[-1]}, public")
+
+    app.post("/")(lambda: None)
+    assert [replayed(await send(app)) for _ in range(2)] == [False, True]
+    tenants.append("south")
+    assert (problem_of(await send(app)), states(engine)) == ((422, "key-reused"), {"k": "done"})
+
+
+@only("postgresql")
+@pytest.mark.parametrize("count", [20, 120])
+async def test_a_burst_without_keys_does_not_deadlock_on_the_pool(engine, count):
+    small = sa.create_engine(engine.url, pool_size=2, max_overflow=0, pool_timeout=PATIENCE / 2)
+    anyio.to_thread.current_default_thread_limiter().total_tokens = 4
+    app = FastAPI()
+    app.add_middleware(IdempotencyMiddleware, store=small, atomic=True)
+
+    class Answer(BaseModel):
+        number: int
+
+    @app.get("/", response_model=Answer)  # which FastAPI checks in another turn of a thread
+    def show(db: Db):
+        return {"number": db.scalar(sa.select(1))}
+
+    responses = await asyncio.gather(*(send(app, None, "GET") for _ in range(count)))
+    assert {response.status_code for response in responses} == {200}
+    small.dispose()
+
+
+@only("postgresql")
+async def test_a_slow_statement_on_another_database_is_not_cut_off(app, new_store, monkeypatch):
+    monkeypatch.setattr(deadlocks, "MAX_BLOCK_SECONDS", 0.01)
+    other = sa.create_engine(stores.with_driver(new_store("postgresql")))
+    started, go_on = threading.Event(), threading.Event()
+    app.post("/")(lambda: started.set() or go_on.wait(PATIENCE))
+    holder = asyncio.create_task(send(app))
+    await asyncio.to_thread(started.wait, PATIENCE)
+    try:
+        with other.connect() as db:
+            assert db.scalar(sa.text("SELECT 1 FROM pg_sleep(0.2)")) == 1
+    finally:
+        go_on.set()
+    assert (await holder).status_code == 200
+    other.dispose()

@@ -52,6 +52,13 @@ def test_the_django_page_works_in_a_new_project(tmp_path):
     save(DJANGO, tmp_path)
     ran = subprocess.run([sys.executable, "manage.py", "test"], cwd=tmp_path, capture_output=True)
     assert (ran.returncode, b"Ran 1 test" in ran.stderr) == (0, True), ran.stderr
+    using = "from shop.billing import *; found_team('A'), found_team('A'), consumer.drain()"
+    printing = "print(list(Group.objects.order_by('id').values_list('name', flat=True)))"
+    for words in (["migrate"], ["shell", "-c", f"{using}; {printing}"]):
+        ran = subprocess.run(
+            [sys.executable, "manage.py", *words], cwd=tmp_path, capture_output=True
+        )
+    assert b"['A', 'A admins']" in ran.stdout, ran.stderr
 
 
 def test_the_messages_page_pays_once_however_often_it_is_consumed(tmp_path):

@@ -12,7 +12,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 import onceward
 from onceward import TransactionMisuse, aio, idempotent, on_commit, outside, versions
 from onceward.coordination import Lock
-from onceward.keys import statements
+from onceward.keys import rows
 from tests.support import adapters
 from tests.support.adapters import RolledBack
 from tests.support.stores import LEDGER, entries, states, write
@@ -212,7 +212,7 @@ def test_the_sweep_leaves_the_callers_connection_alone(library, engine):
 
     def keys():
         with engine.connect() as other:
-            return other.scalars(sa.select(statements.KEYS.c.key)).all()
+            return other.scalars(sa.select(rows.KEYS.c.key)).all()
 
     with library.transaction() as db:
         brief(db, "old")

@@ -264,7 +264,8 @@ class SavepointClaim(AtomicClaim):
 
     def _claim(self, command: Command, *, is_last_try: bool = False) -> Record | None:
         db = self._db
-        self._is_first = db.is_unused()
+        # On SQLite, a savepoint costs little, and a full rollback could take new tables with it.
+        self._is_first = db.is_unused() and db.engine.dialect.name != "sqlite"
         try:
             connection = db.connection()
         except (exc.DBAPIError, exc.TimeoutError, OSError) as error:

@@ -72,7 +72,7 @@ class Signature:
         if len(args) == self._all_positional and not kwargs:  # far quicker than `bind`
             return inspect.BoundArguments(
                 self._signature, dict(zip(self._parameters, args, strict=True))
-            )  # type: ignore[arg-type]
+            )
         bound = self._signature.bind(*args, **kwargs)
         if len(bound.arguments) < len(self._parameters):
             bound.apply_defaults()

@@ -217,7 +217,7 @@ def _through_asyncpg(connection: Connection, statements: Sequence[Statement], fe
 
 def _with_numbers_inside(statement: Bound) -> str:
     sql, values = _with_percent_signs(statement)
-    return sql % tuple(f"'{value}'" for value in values)  # type: ignore[str-bytes-safe]
+    return sql % tuple(f"'{value}'" for value in values)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from typer.testing import CliRunner
 
 from onceward.cli import app
+from onceward.runtime import leases
 from tests.support import brokers, replicated, servers, stores
 from tests.support.bus import BROKERS, Bus
 from tests.support.edge import Edge
@@ -85,6 +86,16 @@ def _log_level_as_it_was():
     """A command that runs in this process raises it."""
     yield
     logging.getLogger("onceward").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_left_to_deliver():
+    """An outcome for a store that is gone would be retried beside all later tests."""
+    yield
+    for renewer in list(leases._renewers.get()):
+        for each in filter(None, (renewer, renewer._confirmer)):
+            each._outcomes.clear()
+            each._withdrawals.clear()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -37,6 +37,11 @@ CALLS = {
     "atomic": f"(*, key, {GUARD})",
     "current": "()",
     "current_session": "()",
+    "on_commit": "(function)",
+    "outside": "()",
+    "django.atomic": "(*, key, using='default', ignore=(), name=..., ttl=86400, wait=5)",
+    "django.send": f"({MESSAGE}, notify=True, using='default')",
+    "django.Consumer": "(topic, handler, *, group, broker=None, using='default', attempts=5)",
     "include_name": "(name, type_, parent_names)",
     "Attempt.derive": "(self, label)",
     "http.Response": "(status, headers, body)",
@@ -105,6 +110,7 @@ CALLS_WITH_TWINS = {
         for method, signature in [
             ("run", "await (self)"),
             ("drain", "await (self)"),
+            ("run_once", "await (self)"),
             ("stop", "(self)"),
         ]
     },
@@ -123,7 +129,7 @@ CALLS_WITH_TWINS = {
 }
 
 ATTRIBUTES = {
-    "": "RETRY aio",
+    "": "RETRY aio Db AsyncDb",
     "Attempt": "name key arguments request error earlier_start",
     "BrokerUnavailable": "message_id",
     "messaging.Message": "topic id partition_key headers body",

@@ -245,8 +245,9 @@ def test_what_atomic_mode_commits(engine, key, status, kept):
 
     @app.post("/")
     def create():
-        write(current_session(), "committed")
-        current_session().commit()
+        write(current_session(), "first")
+        if status != 201:
+            current_session().commit()
         write(current_session(), "left open")
         return "", status
 

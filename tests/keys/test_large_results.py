@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
-from onceward.keys.transaction import TransactionClaim
 
 import onceward
 from onceward import atomic, idempotent
 from onceward.keys import large_results, rows
+from onceward.keys.atomic_claims import TransactionClaim
 from onceward.keys.identity import Identity
 from onceward.keys.large_results import MAX_INLINE, MAX_TRANSFERS
 from onceward.keys.leased import LeasedClaim, Leases
@@ -23,6 +23,7 @@ from onceward.keys.records import Command, new_token
 from onceward.keys.registry import records_of
 from onceward.runtime.flow import Step, arun, run
 from onceward.storage.registry import open_store
+from onceward.storage.sql.adapters.sqlalchemy import PooledTransaction
 from tests.support import stores
 from tests.support.stores import only, only_store
 from tests.support.waiting import PATIENCE, until
@@ -44,7 +45,8 @@ class Keys:
 
     def claim(self, key):
         if self.mode == "atomic":
-            return TransactionClaim(self.store, POLICY, identity(key))
+            new = lambda: PooledTransaction(self.store, "the test")  # noqa: E731
+            return TransactionClaim(new, POLICY, identity(key), "the test")
         return LeasedClaim(self.store.part(Leases), POLICY, identity(key))
 
     def call(self, key, result=LARGE):

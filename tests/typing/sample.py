@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import assert_type
 
+import django.db
 import httpx
+import psycopg
 import requests
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession
@@ -134,3 +136,16 @@ async def config() -> None:
 
     Agent("gateway")  # type: ignore[call-arg]
     Agent("gateway", node="edge-1", mode="poll")  # type: ignore[arg-type]
+
+
+async def a_db_has_a_type(
+    session: AsyncSession, plain: psycopg.Connection, awaited: psycopg.AsyncConnection
+) -> None:
+    db: onceward.Db = plain
+    assert_type(send(db, "paid", {}), str)
+    assert_type(send(django.db.connection, "paid", {}), str)
+    assert_type(await aio.send(awaited, "paid", {}), str)
+
+    send(session, "paid", {})  # type: ignore[arg-type]
+    send(awaited, "paid", {})  # type: ignore[arg-type]
+    send(sa.create_engine(STORE), "paid", {})  # type: ignore[arg-type]

@@ -139,7 +139,7 @@ class AtomicClaim(Claim):
         batches.send(connection, after)  # again, now that the record stands before them
         return None
 
-    def _seal_key(self, command: Command, before: Sequence[str], after: Sequence[str]) -> None:
+    def _store_result(self, command: Command, before: Sequence[str], after: Sequence[str]) -> None:
         """Store the result, or raise if the claim is no longer in this transaction."""
         assert self.guard
         connection, before = self.guard.db.connection(), [*before, *self._closing]
@@ -236,7 +236,7 @@ class SavepointClaim(AtomicClaim):
         try:
             self._check_guard()
             yield self._db.step(
-                self._seal,
+                self._finish,
                 self._command(Event.FINISH_IN_TRANSACTION, self.policy.ttl, result=result),
             )
         except BaseException as error:
@@ -331,7 +331,7 @@ class SavepointClaim(AtomicClaim):
             return self._db.store.unavailable(error)
         return error  # such as a serialization failure, which the caller knows to retry
 
-    def _seal(self, command: Command) -> None:
+    def _finish(self, command: Command) -> None:
         db, savepoint, guard = self._db, self._savepoint, self.guard
         assert savepoint
         assert guard
@@ -340,7 +340,7 @@ class SavepointClaim(AtomicClaim):
         except TransactionLost:
             raise self._lost() from None
         try:
-            self._seal_key(command, (), self._releasing)
+            self._store_result(command, (), self._releasing)
         except exc.DBAPIError as error:
             raise self._explained(error) from error.__cause__
         self._savepoint = None
@@ -472,8 +472,8 @@ class TransactionClaim(AtomicClaim):
             guard.outside.is_active = False  # for the hooks
 
         try:
-            sealing = functools.partial(self._seal_key, command)
-            yield from own.commit(finish_work, sealing, _FLUSH_TIMEOUT if writes else TIMEOUT)
+            storing = functools.partial(self._store_result, command)
+            yield from own.commit(finish_work, storing, _FLUSH_TIMEOUT if writes else TIMEOUT)
         except BaseException as error:
             guard.outside.is_active = True
             yield from self.raised(error)

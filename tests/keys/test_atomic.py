@@ -545,3 +545,22 @@ def test_a_leased_claim_that_got_in_between_wins(engine):
             debit(db, "A")
         assert debit(db, "A") == "theirs"
     assert entries(engine) == []
+
+
+async def test_the_tasks_of_one_call_take_turns_at_a_lock(async_ledger, new_store):
+    (engine, _), store, tokens = async_ledger("postgresql+asyncpg"), new_store("redis"), []
+
+    async def work():
+        async with onceward.aio.Lock(store, "n", wait=5) as held:
+            await asyncio.sleep(0)
+            tokens.append(held.token)
+
+    @atomic(key="order")
+    async def both(db, order):
+        await asyncio.gather(work(), work(), work())
+
+    async with engine.begin() as db:
+        await both(db, "A")
+    await work()
+    assert tokens[0] == tokens[1] == tokens[2] < tokens[3]
+    await engine.dispose()

@@ -56,10 +56,8 @@ class BaseLock(Client, Generic[H]):
         self._entered: list[tuple[object, H]] = []
 
     def _acquire(self) -> Flow[H]:
-        for transaction in guards.open_transactions():
-            # A lock that was released inside this transaction is held until the transaction ends.
-            if kept := transaction.locks.get((self._store, self._name.id)):
-                return kept.take_again(self._held_type)  # type: ignore[no-any-return]
+        if held := self._take_from_transaction():
+            return held
         yield from self._prepare()
         deadline, polls = time.monotonic() + self._wait, 0
         # Threads queue apart from tasks, whose loop they may be blocking.
@@ -68,7 +66,11 @@ class BaseLock(Client, Generic[H]):
         try:
             while waiter and not waiter.done() and (left := deadline - time.monotonic()) > 0:
                 yield background.finished(waiter, min(left, background.TICK))
+                if held := self._take_from_transaction():
+                    return held
             while True:
+                if polls and (held := self._take_from_transaction()):
+                    return held
                 held = self._held_type(self._renewals, self._name, self._lease, self._max_hold)
                 if (yield from held._take()):
                     return held
@@ -80,6 +82,13 @@ class BaseLock(Client, Generic[H]):
                 yield pause(min(_POLLING.pause_after(polls), left))
         finally:
             queues.leave(queue, waiter)
+
+    def _take_from_transaction(self) -> H | None:
+        """Return the lock if an open transaction holds it for this code, or for another task."""
+        for transaction in guards.open_transactions():
+            if kept := transaction.locks.get((self._store, self._name.id)):
+                return kept.take_again(self._held_type)  # type: ignore[no-any-return]
+        return None
 
     def _enter(self, frame: object) -> Flow[H]:
         """Acquire the lock for the `with` block in this frame, which may end on another thread."""

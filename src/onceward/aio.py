@@ -10,8 +10,14 @@ from onceward.storage.registry import StoreLike, open_store, upgrade
 if TYPE_CHECKING:
     from onceward.config.aio import Agent
     from onceward.messaging.aio import Consumer, Processor, Producer, Relay, send
-    from onceward.versions.aio import StateMachine, insert_once, update_versioned, upsert
-    from onceward.versions.search_aio import create_once, update_document
+    from onceward.versions.aio import (
+        StateMachine,
+        create_once,
+        insert_once,
+        update_document,
+        update_versioned,
+        upsert,
+    )
 
 __all__ = [
     "Agent",
@@ -34,7 +40,6 @@ __all__ = [
 ]
 _HOMES = {
     "Agent": "config.aio",
-    **dict.fromkeys(["create_once", "update_document"], "versions.search_aio"),
     **dict.fromkeys(["Consumer", "Processor", "Producer", "Relay", "send"], "messaging.aio"),
 }
 

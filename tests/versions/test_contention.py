@@ -49,7 +49,7 @@ def test_a_crowd_throws_no_work_away_and_leaves_the_pool_free(setup, engine, mon
         until(lambda: len(connections) > 1)
         return debit(row)
 
-    monkeypatch.setattr(contention, "STALL_TIMEOUT", PATIENCE)
+    monkeypatch.setattr(contention, "_PROGRESS_TIMEOUT", PATIENCE)
     put(engine, ACCOUNTS, **ACCOUNT, balance=64)
     crowded, connections = engine_for(*setup[1]), []
     with ThreadPoolExecutor(64) as threads:
@@ -74,7 +74,7 @@ def test_a_row_that_other_processes_keep_changing_is_locked_until_it_cools(
                 update_versioned(engine, ACCOUNTS, ACCOUNT, debit)
         return debit(row)
 
-    monkeypatch.setattr(contention, "CLOSE_READS", PATIENCE)
+    monkeypatch.setattr(contention, "_JUMP_SECONDS", PATIENCE)
     put(engine, ACCOUNTS, **ACCOUNT, balance=100)
     ours, locks = engine_for(*setup[1]), []
     for _ in range(20):
@@ -90,7 +90,7 @@ def test_a_row_that_other_processes_keep_changing_is_locked_until_it_cools(
 def test_writers_behind_a_stalled_one_meet_the_databases_time_out_together(
     setup, engine, monkeypatch
 ):
-    monkeypatch.setattr(contention, "STALL_TIMEOUT", 0.01)
+    monkeypatch.setattr(contention, "_PROGRESS_TIMEOUT", 0.01)
     put(engine, ACCOUNTS, **ACCOUNT, balance=8)
     ours = engine_for(*setup[1])
     with ThreadPoolExecutor(8) as threads, engine.connect() as holder:
@@ -179,7 +179,7 @@ async def test_tasks_that_are_cancelled_in_the_queue_hold_nobody_up(engine, monk
         began.set()
         await asyncio.Future()
 
-    monkeypatch.setattr(contention, "STALL_TIMEOUT", 10 * PATIENCE)
+    monkeypatch.setattr(contention, "_PROGRESS_TIMEOUT", 10 * PATIENCE)
     put(engine, ACCOUNTS, **ACCOUNT, balance=4)
     ours, began = create_async_engine(engine.url), asyncio.Event()
     tasks = [

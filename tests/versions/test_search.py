@@ -16,7 +16,7 @@ import opensearchpy
 import pytest
 
 from onceward import ConfigurationError, InvalidValue, NotFound, VersionConflict, aio
-from onceward.versions import documents, etag, if_match
+from onceward.versions import etag, if_match, search
 from onceward.versions.search import create_once, update_document, version_of
 from tests.support import processes
 from tests.support.scripted import LOST, Scripted, reply
@@ -151,7 +151,7 @@ async def test_the_async_client_keeps_vectors(elastic):
 
 
 def test_vectors_are_kept_through_an_upgrade_of_the_server(elastic, monkeypatch):
-    monkeypatch.setattr(documents, "RECHECK_AFTER", 0)
+    monkeypatch.setattr(search, "_RECHECK_AFTER", 0)
     client = elasticsearch.Elasticsearch(elastic.url)
     for elastic.has_option in (False, True):
         update_document(client, "i", 1, debit)

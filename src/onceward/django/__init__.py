@@ -2,5 +2,14 @@
 
 from onceward.django.keys import atomic
 from onceward.django.messaging import Consumer, send
+from onceward.django.versions import StateMachine, insert_once, update_versioned, upsert
 
-__all__ = ["Consumer", "atomic", "send"]
+__all__ = [
+    "Consumer",
+    "StateMachine",
+    "atomic",
+    "insert_once",
+    "send",
+    "update_versioned",
+    "upsert",
+]

@@ -1,6 +1,6 @@
-"""The async twins, which `onceward.aio` exports. A sync db or engine is served from threads."""
+"""The async twins, which `onceward.aio` exports. A blocking db or client is used in threads."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from sqlalchemy import Engine, Row, Table
@@ -8,12 +8,13 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 
 from onceward.runtime.flow import arun
 from onceward.storage.sql.adapters import AsyncDb
-from onceward.versions import calls, inserts, upserts
-from onceward.versions.changes import ANY, Expected
-from onceward.versions.machines import Machine
-from onceward.versions.stamps import VersionOption
-from onceward.versions.targets import Values, target_of
+from onceward.versions import calls, inserts, search, upserts
+from onceward.versions.calls import target_of
+from onceward.versions.conflicts import ANY, Expected
+from onceward.versions.machines import BaseStateMachine
+from onceward.versions.targets import Values
 from onceward.versions.updates import DEFAULT_ATTEMPTS, DEFAULT_LOCK_AFTER, VersionedUpdate
+from onceward.versions.version_columns import VersionOption
 
 
 async def insert_once(db: AsyncDb, table: Table | type, values: Values) -> bool:
@@ -28,7 +29,7 @@ async def upsert(
     return await calls.awaited(upserts.upsert, db, target_of(table), values, version)
 
 
-class StateMachine(Machine):
+class StateMachine(BaseStateMachine):
     """See `onceward.versions.StateMachine`."""
 
     async def advance(
@@ -56,4 +57,27 @@ async def update_versioned(
 ) -> Any:
     """See `onceward.versions.update_versioned`. Here `change` may be async."""
     update = VersionedUpdate(target_of(table), where, change, version, expect)
-    return await arun(calls.updating(update, engine, attempts, lock_after, awaited=True))
+    return await arun(calls.update_flow(update, engine, attempts, lock_after, awaited=True))
+
+
+async def create_once(
+    client: Any, index: str, id: object, document: Mapping[str, Any], **options: Any
+) -> bool:
+    """See `onceward.versions.search.create_once`."""
+    return await arun(search.Document(client, index, id, options, awaited=True).create(document))
+
+
+async def update_document(
+    client: Any,
+    index: str,
+    id: object,
+    change: Callable[[dict[str, Any]], Mapping[str, Any] | Awaitable[Mapping[str, Any]]],
+    *,
+    expect: Expected = ANY,
+    attempts: int = search.DEFAULT_ATTEMPTS,
+    check_mapping: bool = True,
+    **options: Any,
+) -> str:
+    """See `onceward.versions.search.update_document`. Here `change` may be async."""
+    document = search.Document(client, index, id, options, awaited=True)
+    return await arun(document.update(change, expect, attempts, check_mapping))

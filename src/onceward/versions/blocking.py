@@ -8,20 +8,21 @@ from sqlalchemy import Engine, Row, Table
 from onceward.runtime.flow import run
 from onceward.storage.sql.adapters import Db
 from onceward.versions import calls, inserts, upserts
-from onceward.versions.changes import ANY, Expected
-from onceward.versions.machines import Machine
-from onceward.versions.stamps import VersionOption
-from onceward.versions.targets import Values, target_of
+from onceward.versions.calls import target_of
+from onceward.versions.conflicts import ANY, Expected
+from onceward.versions.machines import BaseStateMachine
+from onceward.versions.targets import Values
 from onceward.versions.updates import DEFAULT_ATTEMPTS, DEFAULT_LOCK_AFTER, VersionedUpdate
+from onceward.versions.version_columns import VersionOption
 
 
 def insert_once(db: Db, table: Table | type, values: Values) -> bool:
-    """True if inserted, False if a row has one of its unique keys. Any other fault raises."""
+    """Insert the row, or return False if a row has one of its unique keys. Other errors raise."""
     return calls.blocking(inserts.insert_once, db, target_of(table), values)
 
 
 def upsert(db: Db, table: Table | type, values: Values, *, version: VersionOption = None) -> bool:
-    """Insert the row, or update the one with its primary key. True if it was written.
+    """Insert the row, or update the one with its primary key. Return whether it was written.
 
     An update raises the row's default version column, unless `version` is False. With a column's
     name in `version`, a row whose value there is equal or newer is left as it is.
@@ -29,8 +30,8 @@ def upsert(db: Db, table: Table | type, values: Values, *, version: VersionOptio
     return calls.blocking(upserts.upsert, db, target_of(table), values, version)
 
 
-class StateMachine(Machine):
-    """The legal moves of a column."""
+class StateMachine(BaseStateMachine):
+    """Moves a row from state to state, by the legal moves of one column."""
 
     def advance(
         self,
@@ -43,8 +44,8 @@ class StateMachine(Machine):
     ) -> bool:
         """Move one row to a state, set `values` with it, and raise its version.
 
-        True if applied, False for a sure repeat. Otherwise `IllegalTransition` or `NotFound`.
-        `version` replaces the machine's own for this move.
+        Returns True if it moved, and False for a sure repeat. Otherwise it raises
+        `IllegalTransition` or `NotFound`. `version` replaces the machine's own for this move.
         """
         return calls.blocking(self._advance, db, where, to, values, version)
 
@@ -68,4 +69,4 @@ def update_versioned(
     once, and the caller commits.
     """
     update = VersionedUpdate(target_of(table), where, change, version, expect)
-    return run(calls.updating(update, engine, attempts, lock_after, awaited=False))
+    return run(calls.update_flow(update, engine, attempts, lock_after, awaited=False))

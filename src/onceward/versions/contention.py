@@ -21,13 +21,13 @@ T = TypeVar("T")
 
 # One holds the row's lock and a few wait for it, so the row is never idle. More would only take
 # connections from the pool, and PostgreSQL gets slower with each waiter.
-_AT_THE_DATABASE = 4
+_MAX_AT_DATABASE = 4
 # After so long with no progress, writers wait at the database instead, where its time-outs apply.
-STALL_TIMEOUT = 1.0
-# When its version jumps by so much between two reads so close, a row is hot for so many more.
-_HOT_JUMP, CLOSE_READS, _HOT_READS = 3, 1.0, 16
-_MAX_WATCHED = 1024
-_NOTE = "_onceward_rows"
+_PROGRESS_TIMEOUT = 1.0
+# A row is hot for its next 16 reads if its version jumps by 3 between two reads within a second.
+_HOT_JUMP, _JUMP_SECONDS, _HOT_READS = 3, 1.0, 16
+_MAX_READINGS = 1024
+_POOL_ATTRIBUTE = "_onceward_rows"
 
 
 class _Writers:
@@ -55,12 +55,14 @@ class _Rows:
         self.readings: OrderedDict[Hashable, _Reading] = OrderedDict()  # from a first conflict on
 
 
-class RowWatch:
+class Contention:
     """One call's view of the other writers of its row."""
 
     def __init__(self, engine: Engine, table: Table, where: Values) -> None:
-        notes = vars(engine.pool)
-        self._rows: _Rows = notes.get(_NOTE) or notes.setdefault(_NOTE, _Rows())
+        attributes = vars(engine.pool)
+        self._rows: _Rows = attributes.get(_POOL_ATTRIBUTE) or attributes.setdefault(
+            _POOL_ATTRIBUTE, _Rows()
+        )
         self._row = table, repr((where, engine.get_execution_options().get("schema_translate_map")))
         self._version: object = None
         # Once a wait for the hot row has timed out, this call is better off without the lock.
@@ -89,10 +91,10 @@ class RowWatch:
             return False
         with self._rows.lock:
             last = readings.pop(self._row, None) or _Reading(version, now, 0)
-            has_jumped = version - last.version >= _HOT_JUMP and now - last.at < CLOSE_READS
+            has_jumped = version - last.version >= _HOT_JUMP and now - last.at < _JUMP_SECONDS
             left = _HOT_READS if has_jumped else last.hot_reads_left - 1
             readings[self._row] = _Reading(version, now, left)
-            if len(readings) > _MAX_WATCHED:
+            if len(readings) > _MAX_READINGS:
                 readings.popitem(last=False)
         return has_jumped
 
@@ -102,14 +104,14 @@ class RowWatch:
         with rows.lock:
             writers = rows.writers.get(row) or rows.writers.setdefault(row, _Writers())
             if writers.count and not writers.queue:
-                writers.queue = FairSemaphore(_AT_THE_DATABASE)
+                writers.queue = FairSemaphore(_MAX_AT_DATABASE)
             writers.count += 1
         ticket = (queue := writers.queue) and queue.ask()
         try:
             seen = None
             while ticket and not ticket.done() and seen != writers.finished:
                 seen = writers.finished
-                yield background.finished(ticket, STALL_TIMEOUT)
+                yield background.finished(ticket, _PROGRESS_TIMEOUT)
             return (yield from work)
         finally:
             if queue and ticket:

@@ -18,55 +18,55 @@ from sqlalchemy import (
     select,
     true,
 )
-from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from onceward.errors import ConfigurationError, InvalidValue
 from onceward.storage.sql import dialects
-from onceward.versions import borrowed, inserts, rows, stamps
-from onceward.versions.catalog import traits_of
-from onceward.versions.mirrors import Mirror
-from onceward.versions.stamps import VersionOption
-from onceward.versions.targets import Part, Target, Values, is_expression
+from onceward.versions import inserts, postgresql, sessions, version_columns
+from onceward.versions.targets import PARAMETER_PREFIX, Part, Target, Values, execute, is_expression
+from onceward.versions.version_columns import VersionOption
 
 # MySQL counts one row for an insert and for an update that changes nothing, so the statement
 # reports through LAST_INSERT_ID, with numbers that no real id reaches.
 _WRITTEN, _OLDER, _CLASH = range((1 << 63) - 4, (1 << 63) - 1)
-_KEY = "onceward_key"
+_KEY = f"{PARAMETER_PREFIX}key"
 
 
 def upsert(db: Session | Connection, target: Target, values: Values, option: VersionOption) -> bool:
-    target.check(values)
-    stamps.check_option(option)
+    values = target.checked(values)
+    version_columns.check_option(option)
     version = option or None
     if not target.key:
         raise ConfigurationError(f"{target.name} has no primary key for upsert to match")
     if version:
-        target.counting_column(version)
+        version_columns.check(target, version, is_ordered=True)
+    connection = sessions.connection_of(db, target)
+    new = target.for_insert(connection, values)
     for name in (*target.key, version) if version else target.key:
-        if values.get(name) is None or is_expression(values[name]):
+        if values.get(name) is None or name not in new or is_expression(new[name]):
             raise InvalidValue(f"upsert needs a plain value for {target.name}.{name}")
     for name, value in values.items():
         if is_expression(value) and select(value).columns_clause_froms:
             raise InvalidValue(
                 f"the value for {name} reads a column, which a new row does not have"
             )
-    connection, new = borrowed.connection_of(db, target), target.for_new_row(values)
-    changes, where = dict(values), {name: values[name] for name in target.key}
+    changes, where = dict(target.for_upsert(values, new)), {name: new[name] for name in target.key}
     _refuse_other_class(connection, target, where)
-    mirror = Mirror(db, connection, target, where)
-    raised: tuple[str, ...] = ()
+    in_session = sessions.SessionObject(db, connection, target, where)
+    incremented: tuple[str, ...] = ()
     # Given only the key, it updates nothing. A version that guards the write rises with it.
-    if option is not False and len(values) > len(where) and version != target.version:
-        raised = stamps.counted(target, target.version)
-        changes |= stamps.generated(connection, target, where, values)
+    if option is not False and len(values) > len(where) and version != target.default_version:
+        incremented = version_columns.incrementable(target, target.default_version)
+        changes |= version_columns.from_generator(connection, target, where, values)
     if len(target.parts) == 1:
-        is_written = _upsert(connection, target, target.parts[0], new, changes, version, raised)
+        is_written = _upsert(
+            connection, target, target.parts[0], new, changes, version, incremented
+        )
     else:
-        with borrowed.savepoint(connection, target):
-            is_written = _upsert_parts(connection, target, new, changes, version, raised)
+        with sessions.savepoint(connection, target):
+            is_written = _upsert_parts(connection, target, new, changes, version, incremented)
     if is_written:
-        mirror.refresh(changes)
+        in_session.refresh(changes)
     return is_written
 
 
@@ -84,19 +84,19 @@ def _upsert_parts(
     new: Values,
     changes: Values,
     version: str | None,
-    raised: tuple[str, ...],
+    incremented: tuple[str, ...],
 ) -> bool:
     base, *others = target.parts
     if version and version not in base.columns:
         raise ConfigurationError(f"the version of {target.name} must be in its base class's table")
-    is_written = _upsert(connection, target, base, new, changes, version, raised)
+    is_written = _upsert(connection, target, base, new, changes, version, incremented)
     if version and not is_written:
         return False
-    parent = base.take(new)
+    parent = base.row_of(new)
     for part in others:
         parent = inserts.with_parents_key(part, new, parent)
         key = {target.name_of(column): parent[column.key] for column in part.table.primary_key}
-        is_written |= _upsert(connection, target, part, {**new, **key}, changes, None, raised)
+        is_written |= _upsert(connection, target, part, {**new, **key}, changes, None, incremented)
     return is_written
 
 
@@ -107,42 +107,42 @@ def _upsert(
     new: Values,
     changes: Values,
     version: str | None,
-    raised: tuple[str, ...],
+    incremented: tuple[str, ...],
 ) -> bool:
-    table, family, row = part.table, dialects.family(connection.dialect), part.take(new)
+    table, family, row = part.table, dialects.family(connection.dialect), part.row_of(new)
     key = tuple(c for c in target.key_columns if c.table is table) or tuple(table.primary_key)
-    changed = part.take(changes)
+    changed = part.row_of(changes)
     for column in key:
         changed.pop(column.key, None)
     copied = tuple(name for name, value in changed.items() if row.get(name) is value)
     computed = {name: value for name, value in changed.items() if name not in copied}
-    counted = tuple(part.columns[name].key for name in raised if name in part.columns)
-    if changed or counted:
-        computed |= _on_update(table, {*changed, *counted}, row)
+    counters = tuple(part.columns[name].key for name in incremented if name in part.columns)
+    if changed or counters:
+        computed |= _onupdate_values(table, {*changed, *counters}, row)
     guard = part.columns[version].key if version else None
-    build = _statement if computed else _kept_statement
-    statement = build(table, family, tuple(c.key for c in key), copied, guard, counted, **computed)
+    build = _statement if computed else _cached_statement
+    statement = build(table, family, tuple(c.key for c in key), copied, guard, counters, **computed)
 
     if family == "postgresql":
-        traits = traits_of(connection, table)
-        # Two that insert one new row at once would clash on that key: ON CONFLICT (id) waits
+        constraints = postgresql.constraints_of(connection, table)
+        # Two that insert one new row at once would clash on a second key: ON CONFLICT (id) waits
         # only for the key that it names.
-        is_exposed = traits.has_second_key and not traits.needs_plain_insert
-        if is_exposed and inserts.unless_there(connection, table, row):
+        may_clash = constraints.has_second_key and not constraints.needs_plain_insert
+        if may_clash and inserts.insert_if_absent(connection, table, row):
             return True
     if family != "mysql":
-        return rows.execute(connection, statement, row).rowcount > 0
+        return execute(connection, statement, row).rowcount > 0
     rest = dict(row)
-    result = rows.execute(connection, statement, rest, {_KEY: rest.pop(key[0].key)})
+    result = execute(connection, statement, rest, {_KEY: rest.pop(key[0].key)})
     if (report := result.lastrowid) not in (_WRITTEN, _OLDER, _CLASH):  # a trigger has hidden it
         report = connection.scalar(select(func.last_insert_id()))
     if report == _CLASH:  # with another row, on another key: let MySQL say which
-        rows.execute(connection, inserts.plain(table), row)
+        execute(connection, inserts.plain_insert(table), row)
     return report != _OLDER
 
 
-class _Context:
-    """What SQLAlchemy gives an `onupdate` function."""
+class _OnupdateContext:
+    """Stands for the context that SQLAlchemy gives an `onupdate` function."""
 
     def __init__(self, row: Values) -> None:
         self.current_parameters = row
@@ -151,19 +151,21 @@ class _Context:
         return self.current_parameters
 
 
-def _on_update(table: Table, changed: set[str], row: Values) -> dict[str, Any]:
-    """SQLAlchemy leaves `onupdate` out of an upsert."""
+def _onupdate_values(table: Table, changed: set[str], row: Values) -> dict[str, Any]:
+    """Return the columns' `onupdate` values, which SQLAlchemy leaves out of an upsert."""
     rules: dict[str, Any] = {
-        column.key: column.onupdate for column in _updating(table) if column.key not in changed
+        column.key: column.onupdate
+        for column in _columns_with_onupdate(table)
+        if column.key not in changed
     }
     return {
-        name: rule.arg(_Context(row)) if rule.is_callable else rule.arg
+        name: rule.arg(_OnupdateContext(row)) if rule.is_callable else rule.arg
         for name, rule in rules.items()
     }
 
 
 @functools.lru_cache(maxsize=1024)
-def _updating(table: Table) -> list[Column[Any]]:
+def _columns_with_onupdate(table: Table) -> list[Column[Any]]:
     return [column for column in table.columns if hasattr(column.onupdate, "arg")]
 
 
@@ -173,17 +175,17 @@ def _statement(
     key: tuple[str, ...],
     copied: tuple[str, ...],
     version: str | None,
-    counted: tuple[str, ...],
+    counters: tuple[str, ...],
     /,
     **computed: Any,
 ) -> Insert:
-    start: Any = {"mysql": mysql, "postgresql": postgresql, "sqlite": sqlite}[family].insert(table)
+    start = inserts.INSERTS[family](table)
     old, new = table.c, start.inserted if family == "mysql" else start.excluded
     changes = {name: new[name] for name in copied} | {
         name: value if is_expression(value) else bindparam(None, value, old[name].type)
         for name, value in computed.items()
     }
-    changes |= {name: stamps.one_more(old[name], changes.get(name)) for name in counted}
+    changes |= {name: version_columns.increment(old[name], changes.get(name)) for name in counters}
     is_newer = or_(old[version].is_(None), old[version] < new[version]) if version else None
     if family == "mysql":
         is_same_row = and_(*(old[name] == new[name] for name in key))
@@ -203,7 +205,7 @@ def _statement(
     return statement.inline().execution_options(preserve_rowcount=True)  # type: ignore[no-any-return]
 
 
-_kept_statement = functools.lru_cache(maxsize=1024)(_statement)
+_cached_statement = functools.lru_cache(maxsize=1024)(_statement)
 
 
 def _reporting(number: int) -> ColumnElement[int]:
@@ -218,7 +220,10 @@ def _mysql_changes(
     is_same_row: ColumnElement[bool],
     is_newer: ColumnElement[bool] | None,
 ) -> list[tuple[str, Any]]:
-    """MySQL updates whichever row it hits on any unique key, and takes no WHERE."""
+    """Return assignments that change only the row with this key, and only if it is older.
+
+    MySQL updates whichever row it hits on any unique key, and takes no WHERE.
+    """
     old = table.c
     is_due = and_(is_same_row, true() if is_newer is None else is_newer)
     report = case(

@@ -275,7 +275,7 @@ def _on_django_statement(execute: Any, sql: Any, params: Any, many: bool, contex
     if not ((observer or others or on_mysql) and writes.may_write(str(sql))):
         return execute(sql, params, many, context)
     for guard in others if writes.is_write(str(sql)) else ():
-        _check_django_write(guard, wrapper)
+        check_django_write(guard, wrapper)
     result = execute(sql, params, many, context)
     if observer and hooks.in_django_transaction(wrapper):
         observer(hooks.hooks_of_django(wrapper))
@@ -284,7 +284,8 @@ def _on_django_statement(execute: Any, sql: Any, params: Any, many: bool, contex
     return result
 
 
-def _check_django_write(guard: GuardedTransaction, wrapper: Any) -> None:
+def check_django_write(guard: GuardedTransaction, wrapper: Any) -> None:
+    """Raise if the guard refuses a write on this Django connection, which is not its own."""
     if (alias := getattr(guard.db, "alias", None)) == wrapper.alias:
         guard.outside.refuse(
             "this write is on another thread's connection, so it",

@@ -70,6 +70,13 @@ def set_listeners(session: Any, event: str, listeners: Any) -> None:
     setattr(session.dispatch, event, listeners)
 
 
+def row_maker(names: tuple[str, ...]) -> Any:
+    """Return a function that makes a `Row` with these column names from a list of values."""
+    from sqlalchemy import engine
+
+    return private(engine, "result_tuple")(names)
+
+
 # psycopg 3
 
 
@@ -149,3 +156,24 @@ def count_commit_hooks(wrapper: Any) -> int:
 
 def drop_commit_hooks(wrapper: Any, keep: int) -> None:
     del private(wrapper, "run_on_commit")[keep:]
+
+
+def django_compiler(model: type, wrapper: Any) -> Any:
+    """Return what resolves and compiles the expressions in a write to this model's table."""
+    from django.db.models import sql
+
+    return private(private(sql, "Query")(model), "get_compiler")(connection=wrapper)
+
+
+def is_db_default(value: object) -> bool:
+    """Whether this is what an unsaved instance holds for a field's `db_default`."""
+    return type(value).__name__ == "DatabaseDefault"
+
+
+def cached_relative(instance: object, relation: object) -> Any:
+    """Return the instance that a foreign key or one-to-one has loaded, or None."""
+    return private(relation, "get_cached_value")(instance, None)
+
+
+def cache_relative(instance: object, relation: object, relative: object) -> None:
+    private(relation, "set_cached_value")(instance, relative)

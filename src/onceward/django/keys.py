@@ -17,6 +17,7 @@ from onceward.keys.signature import KeySource
 from onceward.runtime.durations import Duration
 from onceward.runtime.flow import run
 from onceward.storage.sql.adapters.django import DjangoBlock, of_alias
+from onceward.storage.sql.transactions import CallerTransaction
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,11 +43,11 @@ def atomic(
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         keyed = KeyedFunction(function, key, ignore, options, takes_db=False)
 
-        def claim(identity: Identity, _: dict[str, Any]) -> tuple[Claim, None]:
+        def claim(identity: Identity, _: dict[str, Any]) -> tuple[Claim, CallerTransaction]:
             if (db := of_alias(using)).wrapper.in_atomic_block:
-                return SavepointClaim(db, keyed.policy, identity), None
+                return SavepointClaim(db, keyed.policy, identity), db
             block = functools.partial(DjangoBlock, using, identity.name)
-            return TransactionClaim(block, keyed.policy, identity, identity.name), None
+            return TransactionClaim(block, keyed.policy, identity, identity.name), db
 
         if not inspect.iscoroutinefunction(function):
             return keyed.wrap(claim)

@@ -7,13 +7,14 @@ program has loaded: it is never imported, or looked up as an attribute.
 import contextlib
 import dis
 import inspect
+import sys
 import types
 import typing
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from onceward.keys import annotations
+from onceward.keys import objects
 from onceward.keys.closures import read_cell
 from onceward.runtime.functions import annotations_of, full_name
 
@@ -35,30 +36,30 @@ class Classes:
         return name
 
     def find(self, name: str, *, was_annotated: bool = False) -> type | None:
-        """The class of this name, or else the one that it seems to have moved to."""
+        """Return the class of this name, or else the one that it seems to have moved to."""
         if kind := self._annotated_class(name):
             return kind
-        moved = _only_namesake(name, self._annotated.values())
+        moved = _only_with_short_name(name, self._annotated.values())
         if moved and was_annotated:
             return moved
-        nearby = self._nearby()
-        kind = _named(name, nearby) or _recent.get(name) or self._search(name)
+        in_scope = self._in_scope()
+        kind = _named(name, in_scope) or _recent.get(name) or self._search(name)
         if not kind and "[" in name:  # pydantic makes Page[Item] only when that is evaluated
             return self.find(name.partition("[")[0])
-        return kind or moved or _only_namesake(name, nearby)
+        return kind or moved or _only_with_short_name(name, in_scope)
 
     def is_annotated(self, kind: type) -> bool:
         """Whether the return annotation names this class or a base of it, at any depth."""
         return kind in self._annotated.values() or self._annotated_class(full_name(kind)) is kind
 
     def return_types(self) -> tuple[Any, ...]:
-        """The members of the return annotation if it is a union, else that annotation alone."""
-        hint = annotations.evaluate(self._annotation, self._home, self._local_classes)
+        """Return the members of the return annotation if it is a union, or else it alone."""
+        hint = _evaluate(self._annotation, self._module, self._local_classes)
         is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
         return typing.get_args(hint) if is_union else (hint,)
 
     def named_by(self, hint: Any) -> set[type]:
-        return annotations.classes_in(hint, self._home, self._local_classes)
+        return _classes_in(hint, self._module, self._local_classes)
 
     def import_package_of(self, name: str) -> None:
         """Run the function's own `import` statements for that package, which a replay skips."""
@@ -68,7 +69,7 @@ class Classes:
         steps = [s for s in dis.get_instructions(function) if s.opname != "EXTENDED_ARG"]
         for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname == "IMPORT_NAME":
-                package = (self._home if level.argval else step.argval).partition(".")[0]
+                package = (self._module if level.argval else step.argval).partition(".")[0]
                 if name.startswith(f"{package}."):
                     with contextlib.suppress(ImportError):
                         __import__(
@@ -84,8 +85,8 @@ class Classes:
             self._annotated = {full_name(kind): kind for kind in self.named_by(hint)}
         return self._annotated.get(name)
 
-    def _nearby(self) -> list[type]:
-        """The classes that the function can name, with those of the nearest scope last."""
+    def _in_scope(self) -> list[type]:
+        """Return the classes that the function can name, with those of the nearest scope last."""
         function = inspect.unwrap(self._function)
         values = [
             *getattr(function, "__globals__", {}).values(),
@@ -113,16 +114,83 @@ class Classes:
         return annotations_of(self._function).get("return", Any)
 
     @property
-    def _home(self) -> str:
+    def _module(self) -> str:
         return self._function.__module__
 
 
 def _named(name: str, classes: list[type]) -> type | None:
-    """The last class of this name. `slots=True` leaves an earlier one behind."""
+    """Return the last class of this name, since `slots=True` leaves an earlier one behind."""
     likely = (kind for kind in reversed(classes) if name.endswith(kind.__qualname__))
     return next((kind for kind in likely if full_name(kind) == name), None)
 
 
-def _only_namesake(name: str, classes: Iterable[type]) -> type | None:
-    namesakes = {kind for kind in classes if kind.__name__ == name.rpartition(".")[2]}
-    return namesakes.pop() if len(namesakes) == 1 else None
+def _only_with_short_name(name: str, classes: Iterable[type]) -> type | None:
+    found = {kind for kind in classes if kind.__name__ == name.rpartition(".")[2]}
+    return found.pop() if len(found) == 1 else None
+
+
+def _evaluate(annotation: Any, module: str, names: Mapping[str, Any]) -> Any:
+    """Resolve an annotation that is text. A name that exists only for type checkers is Any."""
+    scope = dict(names)
+    while isinstance(annotation, str | typing.ForwardRef):
+        text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
+        try:
+            # The text is the user's source code, as in typing.get_type_hints.
+            found = eval(text, getattr(sys.modules.get(module), "__dict__", {}), scope)
+        except NameError as error:
+            if not error.name or error.name in scope:
+                return Any
+            scope[error.name] = Any
+        except Exception:
+            return Any
+        else:
+            annotation = Any if found == annotation else found
+    return annotation
+
+
+def _classes_in(annotation: Any, module: str, names: Mapping[str, Any]) -> set[type]:
+    """Return the classes that an annotation names, their subclasses, and their fields' types."""
+    classes: set[type] = set()
+    seen: dict[int, object] = {}
+    waiting = [(annotation, module)]
+    while waiting:
+        hint, defined_in = waiting.pop()
+        if id(hint) in seen:
+            continue
+        seen[id(hint)] = hint
+        if isinstance(hint, str | typing.ForwardRef):
+            waiting.append((_evaluate(hint, defined_in, names), defined_in))
+            continue
+        if isinstance(hint, type):
+            classes.add(hint)
+        waiting.extend(_parts(hint, defined_in))
+    return classes
+
+
+def _parts(hint: Any, module: str) -> Iterator[tuple[Any, str]]:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if type(hint) is list:
+        arguments = tuple(hint)
+    if origin is typing.Literal:
+        arguments = tuple(map(type, arguments))
+    elif origin is typing.Annotated:
+        arguments = arguments[:1]
+    for part in (origin, *arguments):
+        yield part, module
+    if not isinstance(hint, type):
+        for wrapped in ("__supertype__", "__value__", "__bound__"):  # NewType, alias, TypeVar
+            with contextlib.suppress(Exception):
+                yield getattr(hint, wrapped), module
+    elif hint.__module__.partition(".")[0] not in sys.stdlib_module_names or objects.field_names(
+        hint
+    ):
+        subclasses: list[type] = type.__subclasses__(hint)
+        for subclass in subclasses:
+            yield subclass, subclass.__module__
+        if objects.is_pydantic_model(hint):
+            for field in hint.model_fields.values():  # type: ignore[attr-defined]
+                yield field.annotation, hint.__module__
+        for base in hint.__mro__:
+            if not base.__module__.startswith("pydantic."):
+                for field in annotations_of(base).values():
+                    yield field, base.__module__

@@ -22,7 +22,7 @@ from onceward.keys.policy import (
     Policy,
     Retryable,
 )
-from onceward.keys.results import Results, needs_session
+from onceward.keys.results import Results, needs_db
 from onceward.keys.signature import KeySource, Signature
 from onceward.runtime.durations import Duration
 from onceward.runtime.flow import Flow, Step, arun, run
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-# From a call's identity and arguments, to its claim and to its db if that has an ORM session.
+# From a call's identity and arguments, to its claim and to its db if it is atomic.
 MakeClaim = Callable[[Identity, dict[str, Any]], tuple[Claim, "CallerTransaction | None"]]
 
 
@@ -144,7 +144,7 @@ def atomic(
                     f"{function.__qualname__} got an async db: make it an async def, "
                     "or call it through `await db.run_sync(...)`"
                 )
-            return SavepointClaim(db, keyed.policy, identity), db if db.session else None
+            return SavepointClaim(db, keyed.policy, identity), db
 
         return keyed.wrap(claim)
 
@@ -207,8 +207,8 @@ class KeyedFunction:
         if identity.credentials:
             claim.compare = functools.partial(self._signature.compare, claim)
         if record := (yield from claim.acquire()):
-            if db and needs_session(record.result):
-                return (yield db.step(self._results.load, identity, record.result, session))
+            if db and needs_db(record.result):
+                return (yield db.step(self._results.load, identity, record.result, db))
             return self._results.load(identity, record.result)
 
         attempt = Attempt(
@@ -231,7 +231,7 @@ class KeyedFunction:
         except BaseException as error:
             yield from claim.raised(error)
             raise
-        yield from claim.done(self._results.dump(identity, result, session))
+        yield from claim.done(self._results.dump(identity, result, db))
         return result
 
 

@@ -17,7 +17,7 @@ import msgspec
 _DECLARED = "__dataclass_fields__"
 
 
-def is_model(kind: type) -> bool:
+def is_pydantic_model(kind: type) -> bool:
     pydantic = sys.modules.get("pydantic")
     return pydantic is not None and issubclass(kind, pydantic.BaseModel)
 
@@ -35,7 +35,7 @@ def is_plain_data(kind: type) -> bool:
 
 def is_frozen(kind: Any) -> bool:
     """Whether this is a data class whose fields cannot be assigned to."""
-    if is_model(kind):
+    if is_pydantic_model(kind):
         return bool(kind.model_config.get("frozen"))
     if hasattr(kind, "__attrs_attrs__"):
         return bool(kind.__setattr__.__name__ == "_frozen_setattrs")
@@ -44,14 +44,14 @@ def is_frozen(kind: Any) -> bool:
 
 
 def compared_fields(kind: Any) -> list[str]:
-    """The fields that `==` looks at."""
+    """Return the fields that `==` looks at."""
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind) if field.compare]
     return [a.name for a in getattr(kind, "__attrs_attrs__", ()) if a.eq] or field_names(kind) or []
 
 
 def member_of(kind: type[enum.Enum], value: Any) -> enum.Enum:
-    """The member that has this value, found without the enum's own `_missing_`."""
+    """Return the member that has this value, found without the enum's own `_missing_`."""
     for member in kind.__members__.values():
         if member.value == value:
             return member
@@ -61,10 +61,10 @@ def member_of(kind: type[enum.Enum], value: Any) -> enum.Enum:
 
 
 def field_names(kind: Any) -> list[str] | None:
-    """None for a class that does not declare its data."""
+    """Return the names of the fields, or None for a class that declares none."""
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind)]
-    if is_model(kind):
+    if is_pydantic_model(kind):
         return list(kind.model_fields)
     if is_named_tuple(kind):
         return list(kind._fields)
@@ -86,11 +86,11 @@ def fields_of(value: Any) -> dict[str, Any] | None:
 
 
 def state_of(value: Any) -> dict[str, Any] | None:
-    """The fields, and whatever else an equal object needs."""
+    """Return the fields, and whatever else an equal object needs."""
     state = fields_of(value)
     if state is None:
         return None
-    if is_model(type(value)):
+    if is_pydantic_model(type(value)):
         unset = sorted(state.keys() - value.model_fields_set)
         hidden = {"__unset__": unset, "__private__": value.__pydantic_private__}
         return state | {name: part for name, part in hidden.items() if part}
@@ -106,7 +106,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """What a dict holds beside its items, in its `__dict__` and in its slots."""
+    """Return what a dict holds beside its items, in its `__dict__` and in its slots."""
     kind: type = type(value)
     attributes: dict[str, Any] = {}
     for name, is_slot in _data_descriptors(kind).items():
@@ -117,9 +117,9 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def rebuild(kind: Any, state: dict[str, Any], *, runs_setters: bool) -> Any:
-    """The class may have changed since: new fields get their defaults."""
-    if is_model(kind):
-        return _rebuild_model(kind, state)
+    """Make an object from its state. Fields that the class has gained get their defaults."""
+    if is_pydantic_model(kind):
+        return _rebuild_pydantic_model(kind, state)
     if is_named_tuple(kind):
         fields = kind._field_defaults | state
         return tuple.__new__(kind, [fields[name] for name in kind._fields])
@@ -159,7 +159,7 @@ def set_attributes(value: Any, state: dict[str, Any], *, runs_setters: bool) -> 
 
 @functools.lru_cache(maxsize=256)
 def _data_descriptors(kind: type) -> dict[str, bool]:
-    """The attributes that have a setter, and whether each is a mere slot."""
+    """Return the attributes that have a setter, and whether each is only a slot."""
     attributes = collections.ChainMap(*(dict(vars(base)) for base in kind.__mro__))
     return {
         name: isinstance(attribute, types.MemberDescriptorType)
@@ -169,7 +169,10 @@ def _data_descriptors(kind: type) -> dict[str, bool]:
 
 
 def rebuild_named_tuple(kind: Any, name: str, state: dict[str, Any]) -> Any:
-    """Drivers make a class for each query, all with one name. So one is made if `kind` is unfit."""
+    """Make a named tuple, of a new class if `kind` has other fields.
+
+    Drivers make a class for each query, and give them all one name.
+    """
     fields = set(kind._fields) if kind and is_named_tuple(kind) else set()
     if not (fields and state.keys() <= fields <= state.keys() | kind._field_defaults.keys()):
         kind = _named_tuple(name.rpartition(".")[2], tuple(state))
@@ -181,7 +184,7 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> type:
     return collections.namedtuple(name, fields, rename=True)  # which takes only identifiers
 
 
-def _rebuild_model(kind: Any, state: dict[str, Any]) -> Any:
+def _rebuild_pydantic_model(kind: Any, state: dict[str, Any]) -> Any:
     from pydantic_core import PydanticUndefined as undefined
 
     unset, private = state.pop("__unset__", ()), state.pop("__private__", None)

@@ -1,20 +1,21 @@
 """Results that are SQLAlchemy's rows or mapped objects. Import this only once one turns up."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.engine import result_tuple
 from sqlalchemy.orm import Mapper, Session, make_transient_to_detached
 from sqlalchemy.orm.attributes import set_committed_value
 from sqlalchemy.orm.collections import collection_adapter
 
+from onceward.storage.sql import internals
+
 DatabaseError = sa.exc.DBAPIError
+_row_maker = functools.lru_cache(maxsize=256)(internals.row_maker)
 
 
 def columns_of(value: Any) -> tuple[str, list[str], list[Any]] | None:
-    """A row's tag, its columns' names and its values; None for anything else."""
+    """Return a row's tag, its columns' names and its values, or None for anything else."""
     if isinstance(value, sa.RowMapping):
         return "RowMapping", list(map(str, value.keys())), list(value.values())
     if isinstance(value, sa.Row):
@@ -27,23 +28,18 @@ def rebuild_row(tag: str, names: list[str], values: list[Any]) -> Any:
     return row if tag == "Row" else row._mapping
 
 
-@functools.lru_cache(maxsize=256)
-def _row_maker(names: tuple[str, ...]) -> Callable[[list[Any]], Any]:
-    return result_tuple(names)
-
-
 def is_mapped(kind: type) -> bool:
     return isinstance(sa.inspect(kind, raiseerr=False), Mapper)
 
 
 def identity_of(value: Any, session: Session | None) -> tuple[Any, bool]:
-    """Its primary key if it has a row, and whether that row is in this session."""
+    """Return its primary key if it has a row, and whether that row is in this session."""
     state = sa.inspect(value)
     return state.identity, state.persistent and state.session is session
 
 
 def attributes_of(value: Any, session: Session | None) -> dict[str, Any]:
-    """The columns and the relationships that are loaded."""
+    """Return the columns and the relationships that are loaded."""
     state = sa.inspect(value)
     mapper = state.mapper
     if state.persistent and state.session is not session and not state.async_session:
@@ -63,7 +59,7 @@ def attributes_of(value: Any, session: Session | None) -> dict[str, Any]:
 
 
 def blank(kind: type) -> Any:
-    """An object as the ORM makes one for a row, without its constructor."""
+    """Make an object as the ORM does for a row, without its constructor."""
     mapper: Any = sa.inspect(kind)
     mapper.registry.configure()
     return mapper.class_manager.new_instance()

@@ -22,7 +22,7 @@ from onceward.keys.identity import Identity
 from onceward.keys.scalars import SCALARS, scalar_of
 
 if TYPE_CHECKING:
-    from sqlalchemy.orm import Session
+    from onceward.storage.sql.transactions import CallerTransaction
 
 logger = logging.getLogger("onceward")
 
@@ -43,19 +43,19 @@ _SCALAR_LOADERS = {scalar.tag: scalar.load for scalar in SCALARS.values()}
 
 
 class _Unstorable(Exception):
-    """Its message names types, never values."""
+    """A result cannot be stored or replayed. The message names types, never values."""
 
 
 class Results:
-    """The results of one function. `session` is that of an atomic call, if it has one."""
+    """The results of one function. `db` is the transaction of an atomic call."""
 
     def __init__(self, function: Callable[..., Any], local_classes: Mapping[str, type]) -> None:
         self._classes = Classes(function, local_classes)
         self._reported: set[str] = set()
 
-    def dump(self, identity: Identity, value: object, session: "Session | None") -> bytes:
-        """This cannot fail: the effect has happened, whatever the value is."""
-        encoder = _Encoder(self._classes, session)
+    def dump(self, identity: Identity, value: object, db: "CallerTransaction | None") -> bytes:
+        """Encode the result, or why it cannot be stored. This never raises: the effect is done."""
+        encoder = _Encoder(self._classes, db)
         try:
             encoded = msgspec.json.encode(encoder.tree(value, MAX_DEPTH))
             if len(encoded) <= stored.MAX_SIZE:
@@ -69,10 +69,10 @@ class Results:
         logger.warning("A result of %s cannot be replayed: %s", identity.name, reason)
         return stored.not_stored(reason)
 
-    def load(self, identity: Identity, result: bytes, session: "Session | None" = None) -> Any:
+    def load(self, identity: Identity, result: bytes, db: "CallerTransaction | None" = None) -> Any:
         try:
             if result.startswith(stored.VALUE):
-                decoder = _Decoder(self._classes, session)
+                decoder = _Decoder(self._classes, db)
                 value = decoder.value(msgspec.json.decode(result[1:]))
                 self._report(identity, decoder.left_out, "need a class that is not loaded")
                 return value
@@ -82,7 +82,9 @@ class Results:
         except _Unstorable as error:
             reason = str(error)
         except Exception as error:
-            if session and isinstance(error, _orm().DatabaseError):
+            if db and isinstance(
+                error, (_django() if hasattr(db, "alias") else _orm()).DatabaseError
+            ):
                 raise
             reason = f"it no longer fits its class ({type(error).__name__})"
         raise stored.cannot_replay(identity, reason)
@@ -98,10 +100,10 @@ class Results:
             logger.warning(message, identity.name, reason, ", ".join(names))
 
     def _from_plain_json(self, text: bytes) -> Any:
-        """An operator's JSON becomes the first annotated type that it fits."""
+        """Decode an operator's JSON as the first annotated type that it fits."""
         for option in self._classes.return_types():
             try:
-                if any(map(objects.is_model, self._classes.named_by(option))):
+                if any(map(objects.is_pydantic_model, self._classes.named_by(option))):
                     return _adapter(option).validate_json(text)
                 return msgspec.json.decode(text, type=option)
             except (msgspec.DecodeError, ValueError, TypeError, NameError):
@@ -112,21 +114,22 @@ class Results:
         )
 
 
-def needs_session(result: bytes) -> bool:
-    """Whether loading this result with a session would read from the database."""
-    return b'"$":"mapped"' in result
+def needs_db(result: bytes) -> bool:
+    """Whether an atomic call may read from its database when it loads this result."""
+    return b'"$":"mapped"' in result or b'"$":"django"' in result
 
 
 class _Encoder:
     """Turns one result into a tree that JSON can hold."""
 
-    __slots__ = ("_classes", "_kinds", "_mapped", "_session", "left_out")
+    __slots__ = ("_alias", "_classes", "_kinds", "_numbered", "_session", "left_out")
 
-    def __init__(self, classes: Classes, session: "Session | None") -> None:
-        self._classes, self._session = classes, session
+    def __init__(self, classes: Classes, db: "CallerTransaction | None") -> None:
+        self._classes, self._session = classes, db.session if db else None
+        self._alias: str | None = getattr(db, "alias", None)  # of Django's database
         self.left_out: list[str] = []
         self._kinds: dict[type, tuple[str, str]] = {}  # the name and the tag of each
-        self._mapped: dict[int, tuple[int, Any]] = {}  # by id, with the object that keeps its id
+        self._numbered: dict[int, tuple[int, Any]] = {}  # by id, with the object that keeps its id
 
     def tree(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -171,10 +174,12 @@ class _Encoder:
         name, tag = self._kinds[kind]
         if tag == "mapped":
             return self._mapped_object(value, name, depth)
+        if tag == "django":
+            return self._model_instance(value, depth)
         if tag == "list":
             return self.tree(list(value), depth)
         if tag == "stripe":
-            content = sdk_objects.state_of_stripes(value)
+            content = sdk_objects.state_of_stripe_object(value)
         elif isinstance(value, dict):
             if not (state := self._state_of_dict(value, tag, depth)):
                 return self.tree(dict(value.items()), depth)
@@ -184,17 +189,19 @@ class _Encoder:
         return {"$": tag, "class": name, "v": self.tree(content, depth)}
 
     def _state_of_dict(self, value: Any, tag: str, depth: int) -> dict[str, Any] | None:
-        """None if only its items can be stored, as a plain dict."""
+        """Return the state of a dict's subclass, or None if it can be stored only as a dict."""
         own = objects.attributes_of(value)
         safe = credentials.safe_attributes(value, own)
         # They are stored two levels down, in the state's "attributes".
-        kept = {name: part for name, part in safe.items() if self._fits(part, max(depth - 2, 0))}
+        kept = {
+            name: part for name, part in safe.items() if self._can_store(part, max(depth - 2, 0))
+        }
         state = None if tag == "dict" else sdk_objects.state_of_dict(value, kept)
         lost = own.keys() - (kept if state else ())
         self.left_out += [f"{type(value).__name__}.{name}" for name in lost]
         return state
 
-    def _fits(self, value: Any, depth: int) -> bool:
+    def _can_store(self, value: Any, depth: int) -> bool:
         try:
             self.tree(value, depth)
         except _Unstorable:
@@ -202,10 +209,10 @@ class _Encoder:
         return True
 
     def _tag_of(self, kind: type) -> str:
-        """How the objects of this class are stored."""
+        """Return the tag that says how the objects of this class are stored."""
         is_annotated = self._classes.is_annotated(kind)
         may_be_built = is_annotated or objects.is_plain_data(kind)
-        if sdk_objects.is_stripes(kind):
+        if sdk_objects.is_stripe_class(kind):
             return "stripe"
         if issubclass(kind, dict):
             return "dict subclass" if may_be_built else "dict"
@@ -213,10 +220,14 @@ class _Encoder:
             return "list"  # a relationship, or a column that tracks changes
         if hasattr(kind, "get_secret_value"):
             raise _Unstorable(f"a {kind.__name__} in it would be stored in the clear")
+        if _is_django(kind, "QuerySet") or _is_django(kind, "Manager"):
+            raise _Unstorable(f"a {kind.__name__} is a query, not its rows: return a list of them")
         if not may_be_built:
             raise _not_annotated(kind)
         if _is_mapped(kind):
             return "mapped"
+        if _is_django(kind, "Model"):
+            return "django"
         if is_annotated:
             return "object"
         if hasattr(kind, _FIELD_TYPE) and not _needs_no_validator(kind):
@@ -225,9 +236,9 @@ class _Encoder:
 
     def _mapped_object(self, value: Any, name: str, depth: int) -> Any:
         # Numbered, because relationships lead back to objects that are being written.
-        if id(value) in self._mapped:
-            return {"$": "mapped", "number": self._mapped[id(value)][0]}
-        number, _ = self._mapped[id(value)] = len(self._mapped), value
+        if id(value) in self._numbered:
+            return {"$": "mapped", "number": self._numbered[id(value)][0]}
+        number, _ = self._numbered[id(value)] = len(self._numbered), value
         key, in_session = _orm().identity_of(value, self._session)
         return {
             "$": "mapped",
@@ -238,17 +249,43 @@ class _Encoder:
             "v": self.tree(list(_orm().attributes_of(value, self._session).items()), depth + 1),
         }
 
+    def _model_instance(self, value: Any, depth: int) -> Any:
+        django, alias = _django(), self._alias
+        if id(value) in self._numbered:
+            return {"$": "django", "number": self._numbered[id(value)][0]}
+        if reason := django.refusal(value, alias):
+            raise _Unstorable(reason)
+        number, _ = self._numbered[id(value)] = len(self._numbered), value
+        safe, names = django.attributes_of(value)
+        kept = {name: part for name, part in safe.items() if self._can_store(part, depth - 1)}
+        kept |= django.key_of(value)
+        lost = (name for name in names - kept.keys() if not django.is_deferrable(value, name))
+        self.left_out += [f"{type(value).__name__}.{name}" for name in lost]
+        relatives = {
+            name: relative
+            for name, relative in django.relatives_of(value).items()
+            if _is_django(type(relative), "Model") and not django.refusal(relative, alias)
+        }
+        return {
+            "$": "django",
+            "number": number,
+            **django.header_of(value, alias),
+            "v": self.tree(kept, depth),
+            "relatives": self.tree(relatives, depth),
+        }
+
 
 class _Decoder:
     """Turns one stored tree back into a result. Nothing in the tree can be trusted."""
 
-    __slots__ = ("_classes", "_kinds", "_mapped", "_session", "left_out")
+    __slots__ = ("_alias", "_classes", "_kinds", "_numbered", "_session", "left_out")
 
-    def __init__(self, classes: Classes, session: "Session | None") -> None:
-        self._classes, self._session = classes, session
+    def __init__(self, classes: Classes, db: "CallerTransaction | None") -> None:
+        self._classes, self._session = classes, db.session if db else None
+        self._alias: str | None = getattr(db, "alias", None)  # of Django's database
         self.left_out: list[str] = []
         self._kinds: dict[str, tuple[type | None, bool]] = {}
-        self._mapped: dict[int, Any] = {}
+        self._numbered: dict[int, Any] = {}
 
     def value(self, tree: Any) -> Any:
         if type(tree) is list:
@@ -262,6 +299,8 @@ class _Decoder:
             return _SCALAR_LOADERS[tag](tree["v"])
         if tag == "mapped":
             return self._mapped_object(tree)
+        if tag == "django":
+            return self._model_instance(tree)
         content = self.value(tree["v"])
         if tag in _SEQUENCES:
             return _SEQUENCES[tag](content)
@@ -282,7 +321,7 @@ class _Decoder:
     def _object(self, tree: dict[str, Any], content: Any) -> Any:
         kind, is_annotated = self._class(tree)
         if tree["$"] == "stripe" and "stripe" in sys.modules:
-            return sdk_objects.rebuild_stripes(tree["class"], kind, content)
+            return sdk_objects.rebuild_stripe_object(tree["class"], kind, content)
         if tree["$"] == "dict subclass":
             if kind:
                 return sdk_objects.rebuild_dict(kind, content)
@@ -302,14 +341,14 @@ class _Decoder:
 
     def _mapped_object(self, tree: dict[str, Any]) -> Any:
         if "class" not in tree:
-            return self._mapped[tree["number"]]
+            return self._numbered[tree["number"]]
         kind, _ = self._class(tree)
         if not (kind and _is_mapped(kind)):
             raise _not_loaded(tree["class"])
         key, session = self.value(tree["key"]), self._session if tree["in_session"] else None
         # Stored values must not enter the session, where they could overwrite newer ones.
         current = session.get(kind, key) if session else None
-        value = self._mapped[tree["number"]] = _orm().blank(kind) if current is None else current
+        value = self._numbered[tree["number"]] = _orm().blank(kind) if current is None else current
         attributes = dict(self.value(tree["v"]))
         if current is None:
             _orm().fill(value, attributes, has_row=key is not None)
@@ -317,8 +356,20 @@ class _Decoder:
             _orm().load_attributes(value, list(attributes), session)
         return value
 
+    def _model_instance(self, tree: dict[str, Any]) -> Any:
+        if "model" not in tree:
+            return self._numbered[tree["number"]]
+        if not (kind := "django.db.models" in sys.modules and _django().model_named(tree["model"])):
+            raise _Unstorable(f"this process has not installed the model {tree['model']!r}")
+        if not (objects.is_plain_data(kind) or self._classes.is_annotated(kind)):
+            raise _not_annotated(kind)
+        value = _django().rebuild(kind, tree, self.value(tree["v"]), self._alias)
+        self._numbered[tree["number"]] = value
+        _django().attach(value, self.value(tree["relatives"]))
+        return value
+
     def _class(self, tree: dict[str, Any]) -> tuple[type | None, bool]:
-        """The class that the tree names, if it is loaded, and whether it is annotated."""
+        """Return the class that the tree names, if it is loaded, and whether it is annotated."""
         name = tree["class"]
         if name not in self._kinds:
             kind = self._classes.find(name, was_annotated=tree["$"] == "object")
@@ -353,7 +404,7 @@ def _content(value: Any) -> Any:
 
 
 def _needs_no_validator(kind: type) -> bool:
-    """False for pydantic's field types but its URLs: one such as ImportString runs its input."""
+    """Whether it is safe to build. A pydantic field type such as ImportString runs its input."""
     is_url = kind.__module__ == "pydantic.networks" and kind.__name__.endswith(("Url", "Dsn"))
     return is_url or issubclass(kind, enum.Enum) or objects.field_names(kind) is not None
 
@@ -365,7 +416,7 @@ def _adapter(kind: Any) -> Any:
 
 
 def _sqlite_row(names: list[str], values: list[Any]) -> Any:
-    """A row takes its names from a cursor, so this selects them from an empty database."""
+    """Make a row. It takes its names from a cursor, so select them from an empty database."""
     import sqlite3
 
     columns = ['NULL AS "{}"'.format(name.replace('"', '""')) for name in names]
@@ -376,8 +427,18 @@ def _sqlite_row(names: list[str], values: list[Any]) -> Any:
 
 
 def _orm() -> Any:
-    """Imported late, so that a Redis user loads no SQLAlchemy."""
+    """Import this late, so that a Redis user loads no SQLAlchemy."""
     return importlib.import_module("onceward.keys.orm")
+
+
+def _django() -> Any:
+    return importlib.import_module("onceward.keys.django_models")
+
+
+def _is_django(kind: type, base: str) -> bool:
+    """Whether this class derives from the one of that name in `django.db.models`."""
+    models = sys.modules.get("django.db.models")
+    return models is not None and issubclass(kind, getattr(models, base))
 
 
 def _is_mapped(kind: type) -> bool:

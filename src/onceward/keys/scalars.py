@@ -22,13 +22,13 @@ def _base64(value: bytes) -> str:
     return base64.b64encode(value).decode()
 
 
-def _dump_moment(value: datetime | time) -> list[Any]:
+def _dump_time(value: datetime | time) -> list[Any]:
     zone = value.tzinfo
     key = zone.key if isinstance(zone, zoneinfo.ZoneInfo) else None
     return [value.isoformat(), value.fold, key]
 
 
-def _moment_loader(kind: type[datetime] | type[time]) -> Callable[[Any], Any]:
+def _time_loader(kind: type[datetime] | type[time]) -> Callable[[Any], Any]:
     def load(parts: list[Any]) -> datetime | time:
         text, fold, key = parts
         value = kind.fromisoformat(text).replace(fold=fold)
@@ -37,7 +37,7 @@ def _moment_loader(kind: type[datetime] | type[time]) -> Callable[[Any], Any]:
     return load
 
 
-def _dump_span(value: timedelta) -> list[int]:
+def _dump_duration(value: timedelta) -> list[int]:
     return [value.days, value.seconds, value.microseconds]
 
 
@@ -71,12 +71,12 @@ SCALARS: dict[type, Scalar] = {
     bytearray: Scalar("bytearray", _base64, lambda text: bytearray(base64.b64decode(text))),
     range: Scalar("range", lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
     date: Scalar("date", date.isoformat, date.fromisoformat),
-    datetime: Scalar("datetime", _dump_moment, _moment_loader(datetime)),
-    time: Scalar("time", _dump_moment, _moment_loader(time)),
-    timedelta: Scalar("timedelta", _dump_span, lambda parts: timedelta(*parts)),
+    datetime: Scalar("datetime", _dump_time, _time_loader(datetime)),
+    time: Scalar("time", _dump_time, _time_loader(time)),
+    timedelta: Scalar("timedelta", _dump_duration, lambda parts: timedelta(*parts)),
     timezone: Scalar(
         "timezone",
-        lambda zone: _dump_span(zone.utcoffset(None)),
+        lambda zone: _dump_duration(zone.utcoffset(None)),
         lambda parts: timezone(timedelta(*parts)),
     ),
     **{kind: Scalar(kind.__name__, str, kind) for kind in _BY_TEXT},

@@ -24,7 +24,7 @@ def cannot_replay(identity: Identity, reason: str) -> ResultNotStored:
 
 
 def reason_in(stored: bytes) -> str:
-    """Why a result that is not of the kind wanted cannot be replayed."""
+    """Return why this result, which is not of the kind that was wanted, cannot be replayed."""
     if stored.startswith(NOTHING):
         return stored[1:].decode()
     return "it was stored by another kind of handler"

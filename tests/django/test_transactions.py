@@ -1,6 +1,5 @@
 """`onceward.django`: atomic functions, sending and consuming through the ORM."""
 
-import asyncio
 import contextlib
 import subprocess
 import sys
@@ -8,7 +7,7 @@ import uuid
 
 import pytest
 import sqlalchemy as sa
-from asgiref.sync import sync_to_async
+from asgiref.sync import async_to_sync
 from django.core.handlers.wsgi import WSGIHandler
 from django.db import IntegrityError, connection, connections, transaction
 from django.http import HttpResponse
@@ -106,15 +105,9 @@ def test_an_async_function(engine):
         with pytest.raises(AssertionError):
             await place("fails")
         assert await place("A") == await place("A")
-        await sync_to_async(_forget_connection)()
 
-    asyncio.run(main())
+    async_to_sync(main)()
     assert entries(engine) == ["A"]
-
-
-def _forget_connection():
-    connections["default"].close()
-    del connections["default"]
 
 
 def test_a_write_to_another_alias_is_refused(engine, other_alias):

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Engine
 
 from onceward.errors import ConfigurationError
 from onceward.runtime.flow import Step, run
-from onceward.storage.sql import guards, hooks
+from onceward.storage.sql import hooks
 from onceward.storage.sql.adapters.django import DjangoTransaction, of_alias
 from onceward.versions import calls, inserts, postgresql, upserts
 from onceward.versions.conflicts import ANY, Expected
@@ -96,12 +96,7 @@ def _db_for(target: Target, using: str | None) -> DjangoTransaction:
     """Return the connection to write on, unless a guarded transaction on another refuses that."""
     if not isinstance(target, ModelTarget):
         raise ConfigurationError(f"{target.name} is no Django model: use onceward.versions for it")
-    db = of_alias(using or router.db_for_write(target.model))
-    # Our statements pass Django's execute wrappers by, where the ORM's writes are checked.
-    for guard in guards.watching_guards():
-        if guard.driver is not db.wrapper.connection:
-            guards.check_django_write(guard, db.wrapper)
-    return db
+    return of_alias(using or router.db_for_write(target.model))
 
 
 @contextlib.contextmanager

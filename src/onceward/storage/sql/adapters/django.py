@@ -1,7 +1,9 @@
 """Django's connections: the transaction of an `atomic()` block, and one that we open there."""
 
 import contextlib
+import json
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -105,7 +107,13 @@ class DjangoTransaction(bridge.BridgedTransaction):
         return super().connection()
 
     def cursor(self) -> Any:
-        return self.driver.cursor()
+        cursor = self.driver.cursor()
+        # Django leaves jsonb as text for its own field, while SQLAlchemy expects it decoded.
+        if self.engine.driver == "psycopg":
+            sys.modules["psycopg.types.json"].set_json_loads(json.loads, cursor)
+        elif self.engine.driver == "psycopg2":
+            sys.modules["psycopg2.extras"].register_default_jsonb(cursor)
+        return cursor
 
     def is_autocommit(self) -> bool:
         return not self.wrapper.in_atomic_block and self.wrapper.get_autocommit()

@@ -6,6 +6,7 @@ over. So on the engines that we guard, the dialect's methods for those are wrapp
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -32,6 +33,7 @@ from onceward.storage.sql.transactions import (
 
 T = TypeVar("T")
 
+_OUR_WRITE = re.compile(r"(?:INSERT INTO|UPDATE) (?:\S+\.)?onceward_(?:keys|outbox) ")
 _LENDER = "onceward_lender"
 # By the id of the driver's connection, which is kept with them so that the id is not used again.
 _hooks: PerProcess[dict[int, tuple[TransactionHooks, object]]] = PerProcess(dict)
@@ -392,10 +394,15 @@ def _check_statement(
     connection: Connection, _: object, statement: str, __: object, context: Any, ___: object
 ) -> None:
     for guard in guards.watching_guards():
-        if guard.connection is connection or not is_beside(guard, connection):
+        if is_within(guard, connection) or (
+            context and context.execution_options.get(engines.OUTSIDE)
+        ):
             continue
-        is_exempt = context and context.execution_options.get(engines.OUTSIDE)
-        if not is_exempt and writes.is_write(statement):
+        # Our statements on Django's connection pass its execute wrappers by.
+        wrapper = getattr(_borrowed_from(connection), "wrapper", None)
+        if wrapper and writes.is_write(statement):
+            guards.check_django_write(guard, wrapper)
+        elif is_beside(guard, connection) and writes.is_write(statement):
             guard.outside.refuse(
                 "this write on another connection",
                 "write through its own db, which in a request is onceward.current_session()",
@@ -411,11 +418,10 @@ def _note_statement(connection: Connection, cursor: Any, statement: str, *_: obj
     on_mysql = is_mysql and guards.guards_on(connection.connection.driver_connection)
     if not ((observer or on_mysql) and writes.may_write(statement)):
         return
-    if on_mysql and "onceward_" not in statement:
+    if on_mysql and not _OUR_WRITE.search(statement):
         on_mysql[-1].note_mysql_write(connection.connection.cursor)
     if observer and not connection.get_execution_options().get(engines.OUTSIDE):
-        borrowed = getattr(connection.connection, "transaction", None)
-        if isinstance(borrowed, CallerTransaction):
+        if borrowed := _borrowed_from(connection):
             if not (borrowed.may_commit_unseen or dialects.is_autocommit(connection)):
                 observer(borrowed.hooks())
         elif not dialects.is_autocommit(connection):
@@ -435,8 +441,14 @@ def is_within(guard: guards.GuardedTransaction, bind: Engine | Connection) -> bo
         return bind is guard.connection
     # All sessions of an in-memory database share a connection, which each of them would commit.
     is_shared = bind.engine.pool is guard.connection.engine.pool and guard.db.store.in_memory
-    is_borrowed = isinstance(getattr(bind.connection, "transaction", None), CallerTransaction)
-    return bind.connection.driver_connection is guard.driver and (is_borrowed or not is_shared)
+    is_same = bind.connection.driver_connection is guard.driver
+    return is_same and (not is_shared or _borrowed_from(bind) is not None)
+
+
+def _borrowed_from(connection: Connection) -> CallerTransaction | None:
+    """Return the adapter of the library that owns this connection, if that is not SQLAlchemy."""
+    pooled: Any = connection.connection
+    return pooled.transaction if hasattr(pooled, "is_borrowed") else None
 
 
 def check_send(connection: Connection) -> None:

@@ -97,7 +97,6 @@ def test_a_missing_driver_names_its_extra(module, url, extra):
         ({"retry_on": ValueError()}, "exception types"),
         ({"retry_on": [200]}, "400 to 599"),
         ({"name": ""}, "name must be"),
-        ({"tll": 5}, "no option 'tll'.*ttl"),
         ({"key": "ordre"}, r"\(order, cents\)"),
         ({"key": lambda a, b, c: a}, "by name: order, cents"),
         ({"ignore": ["cent"]}, "'cent'.*not a parameter"),

@@ -8,6 +8,7 @@ import uuid
 import pytest
 import sqlalchemy as sa
 from asgiref.sync import async_to_sync
+from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.wsgi import WSGIHandler
 from django.db import IntegrityError, connection, connections, transaction
 from django.http import HttpResponse
@@ -16,6 +17,7 @@ import onceward
 from onceward import TransactionMisuse, idempotent, on_commit, outside
 from onceward.coordination import Lock
 from onceward.django import Consumer, atomic, send
+from onceward.storage.sql import batches
 from tests.shops.djangoshop import harness, project
 from tests.shops.djangoshop.harness import Entry
 from tests.support import processes, stores
@@ -226,6 +228,79 @@ def test_a_views_block_raises_a_deferred_constraints_error(stack, engine):
     stack.enter_context(harness.site(view, ATOMIC=True))
     response = harness.sender(WSGIHandler())(headers=keyed("k"))
     assert (response.status_code, entries(engine)) == (409, ["plain", "copied"])
+
+
+def post(stack, view, key="k", handler=WSGIHandler):
+    stack.enter_context(harness.site(view, ATOMIC=True))
+    return harness.sender(handler())(headers=keyed(key) if key else {})
+
+
+def test_an_atomic_function_in_a_keyed_view(stack, engine):
+    def view(request):
+        debit("A")
+        with transaction.atomic():
+            debit("B")
+        with contextlib.suppress(ZeroDivisionError), transaction.atomic():
+            debit("undone")
+            debit("C", lambda: 1 / 0)
+        return HttpResponse()
+
+    onceward.migrate(engine)
+    assert (post(stack, view).status_code, entries(engine)) == (200, ["A", "B"])
+
+
+@pytest.mark.parametrize("is_in_a_block", [False, True])
+def test_a_blocks_rollback_spares_what_the_driver_wrote_before(stack, engine, is_in_a_block):
+    def view(request):
+        with contextlib.suppress(KeyError), transaction.atomic():
+            raise KeyError
+        with transaction.atomic() if is_in_a_block else contextlib.nullcontext():
+            connection.connection.cursor().execute("INSERT INTO ledger (entry) VALUES ('raw')")
+        with contextlib.suppress(IntegrityError), transaction.atomic():
+            add(None)
+        return HttpResponse()
+
+    assert (post(stack, view).status_code, entries(engine)) == (200, ["raw"])
+
+
+@only("sqlite")
+@pytest.mark.parametrize("key", ["k", None])
+def test_on_commit_in_an_async_view(stack, key):
+    seen = []
+
+    async def view(request):
+        on_commit(lambda: seen.append(1))
+        return HttpResponse()
+
+    assert (post(stack, view, key, ASGIHandler).status_code, seen) == (200, [1])
+
+
+@only("sqlite")
+def test_one_messages_failing_callback_costs_the_others_nothing():
+    seen = []
+    for id_ in "102":
+        send("t", None, id=id_)
+    handler = lambda m: transaction.on_commit(lambda: seen.append(2 // int(m.id)))  # noqa: E731
+    Consumer("t", handler, group="g").drain()
+    assert seen == [2, 1]
+
+
+@only("postgresql")
+def test_a_lock_that_is_lost_once_the_commit_is_sent_raises_nothing(engine, new_store, monkeypatch):
+    store, helds, send_batch = new_store("sqlite"), [], batches.send
+
+    def locking():
+        with Lock(store, "n") as held:
+            helds.append(held)
+
+    def send_and_lose_the_lock(connection, statements, **options):
+        if "COMMIT" in statements:
+            helds[0]._until = 0
+        return send_batch(connection, statements, **options)
+
+    monkeypatch.setattr(batches, "send", send_and_lose_the_lock)
+    debit("A", locking)
+    assert (entries(engine), helds[0].lost) == (["A"], True)
 
 
 def work_until_killed(url, step):

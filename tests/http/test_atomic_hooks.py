@@ -20,7 +20,7 @@ from onceward.http import deadlocks
 from onceward.http.asgi import IdempotencyMiddleware
 from tests.support import stores
 from tests.support.stores import LEDGER, Entry, entries, only, states, write
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, auntil
 from tests.support.web import client_of, keyed, problem_of, replayed
 
 Db = Annotated[Session, Depends(current_session)]
@@ -237,3 +237,107 @@ async def test_a_slow_statement_on_another_database_is_not_cut_off(app, new_stor
         go_on.set()
     assert (await holder).status_code == 200
     other.dispose()
+
+
+@with_and_without_a_key
+@pytest.mark.parametrize("commits", [True, False])
+@only("sqlite")
+async def test_hooks_can_read_the_sessions_objects(app, maker, key, commits):
+    seen = []
+    sa.event.listen(maker, "after_commit", lambda db: seen.append(db.info["entry"].id))
+
+    @app.post("/")
+    def create(db: Db):
+        db.add(entry := db.info.setdefault("entry", Entry(entry="x")))
+        on_commit(lambda: seen.append(entry.entry))
+        if commits:
+            db.commit()
+
+    await send(app, key)
+    assert seen == [1, "x"]
+
+
+@with_and_without_a_key
+@only("sqlite")
+async def test_a_callback_from_before_the_first_statement_is_rolled_back_too(app, key):
+    seen = []
+
+    @app.post("/")
+    def create(db: Db):
+        on_commit(lambda: seen.append("sent"))
+        write(db, "undone")
+        db.rollback()
+
+    assert ((await send(app, key)).status_code, seen) == (200, [])
+
+
+@only("sqlite")
+async def test_an_atomic_call_from_an_executor_joins_the_request(app, engine):
+    debit = onceward.atomic(key="order", name="n")(lambda db, order: write(db, order).rowcount)
+
+    @app.post("/")
+    async def create(db: Db):
+        await asyncio.get_running_loop().run_in_executor(None, debit, db, "A")
+
+    assert ((await send(app)).status_code, entries(engine)) == (200, ["A"])
+
+
+async def cancel_at(engine, statement, request):
+    """Cancel the request while its thread is about to send a statement, and then let that go."""
+    reached, go_on = threading.Event(), threading.Event()
+
+    @sa.event.listens_for(engine, "before_cursor_execute")
+    def hold(connection, cursor, sql, *_):
+        if sql.startswith(statement) and not reached.is_set():
+            reached.set()
+            go_on.wait(PATIENCE)
+
+    task = asyncio.create_task(request)
+    assert await asyncio.to_thread(reached.wait, PATIENCE)
+    task.cancel()
+    await asyncio.wait([task])
+    go_on.set()
+
+
+@only("sqlite")
+@pytest.mark.parametrize("statement", ["INSERT INTO onceward_keys", "UPDATE onceward_keys"])
+async def test_a_cancellation_at_the_claim_or_the_commit_leaves_nothing_held(
+    app, engine, new_store, statement
+):
+    onceward.migrate(engine)
+    store, seen = new_store("sqlite"), []
+
+    @app.post("/")
+    def create(db: Db):
+        with Lock(store, "n", wait=PATIENCE / 2):
+            write(db, "x")
+        on_commit(lambda: seen.append(1))
+
+    await cancel_at(engine, statement, send(app, "cancelled"))
+    assert (await send(app, "later")).status_code == 200
+    await auntil(lambda: len(seen) == len(entries(engine)))
+
+
+@only("postgresql")
+async def test_a_cancellation_in_a_callback_leaves_the_others_to_run(app, engine, new_store):
+    store, has_begun, seen = new_store("sqlite"), asyncio.Event(), []
+    pay = onceward.idempotent(store, key="k", name="pay")(
+        lambda k: write(current_session(), k).rowcount
+    )
+
+    async def for_ever():
+        has_begun.set()
+        await asyncio.Event().wait()
+
+    @app.post("/")
+    def create():
+        on_commit(for_ever)
+        on_commit(lambda: seen.append(states(store)))
+        pay("A")
+
+    task = asyncio.create_task(send(app))
+    await has_begun.wait()
+    task.cancel()
+    await asyncio.wait([task])
+    await auntil(lambda: seen)
+    assert seen == [{"A": "done"}]

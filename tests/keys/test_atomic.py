@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 import onceward
 from onceward import atomic, idempotent
+from onceward.coordination import Lock
 from tests.support import stores
 from tests.support.stores import LEDGER, Entry, entries, only, states, write
 from tests.support.waiting import PATIENCE, until
@@ -564,3 +565,17 @@ async def test_the_tasks_of_one_call_take_turns_at_a_lock(async_ledger, new_stor
     await work()
     assert tokens[0] == tokens[1] == tokens[2] < tokens[3]
     await engine.dispose()
+
+
+@only("postgresql")
+def test_a_lock_is_freed_when_the_connection_is_lost_inside_it(engine, new_store):
+    lock = Lock(new_store("sqlite"), "n", wait=0)
+
+    @atomic(key="order")
+    def cut(db, order):
+        with lock:
+            db.execute(sa.text("SELECT pg_terminate_backend(pg_backend_pid())"))
+
+    with Session(engine) as db, pytest.raises(sa.exc.OperationalError):
+        cut(db, "A")
+    lock.acquire().release()

@@ -13,6 +13,7 @@ from onceward import atomic, idempotent
 from onceward.messaging import Consumer, send
 from tests.support import stores
 from tests.support.stores import Entry, entries, only, states, write
+from tests.support.waiting import until
 
 
 class Shop:
@@ -124,3 +125,24 @@ def test_another_transaction_gets_no_replay_before_the_commit(engine):
         with pytest.raises(onceward.InProgress):
             place(second, "A")
     assert (entries(engine), states(engine)) == (["A"], {"A": "done"})
+
+
+@only("sqlite")
+def test_a_session_that_has_only_binds_by_class(engine, new_store):
+    store = new_store("sqlite")
+    add = idempotent(store, key="order", name="n")(lambda db, order: db.add(Entry(entry=order)))
+    with Session(binds={Entry: engine}) as db:
+        add(db, "A"), add(db, "A")
+        db.commit()
+    assert (entries(engine), states(store)) == (["A"], {"A": "done"})
+
+
+@only("sqlite")
+def test_an_atomic_key_that_has_expired_starts_afresh(engine, new_store):
+    shop = Shop(engine, new_store("sqlite"))
+    remind = atomic(key="user", name="n", ttl=0.05)(lambda db, user: shop.charge(next(shop.ids)))
+    for _ in range(2):
+        with engine.begin() as db:
+            remind(db, "ann")
+        until(lambda: not states(engine))
+    assert shop.charges == [1, 2]

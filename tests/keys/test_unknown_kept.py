@@ -1,48 +1,24 @@
 """An unknown key is kept until it is settled, also one that 0.5.0 stored for 30 days."""
 
-import contextlib
-import os
 import uuid
 
 import pytest
 import sqlalchemy as sa
 
 import onceward
-from onceward import idempotent
 from onceward.keys.leased import Leases
 from onceward.runtime.flow import run
+from onceward.storage.redis import expiry
 from onceward.storage.registry import open_store
 from tests.support.processes import exit_code
+from tests.support.released_shop import charging, leave_unsettled
+from tests.support.stores import records
 from tests.support.waiting import until
 
 POSITION = "onceward:expiry-scan"
 
 
-def charging(store, runs=None, **options):
-    @idempotent(store, key="order", name="n", **options)
-    def charge(order):
-        if runs is not None:
-            runs.append(order)
-        elif order == "died":
-            os._exit(0)
-        elif order == "failed":
-            raise TimeoutError
-
-    return charge
-
-
-def leave_unsettled(store):
-    charge = charging(store, lease=0.2)
-    charge("done")
-    with contextlib.suppress(TimeoutError):
-        charge("failed")
-    print("null", flush=True)  # the result, for `released`
-    charge("died")
-
-
 def expiries(store):
-    from tests.support.stores import records  # which the release cannot import
-
     return {record.identity.key: record.expires_at for record in records(store)}
 
 
@@ -123,8 +99,6 @@ def test_migrate_scans_to_the_end_whatever_workers_have_noted(kind, crowded, com
 
 @pytest.mark.parametrize("kind", ["redis", "cluster"])
 def test_processes_that_end_at_once_complete_the_scan_between_them(kind, crowded, monkeypatch):
-    from onceward.storage.redis import expiry  # which the release cannot import
-
     store, nodes = crowded(kind)
     opened, runs = open_store(store), 0
     monkeypatch.setattr(opened, "in_background", lambda flow: None)  # as it dies with its process

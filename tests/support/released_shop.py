@@ -1,6 +1,8 @@
 """A program that uses only what 0.5.0 documented, so that every version can run it."""
 
 import asyncio
+import contextlib
+import os
 import uuid
 from dataclasses import dataclass
 from decimal import Decimal
@@ -185,3 +187,25 @@ def race_for_keys(store, version, count):
         with engine.begin() as db:
             results.append(debit(db, str(order)))
     return results
+
+
+def charging(store, runs=None, **options):
+    @onceward.idempotent(store, key="order", name="n", **options)
+    def charge(order):
+        if runs is not None:
+            runs.append(order)
+        elif order == "died":
+            os._exit(0)
+        elif order == "failed":
+            raise TimeoutError
+
+    return charge
+
+
+def leave_unsettled(store):
+    charge = charging(store, lease=0.2)
+    charge("done")
+    with contextlib.suppress(TimeoutError):
+        charge("failed")
+    print("null", flush=True)  # the result, for `released`
+    charge("died")

@@ -32,7 +32,7 @@ class AtomicExchange(Exchange, ABC):
     ) -> None:
         claim = TransactionClaim(new_transaction, rules.policy, keyed.identity, "the request")
         super().__init__(rules, claim, keyed, request)
-        claim.on_claimed = self._join
+        claim.on_claimed, claim.on_committed = self._join, self._after_commit
 
     def __enter__(self) -> None:
         self._context = contextlib.ExitStack()
@@ -55,7 +55,6 @@ class AtomicExchange(Exchange, ABC):
             ):
                 self.claim.last_work = self._last_work(status)
                 yield from self._done(status, headers, body)
-                self._after_commit()
             else:
                 guard.check()
                 self._free_key()

@@ -270,7 +270,9 @@ class SavepointClaim(AtomicClaim):
             connection = db.connection()
         except (exc.DBAPIError, exc.TimeoutError, OSError) as error:
             raise db.store.unavailable(error) from None
-        guard = self.guard = GuardedTransaction(self.identity.name, db, self.identity.id)
+        guard = self.guard = GuardedTransaction(
+            self.identity.name, db, self.identity.id, self.policy.ttl
+        )
         db.flush()  # first, so that the caller's own errors are not taken for ours
         try:
             record = self._claim_in(connection, command)
@@ -395,6 +397,7 @@ class TransactionClaim(AtomicClaim):
         """Savepoints for the handler, which on PostgreSQL are set with the claim."""
         self.savepoints: list[Savepoint] = []
         self.on_claimed: Callable[[GuardedTransaction], None] = lambda guard: None
+        self.on_committed: Callable[[], None] = lambda: None
         self.last_work: tuple[Callable[[], None], bool] = (lambda: None, False)
         """The handler's closing work, which runs in one job with the commit, and if it writes."""
         self._reclaim: Callable[[], None] = lambda: None
@@ -403,7 +406,7 @@ class TransactionClaim(AtomicClaim):
         own = self._own = self._new_transaction()
         store, id_ = own.store, self.identity.id
         queued = self._queued = store.part(_queued_keys).get()
-        own.on_end = self._close
+        own.on_end, own.on_committed = self._close, self.on_committed
         record: Record | None = rows.absent(command)
         try:
             # A repeat only reads, and need not queue. This also finds out a store that is hung.
@@ -439,7 +442,9 @@ class TransactionClaim(AtomicClaim):
     def _claim(self, command: Command, connection: Connection) -> Record | None:
         db = self._own.db
         remedy = "commit the session instead"
-        guard = self.guard = GuardedTransaction(self._owner, db, self.identity.id, remedy=remedy)
+        guard = self.guard = GuardedTransaction(
+            self._owner, db, self.identity.id, self.policy.ttl, is_ours=True, remedy=remedy
+        )
         self.savepoints = [Savepoint(db, name) for name in self.savepoint_names]
         early = self.savepoints if connection.dialect.name == "postgresql" else []
         try:

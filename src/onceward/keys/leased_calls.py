@@ -8,7 +8,7 @@ brings another: the keys that each attempt used are noted, and a retry must use 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onceward.errors import TransactionMisuse
 from onceward.keys.identity import Identity, digest
@@ -21,9 +21,6 @@ from onceward.runtime.scoped import PerProcess
 from onceward.storage.sql import adapters, guards, hooks
 from onceward.storage.sql.guards import GuardedTransaction
 from onceward.storage.sql.hooks import Listener, TransactionHooks
-
-if TYPE_CHECKING:
-    from onceward.storage.sql.transactions import CallerTransaction
 
 # The calls that have returned and wait for a commit, by store and id.
 _waiting: PerProcess[dict[tuple[Leases, bytes], "_ClaimInTransaction"]] = PerProcess(dict)
@@ -71,13 +68,15 @@ class _ClaimInTransaction(LeasedClaim):
         around: Sequence[GuardedTransaction],
     ) -> None:
         super().__init__(leases, policy, identity)
-        self._dbs, self._around, self._place = dbs, around, (leases, identity.id)
+        self._dbs = list(map(adapters.transaction_of, dbs))
+        self._handles = {getattr(db, "blocking", None) for db in self._dbs} - {None}
+        self._around, self._place = around, (leases, identity.id)
         self._written_in: set[TransactionHooks] = set()
         self._result: bytes | None = None
         self._unflushed = [guard.db.unflushed() for guard in around]
 
     def acquire(self) -> Flow[Record | None]:
-        for db in self._transactions():
+        for db in self._dbs:
             if db.may_commit_unseen and (yield db.step(db.has_written)):  # type: ignore[attr-defined]
                 raise self._unobservable()
         for guard in self._around:
@@ -88,10 +87,8 @@ class _ClaimInTransaction(LeasedClaim):
         if (first := _waiting.get().get(self._place)) and (result := first._result) is not None:
             ours = {*map(hooks.hooks_of_django, hooks.django_transactions())}
             ours |= {guard.db.hooks_in_use() for guard in self._around}
-            for db in self._transactions():
-                if db.is_in_transaction():
-                    ours.add((yield db.step(db.hooks_in_use)))
-            if first._written_in <= ours:
+            # A session or connection that the first call had is still in that transaction.
+            if first._written_in <= ours or first._handles & self._handles:
                 return Record(first.identity, State.DONE, result=result)
         return (yield from super()._take(command))
 
@@ -101,7 +98,7 @@ class _ClaimInTransaction(LeasedClaim):
         outer = guards.write_observer.get()
 
         def observe(transaction: TransactionHooks) -> None:
-            self._note_write(transaction)
+            self._note_writes({transaction})
             if outer:
                 outer(transaction)
 
@@ -113,14 +110,14 @@ class _ClaimInTransaction(LeasedClaim):
 
     def done(self, result: bytes) -> Flow[None]:
         try:
-            for db in self._transactions():
+            for db in self._dbs:
                 if db.may_commit_unseen and (yield db.step(db.has_written)):  # type: ignore[attr-defined]
                     raise self._unobservable()
                 if db.unflushed():
-                    self._note_write((yield db.step(db.hooks_of_session)))
+                    self._note_writes((yield db.step(db.hooks_of_unflushed)))
             for guard, earlier in zip(self._around, self._unflushed, strict=True):
                 if guard.is_open and guard.db.unflushed() - earlier:
-                    self._note_write((yield guard.db.step(guard.db.hooks_of_session)))
+                    self._note_writes((yield guard.db.step(guard.db.hooks_of_unflushed)))
         except BaseException as error:
             yield from self.raised(error)
             raise
@@ -143,13 +140,10 @@ class _ClaimInTransaction(LeasedClaim):
             command = self._leaving_unknown("RolledBack")
         yield from self.end_from_anywhere(command)
 
-    def _note_write(self, transaction: TransactionHooks) -> None:
-        if transaction not in self._written_in and self._result is None:
+    def _note_writes(self, transactions: set[TransactionHooks]) -> None:
+        for transaction in transactions - self._written_in if self._result is None else ():
             self._written_in.add(transaction)
             transaction.add(_Write(self, transaction))
-
-    def _transactions(self) -> list["CallerTransaction"]:
-        return list(map(adapters.transaction_of, self._dbs))
 
     def _unobservable(self) -> TransactionMisuse:
         return TransactionMisuse(
@@ -161,8 +155,8 @@ class _ClaimInTransaction(LeasedClaim):
     def _refuse_a_changed_key(self, guard: GuardedTransaction) -> Flow[None]:
         """Note this key under the guard's attempt, and raise if it may stand for an earlier one.
 
-        The n-th note is a withdrawn record, which no listing shows, and which expires as a done
-        key would. It cannot be written twice, so trying to write it also reads it.
+        The n-th note is a withdrawn record, which no listing shows, and which expires with the
+        first of the two keys. It cannot be written twice, so trying to write it also reads it.
         """
         ours, records = self.identity, self._records
         used: Any = guard.leased_calls.setdefault((records, ours.name), _KeysUsed())
@@ -175,7 +169,9 @@ class _ClaimInTransaction(LeasedClaim):
                 number, used.read = used.read, used.read + 1
                 id_ = digest("leased call", guard.attempt_id, ours.name, number)
                 note = Identity(id_, ours.name, ours.key, ours.id.hex())
-                command = Command(Event.WITHDRAW, note, new_token(), self.policy.ttl)
+                command = Command(
+                    Event.WITHDRAW, note, new_token(), min(self.policy.ttl, guard.ttl)
+                )
                 if not (found := (yield from records.apply(command))):
                     break
                 used.earlier[bytes.fromhex(found.identity.fingerprint)] = found.identity.key

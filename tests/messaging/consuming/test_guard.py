@@ -74,3 +74,16 @@ def test_a_failure_after_a_write_that_mysql_cannot_roll_back_is_a_dead_letter(bu
     bus.consumer(handler, attempts=3).drain()
     assert bus.effects == ["0", "fails", "1"]
     assert [(x.attempts, "cannot roll back" in x.error) for x in bus.dead_letters] == [(1, True)]
+
+
+@on("sqlite")
+def test_a_callback_can_read_its_handlers_objects(bus):
+    seen = []
+
+    def handler(db, message):
+        db.add(entry := stores.Entry(entry="x"))
+        on_commit(lambda: seen.append((entry.id, entry.entry)))
+
+    bus.send(0)
+    bus.consumer(handler).drain()
+    assert seen == [(1, "x")]

@@ -84,7 +84,7 @@ def save(db: Connection, rollout: Rollout) -> None:
 
 
 def stamps(db: Connection) -> dict[str, str]:
-    return dict(db.execute(select(CONFIGS.c.config, CONFIGS.c.stamp)).tuples().all())
+    return {row.config: row.stamp for row in db.execute(select(CONFIGS.c.config, CONFIGS.c.stamp))}
 
 
 def _of(row: Row[Any]) -> Rollout:

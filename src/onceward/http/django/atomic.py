@@ -35,7 +35,8 @@ class DjangoExchange(AtomicExchange):
         self.claim.savepoint_names = ["onceward_view", "onceward_block"]
         self._writes = writes.WriteTracker()
         self._open_block: str | None = None  # Django's name for it
-        self._uses = 0  # the cursors and statements since the block's savepoint was set
+        self._is_watched = False
+        self._has_sent = False  # since the block's savepoint was set, if that is watched
 
     def _join(self, guard: GuardedTransaction) -> None:
         assert isinstance(guard.db, DjangoTransaction)
@@ -52,28 +53,22 @@ class DjangoExchange(AtomicExchange):
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        wrapper, usual = self._db.wrapper, self._db.wrapper.cursor
-
-        def cursor() -> Any:
-            self._uses += 1  # a cursor can write without a statement, as with COPY
-            return usual()
-
-        attributes = vars(wrapper)
-        earlier = {name: attributes[name] for name in attributes.keys() & {"cursor"}}
-        attributes["cursor"] = cursor
-        vars(self._db.connection())[writes.TRACKER] = self._writes  # for our helpers' statements
-        self._db.on_use = self._note_use
+        connection, driver = self._db.connection(), self._db.driver
+        vars(connection)[writes.TRACKER] = self._writes  # for our helpers' statements
+        # Django does not see all that is sent, such as a COPY, but psycopg 3 waits for it here.
+        if usual := getattr(driver, "wait", None):
+            self._is_watched, driver.wait = True, functools.partial(self._wait, usual)
         try:
-            with wrapper.execute_wrapper(self._on_statement):
+            with self._db.wrapper.execute_wrapper(self._on_statement):
                 yield
         finally:
-            del attributes["cursor"]
-            attributes.update(earlier)
-            self._db.on_use = None
-            vars(self.claim.guard.connection).pop(writes.TRACKER, None)  # type: ignore[union-attr]
+            del vars(connection)[writes.TRACKER]
+            if usual:
+                del driver.wait
 
-    def _note_use(self) -> None:
-        self._uses += 2
+    def _wait(self, usual: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        self._has_sent = True
+        return usual(*args, **options)
 
     def _on_statement(self, execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
         guard = self.claim.guard
@@ -84,13 +79,12 @@ class DjangoExchange(AtomicExchange):
             ending, name = match.groups()
             if self._open_block == (name if ending else None):
                 return self._db.call(self._on_block, ending and ending.lower(), name)
-        self._uses += 1
         result = execute(sql, params, many, context)
         self._writes.note(str(sql), context["cursor"].rowcount)
         return result
 
     def _on_block(self, ending: str | None, name: str) -> None:
-        is_used = self._uses > 1  # this statement has had a cursor
+        is_used = self._has_sent or not self._is_watched
         if not ending:
             self._block.move() if is_used and self._block.is_set else self._block.set()
             self._open_block = name
@@ -100,7 +94,7 @@ class DjangoExchange(AtomicExchange):
             if is_used:
                 self._block.commit()
             self._open_block = None
-        self._uses = 0
+        self._has_sent = False
 
     def _has_written(self) -> bool:
         # An on_commit function is an effect too, which only a commit lets happen.

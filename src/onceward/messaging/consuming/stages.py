@@ -97,7 +97,9 @@ class TransactionStage(Stage):
 
     def handle(self, pending: PendingMessage) -> Flow[Exception | None]:
         own = self._own
-        guard = GuardedTransaction("the handler", own.db, pending.inbox_id)
+        guard = GuardedTransaction(
+            "the handler", own.db, pending.inbox_id, self._config.retention, is_ours=True
+        )
         try:
             with guard:
                 result = yield from self._run_handler(guard, pending)
@@ -177,6 +179,7 @@ class SessionStage(TransactionStage):
         guard.commits.lift()
         if not joined.is_like_new:
             joined.hold_back_hooks()
+            joined.session.expire_on_commit = False  # the hooks run when it has been closed
             yield own.step(joined.session.commit)  # which leaves our transaction open
             yield own.step(self._close_session)
         if guard.connection.get_nested_transaction() is not savepoint.nested:

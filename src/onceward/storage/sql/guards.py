@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from onceward.errors import OutsideAttempt, TransactionMisuse
-from onceward.runtime.flow import restore, run
+from onceward.runtime.flow import restore
 from onceward.runtime.scoped import PerProcess
 from onceward.storage.sql import hooks, writes
 from onceward.storage.sql.hooks import Callback, TransactionHooks
@@ -69,10 +69,10 @@ def on_commit(function: Callable[[], object]) -> None:
     elif of_request := request_on_commit.get():
         of_request(callback)
     elif hooks.is_django_in_use():  # a view without a key
-        from django.db import transaction
-
-        using = next((wrapper.alias for wrapper in hooks.django_transactions()), None)
-        transaction.on_commit(lambda: run(hooks.notify([callback], committed=True)), using)
+        if blocks := hooks.django_transactions():
+            blocks[0].on_commit(callback.call_now)
+        else:
+            callback.call_now()
     else:
         raise OutsideAttempt(
             "on_commit works only inside @atomic, a request under atomic=True, or an "
@@ -95,7 +95,9 @@ def watching_guards() -> list["GuardedTransaction"]:
 
 def open_transactions() -> list[TransactionHooks]:
     """Return the hooks of each guarded transaction and Django `atomic()` around this code."""
-    found = [guard.db.hooks() for guard in open_guards()]
+    # A transaction whose connection is lost has ended, although its guard is still open.
+    alive = (g for g in open_guards() if not (g.connection.invalidated or g.connection.closed))
+    found = [guard.db.hooks() for guard in alive]
     return list(dict.fromkeys([*found, *map(hooks.hooks_of_django, hooks.django_transactions())]))
 
 
@@ -116,11 +118,17 @@ class GuardedTransaction:
         name: str,
         db: "CallerTransaction",
         attempt_id: bytes,
+        ttl: float,
         *,
+        is_ours: bool = False,
         remedy: str = _LEAVE_IT,
     ) -> None:
-        """`attempt_id` is the same for each attempt at this work. `remedy` is for a commit."""
-        self.name, self.db, self.attempt_id = name, db, attempt_id
+        """`attempt_id` is the same for each attempt at this work, and is remembered for `ttl`.
+
+        `is_ours` says that we began the transaction. `remedy` is the advice after a commit inside.
+        """
+        self.name, self.db, self.attempt_id, self.ttl = name, db, attempt_id, ttl
+        self._is_ours = is_ours
         self.connection = db.connection()
         self.driver = self.connection.connection.driver_connection
         self.address = db.address
@@ -134,7 +142,7 @@ class GuardedTransaction:
         """What `keys.leased_calls` knows of this attempt."""
         around = self._around = _open.get().setdefault(id(self.driver), [])
         # Savepoints nest, so the rollback of one call would undo the writes of another.
-        if around and around[-1] not in _guards.get():
+        if around and not (around[-1]._is_ours or around[-1] in _guards.get()):
             raise TransactionMisuse(
                 f"{name} was called while {around[-1].name} is running on the same db: "
                 "await them one after another, or give each task a session of its own"

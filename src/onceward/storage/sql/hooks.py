@@ -50,6 +50,10 @@ class Callback(Listener):
     def committed(self) -> Flow[None]:
         yield Step(self._call, self._call_from_loop)
 
+    def call_now(self) -> None:
+        """Call it from blocking code, and log what it raises."""
+        run(notify([self], committed=True))
+
     def _call(self) -> None:
         if not inspect.isawaitable(result := self._function()):
             return
@@ -75,13 +79,20 @@ async def _logging_errors(work: Awaitable[object]) -> None:
 
 def notify(listeners: Iterable[Listener], *, committed: bool) -> Flow[None]:
     """Tell each listener. The outcome stands whatever one raises, so that is only logged."""
-    for listener in listeners:
+    for listener in (rest := iter(listeners)):
         try:
             yield from listener.committed() if committed else listener.undone()
         except Exception:
             logger.exception(
                 "A function that ran after the %s raised", "commit" if committed else "rollback"
             )
+        except BaseException:  # cancelled, but locks and keys must still be freed
+            in_background(list(rest), committed=committed)
+            raise
+
+
+def in_background(listeners: Iterable[Listener], *, committed: bool) -> None:
+    background.in_thread(lambda: run(notify(listeners, committed=committed)))
 
 
 class TransactionHooks:
@@ -90,6 +101,7 @@ class TransactionHooks:
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
         self._before: dict[str, int] = {}  # how many listeners there were at each savepoint
+        self._has_passed = False
         self.locks: dict[object, Any] = {}
         """The locks that were left inside this transaction, and are held until it ends."""
 
@@ -107,14 +119,18 @@ class TransactionHooks:
         return notify((each for each in later if not each.outlasts_savepoints), committed=False)
 
     def check(self) -> None:
-        for listener in self._listeners:
+        """Raise if the transaction must not commit. Once it has passed, the commit may be made."""
+        for listener in () if self._has_passed else self._listeners:
             listener.check()
+        self._has_passed = True
 
     def end(self, *, committed: bool) -> Flow[None]:
-        # Locks first, since a callback may take the same one.
-        listeners = sorted(self._listeners, key=lambda each: not each.outlasts_savepoints)
-        self._listeners = []
-        return notify(listeners, committed=committed)
+        return notify(self.take_listeners(), committed=committed)
+
+    def take_listeners(self) -> list[Listener]:
+        """Return them with users' callbacks last, since one may take a lock or repeat a call."""
+        listeners, self._listeners = self._listeners, []
+        return sorted(listeners, key=lambda each: isinstance(each, Callback))
 
 
 def is_django_in_use() -> bool:

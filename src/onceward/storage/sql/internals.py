@@ -154,6 +154,11 @@ def count_commit_hooks(wrapper: Any) -> int:
     return len(private(wrapper, "run_on_commit"))
 
 
+def wrap_commit_hooks(wrapper: Any, wrap: Callable[[Any], Any]) -> None:
+    entries = private(wrapper, "run_on_commit")
+    entries[:] = [(savepoints, wrap(hook), robust) for savepoints, hook, robust in entries]
+
+
 def drop_commit_hooks(wrapper: Any, keep: int) -> None:
     del private(wrapper, "run_on_commit")[keep:]
 

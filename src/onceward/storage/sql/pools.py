@@ -144,8 +144,8 @@ class Checkout:
         if isinstance(self._job, asyncio.Future) and not self._is_sqlite:
             self._job.cancel()
 
-    def close(self) -> Future[None]:
-        """Roll back and return the connection, once it is idle. This does not wait."""
+    def close(self, when_idle: Callable[[], None] = lambda: None) -> Future[None]:
+        """Once the connection is idle, call `when_idle`, roll back and return it. Do not wait."""
         closed: Future[None] = Future()
         permit, self._permit = self._permit, None
 
@@ -155,6 +155,7 @@ class Checkout:
             closed.set_result(None)
 
         def release(_: object = None) -> None:
+            when_idle()
             if permit and self._connection:
                 self._job = self._pool.start(self._release)
                 self._job.add_done_callback(leave)

@@ -83,6 +83,10 @@ class SessionCommits:
         finally:
             self._is_quiet, self.has_committed = False, had_committed
 
+    def note_begin(self, root: SessionTransaction) -> None:
+        if self._for_the_next:
+            self._waiting[root], self._for_the_next = self._for_the_next, []
+
     def pass_up(self, nested: SessionTransaction) -> None:
         if (callbacks := self._waiting.pop(nested, None)) and (outer := nested.parent):
             while outer.parent and not outer.nested:
@@ -95,7 +99,7 @@ class SessionCommits:
             return self._listeners(session)  # type: ignore[no-any-return]
         root = session.get_transaction()
         assert root
-        due, self._for_the_next = self._for_the_next + self._waiting.pop(root, []), []
+        due = self._waiting.pop(root, [])
         self.has_committed_writes |= self.open_writes.may_have_written or bool(due)
         self.has_committed = True
         if self._listeners and not self._is_quiet:
@@ -212,6 +216,8 @@ def _has_users_listeners(session: Session) -> bool:
 @event.listens_for(Session, "after_transaction_create")
 def _note_session(session: Session, transaction: SessionTransaction) -> None:
     if not transaction.parent:
+        if commits := vars(session).get(_COMMITS):
+            commits.note_begin(transaction)
         for guard in guards.watching_guards():
             guard.outside.sessions.append(session)
 

@@ -88,10 +88,6 @@ class CallerTransaction(ABC):
     def invalidate(self) -> None:
         """Make sure that this transaction does not commit."""
 
-    def is_in_transaction(self) -> bool:
-        """Whether `connection` would find a transaction that has begun, without any I/O."""
-        return True
-
     def is_unused(self) -> bool:
         """Whether it has not begun and holds nothing, so that it needs no savepoint."""
         return False
@@ -107,9 +103,9 @@ class CallerTransaction(ABC):
         """Return the session, if there is one, or else a connection."""
         return self.connection()
 
-    def hooks_of_session(self) -> TransactionHooks:
-        """Return the hooks, once the session has sent the savepoints that it is inside."""
-        return self.hooks()
+    def hooks_of_unflushed(self) -> set[TransactionHooks]:
+        """Return the hooks of the transactions that those changes will be written in."""
+        return set()
 
     def handles(self) -> Sequence[object]:
         """Return the objects whose `commit`, `rollback` and `close` the commit guard replaces."""
@@ -235,7 +231,9 @@ class OwnTransaction(ABC):
         self.closing: list[str] = []
         """Statements that must run after the handler, and before our own last ones."""
         self.on_end: Callable[[], None] = lambda: None
-        """Called before we commit or roll back."""
+        """Called before we commit or roll back, perhaps more than once."""
+        self.on_committed: Callable[[], None] = lambda: None
+        """Called after a pooled connection has committed, and before the hooks."""
 
     @abstractmethod
     def begin(self, first: Callable[[Connection], T]) -> Flow[T]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import sys
 import threading
 import time
@@ -17,16 +16,14 @@ from sqlalchemy import URL, Connection, Engine, QueuePool, exc
 from onceward.errors import ConfigurationError, TransactionLost, TransactionMisuse
 from onceward.runtime import background
 from onceward.runtime.background import TIMEOUT
-from onceward.runtime.flow import Flow, Step, run
+from onceward.runtime.flow import Flow, Step
 from onceward.runtime.semaphores import FairSemaphore
-from onceward.storage.sql import hooks, pools, schema
+from onceward.storage.sql import hooks, internals, pools, schema
 from onceward.storage.sql.adapters import bridge
 from onceward.storage.sql.hooks import Callback, TransactionHooks
 from onceward.storage.sql.pools import QUEUE_TIMEOUT
 from onceward.storage.sql.store import SqlStore
 from onceward.storage.sql.transactions import OwnTransaction, Savepoint
-
-logger = logging.getLogger("onceward")
 
 T = TypeVar("T")
 
@@ -53,8 +50,6 @@ class DjangoTransaction(bridge.BridgedTransaction):
     def __init__(self, wrapper: Any) -> None:
         self.wrapper, self.alias = wrapper, wrapper.alias
         self.driver = None
-        self.on_use: Callable[[], None] | None = None
-        """Called when our own SQL gets the connection."""
 
     @property
     def engine(self) -> Engine:
@@ -100,8 +95,6 @@ class DjangoTransaction(bridge.BridgedTransaction):
                 self.wrapper.cursor().close()
             except django_db.Error as error:
                 raise exc.DBAPIError(None, None, error.__cause__ or error) from error
-        if self.on_use:
-            self.on_use()
         if self.driver is not self.wrapper.connection:
             self.driver, self._connection = self.wrapper.connection, None
         return super().connection()
@@ -133,7 +126,7 @@ class DjangoTransaction(bridge.BridgedTransaction):
 
     def on_commit(self, callback: Callback) -> None:
         # Django's own list keeps the order among all callbacks, and its tests can capture them.
-        self.wrapper.on_commit(lambda: run(hooks.notify([callback], committed=True)))
+        self.wrapper.on_commit(callback.call_now)
 
     def invalidate(self) -> None:
         self.wrapper.needs_rollback = True
@@ -178,9 +171,14 @@ class DjangoTransaction(bridge.BridgedTransaction):
             "or call the blocking form inside sync_to_async"
         )
 
-    def _without_statements(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _without_statements(self) -> Iterator[None]:
         """Let Django keep its books of a savepoint whose statements we send."""
-        return self.wrapper.execute_wrapper(lambda *_: None)  # type: ignore[no-any-return]
+        self.wrapper.execute_wrappers.insert(0, lambda *_: None)  # before all others
+        try:
+            yield
+        finally:
+            del self.wrapper.execute_wrappers[0]
 
 
 def adapt(given: Any) -> DjangoTransaction:
@@ -217,7 +215,7 @@ class DjangoBlock(OwnTransaction):
         self._write_lock = contextlib.ExitStack()
         self._block = contextlib.ExitStack()
         self._driver: object = None
-        self._is_outermost = self._is_committed = False
+        self._is_outermost = False
 
     def begin(self, first: Callable[[Connection], T]) -> Flow[T]:
         wrapper = self._wrapper
@@ -232,7 +230,7 @@ class DjangoBlock(OwnTransaction):
                 self._is_outermost = not wrapper.in_atomic_block  # not so in a TestCase
                 block.enter_context(transaction.atomic(wrapper.alias))
                 if self._is_outermost:
-                    wrapper.on_commit(self._note_commit)
+                    wrapper.on_commit(self._write_lock.close)
                 result = first(connection)
                 self._block = block.pop_all()
             return result
@@ -266,20 +264,16 @@ class DjangoBlock(OwnTransaction):
 
     def _take_back(self) -> None:
         self.db.require_intact()
+        if self._is_outermost:  # they may be those of several blocks or messages
+            internals.wrap_commit_hooks(self._wrapper, lambda hook: Callback(hook).call_now)
 
     def _commit(self, finish: Callable[[bool], None], timeout: float) -> Flow[None]:
         yield from ()
-        try:
-            with self._write_lock, self._as_sqlalchemy(), self._block:
-                try:
-                    finish(self._is_outermost)
-                finally:
-                    self.on_end()
-        except Exception:
-            if not self._is_committed:
-                raise
-            # The retry would get the stored result, so the first caller gets it too.
-            logger.exception("An on_commit function raised after the transaction had committed")
+        with self._write_lock, self._as_sqlalchemy(), self._block:
+            try:
+                finish(self._is_outermost)
+            finally:
+                self.on_end()
 
     def rollback(self) -> Flow[None]:
         yield from ()
@@ -295,18 +289,12 @@ class DjangoBlock(OwnTransaction):
     def is_disconnected(self) -> bool:
         return bool(self._wrapper.closed_in_transaction or not self._wrapper.is_usable())
 
-    def _note_commit(self) -> None:
-        self._is_committed = True
-        self._write_lock.close()
-
     @contextlib.contextmanager
     def _as_sqlalchemy(self) -> Iterator[None]:
         """Raise Django's errors as SQLAlchemy's, so that one table of faults serves both."""
         try:
             yield
         except (django_db.Error, exc.DBAPIError) as error:
-            if self._is_committed:
-                raise
             cause = error.orig if isinstance(error, exc.DBAPIError) else error.__cause__
             is_lost = bool(self._driver) and self._close_if_dead()
             raise exc.DBAPIError(

@@ -18,8 +18,8 @@ from onceward.runtime import background
 from onceward.runtime.background import TIMEOUT
 from onceward.runtime.flow import Flow, Step
 from onceward.runtime.scoped import PerProcess
-from onceward.storage.sql import dialects, engines, guards, schema, sessions, tenancy, writes
-from onceward.storage.sql.hooks import Callback, TransactionHooks
+from onceward.storage.sql import dialects, engines, guards, hooks, schema, sessions, tenancy, writes
+from onceward.storage.sql.hooks import Callback, Listener, TransactionHooks
 from onceward.storage.sql.pools import Checkout
 from onceward.storage.sql.store import PoolKind, SqlStore
 from onceward.storage.sql.transactions import (
@@ -80,9 +80,6 @@ class SqlAlchemyTransaction(CallerTransaction):
         else:
             super().on_commit(callback)
 
-    def is_in_transaction(self) -> bool:
-        return self.blocking.in_transaction()
-
     def is_unused(self) -> bool:
         if not (session := self.session):
             return not self.blocking.in_transaction()
@@ -101,8 +98,11 @@ class SqlAlchemyTransaction(CallerTransaction):
     def for_sqlalchemy(self) -> Session | Connection:
         return self.blocking
 
-    def hooks_of_session(self) -> TransactionHooks:
-        return hooks_of(self.session.connection() if self.session else self.connection())
+    def hooks_of_unflushed(self) -> set[TransactionHooks]:
+        session = self.session
+        assert session
+        kinds = {*map(type, (*session.new, *session.dirty, *session.deleted))}
+        return {hooks_of(session.connection({"mapper": kind})) for kind in kinds}
 
     def handles(self) -> Sequence[object]:
         return [self.connection(), *filter(None, [self.session])]
@@ -203,27 +203,32 @@ class PooledTransaction(OwnTransaction):
         self.db.connection().execution_options(**ours)
 
     def _commit(self, finish: Callable[[bool], None], timeout: float) -> Flow[None]:
-        checkout, hooks = self._checkout, None
+        checkout, is_committed = self._checkout, False
+        listeners: list[Listener] = []
         assert checkout
 
         # One job, which thus needs nothing of an event loop that another handler may block.
         def commit(connection: Connection) -> None:
-            nonlocal hooks
+            nonlocal is_committed
             finish(True)
             # They run below, where the commit's time-out does not cover them.
-            hooks = _take_hooks(connection.connection.driver_connection)
+            if taken := _take_hooks(connection.connection.driver_connection):
+                listeners.extend(taken.take_listeners())
             checkout.finish()
+            is_committed = True
+
+        def after_the_job(_: object) -> None:
+            if listeners:
+                hooks.in_background(listeners, committed=is_committed)
 
         try:
             yield from checkout.call(commit, timeout)
         except BaseException:
-            if hooks:
-                self.store.in_background(hooks.end(committed=False))
+            self._close().add_done_callback(after_the_job)  # it may still be running
             raise
-        finally:
-            self._close()
-        if hooks:
-            yield from hooks.end(committed=True)
+        self._close()
+        self.on_committed()
+        yield from hooks.notify(listeners, committed=True)
 
     def rollback(self) -> Flow[None]:
         if (checkout := self._checkout) and not (yield background.finished(self._close(), TIMEOUT)):
@@ -245,7 +250,7 @@ class PooledTransaction(OwnTransaction):
         self.on_end()
         if hasattr(self, "db"):  # a handler that is still at work must not commit before this
             vars(self.db.connection())["commit"] = _refuse_late_commit
-        return checkout.close()
+        return checkout.close(self.on_end)  # again, since a claim may still be running
 
 
 def _refuse_late_commit() -> None:
@@ -320,32 +325,32 @@ def _driver_of(dialect: Dialect, connection: Any) -> object:
 
 def _do_commit(dialect: Dialect, usual: Callable[[Any], None], connection: Any) -> None:
     driver = _driver_of(dialect, connection)
-    hooks = _hooks.get().get(id(driver), (None, None))[0]
+    waiting = _hooks.get().get(id(driver), (None, None))[0]
     try:
         # Where every way to commit ends, such as a transaction object's.
         if around := guards.guards_on(driver):
             around[-1].commits.refuse("commit")
-        if hooks:
-            hooks.check()
+        if waiting:
+            waiting.check()
     except Exception:
         dialect.do_rollback(connection)  # SQLAlchemy counts it as over, and would leave it open
         raise
-    is_committed, hooks = False, _take_hooks(driver)
+    is_committed, waiting = False, _take_hooks(driver)
     try:
         usual(connection)
         is_committed = True
     finally:
-        if hooks:
-            run_here(hooks.end(committed=is_committed))
+        if waiting:
+            run_here(waiting.end(committed=is_committed))
 
 
 def _do_rollback(dialect: Dialect, usual: Callable[[Any], None], connection: Any) -> None:
-    hooks = _take_hooks(_driver_of(dialect, connection)) if _hooks.get() else None
+    waiting = _take_hooks(_driver_of(dialect, connection)) if _hooks.get() else None
     try:
         usual(connection)
     finally:
-        if hooks:
-            run_here(hooks.end(committed=False))
+        if waiting:
+            run_here(waiting.end(committed=False))
 
 
 def _do_savepoint(
@@ -360,8 +365,8 @@ def _do_savepoint(
             lender.lent[name], lender.offer = savepoint, None
             return savepoint.set()  # type: ignore[no-any-return]
     usual(connection, name)
-    if hooks := _hooks_in_use(connection):
-        hooks.note_savepoint(name)
+    if waiting := _hooks_in_use(connection):
+        waiting.note_savepoint(name)
     return None
 
 
@@ -379,8 +384,8 @@ def _do_rollback_to_savepoint(
 ) -> None:
     if not ((lender := vars(connection).get(_LENDER)) and name in lender.lent):
         usual(connection, name)
-        if hooks := _hooks_in_use(connection):
-            run_here(hooks.undo_to(name))
+        if waiting := _hooks_in_use(connection):
+            run_here(waiting.undo_to(name))
     elif savepoint := lender.lent.pop(name):
         savepoint.undo()
 

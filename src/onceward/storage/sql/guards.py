@@ -168,9 +168,9 @@ class GuardedTransaction:
 
     def close(self) -> None:
         """Hand the transaction back to its owner. `outside` is lifted apart from this."""
+        self.commits.lift()
         if self.is_open:
             self.is_open = False
-            self.commits.lift()
             self._around.remove(self)
             if not self._around:
                 _open.get().pop(id(self.driver), None)

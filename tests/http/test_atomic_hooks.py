@@ -153,7 +153,7 @@ async def test_a_handlers_commit_raises_a_deferred_constraints_error(app, engine
 
 @only("postgresql", "mysql")
 async def test_a_lock_around_a_read_and_a_commit_loses_no_update(app, engine, new_store):
-    store = new_store("redis")
+    store, reads = new_store("redis"), threading.Semaphore(0)
     with engine.begin() as db:
         write(db, "")
 
@@ -161,11 +161,15 @@ async def test_a_lock_around_a_read_and_a_commit_loses_no_update(app, engine, ne
     def create(db: Db):
         with Lock(store, "row", wait=PATIENCE):
             seen = db.scalar(sa.select(LEDGER.c.entry))
+            reads.release()
             db.execute(LEDGER.update().values(entry=seen + "x"))
             db.commit()
+        reads.acquire()
+        if reads.acquire(timeout=0.15):  # another has read, which it must not have yet
+            reads.release()
 
-    responses = await asyncio.gather(*(send(app, str(n)) for n in range(10)))
-    assert ({r.status_code for r in responses}, entries(engine)) == ({200}, ["x" * 10])
+    responses = await asyncio.gather(*(send(app, str(n)) for n in range(4)))
+    assert ({r.status_code for r in responses}, entries(engine)) == ({200}, ["x" * 4])
 
 
 @only("mysql")

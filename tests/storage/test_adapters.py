@@ -234,11 +234,13 @@ def _a_turn_of_the_loop(library):
 
 @on_servers
 @pytest.mark.parametrize("how", ["write", "send", "swallowed"])
-def test_a_write_on_another_connection_is_refused(library, debit, engine, how):
+def test_a_write_on_another_connection_is_refused(library, debit, engine, new_store, how):
     onceward.migrate(engine)
+    # A message would be sent twice from any database.
+    beside = sa.create_engine(new_store("sqlite")) if how == "send" else engine
 
     def write_beside(db):
-        with contextlib.suppress(*[Exception] * (how == "swallowed")), engine.begin() as other:
+        with contextlib.suppress(*[Exception] * (how == "swallowed")), beside.begin() as other:
             onceward.messaging.send(other, "t", 1) if how == "send" else write(other, "beside")
 
     def on_purpose(db):

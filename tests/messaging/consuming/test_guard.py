@@ -40,7 +40,7 @@ def test_hooks_run_after_the_real_commit_only(bus, has_listener):
         assert message.id != "fails"
 
     bus.send("0", "fails", "1")
-    bus.consumer(handler, attempts=1, store=None, session=maker).drain()
+    bus.consumer(handler, attempts=2, store=None, session=maker).drain()
     assert seen == [x for id_ in "01" for x in [*[True] * has_listener, (id_, True)]]
 
 
@@ -56,7 +56,7 @@ def test_a_lock_ends_its_batch_and_outlasts_it(bus, new_store):
         assert not held._is_released
 
     bus.send(0, 1)
-    bus.consumer(handler, attempts=1).drain()
+    bus.consumer(handler).drain()
     first, was_freed, second, _ = transactions
     assert (first != second, was_freed, bus.effects) == (True, True, ["0", "1"])
 

@@ -1,6 +1,5 @@
 """Running our SQL on a connection that another library owns."""
 
-import contextlib
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -10,9 +9,9 @@ from sqlalchemy.util import await_only
 
 from onceward.errors import TransactionMisuse
 from onceward.runtime.scoped import PerProcess
-from onceward.storage.sql import batches, dialects
+from onceward.storage.sql import batches
 from onceward.storage.sql.hooks import TransactionHooks
-from onceward.storage.sql.transactions import CallerTransaction, forbidding_commit
+from onceward.storage.sql.transactions import CallerTransaction
 
 _engines: PerProcess[dict[object, Engine]] = PerProcess(dict)
 
@@ -111,9 +110,7 @@ class PlainTransaction(BridgedTransaction):
         return None
 
     def invalidate(self) -> None:
-        with contextlib.suppress(exc.DBAPIError):  # then it cannot commit anyway
-            if not dialects.is_autocommit(self.connection()):
-                batches.send(self.connection(), [forbidding_commit("onceward_lost")])
+        """The rollback that failed has aborted it, so PostgreSQL will commit nothing."""
 
     def has_written(self) -> bool:
         """Whether a transaction is open, and has written."""

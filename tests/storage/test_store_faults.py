@@ -109,6 +109,14 @@ def test_a_connection_that_never_answers_again_is_cut(kind, new_store, relayed):
     assert done == ["A", "C"]
 
 
+def test_a_connection_lost_at_its_isolation_level_is_replaced(new_store, relayed, caplog):
+    relay, url = relayed(new_store("mysql"))
+    relay.lose_reply_to(b"ISOLATION LEVEL READ COMMITTED")
+    onceward.migrate(url)
+    assert relay.sprung.is_set()
+    assert not [record for record in caplog.records if record.exc_info]
+
+
 async def test_a_hung_cluster_node_holds_up_only_its_own_keys(new_store, server):
     url, done = new_store("cluster"), []
 

@@ -74,7 +74,8 @@ def outside_snapshot(connection: Connection, table: Table) -> Iterator[Connectio
         return
     translation = connection.get_execution_options().get("schema_translate_map")
     with engines.unpooled_connection(connection.engine) as spare:
-        spare.execution_options(schema_translate_map=translation, isolation_level="READ COMMITTED")
+        spare.execution_options(schema_translate_map=translation)
+        engines.set_isolation_level(spare, "READ COMMITTED")
         spare.execute(_SET_ROLE, {"role": role, "path": path})
         yield spare
 

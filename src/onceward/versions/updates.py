@@ -12,7 +12,7 @@ from onceward.errors import ConfigurationError, InvalidValue
 from onceward.runtime.flow import Flow, Step
 from onceward.runtime.options import whole_number
 from onceward.runtime.semaphores import FairSemaphore
-from onceward.storage.sql import dialects, faults
+from onceward.storage.sql import dialects, engines, faults
 from onceward.storage.sql.faults import Fault
 from onceward.storage.sql.transactions import CallerTransaction, step_on
 from onceward.versions import postgresql, sessions, version_columns
@@ -60,7 +60,7 @@ class AttemptTransaction:
             and self._engine.name != "sqlite"
             and (postgresql.has_snapshot(connection) or dialects.is_autocommit(connection))
         ):
-            connection.execution_options(isolation_level="READ COMMITTED")
+            engines.set_isolation_level(connection, "READ COMMITTED")
         return connection
 
     def commit(self) -> None:

@@ -21,7 +21,7 @@ from sqlalchemy import (
 from onceward.errors import ConfigurationError
 from onceward.runtime.flow import arun
 from onceward.storage.registry import open_store
-from onceward.storage.sql import columns, executor, schema
+from onceward.storage.sql import columns, engines, executor, schema
 from onceward.storage.sql.columns import BLOB
 from onceward.storage.sql.store import PoolKind, SqlStore
 
@@ -118,7 +118,7 @@ class ConfigTables:
 
         def in_transaction(db: Connection) -> T:
             if self.store.family != "sqlite":
-                db.execution_options(isolation_level="READ COMMITTED")
+                engines.set_isolation_level(db, "READ COMMITTED")
             if self.store.family == "postgresql":  # a replica that vanishes must not keep a lock
                 db.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '30s'")
             return work(db, *args)

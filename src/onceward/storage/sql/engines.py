@@ -183,6 +183,18 @@ def connect(engine: Engine, pool: Pool) -> Connection:
     return connection
 
 
+def set_isolation_level(connection: Connection, level: str) -> None:
+    """Set the level, and fail as a statement would. SQLAlchemy lets the driver's own error out."""
+    driver_error = connection.dialect.loaded_dbapi.Error
+    try:
+        connection.execution_options(isolation_level=level)
+    except driver_error as error:
+        connection.invalidate(error)
+        raise exc.DBAPIError.instance(
+            None, None, error, driver_error, connection_invalidated=True
+        ) from error
+
+
 @contextlib.contextmanager
 def unpooled_connection(engine: Engine, schema: str | None = None) -> Iterator[Connection]:
     """Open a connection outside the engine's pool, and close it after the block."""

@@ -106,7 +106,7 @@ def revision_of(connection: Connection) -> str:
 
 def _upgrade_under_lock(separate: Connection, target: str) -> None:
     # Whoever had to wait for the lock must see what its holder committed.
-    separate.execution_options(isolation_level="READ COMMITTED")
+    engines.set_isolation_level(separate, "READ COMMITTED")
     if dialects.family(separate.dialect) == "postgresql":
         separate.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_POSTGRESQL_LOCK})")
     elif not separate.exec_driver_sql(f"SELECT GET_LOCK({_MYSQL_LOCK}, 600)").scalar():
@@ -128,9 +128,8 @@ def _upgrade(connection: Connection, target: str) -> None:
     context = MigrationContext.configure(
         connection, opts={"version_table": _VERSION.name, "version_table_schema": schema}
     )
-    had_keys = inspect(connection).has_table("onceward_keys", schema)
     for script in reversed(list(scripts.iterate_revisions(target, current or "base"))):
         script.module.upgrade(Operations(context), schema)
-        if script.revision == KEYS and not had_keys:
-            search_indexes.add_to_new_table(connection, schema)
+        if script.revision == KEYS:
+            search_indexes.add_if_table_is_empty(connection, schema)
         context.stamp(scripts, script.revision)

@@ -51,7 +51,10 @@ def missing(connection: Connection, schema: str | None) -> dict[str, str]:
     return {name: columns for name, columns in wanted if name not in present}
 
 
-def add_to_new_table(connection: Connection, schema: str | None) -> None:
+def add_if_table_is_empty(connection: Connection, schema: str | None) -> None:
+    table = _qualified(connection, schema, _TABLE)
+    if connection.exec_driver_sql(f"SELECT 1 FROM {table} LIMIT 1").first():
+        return
     for name, columns in missing(connection, schema).items():
         _create(connection, schema, name, columns)
 
@@ -90,8 +93,8 @@ def _build_unless_another_does(connection: Connection, schema: str | None) -> No
         engines.unpooled_connection(engine) as locker,
         engines.unpooled_connection(engine) as builder,
     ):
-        locker.execution_options(isolation_level="READ COMMITTED")
-        builder.execution_options(isolation_level="AUTOCOMMIT")
+        engines.set_isolation_level(locker, "READ COMMITTED")
+        engines.set_isolation_level(builder, "AUTOCOMMIT")
         if not locker.exec_driver_sql(_TRY_LOCK[family]).scalar():
             return
         if family == "mysql":

@@ -54,7 +54,7 @@ class Sweeper:
         # The caller's transaction must not lock these rows, nor wait for them.
         try:
             with engines.unpooled_connection(engine, tenant) as separate:
-                separate.execution_options(isolation_level="READ COMMITTED")
+                engines.set_isolation_level(separate, "READ COMMITTED")
                 swept = SWEPT_AT_ONCE
                 while swept == SWEPT_AT_ONCE:
                     swept = self._batch(separate)

@@ -1,4 +1,11 @@
-"""Private servers on free loopback ports, for the tests and the benchmarks."""
+"""Private servers on free loopback ports, for the tests and the benchmarks.
+
+They are the system's programs, unless ONCEWARD_TEST_SERVERS names others to start in their place.
+scripts/install-conda-server lists the names, and installs each once for all checkouts:
+
+    scripts/install-conda-server mysql-9 rabbitmq-4
+    ONCEWARD_TEST_SERVERS=mysql-9,rabbitmq-4 .venv/bin/pytest tests/messaging
+"""
 
 import contextlib
 import glob
@@ -17,8 +24,22 @@ import sqlalchemy as sa
 
 from tests.support.waiting import until
 
+CHOSEN = os.environ.get("ONCEWARD_TEST_SERVERS", "").replace(",", " ").split()
+
+
+def _folders_of(name):
+    """Where the programs of a server from scripts/install-conda-server are."""
+    home = Path("/opt") if os.geteuid() == 0 else Path.home() / ".cache"
+    prefix = home / "onceward-servers" / name
+    if not (prefix / "installed").exists():
+        raise RuntimeError(f"{name} is not installed: scripts/install-conda-server {name}")
+    return [str(prefix / "lib/rabbitmq/sbin"), str(prefix / "bin")]
+
+
+_CHOSEN_FOLDERS = [folder for name in CHOSEN for folder in _folders_of(name)]
 _PATH = os.pathsep.join(
     [
+        *_CHOSEN_FOLDERS,
         *sorted(glob.glob("/usr/lib/postgresql/*/bin"))[-1:],
         "/usr/lib/rabbitmq/bin",  # not Debian's wrapper, which starts the system's node
         os.environ["PATH"],
@@ -98,10 +119,11 @@ class Server:
         pass
 
     def spawn(self, *command):
+        # RabbitMQ's script looks for its Erlang on the path.
+        path = os.pathsep.join([*_CHOSEN_FOLDERS, os.environ["PATH"]])
+        how = {"user": self.user, "cwd": self.folder, "env": {**os.environ, "PATH": path}}
         with open(self.folder / "log", "ab") as log:
-            return subprocess.Popen(
-                [*map(str, command)], stdout=log, stderr=log, user=self.user, cwd=self.folder
-            )
+            return subprocess.Popen([*map(str, command)], stdout=log, stderr=log, **how)
 
     def run(self, *command):
         assert self.spawn(*command).wait() == 0, (self.folder / "log").read_text()
@@ -288,7 +310,10 @@ class Postgres(SqlServer):
 
 
 class MariaDb(SqlServer):
+    """MariaDB, or Oracle's MySQL if that is chosen."""
+
     scheme = "mysql"
+    is_oracles = any(name.startswith("mysql") for name in CHOSEN)
 
     @property
     def admin_url(self):
@@ -298,14 +323,20 @@ class MariaDb(SqlServer):
         return ["--no-defaults", f"--datadir={self.folder}/data", f"--tmpdir={self.folder}"]
 
     def prepare(self):
+        if self.is_oracles:
+            self.run(program("mysqld"), *self._basics(), "--initialize-insecure")
+            return
         program("mariadbd")
         how = ["--auth-root-authentication-method=normal", "--skip-test-db"]
         self.run(program("mariadb-install-db"), *self._basics(), *how)
 
     def command(self):
+        # MySQL's X protocol would listen on a fixed port, and its binary log is on by default.
+        oracles = ["--mysqlx=OFF", f"--sync-binlog={int(self.durable)}"]
         return [
-            program("mariadbd"),
+            program("mysqld" if self.is_oracles else "mariadbd"),
             *self._basics(),
+            *(oracles if self.is_oracles else ()),
             "--bind-address=127.0.0.1",
             f"--port={self.port}",
             f"--socket={self.folder}/socket",

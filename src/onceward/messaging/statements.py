@@ -18,6 +18,9 @@ from sqlalchemy import (
 
 from onceward.storage.sql import dialects
 
+# MariaDB makes a join of a longer list, and may then scan the table.
+MAX_LISTED = 999
+
 
 class BulkStatement:
     """A statement on the rows whose `column` is one of the numbers or digests in a call.
@@ -56,9 +59,23 @@ def by_primary_key(statement: Any) -> Any:
 
 
 def delete_each(connection: Connection, column: Column[Any], keys: Sequence[object]) -> None:
-    # MySQL's DELETE takes no index hint, and only a single key makes it use the index.
-    if keys and dialects.family(connection.dialect) == "mysql":
-        one = column.table.delete().where(column == bindparam("p_key"))
-        connection.execute(one, [{"p_key": key} for key in keys])
-    elif keys:
-        connection.execute(column.table.delete().where(column.in_(keys)))
+    """Delete rows by their primary key, a number or a digest, and wait for no other row's lock."""
+    for start in range(0, len(keys), MAX_LISTED):
+        some = keys[start : start + MAX_LISTED]
+        if dialects.family(connection.dialect) == "mysql":
+            connection.exec_driver_sql(_delete_by_join(connection, column, some))
+        else:
+            connection.execute(column.table.delete().where(column.in_(some)))
+
+
+def _delete_by_join(connection: Connection, column: Column[Any], keys: Sequence[object]) -> str:
+    """Return MySQL's DELETE. Given a list of keys, it scans a small table in spite of any hint."""
+    quote = connection.dialect.identifier_preparer.quote_identifier
+    names = connection.schema_for_object(column.table), column.table.name
+    table = ".".join(map(quote, filter(None, names)))
+    literals = (f"x'{key.hex()}'" if isinstance(key, bytes) else f"{key:d}" for key in keys)
+    listed = " UNION ALL ".join(f"SELECT {literal} AS k" for literal in literals)
+    return (
+        f"DELETE {table} FROM ({listed}) AS listed "
+        f"STRAIGHT_JOIN {table} FORCE INDEX (PRIMARY) ON {table}.{quote(column.name)} = listed.k"
+    )

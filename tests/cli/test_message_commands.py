@@ -115,7 +115,7 @@ def test_status_and_dead_letters(bus, command, monkeypatch):
     command("dead-letters", "drop", "--all", input="n\n", code=1)
     assert as_json("dead-letters", "drop", "bad1") == {"dropped": 1}
     assert as_json("dead-letters", "retry", "bad2") == {"retried": 1}
-    bus.send("bad1")
+    bus.send("bad1", body=b"\xff")
     bus.consumer().drain()
     assert (sorted(bus.effects), [x.message_id for x in bus.dead_letters]) == (
         ["bad2", "good", "waiting"],

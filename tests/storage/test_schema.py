@@ -17,7 +17,7 @@ from onceward.keys.lifecycle import Event
 from onceward.keys.records import Command
 from onceward.keys.registry import records_of
 from onceward.keys.rows import KEYS
-from onceward.messaging import Consumer, Producer
+from onceward.messaging import Consumer, Producer, send
 from onceward.runtime.flow import run
 from onceward.storage.registry import open_store
 from onceward.storage.sql import schema, sweep
@@ -204,7 +204,7 @@ def test_blocking_calls_through_an_async_driver_sweep_too(new_store):
 def test_the_second_releases_tables_gain_those_of_messages(sql_store, engine):
     first = Sequence(engine, "n").next()
     with engine.begin() as db:
-        for table in schema._TABLES[schema.MESSAGES]:
+        for table in schema._TABLES[schema.OUTBOX]:
             db.execute(sa.text(f"DROP TABLE {table}"))
         db.execute(sa.text("UPDATE onceward_version SET version_num = '0002'"))
     with Producer(sql_store) as producer:
@@ -214,8 +214,8 @@ def test_the_second_releases_tables_gain_those_of_messages(sql_store, engine):
 
 
 def test_the_third_releases_tables_gain_those_of_configs(sql_store, engine, bare_edge):
-    with Producer(sql_store) as producer:
-        producer.send("t", 1, id="A")
+    with engine.begin() as db:
+        send(db, "t", 1, id="A")
     assert not sa.inspect(engine).has_table(CONFIGS.name)
     bare_edge.start_center(sql_store)
     assert "version 1" in bare_edge.publish({"a": "1"})

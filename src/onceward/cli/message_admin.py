@@ -31,7 +31,7 @@ _ROWS_AT_ONCE = 200
 class MessageAdmin:
     def __init__(self, store: str | None, *, as_json: bool) -> None:
         self._executor, self._as_json = executor_for(open_store(store)), as_json
-        run(self._executor.store.require_tables(schema.MESSAGES))
+        run(self._executor.store.require_tables(schema.OUTBOX))
 
     def status(self) -> None:
         outbox, dead = self._read(admin.backlogs), self._read(admin.count_dead_letters)

@@ -69,6 +69,8 @@ def canonical(value: Any, depth: int = MAX_DEPTH) -> Any:
     if isinstance(value, Set):
         return "set", sorted(_pack(canonical(item, depth)) for item in value)
     if (fields := objects.fields_of(value)) is not None:
+        if ignored := getattr(type(value), "_onceward_uncompared", None):
+            fields = {name: part for name, part in fields.items() if name not in ignored}
         return "object", type(value).__name__, canonical(fields, depth + 1)
     if hasattr(value, "get_secret_value"):  # its own text is only asterisks
         return canonical(value.get_secret_value(), depth)

@@ -9,11 +9,21 @@ from onceward.messaging.database import transaction
 from onceward.messaging.outbox import log
 from onceward.messaging.outbox.readers import EVERY_TOPIC
 from onceward.messaging.statements import delete_each
-from onceward.messaging.tables import DEAD_LETTERS, GROUPS, INBOX, OUTBOX, PENDING, READERS, AnyRow
+from onceward.messaging.tables import (
+    CHECKPOINTS,
+    DEAD_LETTERS,
+    GROUPS,
+    INBOX,
+    OUTBOX,
+    PENDING,
+    READERS,
+    AnyRow,
+)
 from onceward.storage.sql.columns import blob_in, clock
 from onceward.storage.sql.sweep import SWEPT_AT_ONCE
 
 _row, _reader, _dead = OUTBOX.c, READERS.c, DEAD_LETTERS.c
+_OWNERS = PENDING.c.reader, _reader.id, CHECKPOINTS.c.group_id, GROUPS.c.id
 
 
 def backlogs(db: Connection) -> list[dict[str, Any]]:
@@ -91,6 +101,6 @@ def forget(db: Connection, id_: bytes) -> bool:
             select(INBOX.c.id).where(INBOX.c.group_id == id_).limit(SWEPT_AT_ONCE)
         ).all()
         delete_each(db, INBOX.c.id, rows)
-        for column in () if rows else (PENDING.c.reader, _reader.id, GROUPS.c.id):
+        for column in () if rows else _OWNERS:
             db.execute(column.table.delete().where(column == id_))
     return bool(rows)

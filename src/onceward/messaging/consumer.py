@@ -10,9 +10,10 @@ from typing import Any, Literal
 from onceward.errors import ConfigurationError
 from onceward.messaging import observed
 from onceward.messaging.brokers import open_broker
-from onceward.messaging.brokers.base import TIMEOUT, Broker, Subscription
+from onceward.messaging.brokers.base import TIMEOUT, Broker, Guarantee, Subscription
 from onceward.messaging.brokers.sql import Sql
-from onceward.messaging.consuming.config import ConsumerConfig, Guarantee
+from onceward.messaging.checkpoints import Checkpoints
+from onceward.messaging.consuming.config import ConsumerConfig
 from onceward.messaging.consuming.fetcher import DeliveryBuffer, Fetcher
 from onceward.messaging.consuming.inbox import Inbox
 from onceward.messaging.consuming.stages import SessionStage, Stage
@@ -138,16 +139,26 @@ class BaseConsumer(Service):
         wanted = None if self._is_async and not self._config.is_atomic else self._is_async
         return executor_for(store_with(session, store), is_async=wanted)
 
-    def _subscription(self) -> Subscription:
+    def _subscription(self, checkpoints: Checkpoints | None = None) -> Subscription:
         config = self._config
         return Subscription(
-            config.topic, config.group, config.ordered, config.lease, config.retention
+            config.topic,
+            config.group,
+            config.ordered,
+            config.lease,
+            config.retention,
+            config.guarantee,
+            checkpoints,
         )
 
     def _serve(self, until: Until) -> Flow[bool]:
         # Unordered consumers share the work, so each takes little until it knows its own speed.
         buffer = DeliveryBuffer(self._config.batch if self._config.ordered else 1)
-        fetcher = Fetcher(self._broker, self._subscription(), buffer, until)
+        executor, checkpoints = self._executor, None
+        if executor and not executor.store.in_memory:
+            loop = asyncio.get_running_loop() if self._is_async else None
+            checkpoints = Checkpoints(executor, self._config.group_id, loop)
+        fetcher = Fetcher(self._broker, self._subscription(checkpoints), buffer, until)
         fetching = background.in_thread(lambda: run(fetcher.run()))
         try:
             with observed.reporting_gauges(self._executor):
@@ -157,6 +168,8 @@ class BaseConsumer(Service):
         finally:
             fetcher.end()
             yield background.finished(fetching, TIMEOUT)
+            if checkpoints:
+                yield from checkpoints.flush()
 
     def _worker(self, buffer: DeliveryBuffer, until: Until) -> Worker:
         config, executor = self._config, self._executor

@@ -2,15 +2,17 @@
 
 import contextlib
 import json
+import re
 import uuid
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
 from onceward import telemetry
 from onceward.errors import InvalidKey, InvalidMessage, OncewardError, UnreadableMessage
-from onceward.keys.identity import key_bytes, text_or_bytes
+from onceward.keys.identity import digest, key_bytes, text_or_bytes
+from onceward.messaging.bodies import TOMBSTONE, encode
 
 # With its framing, this fits a Kafka broker's default of 1,048,588.
 MAX_MESSAGE_BYTES = 1_000_000
@@ -21,6 +23,7 @@ _MAX_ID_BYTES = _MAX_HEADER_NAME_BYTES = 255
 _MAX_HEADER_COUNT, _MAX_HEADER_BYTES = 500, 64_000
 _MAX_NAME_BYTES = 249  # the limit of a Kafka topic's name
 OUR_HEADERS = "onceward-"
+_TOMBSTONE, _ORIGIN, _PLACE = (f"{OUR_HEADERS}{name}" for name in ("tombstone", "origin", "place"))
 _ROUTING_HEADERS = ("CC", "BCC")  # RabbitMQ routes a message by these
 
 
@@ -31,9 +34,24 @@ class Message(msgspec.Struct, frozen=True):
     partition_key: str | bytes | None = None
     """The key as text, or as bytes if it is not UTF-8."""
     headers: dict[str, str] = {}
+    partition: int | None = None
+    """On Kafka, the partition that it was read from."""
+    offset: int | None = None
+    """On Kafka, its offset in that partition."""
+    origin: int | None = None
+    """If a `Processor` derived its id, the fingerprint of the input that it came from."""
+    # A duplicate may differ in these, and is still the same argument to a guarded function.
+    _onceward_uncompared: ClassVar = ("partition", "offset", "origin")
+
+    @property
+    def is_tombstone(self) -> bool:
+        """Whether its body is Kafka's null value, `TOMBSTONE`."""
+        return self.body is TOMBSTONE
 
     def json(self) -> Any:
         """Decode the body. If it is not JSON, raise `UnreadableMessage`, which is not retried."""
+        if self.is_tombstone:
+            raise UnreadableMessage("it is a tombstone, with no body: check `is_tombstone` first")
         try:
             return json.loads(self.body)
         except (ValueError, RecursionError) as error:
@@ -79,7 +97,7 @@ def _checked(
         raise InvalidMessage("id, partition_key and headers must be valid Unicode") from None
     if len(name.encode()) > _MAX_ID_BYTES or "\0" in name:
         raise InvalidMessage(f"id must be at most {_MAX_ID_BYTES} bytes long, and have no NUL")
-    data = bytes(body) if isinstance(body, bytes | bytearray | memoryview) else _as_json(body)
+    data = encode(body)
     if (size := len(data) + len(key or b"") + header_bytes) > MAX_MESSAGE_BYTES:
         raise InvalidMessage(
             f"the body, key and headers are {size:,} bytes, over the limit of "
@@ -125,22 +143,6 @@ def _checked_header_bytes(headers: Mapping[str, str] | None) -> int:
     return size
 
 
-def _as_json(value: object) -> bytes:
-    # Not msgspec's encoder, which would send NaN as null.
-    try:
-        text = json.dumps(
-            value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_builtins
-        )
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidMessage(f"the body is not bytes, and cannot be JSON: {error}") from None
-    return text.encode(errors="backslashreplace")  # which is JSON's escape for a lone surrogate
-
-
-def _as_builtins(value: Any) -> object:
-    is_model = hasattr(value, "model_dump")
-    return value.model_dump(mode="json") if is_model else msgspec.to_builtins(value)
-
-
 def raw(key: str | bytes | None) -> bytes | None:
     """Return a partition key as the bytes that are stored and sent."""
     return key.encode() if isinstance(key, str) else key
@@ -150,8 +152,29 @@ def partition_key_from(key: bytes | None) -> str | bytes | None:
     return None if key is None else text_or_bytes(key)
 
 
+def fingerprint(message: Message) -> int:
+    """Return the number by which an inbox tells a duplicate from another message of the same id.
+
+    A processor's output may differ from run to run, so it is known by its input.
+    """
+    if message.origin is not None:
+        return message.origin
+    return int.from_bytes(digest(None if message.is_tombstone else message.body)[:8], signed=True)
+
+
+def wire_headers(message: Message) -> dict[str, str]:
+    """Return a message's headers, and ours for the fields that have no other place."""
+    ours = {_TOMBSTONE: "1"} if message.is_tombstone else {}
+    if message.origin is not None:
+        ours[_ORIGIN] = str(message.origin)
+    if message.offset is not None:
+        ours[_PLACE] = f"{message.partition}:{message.offset}"
+    return message.headers | ours
+
+
 def headers_as_json(message: Message) -> str | None:
-    return json.dumps(message.headers, separators=(",", ":")) if message.headers else None
+    headers = wire_headers(message)
+    return json.dumps(headers, separators=(",", ":")) if headers else None
 
 
 def header_text(value: object) -> str:
@@ -178,4 +201,19 @@ def decode(
     texts = {header_text(name): header_text(value) for name, value in fields.items()}
     if isinstance(id_, bytes) and isinstance(id_ := partition_key_from(id_), bytes):
         fault, id_ = "its id is not UTF-8", header_text(id_)
-    return Message(topic, id_ or "", body, partition_key_from(key), texts), fault
+    if not texts:
+        return Message(topic, id_ or "", body, partition_key_from(key), texts), fault
+    body = TOMBSTONE if texts.pop(_TOMBSTONE, None) and not body else body
+    (origin,) = _numbers(texts.pop(_ORIGIN, ""), 1)
+    partition, offset = _numbers(texts.pop(_PLACE, ""), 2)
+    message = Message(
+        topic, id_ or "", body, partition_key_from(key), texts, partition, offset, origin
+    )
+    return message, fault
+
+
+def _numbers(text: str, count: int) -> list[int | None]:
+    """Read `count` 64-bit numbers with colons between them. Anything else gives None for each."""
+    parts = text.split(":")
+    fit = (re.fullmatch(r"-?[0-9]{1,19}", part) and abs(int(part)) < 2**63 for part in parts)
+    return [*map(int, parts)] if len(parts) == count and all(fit) else [None] * count

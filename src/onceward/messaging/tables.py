@@ -38,6 +38,7 @@ TOPICS = Table(
     _TABLES,
     Column("topic", String, primary_key=True),
     Column("head", BigInteger),  # the last position that was given to a row
+    Column("settled", BigInteger),  # no row up to this number is still without a position
 )
 # How far each relay, and each group that reads the outbox itself, has come in each topic.
 READERS = Table(
@@ -53,6 +54,15 @@ READERS = Table(
     Column("lease_until", Instant),
     Column("offered", BigInteger),  # the last position that a relay may have published
     Column("offered_at", Instant),
+    Column("marked", BigInteger),  # the last position that a relay has noted in its broker
+    Column("resend_through", BigInteger),  # the last position that its broker has forgotten
+)
+# Each relay's name has a random token, by which brokers and groups tell two outboxes apart.
+RELAYS = Table(
+    "onceward_relays",
+    _TABLES,
+    Column("id", BLOB, primary_key=True),
+    Column("token", String),
 )
 # The rows that a group which reads the outbox itself has taken and not yet acknowledged.
 PENDING = Table(
@@ -84,6 +94,16 @@ INBOX = Table(
     Column("suspect", Boolean),  # whether a process died in its batch
     Column("marked_at", Instant),
     Column("expires", BigInteger),  # the uptime of its group at which it may be swept
+    Column("fingerprint", BigInteger),  # of the body; null matches any body
+)
+# How far each group has come in each log of its topic. See checkpoints.py.
+CHECKPOINTS = Table(
+    "onceward_checkpoints",
+    _TABLES,
+    Column("group_id", BLOB, primary_key=True),
+    Column("log", String, primary_key=True),
+    Column("position", BigInteger),
+    Column("proof", String),
 )
 DEAD_LETTERS = Table(
     "onceward_dead_letters",

@@ -103,7 +103,7 @@ def test_a_dead_letter_frees_its_key_and_can_be_retried(bus, command):
 
     with bus.engine.begin() as db:
         send(db, bus.topic, b"\xff", id="a.0", partition_key="a", headers={"h": "1"})
-    bus.send("a.1", "a.0")
+    bus.send("a.1", "a.0", body=b"\xff")
     bus.start(bus.consumer(handler, attempts=3))
     assert bus.until_effects(1) == ["a.1"]
     (row,) = bus.dead_letters

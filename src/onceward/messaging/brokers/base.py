@@ -4,6 +4,7 @@ Sources and publishers block, and each is used by one thread. Whoever gets an ex
 closes it and opens another.
 """
 
+import enum
 import math
 import re
 import time
@@ -14,10 +15,17 @@ from typing import Any
 
 from onceward.errors import BrokerUnavailable, MessageRefused, StoreUnavailable
 from onceward.keys.records import new_token
+from onceward.messaging.checkpoints import Checkpoints
 from onceward.messaging.message import Message
 from onceward.storage.base import describe
 
 TIMEOUT = 10.0
+
+
+class Guarantee(enum.StrEnum):
+    EFFECTIVELY_ONCE = "effectively-once"
+    AT_LEAST_ONCE = "at-least-once"
+    AT_MOST_ONCE = "at-most-once"
 
 
 class Postponed(BrokerUnavailable):
@@ -70,6 +78,9 @@ class Subscription:
     ordered: bool
     lease: float
     retention: float
+    guarantee: Guarantee = Guarantee.EFFECTIVELY_ONCE
+    checkpoints: Checkpoints | None = None
+    """None if the group has no store that outlives the process."""
     on_revoke: Callable[[float], None] = lambda _: None
     """Waits at most so many seconds for the handler to finish revoked deliveries, and ACKs them."""
     owner: str = field(default_factory=new_token)

@@ -1,6 +1,5 @@
 """A consumer's checked settings, and the pending message that it makes of each delivery."""
 
-import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,17 +9,16 @@ from msgspec.structs import replace
 from onceward.errors import InvalidKey
 from onceward.keys.identity import digest, key_bytes, readable
 from onceward.keys.records import new_token
-from onceward.messaging.brokers.base import Delivery
+from onceward.messaging.brokers.base import Delivery, Guarantee
 from onceward.messaging.dead_letters import DeadLetter
-from onceward.messaging.message import Message
+from onceward.messaging.message import Message, fingerprint
 from onceward.messaging.observed import GroupTelemetry
 from onceward.runtime.backoff import Schedule
 
-
-class Guarantee(enum.StrEnum):
-    EFFECTIVELY_ONCE = "effectively-once"
-    AT_LEAST_ONCE = "at-least-once"
-    AT_MOST_ONCE = "at-most-once"
+_REUSED = (
+    "its id is that of an earlier message with another body; give each message an id of its own. "
+    "A retry runs it"
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +36,8 @@ class PendingMessage:
     """Why the handler cannot be given this message, if it cannot."""
     dead_letter_id: bytes | None
     """The dead letter that this retries, if it came from the store instead of the broker."""
+    fingerprint: int | None = None
+    """What a duplicate of it has too, or None if any message of its id is a duplicate."""
     not_before: float = 0.0
     must_run_alone: bool = False
     """Whether it may have made a batch fail."""
@@ -94,13 +94,25 @@ class ConsumerConfig:
             message = replace(message, id=f"{self.topic}:{location}")
         if fault is None and not message.id:
             fault = "it has no id: have its producer set one, or give the consumer message_id="
-        if fault is None:
+        # With `message_id`, the user has said what makes two messages the same.
+        body = None if self.message_id else fingerprint(message)
+        if fault is None and dead_letter_id and dead_letter_id == self._id_of_reuse(message, body):
+            inbox_id = dead_letter_id
+        elif fault is None:
             inbox_id = digest(self.group_id, message.id)
         else:
             location = delivery.location or new_token()
             inbox_id = dead_letter_id or digest(self.group_id, location, message.body)
         order_key = message.partition_key if self.ordered and not dead_letter_id else None
-        return PendingMessage(delivery, message, inbox_id, order_key, fault, dead_letter_id)
+        return PendingMessage(delivery, message, inbox_id, order_key, fault, dead_letter_id, body)
+
+    def set_apart(self, pending: PendingMessage) -> None:
+        """Give a message that reuses an id an inbox row of its own, and the fault that says so."""
+        pending.inbox_id = self._id_of_reuse(pending.message, pending.fingerprint)
+        pending.fault, pending.order_key = _REUSED, None
+
+    def _id_of_reuse(self, message: Message, body: int | None) -> bytes:
+        return digest(self.group_id, "reused", message.id, body)
 
     def dead_letter_of(
         self, pending: PendingMessage, error: BaseException | str, attempts: int

@@ -75,6 +75,8 @@ class Plan:
     """These are duplicates of messages that are done."""
     dead: list[PendingMessage] = field(default_factory=list)
     """These are duplicates of dead letters."""
+    reused: list[PendingMessage] = field(default_factory=list)
+    """These have the id of a message that is done or dead, but another body."""
     busy: list[PendingMessage] = field(default_factory=list)
     """Another worker is running these."""
 
@@ -164,6 +166,8 @@ class Inbox:
         if db.dialect.name != "postgresql" or (plan := self._plan(messages, {}, ())).given_up:
             return None
         given = {f"p_{name}": value for name, value in self._mark_for(plan.attempts).items()}
+        bodies = (each.pending.fingerprint for each in plan.attempts)
+        given["p_bodies"] = f"{{{','.join('NULL' if b is None else f'{b:d}' for b in bodies)}}}"
         inserted = db.execute(_INSERT_IF_ALL_NEW, given | as_array(_ids(plan.attempts))).rowcount
         return plan if inserted else None
 
@@ -174,11 +178,20 @@ class Inbox:
             rows |= (locked := _lock_free_rows(db, unsettled))
             plan = self._plan(messages, rows, {*unsettled} - {*locked})
             for attempts in filter(None, (plan.attempts, plan.given_up)):
-                mark, ids = self._mark_for(attempts), _ids(attempts)
-                if new := [{"id": id_} | mark for id_ in ids if id_ not in rows]:
-                    db.execute(_INSERT, new)
-                if known := [id_ for id_ in ids if id_ in rows]:
+                mark = self._mark_for(attempts)
+                bodies = {each.pending.inbox_id: each.pending.fingerprint for each in attempts}
+                if new := [id_ for id_ in bodies if id_ not in rows]:
+                    values = [{"id": id_, "fingerprint": bodies[id_]} | mark for id_ in new]
+                    db.execute(_INSERT, values)
+                if known := [id_ for id_ in bodies if id_ in rows]:
                     _MARK(db, known, **mark)
+                # A row stands for the body that is about to run.
+                if other := [id_ for id_ in known if rows[id_].fingerprint != bodies[id_]]:
+                    each = sa.case(*((_c.id == id_, bodies[id_]) for id_ in other))
+                    setting = INBOX.update().where(_c.id.in_(other))
+                    db.execute(
+                        by_primary_key(setting.values(fingerprint=sa.cast(each, sa.BigInteger)))
+                    )
             self._unmark(db, plan.given_up)
             return plan
 
@@ -192,9 +205,12 @@ class Inbox:
         held_keys: set[object] = set()
         grace = _CLAIM_GRACE_SECONDS if config.is_atomic else MARK_LEASE_SECONDS
         for pending in messages:
-            _, state, token, runs, is_suspect, marked_at, now = rows.get(pending.inbox_id, _NO_ROW)
+            row = rows.get(pending.inbox_id, _NO_ROW)
+            _, state, token, runs, is_suspect, body, marked_at, now = row
             if not permits(Event.MARK_ALONE, state):
-                (plan.done if state == State.DONE else plan.dead).append(pending)
+                is_reused = len({body, pending.fingerprint} - {None}) > 1
+                duplicates = plan.done if state == State.DONE else plan.dead
+                (plan.reused if is_reused else duplicates).append(pending)
                 continue
             key, has_others_mark = pending.order_key, state in MARKED and token != self._token
             is_fresh = has_others_mark and now < marked_at + grace
@@ -268,8 +284,8 @@ def _ids(attempts: Iterable[MessageAttempt]) -> list[bytes]:
 
 
 _c = INBOX.c
-_ROW = select(_c.id, _c.state, _c.token, _c.runs, _c.suspect, _c.marked_at, clock())
-_NO_ROW = (None, State.OPEN, "", 0, False, 0.0, 0.0)
+_ROW = select(_c.id, _c.state, _c.token, _c.runs, _c.suspect, _c.fingerprint, _c.marked_at, clock())
+_NO_ROW = (None, State.OPEN, "", 0, False, None, 0.0, 0.0)
 _IS_CLAIMABLE = rows_permitting(Event.CLAIM)
 
 
@@ -303,6 +319,7 @@ _FIND_CTID = select(_CTID).select_from(INBOX).where(_c.id == _EACH_ID.c.id).corr
 _MARK_COLUMNS = ("group_id", "state", "token", "runs", "suspect", "expires")
 _NEW_ROWS = select(
     func.unnest(array_of(_c.id)),
+    func.unnest(sa.cast(bindparam("p_bodies", type_=sa.String), sa.ARRAY(sa.BigInteger))),
     clock(),
     *(bindparam(f"p_{name}", type_=_c[name].type) for name in _MARK_COLUMNS),
 ).where(
@@ -312,7 +329,7 @@ _NEW_ROWS = select(
 )
 _INSERT_IF_ALL_NEW = (
     INBOX.insert()
-    .from_select(["id", "marked_at", *_MARK_COLUMNS], _NEW_ROWS)
+    .from_select(["id", "fingerprint", "marked_at", *_MARK_COLUMNS], _NEW_ROWS)
     .execution_options(preserve_rowcount=True)
 )
 _LOCK_CTID = _FIND_CTID.where(_IS_CLAIMABLE).with_for_update(skip_locked=True).scalar_subquery()

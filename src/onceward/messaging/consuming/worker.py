@@ -315,9 +315,11 @@ class AckLastWorker(Worker):
         dead = [*plan.dead, *(attempt.pending for attempt in plan.given_up)]
         yield from self._finish(plan.done)
         yield from self._finish(dead, is_dead=True)
+        for pending in plan.reused:  # the next pass makes it a dead letter
+            self.config.set_apart(pending)
         yield from self._run_attempts(plan.attempts)
         self._writing_ended = time.monotonic()
-        return bool(plan.attempts or plan.done or dead)
+        return bool(plan.attempts or plan.done or plan.reused or dead)
 
     def record_attempts(self) -> Flow[None]:
         if attempts := list(self._unrecorded.values()):

@@ -58,7 +58,7 @@ def write(db: CallerTransaction, message: Message, notify: bool) -> str:
 def _insert_with_tables(connection: Connection, message: Message, notify: bool) -> None:
     # On PostgreSQL, an error ends the caller's transaction.
     for is_last_try in (connection.dialect.name == "postgresql", True):
-        schema.ensure(connection, schema.MESSAGES)
+        schema.ensure(connection, schema.OUTBOX)
         try:
             insert(connection, message, notify)
             return

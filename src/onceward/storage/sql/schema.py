@@ -14,13 +14,13 @@ from onceward.errors import SchemaMissing
 from onceward.storage.sql import dialects, engines, faults, search_indexes
 
 # Each feature asks only for its own revision, so users of no new feature need no migration.
-NOTHING, KEYS, COORDINATION, MESSAGES, CONFIGS = "", "0001", "0002", "0003", "0004"
+NOTHING, KEYS, COORDINATION, OUTBOX, CONFIGS, MESSAGES = "", "0001", "0002", "0003", "0004", "0005"
 HEAD = "head"
 """What `migrate` asks for: every revision, and the indexes for searching keys."""
 _TABLES = {
     KEYS: ("onceward_version", "onceward_keys"),
     COORDINATION: ("onceward_locks", "onceward_counters", "onceward_stock_entries"),
-    MESSAGES: (
+    OUTBOX: (
         "onceward_outbox",
         "onceward_topics",
         "onceward_readers",
@@ -36,6 +36,7 @@ _TABLES = {
         "onceward_config_nodes",
         "onceward_config_events",
     ),
+    MESSAGES: ("onceward_checkpoints", "onceward_relays"),
 }
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
@@ -73,7 +74,7 @@ def ensure(connection: Connection, revision: str = KEYS) -> None:
         return
     if revision_of(connection) < revision:
         # Make all that a transaction may need later, since making tables during one can fail.
-        target = max(revision, MESSAGES)
+        target = max(revision, OUTBOX)
         try:
             if dialects.family(connection.dialect) == "sqlite":
                 # A second connection would wait for this one, or see another in-memory database.

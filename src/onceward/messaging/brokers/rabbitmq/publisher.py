@@ -13,7 +13,7 @@ from onceward.messaging.brokers.rabbitmq.connection import (
     declare_topic,
     is_precondition_failure,
 )
-from onceward.messaging.message import OUR_HEADERS, Message
+from onceward.messaging.message import OUR_HEADERS, Message, wire_headers
 
 KEY_HEADER = f"{OUR_HEADERS}partition-key"
 _PERSISTENT = 2
@@ -42,7 +42,7 @@ class RabbitPublisher(Publisher):
         self._nacked, self._returned = set(), set()
         for message in messages:
             key = {} if message.partition_key is None else {KEY_HEADER: message.partition_key}
-            headers: Any = (message.headers | key) or None
+            headers: Any = (wire_headers(message) | key) or None
             properties = pika.BasicProperties(
                 message_id=message.id, headers=headers, delivery_mode=_PERSISTENT
             )

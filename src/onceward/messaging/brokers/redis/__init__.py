@@ -127,7 +127,7 @@ class _Publisher(Publisher):
         for message in messages:
             key = raw(message.partition_key)
             fields = ["id", message.id, "partition_key", key or b"", "body", message.body]
-            fields += ["headers", headers_as_json(message) or ""] if message.headers else []
+            fields += ["headers", headers] if (headers := headers_as_json(message)) else []
             fields += ["empty_key", "1"] if key == b"" else []
             arguments += [len(fields), *fields]
         try:

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from onceward.cli import app
 from onceward.runtime import leases
-from tests.support import brokers, replicated, servers, stores
+from tests.support import brokers, kafka, replicated, servers, stores
 from tests.support.bus import BROKERS, Bus
 from tests.support.edge import Edge
 from tests.support.relay import Relay
@@ -30,7 +30,9 @@ _SERVERS = {
     "sentinel": replicated.SentinelPair,
     "opensearch": servers.OpenSearch,
     "rabbitmq": brokers.RabbitMq,
-    "kafka": brokers.RealKafka if brokers.REAL_KAFKA else brokers.MockKafka,
+    "kafka": kafka.Kafka,
+    "kafka-cluster": kafka.KafkaCluster,
+    "kafka-mock": kafka.MockKafka,
 }
 _MISSING = "Skipped: missing server: "
 
@@ -111,8 +113,10 @@ def pytest_terminal_summary(terminalreporter):
     reasons = [report.longrepr[2] for report in terminalreporter.stats.get("skipped", [])]
     missing = [reason.removeprefix(_MISSING) for reason in reasons if reason.startswith(_MISSING)]
     if missing:
-        packages = " ".join(sorted(set(missing) - {"opensearch"}))
-        remedy = f"sudo apt-get install {packages}" if packages else "scripts/install-opensearch"
+        scripted = {"kafka", "opensearch"}.intersection(missing)
+        packages = " ".join(sorted(set(missing) - scripted))
+        remedies = [f"sudo apt-get install {packages}"] * bool(packages)
+        remedy = "; ".join(remedies + [f"scripts/install-{name}" for name in sorted(scripted)])
         terminalreporter.write_line(f"Skipped {len(missing)} tests that need a server: {remedy}")
 
 

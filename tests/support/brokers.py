@@ -1,18 +1,8 @@
 """Private message brokers."""
 
-import contextlib
-import json
-import os
 import socket
-import subprocess
-import sys
-from pathlib import Path
-
-from confluent_kafka import admin
 
 from tests.support.servers import Server, free_port, program
-
-REAL_KAFKA = os.environ.get("ONCEWARD_TEST_KAFKA")
 
 
 class RabbitMq(Server):
@@ -62,50 +52,3 @@ class RabbitMq(Server):
     def ping(self):
         socket.create_connection(("127.0.0.1", self.port)).close()
         return True
-
-
-class MockKafka(contextlib.AbstractContextManager):
-    SHORTEST_LEASE = 2
-
-    def __enter__(self):
-        command = [sys.executable, Path(__file__).with_name("kafka_mock.py")]
-        self.process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
-        self.address = self.process.stdout.readline().strip()
-        self.url = f"kafka://{self.address}"
-        return self
-
-    def __exit__(self, *_):
-        with self.process:
-            self.process.kill()
-
-    def call(self, *request):
-        print(json.dumps(request), file=self.process.stdin, flush=True)
-        assert self.process.stdout.readline() == "\n"
-
-    def create(self, topic, partitions=4):
-        self.call("topic_create", topic, partitions, 1)
-
-    def fail(self, api, *codes):
-        """The next requests of that API key get these errors."""
-        self.call("push_request_errors_array", api, *codes)
-
-    def go_down(self):
-        self.call("broker_set_down", 1)
-
-    def come_up(self):
-        self.call("broker_set_up", 1)
-
-
-class RealKafka(contextlib.nullcontext):
-    SHORTEST_LEASE = 6
-
-    def __enter__(self):
-        self.address = REAL_KAFKA.removeprefix("kafka://")
-        self.url = f"kafka://{self.address}"
-        return self
-
-    def create(self, topic, partitions=4):
-        client = admin.AdminClient({"bootstrap.servers": self.address})
-        client.create_topics([admin.NewTopic(topic, partitions)])[topic].result(30)

@@ -10,9 +10,9 @@ import sqlalchemy as sa
 
 import onceward
 from onceward.messaging import Consumer, Relay, admin, send
-from tests.support import brokers, stores
+from tests.support import stores
 from tests.support.relay import Relay as Wire
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import KEPT_LEASE, PATIENCE, until
 
 BROKERS = ["redis", "cluster", "rabbitmq", "kafka", "postgresql", "mysql", "sqlite"]
 
@@ -27,17 +27,19 @@ def record(db, message):
 
 class Bus:
     def __init__(self, kind, server, new_store, stack):
+        self.server = None if kind == "sqlite" else server(kind)
+        kind = "kafka" if kind.startswith("kafka") else kind
         self.kind, self.stack = kind, stack
         self.is_sql = kind in stores.SQL
         self.topic = f"t{uuid.uuid4().hex[:8]}"
         # Kafka's groups span topics, and outlive a test.
         self.group = f"billing-{self.topic}" if kind == "kafka" else "billing"
         self.store = new_store(kind if self.is_sql else "postgresql")
-        self.server = None if kind == "sqlite" else server(kind)
         is_store = kind in stores.ALL
         self.url = self.store if self.is_sql else new_store(kind) if is_store else self.server.url
         self.short_lease = self.server.SHORTEST_LEASE if kind == "kafka" else 1
-        self.lease = self.short_lease if kind == "kafka" else 30
+        # Kafka's members hear of a rebalance at their next heartbeat, a third of a lease away.
+        self.lease = KEPT_LEASE if kind == "kafka" else 30
         self.engine = sa.create_engine(stores.with_driver(self.store), **self._patience())
         stack.callback(self.engine.dispose)
         stores.LEDGER.create(self.engine)
@@ -125,11 +127,12 @@ class Bus:
 
     def breakable(self):
         """Return what takes the broker down and up. Make the broker's clients after this call."""
-        if self.kind in ("sqlite", "cluster") or (self.kind == "kafka" and brokers.REAL_KAFKA):
+        if self.kind in ("sqlite", "cluster"):
             return None
         if self.kind == "kafka":
-            self.stack.callback(self.server.come_up)
-            return self.server
+            self.url = self.server.wired_url
+            self.stack.callback(self.server.wire.come_up)
+            return self.server.wire
         wire, self.url = self._wire(self.url)
         return wire
 

@@ -194,9 +194,7 @@ def test_at_most_once_never_retries(bus):
 
 @BREAKABLE
 def test_outages_are_waited_out_and_use_up_no_attempts(bus, caplog):
-    if not (broker := bus.breakable()):
-        pytest.skip("this broker is not ours to break")
-    store, waited = bus.wire_to_store(), threading.Event()
+    broker, store, waited = bus.breakable(), bus.wire_to_store(), threading.Event()
 
     def handler(db, message):
         if message.id == "k.1" and not waited.is_set():

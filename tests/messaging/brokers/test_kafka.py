@@ -9,7 +9,7 @@ from confluent_kafka import KafkaError
 import onceward
 from onceward.messaging.brokers import open_broker
 from tests.support.bus import faults, on, received, send_samples
-from tests.support.kafka import HEARTBEAT, ON_THE_MOCK, records
+from tests.support.kafka import HEARTBEAT, records
 from tests.support.waiting import KEPT_LEASE, PATIENCE, until
 
 
@@ -74,8 +74,7 @@ def test_a_consumer_with_no_room_keeps_polling(bus, caplog):
     assert (runs, "MAX_POLL" in caplog.text) == (ids, False)
 
 
-@ON_THE_MOCK
-@on("kafka")
+@on("kafka-mock")
 @pytest.mark.thorough
 def test_a_consumer_that_kafka_has_fenced_starts_again(bus, caplog):
     bus.url += "?group.instance.id=a"

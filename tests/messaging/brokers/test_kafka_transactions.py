@@ -19,8 +19,6 @@ from tests.support.bus import faults, on
 from tests.support.kafka import (
     END_TXN,
     HEARTBEAT,
-    ON_A_REAL_ONE,
-    ON_THE_MOCK,
     PRODUCE,
     TXN_OFFSET_COMMIT,
     records,
@@ -62,8 +60,7 @@ def test_a_processor_publishes_only_what_a_handler_that_returned_sent(bus, doubl
     assert ({"bada", "badb"} <= set(read(6)[0]), runs["bad"] in (3, 4)) == (True, True)
 
 
-@ON_THE_MOCK
-@on("kafka")
+@on("kafka-mock")
 @pytest.mark.parametrize(
     ("api", "code", "producers", "times"),
     [
@@ -104,7 +101,6 @@ def test_a_call_with_a_retriable_error_is_resumed():
         transactions._call_resuming(commit)
 
 
-@ON_A_REAL_ONE
 @on("kafka")
 @pytest.mark.timeout(600)
 def test_on_a_real_broker_outputs_and_offsets_commit_together(bus, doubling):
@@ -151,8 +147,7 @@ def process_and_die(url, topic, settings, when):
     Processor(url, topic, handler, **settings).drain()
 
 
-@ON_THE_MOCK
-@on("kafka")
+@on("kafka-mock")
 def test_an_output_that_kafka_refuses_for_good_makes_its_input_a_dead_letter(bus, command):
     def handler(out, message):
         out.send(f"{bus.topic}-out", bytes(5000 if message.id == "k.1" else 1))
@@ -169,8 +164,7 @@ def test_an_output_that_kafka_refuses_for_good_makes_its_input_a_dead_letter(bus
     until(lambda: [row.due_at for row in bus.dead_letters] == [None])
 
 
-@ON_THE_MOCK
-@on("kafka")
+@on("kafka-mock")
 @pytest.mark.thorough
 def test_a_processor_that_was_thrown_out_commits_under_its_old_generation(bus, monkeypatch):
     class Watched(confluent_kafka.Producer):
@@ -198,8 +192,7 @@ def test_one_pass_of_a_processor_commits_its_outputs(bus, doubling):
     assert (processor.run_once(), read(2)[0]) == (True, ["0a", "0b"])
 
 
-@ON_THE_MOCK
-@on("kafka")
+@on("kafka-mock")
 @pytest.mark.thorough
 def test_single_passes_find_an_output_that_kafka_refuses_for_good(bus):
     def handler(out, message):

@@ -2,19 +2,30 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from asgiref.sync import async_to_sync
 from django import db as django_db
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from onceward import messaging
-from onceward.messaging.consumer import DEFAULT_BATCH, check_handler, is_async
+from onceward.messaging.consumer import (
+    DEFAULT_ATTEMPTS,
+    DEFAULT_BACKOFF,
+    DEFAULT_BATCH,
+    DEFAULT_DELAY,
+    DEFAULT_GUARANTEE,
+    DEFAULT_LEASE,
+    GuaranteeName,
+    check_handler,
+    is_async,
+)
 from onceward.messaging.consuming.config import PendingMessage
 from onceward.messaging.consuming.inbox import Inbox
 from onceward.messaging.consuming.stages import Stage, TransactionStage
 from onceward.messaging.message import Message
 from onceward.messaging.outbox.readers import DEFAULT_RETENTION
+from onceward.runtime.backoff import Backoff
 from onceward.runtime.durations import Duration
 from onceward.runtime.flow import Flow, Step
 from onceward.runtime.service import Until
@@ -57,13 +68,13 @@ class Consumer(messaging.Consumer):
         group: str,
         broker: "StoreLike | None" = None,
         using: str = DEFAULT_DB_ALIAS,
-        delivery: Literal["effectively-once", "at-least-once", "at-most-once"] = "effectively-once",
+        delivery: GuaranteeName = DEFAULT_GUARANTEE,
         ordered: bool = True,
-        attempts: int = 5,
-        backoff: Literal["fixed", "exponential", "jittered"] = "exponential",
-        delay: Duration = 0.5,
+        attempts: int = DEFAULT_ATTEMPTS,
+        backoff: Backoff = DEFAULT_BACKOFF,
+        delay: Duration = DEFAULT_DELAY,
         max_delay: Duration | None = None,
-        lease: Duration = 30,
+        lease: Duration = DEFAULT_LEASE,
         message_id: Callable[[Message], object] | None = None,
         retention: Duration = DEFAULT_RETENTION,
         batch: int = DEFAULT_BATCH,

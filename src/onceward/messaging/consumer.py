@@ -22,7 +22,7 @@ from onceward.messaging.database import executor_for
 from onceward.messaging.message import Message, check_name
 from onceward.messaging.outbox.readers import DEFAULT_RETENTION
 from onceward.runtime import background
-from onceward.runtime.backoff import Schedule
+from onceward.runtime.backoff import Backoff, Schedule
 from onceward.runtime.durations import Duration, seconds
 from onceward.runtime.flow import Flow, run
 from onceward.runtime.functions import is_generator, signature_of
@@ -33,6 +33,10 @@ from onceward.storage.sessionmakers import Maker, maker_for, store_with
 from onceward.storage.sql.executor import SqlExecutor
 from onceward.storage.sql.store import SqlStore
 
+GuaranteeName = Literal["effectively-once", "at-least-once", "at-most-once"]
+DEFAULT_GUARANTEE: GuaranteeName = "effectively-once"
+DEFAULT_BACKOFF: Backoff = "exponential"
+DEFAULT_ATTEMPTS, DEFAULT_DELAY, DEFAULT_LEASE = 5, 0.5, 30
 # PostgreSQL slows down for everyone once a transaction has more than 64 savepoints that wrote.
 DEFAULT_BATCH, _MAX_BATCH_MESSAGES = 64, 500
 
@@ -48,13 +52,13 @@ class BaseConsumer(Service):
         *,
         group: str,
         store: "StoreLike | None" = None,
-        delivery: Literal["effectively-once", "at-least-once", "at-most-once"] = "effectively-once",
+        delivery: GuaranteeName = DEFAULT_GUARANTEE,
         ordered: bool = True,
-        attempts: int = 5,
-        backoff: Literal["fixed", "exponential", "jittered"] = "exponential",
-        delay: Duration = 0.5,
+        attempts: int = DEFAULT_ATTEMPTS,
+        backoff: Backoff = DEFAULT_BACKOFF,
+        delay: Duration = DEFAULT_DELAY,
         max_delay: Duration | None = None,
-        lease: Duration = 30,
+        lease: Duration = DEFAULT_LEASE,
         message_id: Callable[[Message], object] | None = None,
         retention: Duration = DEFAULT_RETENTION,
         batch: int = DEFAULT_BATCH,

@@ -2,15 +2,25 @@
 
 import uuid
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from onceward.errors import ConfigurationError, InvalidMessage
 from onceward.keys.identity import digest
 from onceward.messaging.brokers import require
 from onceward.messaging.brokers.base import Broker
-from onceward.messaging.consumer import DEFAULT_BATCH, BaseConsumer, check_handler, is_async
+from onceward.messaging.consumer import (
+    DEFAULT_ATTEMPTS,
+    DEFAULT_BACKOFF,
+    DEFAULT_BATCH,
+    DEFAULT_DELAY,
+    DEFAULT_LEASE,
+    BaseConsumer,
+    check_handler,
+    is_async,
+)
 from onceward.messaging.message import Message, compose
 from onceward.messaging.outbox.readers import DEFAULT_RETENTION
+from onceward.runtime.backoff import Backoff
 from onceward.runtime.durations import Duration
 from onceward.runtime.functions import refuse_coroutine
 from onceward.storage.registry import StoreLike
@@ -55,11 +65,11 @@ class BaseProcessor(BaseConsumer):
         group: str,
         store: "StoreLike | None" = None,
         ordered: bool = True,
-        attempts: int = 5,
-        backoff: Literal["fixed", "exponential", "jittered"] = "exponential",
-        delay: Duration = 0.5,
+        attempts: int = DEFAULT_ATTEMPTS,
+        backoff: Backoff = DEFAULT_BACKOFF,
+        delay: Duration = DEFAULT_DELAY,
         max_delay: Duration | None = None,
-        lease: Duration = 30,
+        lease: Duration = DEFAULT_LEASE,
         message_id: Callable[[Message], object] | None = None,
         retention: Duration = DEFAULT_RETENTION,
         batch: int = DEFAULT_BATCH,

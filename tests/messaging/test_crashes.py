@@ -10,7 +10,8 @@ from collections import Counter
 
 import pytest
 
-from onceward.messaging import Consumer, Relay, dispatch, relay
+from onceward.messaging import Consumer, Relay, dispatch
+from onceward.messaging.outbox import relaying
 from tests.support import processes, stores
 from tests.support.bus import by_key, on, record
 from tests.support.waiting import PATIENCE, until
@@ -68,7 +69,7 @@ def relay_until_round(store, url, last_round):
         return die() if next(rounds) == last_round else results
 
     dispatch.Dispatcher._publish = publish_and_die
-    relay._TOPIC_LEASE_SECONDS = 0.3
+    relaying._LEASE_SECONDS = 0.3
     Relay(store, url, name="main").run()
 
 

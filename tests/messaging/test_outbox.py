@@ -20,7 +20,6 @@ from onceward.messaging.consuming.fetcher import DeliveryBuffer
 from onceward.messaging.dispatch import Dispatcher
 from onceward.messaging.message import MAX_MESSAGE_BYTES, compose
 from onceward.messaging.outbox import wakeups
-from onceward.messaging.relay import with_backlog
 from tests.support import stores
 from tests.support.bus import by_key, down, on, record
 from tests.support.stores import only
@@ -292,7 +291,6 @@ def test_an_empty_list_of_ids_selects_nothing(bus):
         (
             bus.ask(dead_letters.find_due, []),
             bus.ask(dead_letters.take, [], 1),
-            bus.ask(with_backlog, [], None),
         )
     )
     assert len(bus.ask(admin.find_dead_letters, ["1"], None, None, None)) == 1

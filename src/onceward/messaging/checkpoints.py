@@ -51,10 +51,14 @@ class Checkpoints:
             unsaved = dict(self._unsaved)
         return self._start(self._executor.call(self._read)).result(2 * QUEUE_TIMEOUT) | unsaved
 
-    def save(self, latest: Mapping[str, Checkpoint]) -> None:
-        """Write these in the background. What is not written now goes with the next call."""
+    def note(self, latest: Mapping[str, Checkpoint]) -> None:
+        """Keep these for the next `save`."""
         with self._lock:
             self._unsaved |= latest
+
+    def save(self, latest: Mapping[str, Checkpoint]) -> None:
+        """Write these in the background. What is not written now goes with the next call."""
+        self.note(latest)
         if self._unsaved and not (self._saving and not self._saving.done()):
             self._saving = self._start(self._write_unsaved())
 

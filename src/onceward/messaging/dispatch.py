@@ -3,12 +3,15 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from onceward.errors import BrokerUnavailable, MessageRefused
-from onceward.messaging.brokers.base import Broker, Postponed, Publisher, PublishResult
+from onceward.messaging.brokers.base import Broker, Postponed, Publisher, PublishResult, Route
 from onceward.messaging.message import BATCH_BYTES, Message
 from onceward.runtime.service import FATAL
+
+T = TypeVar("T")
 
 _MAX_ROUNDS = 50  # each is a round trip, and other topics wait
 
@@ -20,22 +23,19 @@ class Dispatcher:
         self._broker = broker
         self._publisher: Publisher | None = None
 
-    def send(self, messages: Sequence[Message]) -> list[PublishResult]:
+    def send(self, messages: Sequence[Message], route: Route | None = None) -> list[PublishResult]:
         """Publish the first few messages, and return a result for each of those.
 
         Once the broker is unavailable for one message, all in later rounds are postponed.
         """
         try:
-            publisher = self._publisher = self._publisher or self._broker.publisher()
-        except FATAL:
-            raise
-        except Exception as error:
-            return [Postponed(str(self._broker.unavailable(error)))] * len(messages)
-        rounds = _rounds(messages, publisher.is_atomic)
+            rounds = _rounds(messages, self.call(lambda publisher: publisher.is_atomic))
+        except BrokerUnavailable as error:
+            return [Postponed(str(error))] * len(messages)
         results: list[PublishResult] = [None] * sum(map(len, rounds))
         while rounds:
             round_ = rounds.pop(0)
-            answers = self._publish(publisher, [messages[index] for index in round_])
+            answers = self._publish(messages, round_, route)
             for index, answer in reversed(list(zip(round_, answers, strict=True))):
                 if isinstance(answer, MessageRefused) and len(round_) > 1:
                     rounds.insert(0, [index])  # a broker may refuse a whole batch for one message
@@ -46,6 +46,21 @@ class Dispatcher:
                     results[index] = failure if was_tried else Postponed(str(failure))
                 break
         return results
+
+    @property
+    def has_marked(self) -> bool:
+        return bool(self._publisher and self._publisher.has_marked)
+
+    def call(self, work: Callable[[Publisher], T]) -> T:
+        """Call `work` with a connected publisher, and raise its failure as `BrokerUnavailable`."""
+        try:
+            self._publisher = self._publisher or self._broker.publisher()
+            return work(self._publisher)
+        except FATAL:
+            raise
+        except Exception as error:
+            self.close()
+            raise self._broker.unavailable(error) from None
 
     def idle(self) -> None:
         """Keep the connection alive, or drop it if it has failed."""
@@ -61,14 +76,17 @@ class Dispatcher:
             with contextlib.suppress(Exception):
                 publisher.close()
 
-    def _publish(self, publisher: Publisher, round_: Sequence[Message]) -> Sequence[PublishResult]:
+    def _publish(
+        self, messages: Sequence[Message], round_: Sequence[int], route: Route | None
+    ) -> Sequence[PublishResult]:
+        topic, some = messages[0].topic, [messages[index] for index in round_]
         try:
-            return publisher.publish(round_[0].topic, round_)
-        except FATAL:
-            raise
-        except Exception as error:
-            self.close()
-            return [self._broker.unavailable(error)] * len(round_)
+            if route is None:
+                return self.call(lambda publisher: publisher.publish(topic, some))
+            part = route._replace(positions=[route.positions[index] for index in round_])
+            return self.call(lambda publisher: publisher.relay(topic, some, part))
+        except BrokerUnavailable as error:
+            return [error] * len(round_)
 
 
 def _rounds(messages: Sequence[Message], is_atomic: bool) -> list[list[int]]:

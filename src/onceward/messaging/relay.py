@@ -1,24 +1,21 @@
 """The relay, which publishes the outbox's rows to a broker.
 
-For each topic, it leases the next rows in one transaction, publishes them, and moves its position
-past those that the broker confirmed in a second transaction.
+For some topics at a time, it leases the next rows in one transaction, publishes them, and moves
+its positions past those that the broker confirmed in a second transaction.
 """
 
 import itertools
 import logging
+import math
 import re
 import time
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from typing import Any
-
-from sqlalchemy import Connection, Double, bindparam, select
 
 from onceward.errors import BrokerUnavailable, ConfigurationError
 from onceward.keys.identity import digest
-from onceward.keys.records import new_token
 from onceward.messaging import dead_letters, observed
-from onceward.messaging.brokers.base import Postponed
+from onceward.messaging.brokers.base import NoSuchGroup, Overtaking, Postponed, Route
 from onceward.messaging.brokers.sql import Sql
 from onceward.messaging.database import executor_for_thread
 from onceward.messaging.dead_letters import DeadLetter
@@ -28,34 +25,28 @@ from onceward.messaging.outbox import log, readers
 from onceward.messaging.outbox.readers import (
     DEFAULT_RETENTION,
     EVERY_TOPIC,
-    HAS_BACKLOG,
-    IS_FREE,
-    IS_THE_READER,
-    LEASE_END,
     ReaderKind,
+    backfills_of,
 )
+from onceward.messaging.outbox.relaying import Lease, Outbox
+from onceward.messaging.outbox.upkeep import OutboxUpkeep, Upkeep
 from onceward.messaging.outbox.wakeups import Wakeups
 from onceward.messaging.producer import open_destination
-from onceward.messaging.statements import BulkStatement
-from onceward.messaging.tables import READERS, AnyRow
 from onceward.runtime.durations import Duration, seconds
 from onceward.runtime.flow import Flow
 from onceward.runtime.service import Loop, Outage, Service, Until
 from onceward.storage import risks
 from onceward.storage.registry import StoreLike
-from onceward.storage.sql.columns import clock
 from onceward.storage.sql.engines import database_of
-from onceward.storage.sql.sweep import SweepTimer
 
 logger = logging.getLogger("onceward")
 
-_POLL_SECONDS, _REFRESH_SECONDS = 0.1, 0.5
-_ROWS_AT_ONCE = 250
-# This lease only spares duplicates: two relays that publish the same rows still keep their order.
-_TOPIC_LEASE_SECONDS = 5.0
+_POLL_SECONDS, _REFRESH_SECONDS, _REQUEST_POLL_SECONDS, _MARK_POLL_SECONDS = 0.1, 0.5, 0.25, 2.0
+# A pass starts on no further topic after this long, so that its leases do not run out.
+_MAX_PUBLISHING_SECONDS = 1.0
 _DEAD_LETTER_LEASE_SECONDS = 30.0
-# However short the retention is, a row that may have been published is sent again for this long.
-_MIN_RESEND_SECONDS = 3600.0
+# A group makes its queue a moment after it has asked for a backfill, unless it dies first.
+_MISSING_GROUP_SECONDS = 30.0
 _STALE = "a relay may have published it so long ago that inboxes would not know it again"
 
 
@@ -112,243 +103,282 @@ class BaseRelay(Service):
 
 
 class _RelayLoop(Loop):
-    """One run of a relay. Each pass publishes one batch of each topic that has a backlog."""
+    """One run of a relay. Each pass publishes one batch of each of the next topics that are due."""
 
     def __init__(self, relay: BaseRelay, until: Until) -> None:
-        super().__init__(f"The relay to {relay.name}", until, relay._is_stopping)
-        self.name, self.retention, self.executor = relay.name, relay._retention, relay._executor
-        self.owner, self.dispatcher = new_token(), Dispatcher(relay._broker)
-        self.broker_failure: BrokerUnavailable | None = None
-        self._wanted, self._wakeups = relay._topics, Wakeups(self.executor.store)
+        super().__init__(who := f"The relay to {relay.name}", until, relay._is_stopping)
+        self._name, self._retention, self._executor = relay.name, relay._retention, relay._executor
+        self._broker, self._dispatcher = relay._broker, Dispatcher(relay._broker)
+        self._outbox, self._token = Outbox(relay.name, relay._retention), ""
+        self._wanted, self._wakeups = relay._topics, Wakeups(self._executor.store)
         self._topics: dict[str, _TopicRelay] = {}
-        self._due: set[str] = set()
+        # The topics that may have rows to send, in the order of their turns.
+        self._due: dict[str, None] = {}
         self._must_poll = False
+        self._broker_failure: BrokerUnavailable | None = None
         self._refresh_at = 0.0
+        self._outbox_upkeep = OutboxUpkeep(who, self._executor, relay._retention)
+        self._retrying = Upkeep(f"{who}, retrying dead letters,", _REFRESH_SECONDS)
+        self._checking = Upkeep(f"{who}, checking what the broker has,", _MARK_POLL_SECONDS)
+        self._answering = Upkeep(f"{who}, reading new groups' requests,", _REQUEST_POLL_SECONDS)
 
     def run(self) -> Flow[bool]:
         try:
             return (yield from super().run())
         finally:
             self._wakeups.close()
-            self.dispatcher.close()
+            self._dispatcher.close()
 
     def run_pass(self) -> Flow[bool]:
         self._listen(0)
-        self.dispatcher.idle()
-        due, self._due, has_worked = self._due, set(), False
+        self._dispatcher.idle()
         if time.monotonic() >= self._refresh_at:
-            has_worked = yield from self._refresh()
+            yield from self._refresh()
         if self._wanted is None:
-            yield from self._follow(due)
+            yield from self._follow(self._due)
+        has_worked = yield from self._find_other_work()
         if self._must_poll:
-            due.update((yield from self.executor.call(with_backlog, self._reader_ids, self.owner)))
+            self._add_due((yield from self._executor.call(self._outbox.with_backlog, True)))
             self._must_poll = False
-        for name, topic in list(self._topics.items()):
-            is_due = name in due and time.monotonic() >= topic.not_before
-            if is_due and not self.is_stopping() and (yield from topic.publish_next()):
-                has_worked = True
-                self._due.add(name)
-            if topic.sweep_timer.is_due:
-                topic.sweep_timer.done(more=(yield from self.executor.call(readers.sweep, name)))
+        ready = self._ready()
+        while ready and not self.is_stopping():
+            some = ready[: log.MAX_TOPICS_AT_ONCE]
+            has_moved, passed_over = yield from self._publish(some)
+            has_worked |= has_moved
+            ready = [*passed_over, *ready[len(some) :]]
+            if self.until is not Until.ONE_PASS:
+                break
+        yield from self._outbox_upkeep.step(self._topics)
         # In a longer run each topic backs off by itself, so that it holds up no other.
-        if self.until is Until.ONE_PASS and self.broker_failure and not has_worked:
-            raise BrokerUnavailable(*self.broker_failure.args)
-        return has_worked
+        if self.until is Until.ONE_PASS and self._broker_failure and not has_worked:
+            raise BrokerUnavailable(*self._broker_failure.args)
+        return has_worked or (self.until is not Until.ONE_PASS and bool(self._ready()))
 
     def wait_for_work(self) -> Flow[None]:
         yield from ()
-        self._listen(_POLL_SECONDS)
+        self._listen(0 if self._outbox_upkeep.has_more else _POLL_SECONDS)
 
     def is_drained(self) -> Flow[bool]:
-        if (yield from self._refresh()):
+        yield from self._refresh()
+        for upkeep in (self._retrying, self._checking, self._answering):
+            upkeep.hasten()
+        if (yield from self._find_other_work()):
             return False
-        return not (yield from self.executor.call(with_backlog, self._reader_ids, None))
-
-    @property
-    def _reader_ids(self) -> list[bytes]:
-        return [topic.reader_id for topic in self._topics.values()]
+        self._add_due(backlog := (yield from self._executor.call(self._outbox.with_backlog, False)))
+        return self._topics.keys().isdisjoint(backlog)
 
     def _listen(self, seconds: float) -> None:
         if (notified := self._wakeups.wait(seconds)) is None:
             self._must_poll = True
         else:
-            self._due |= notified
+            self._add_due(notified)
 
-    def _refresh(self) -> Flow[bool]:
-        """Look for new topics, and retry dead letters. Return whether more may be due."""
-        known = yield from self.executor.call(readers.topics_of, ReaderKind.RELAY, self.name)
+    def _add_due(self, topics: Collection[str]) -> None:
+        self._due |= dict.fromkeys(topics)
+
+    def _ready(self) -> list[str]:
+        now, topics = time.monotonic(), self._topics
+        self._due = {name: None for name in self._due if name in topics}
+        return [name for name in self._due if now >= topics[name].not_before]
+
+    def _publish(self, names: list[str]) -> Flow[tuple[bool, list[str]]]:
+        """Publish a batch of each topic. Return whether any moved, and those that had no turn."""
+        ranks = {name: self._topics[name].ranks for name in names}
+        leases = yield from self._executor.transact(self._outbox.lease, ranks)
+        passed_over, deadline = [], time.monotonic() + _MAX_PUBLISHING_SECONDS
+        for lease in leases:
+            topic = self._topics[lease.reader.topic]
+            if lease.is_passed_over or time.monotonic() > deadline or self.is_stopping():
+                passed_over.append(topic.name)
+            elif failure := topic.publish(lease, self._dispatcher, self._token):
+                if isinstance(failure, Overtaking):
+                    self._checking.hasten()
+                    self._answering.hasten()
+                elif not isinstance(failure, NoSuchGroup):
+                    self._broker_failure = failure
+        if leases:
+            yield from self._executor.transact(self._outbox.advance, leases)
+            self._outbox_upkeep.note_read([lease.reader.topic for lease in leases])
+        for name in {*names} - {*passed_over}:  # the others keep their place at the front
+            del self._due[name]
+        for lease in leases:
+            if not (lease.is_last and lease.through == lease.end):
+                self._add_due([lease.reader.topic])
+        return any(lease.through > lease.after for lease in leases), passed_over
+
+    def _refresh(self) -> Flow[None]:
+        """Look for new topics, and for those that an operator has had this relay forget."""
+        executor = self._executor
+        self._token = self._token or (yield from executor.write(self._outbox.token))
+        known = yield from executor.call(readers.topics_of, ReaderKind.RELAY, self._name)
         self._topics = {name: topic for name, topic in self._topics.items() if name in known}
-        found = self._wanted or {*known, *(yield from self.executor.call(log.topics))}
-        yield from self._follow(found)
+        yield from self._follow(self._wanted or {*known, *(yield from executor.call(log.topics))})
         # This comes last, because a name that has this row starts each new topic at its beginning.
         if self._wanted is None and EVERY_TOPIC not in known:
-            yield from self._register(EVERY_TOPIC)
-        has_retried = yield from self._retry_dead_letters()
-        self._refresh_at = time.monotonic() + (0 if has_retried else _REFRESH_SECONDS)
-        return has_retried
+            yield from self._register([EVERY_TOPIC])
+        self._refresh_at = time.monotonic() + _REFRESH_SECONDS
 
     def _follow(self, topics: Collection[str]) -> Flow[None]:
-        for topic in topics:
-            if topic != EVERY_TOPIC and topic not in self._topics:
-                self._topics[topic] = _TopicRelay(self, topic, (yield from self._register(topic)))
+        while new := [name for name in topics if name not in self._topics and name != EVERY_TOPIC]:
+            ids = yield from self._register(new[: readers.MAX_REGISTERED_AT_ONCE])
+            self._topics |= {name: _TopicRelay(self._name, name, ids[name]) for name in ids}
+            self._outbox_upkeep.note_read(ids)
+            self._must_poll = True
 
-    def _register(self, topic: str) -> Flow[bytes]:
-        reader = ReaderKind.RELAY, self.name, topic, self.retention
-        return self.executor.write(readers.register, *reader)
+    def _register(self, topics: Collection[str]) -> Flow[dict[str, bytes]]:
+        reader = ReaderKind.RELAY, self._name, topics, self._retention
+        return self._executor.transact(readers.register, *reader)
+
+    def _find_other_work(self) -> Flow[bool]:
+        """Do those of the side tasks that are due, and return whether they found anything."""
+        found = yield from self._retrying.run(self._retry_dead_letters())
+        if self._broker.keeps_marks:
+            found |= yield from self._checking.run(self._resend_forgotten())
+        if self._broker.takes_requests:
+            found |= yield from self._answering.run(self._start_backfill())
+        return found
+
+    def _resend_forgotten(self) -> Flow[bool]:
+        # The store is read first, since a relay writes a mark there only after the broker has it.
+        if not (expected := (yield from self._executor.call(self._outbox.marks))):
+            return False
+        topics = [name for name in expected if name in self._topics]
+        found = self._dispatcher.call(lambda publisher: publisher.find_marks(self._token, topics))
+        lost = [(name, (expected[name], at)) for name, at in found.items() if at < expected[name]]
+        if some := dict(lost[: readers.MAX_REGISTERED_AT_ONCE]):
+            for name in (yield from self._executor.transact(self._outbox.go_back, some)):
+                logger.warning("%s has forgotten messages of %s: resending them", self._name, name)
+                self._topics[name].not_before = 0
+                self._add_due([name])
+        return bool(lost)
+
+    def _start_backfill(self) -> Flow[bool]:
+        call, topics = self._dispatcher.call, self._topics
+        if not (request := call(lambda publisher: publisher.next_request(self._token, topics))):
+            return False
+        wanted = request.topic, request.queue, request.max_age
+        yield from self._executor.transact(self._outbox.start_backfill, *wanted)
+        call(lambda publisher: publisher.finish_request())
+        logger.info("The new queue %s gets what the outbox keeps", request.queue)
+        self._add_due([request.topic])
+        return True
 
     def _retry_dead_letters(self) -> Flow[bool]:
         """Return whether any were due, and the broker answered for all of them."""
-        executor = self.executor
-        if not (due := (yield from executor.call(dead_letters.find_due, self._reader_ids))):
+        executor, topics = self._executor, self._topics
+        reader_ids = [topic.reader_id for topic in topics.values()]
+        if not (due := (yield from executor.call(dead_letters.find_due, reader_ids))):
             return False
         for row in (yield from executor.write(dead_letters.take, due, _DEAD_LETTER_LEASE_SECONDS)):
-            if not (yield from self._topics[row.topic].retry(row)):
+            message = dead_letters.message_of(row)
+            failure = broken_limit(message) or self._dispatcher.send([message])[0]
+            if isinstance(failure, BrokerUnavailable):
+                self._broker_failure = failure
                 return False
+            if failure is None:
+                yield from executor.write(dead_letters.delete, row.id)
+            else:
+                dead_letter = topics[message.topic].give_up(row.id, message, failure)
+                yield from executor.transact(dead_letters.save, dead_letter)
         return True
-
-
-@dataclass
-class _LeasedRows:
-    rows: Sequence[AnyRow]
-    is_repeat: bool = False
-    """Whether an earlier try may have published them."""
-    is_stale: bool = False
-    """Whether that try was so long ago that inboxes could have forgotten them."""
 
 
 class _TopicRelay:
     """Publishes one topic's rows, and makes dead letters of those that can never be sent."""
 
-    def __init__(self, relay: _RelayLoop, topic: str, reader_id: bytes) -> None:
-        self._relay, self._topic, self.reader_id = relay, topic, reader_id
-        self.sweep_timer, self.not_before = SweepTimer(relay.retention), 0.0
-        self._outage = Outage(f"The topic {topic}, on its way to {relay.name},")
-        # The positions that the broker has confirmed, but that follow one which failed.
-        self._confirmed: set[int] = set()
+    def __init__(self, relay: str, name: str, reader_id: bytes) -> None:
+        self._relay, self.name, self.reader_id = relay, name, reader_id
+        self.not_before = 0.0
+        self.ranks: dict[str | None, float] = {}
+        """Whose turn is next among the live rows, named None, and the backfills: the lowest."""
+        self._outage = Outage(f"The topic {name}, on its way to {relay},")
+        self._backfill_outage = Outage(f"A backfill of {name} to {relay}")
+        # For the live rows and each backfill: the first position that failed, and the later ones
+        # that the broker has confirmed all the same.
+        self._confirmed: dict[str | None, tuple[int, set[int]]] = {}
+        self._missing_since: dict[str | None, float] = {}
 
-    def publish_next(self) -> Flow[bool]:
-        """Publish one batch, and return whether the relay's position moved."""
-        executor = self._relay.executor
-        if not (leased := (yield from executor.transact(self._lease_rows))):
-            return False
-        dead, failures = self._publish(leased)
-        settled = self._confirmed | {*dead}
-        positions = (row.position for row in leased.rows)
-        through = max(itertools.takewhile(settled.__contains__, positions), default=0)
-        rest_is_unsent = (
-            not leased.is_repeat
-            and all(isinstance(failure, Postponed) for failure in failures)
-            and max(self._confirmed, default=0) <= through
-        )
-        yield from executor.transact(self._advance, through, dead, rest_is_unsent)
-        self._confirmed = {position for position in self._confirmed if position > through}
-        if failures:
-            self._relay.broker_failure = failures[0]
-            self.not_before = time.monotonic() + self._outage.note(failures[0])
-        else:
-            self._outage.end()
-        return through > 0
+    def publish(self, lease: Lease, dispatcher: Dispatcher, token: str) -> BrokerUnavailable | None:
+        """Publish a lease's rows, note the results in it, and return the first failure."""
+        after, confirmed = self._confirmed.pop(lease.queue, (lease.after, set()))
+        confirmed = confirmed if after == lease.after else set()
+        failures = self._send(lease, dispatcher, token, confirmed)
+        settled = confirmed | {*lease.dead}
+        positions = [row.position for row in lease.rows]
+        done = [*itertools.takewhile(settled.__contains__, positions)]
+        is_whole = len(done) == len(positions) and not failures
+        lease.through = lease.end if is_whole else max(done, default=lease.after)
+        if ahead := {position for position in confirmed if position > lease.through}:
+            self._confirmed[lease.queue] = lease.through, ahead
+        lease.is_whole = is_whole
+        lease.rest_is_unsent = not ahead and all(isinstance(each, Postponed) for each in failures)
+        self._note_turn(lease, failure := next(iter(failures), None))
+        return failure
 
-    def retry(self, row: AnyRow) -> Flow[bool]:
-        """Publish a dead letter again, and return whether the broker answered."""
-        relay, message = self._relay, dead_letters.message_of(row)
-        failure = broken_limit(message) or relay.dispatcher.send([message])[0]
-        if isinstance(failure, BrokerUnavailable):
-            relay.broker_failure = failure
-            return False
-        if failure is None:
-            yield from relay.executor.write(dead_letters.delete, row.id)
-        else:
-            dead_letter = self._give_up(row.id, message, failure)
-            yield from relay.executor.transact(dead_letters.save, dead_letter)
-        return True
+    def give_up(self, id_: bytes, message: Message, error: Exception | str) -> DeadLetter:
+        logger.warning("%r is a dead letter of the relay to %s: %s", message, self._relay, error)
+        group = f"relay:{self._relay}"
+        return DeadLetter(id_, self.reader_id, group, message, message.id, error, 1)
 
-    def _lease_rows(self, db: Connection) -> _LeasedRows | None:
-        """Take the topic's lease and read its next rows, unless another relay has the lease."""
-        relay = self._relay
-        given = {
-            "p_reader": self.reader_id,
-            "p_owner": relay.owner,
-            "p_lease": _TOPIC_LEASE_SECONDS,
-        }
-        stale_since = {"p_ago": -max(relay.retention, _MIN_RESEND_SECONDS)}
-        if not (found := db.execute(_LOCK_TO_LEASE, given | stale_since).first()):
-            return None  # an operator had the relay forgotten, so it will register again
-        position, offered, is_stale, is_free = found
-        if not (is_free and (rows := log.read(db, self._topic, position, _ROWS_AT_ONCE))):
-            return None
-        if repeated := [row for row in rows if row.position <= offered]:
-            db.execute(_LEASE, given)
-            return _LeasedRows(repeated, is_repeat=True, is_stale=bool(is_stale))
-        db.execute(_LEASE_NEW_ROWS, given | {"p_offered": rows[-1].position})
-        return _LeasedRows(rows)
-
-    def _publish(
-        self, leased: _LeasedRows
-    ) -> tuple[dict[int, DeadLetter], list[BrokerUnavailable]]:
-        """Return the new dead letters by position, and the failures that are worth a retry."""
-        ready: dict[int, Message] = {}
-        dead, failures = {}, []
+    def _send(
+        self, lease: Lease, dispatcher: Dispatcher, token: str, confirmed: set[int]
+    ) -> list[BrokerUnavailable]:
+        """Add to `confirmed` and to the lease's dead letters. Return the failures worth a retry."""
+        reader, ready, failures = lease.reader, {}, []
 
         def give_up(position: int, message: Message, cause: Exception | str) -> None:
-            dead[position] = self._give_up(digest(self.reader_id, position), message, cause)
+            lease.dead[position] = self.give_up(digest(self.reader_id, position), message, cause)
 
-        for row in leased.rows:
-            if row.position in self._confirmed:
+        for row in lease.rows:
+            if row.position in confirmed:
                 continue
-            message, fault = log.message_of(self._topic, row)
+            message, fault = log.message_of(self.name, row)
             # Other programs write rows too, and what no broker can frame would look like an outage.
-            if fault := _STALE if leased.is_stale else fault or broken_limit(message):
-                give_up(row.position, message, fault)
-            else:
+            if not (fault := _STALE if lease.is_stale else fault or broken_limit(message)):
                 ready[row.position] = message
-        results = self._relay.dispatcher.send(list(ready.values())) if ready else []
+            elif lease.queue or row.position <= (reader.resend_through or 0):
+                confirmed.add(row.position)  # it became a dead letter the first time
+            else:
+                give_up(row.position, message, fault)
+        not_for = () if lease.queue else backfills_of(reader.backfills)
+        marks = reader.marked or 0, reader.resend_through or 0
+        route = Route(token, [*ready], *marks, lease.queue, not_for)
+        if not ready:
+            return self._probe(dispatcher, route) if lease.queue else []
+        results = dispatcher.send([*ready.values()], route)
         for (position, message), result in zip(ready.items(), results, strict=False):
             if result is None:
-                self._confirmed.add(position)
+                confirmed.add(position)
+                lease.marked = position if dispatcher.has_marked else None
             elif isinstance(result, BrokerUnavailable):
                 failures.append(result)
             else:
                 give_up(position, message, result)
-        return dead, failures
+        return failures
 
-    def _advance(
-        self, db: Connection, through: int, dead: dict[int, DeadLetter], rest_is_unsent: bool
-    ) -> None:
-        """Record that all rows up to `through` are confirmed or dead, and give back the lease."""
-        given = {"p_reader": self.reader_id}
-        if not (reader := db.execute(_LOCK_TO_ADVANCE, given).first()):
-            return
-        for position, dead_letter in dead.items():
-            if reader.position < position <= through:
-                dead_letters.save(db, dead_letter)
-        changes: dict[str, object] = {"position": max(reader.position, through)}
-        if reader.owner == self._relay.owner:
-            changes |= {"owner": None} | ({"offered": through} if rest_is_unsent else {})
-        db.execute(_UPDATE, given | changes)
+    def _probe(self, dispatcher: Dispatcher, route: Route) -> list[BrokerUnavailable]:
+        try:
+            result = dispatcher.call(lambda publisher: publisher.probe(self.name, route))
+        except BrokerUnavailable as error:
+            result = error
+        return [result] if isinstance(result, BrokerUnavailable) else []
 
-    def _give_up(self, id_: bytes, message: Message, error: Exception | str) -> DeadLetter:
-        name = self._relay.name
-        logger.warning("%r is a dead letter of the relay to %s: %s", message, name, error)
-        return DeadLetter(id_, self.reader_id, f"relay:{name}", message, message.id, error, 1)
-
-
-def with_backlog(db: Connection, reader_ids: Sequence[bytes], owner: str | None) -> Sequence[str]:
-    """Return the topics that have unsent rows; with an `owner`, none that another has leased."""
-    query = _FREE_WITH_BACKLOG if owner else _WITH_BACKLOG
-    return query(db, reader_ids, p_owner=owner).scalars().all()
-
-
-_c = READERS.c
-_WITH_BACKLOG = BulkStatement(_c.id, lambda rows: select(_c.topic).where(rows, HAS_BACKLOG))
-_FREE_WITH_BACKLOG = BulkStatement(
-    _c.id, lambda rows: select(_c.topic).where(rows, IS_FREE, HAS_BACKLOG)
-)
-_IS_STALE = _c.offered_at <= clock(bindparam("p_ago", type_=Double))
-_LOCK_TO_LEASE = (
-    select(_c.position, _c.offered, _IS_STALE, IS_FREE).where(IS_THE_READER).with_for_update()
-)
-_LOCK_TO_ADVANCE = select(_c.position, _c.owner).where(IS_THE_READER).with_for_update()
-_UPDATE = READERS.update().where(IS_THE_READER)
-_LEASE = _UPDATE.values(owner=bindparam("p_owner"), lease_until=LEASE_END)
-_LEASE_NEW_ROWS = _LEASE.values(offered=bindparam("p_offered"), offered_at=clock())
+    def _note_turn(self, lease: Lease, failure: BrokerUnavailable | None) -> None:
+        now, queue = time.monotonic(), lease.queue
+        names = [None, *backfills_of(lease.reader.backfills)]
+        lowest = min(self.ranks.values(), default=0)
+        self.ranks = {name: self.ranks.get(name, lowest) - lowest for name in names}
+        # A backfill has two turns for each live one, so that it catches up.
+        self.ranks[queue] += 1 if queue and not failure else 2
+        if isinstance(failure, NoSuchGroup):
+            since = self._missing_since.setdefault(queue, now)
+            lease.is_over = now > since + _MISSING_GROUP_SECONDS
+        if lease.is_over or not isinstance(failure, NoSuchGroup):
+            self._missing_since.pop(queue, None)
+        outage = self._backfill_outage if queue else self._outage
+        if not failure:
+            outage.end()
+        elif isinstance(failure, NoSuchGroup | Overtaking):  # both pass in a moment
+            self.not_before = now + _POLL_SECONDS
+        else:  # a backfill that fails must not hold up the live rows for long
+            self.not_before = now + min(outage.note(failure), _POLL_SECONDS if queue else math.inf)

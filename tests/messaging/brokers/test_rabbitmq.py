@@ -9,6 +9,7 @@ import onceward
 from onceward.messaging import Message, Producer
 from onceward.messaging.brokers import open_broker
 from onceward.messaging.brokers.base import Subscription
+from onceward.messaging.brokers.rabbitmq import topology
 from onceward.messaging.brokers.rabbitmq.connection import AmqpConnection
 from tests.support.bus import faults, on, received, send_samples
 from tests.support.waiting import until
@@ -80,10 +81,73 @@ def test_a_quorum_queue(bus):
 
 @on("rabbitmq")
 def test_a_quorum_queue_from_before_version_4(bus, monkeypatch, caplog):
-    bus.join("old", **(quorum := {"options": {"queue_arguments": {"x-queue-type": "quorum"}}}))
-    monkeypatch.setattr("onceward.messaging.brokers.rabbitmq.source.header_text", lambda _: "4.1")
-    bus.consumer(group="old", **quorum).drain()
+    monkeypatch.setattr(AmqpConnection, "version", (3, 13))
+    bus.join("old")
+    monkeypatch.setattr(AmqpConnection, "version", (4, 1))
+    bus.join("old")
     assert "delivery-limit" in caplog.text
+
+
+@on("rabbitmq")
+@pytest.mark.parametrize("version", [(3, 12), (3, 13), None])
+def test_a_new_queue_is_quorum_from_3_13_and_an_old_one_keeps_its_type(bus, version, monkeypatch):
+    def typed(kind):
+        return {"options": {"queue_arguments": {"x-queue-type": kind}}}
+
+    if version:
+        monkeypatch.setattr(AmqpConnection, "version", version)
+    with contextlib.closing(AmqpConnection(pika.URLParameters(bus.url))) as connection:
+        usual, other = ("quorum", "classic")[:: 1 if connection.version >= (3, 13) else -1]
+    bus.join("new")
+    bus.join("new", **typed(usual))
+    with pytest.raises(onceward.ConfigurationError, match="x-queue-type"):
+        bus.join("new", **typed(other))
+    bus.join("old", **typed(other))
+    bus.send(0)
+    bus.consumer(group="old").drain()
+    assert bus.effects == ["0"]
+
+
+@on("rabbitmq")
+def test_no_classic_queue_is_made_unasked_on_what_may_be_an_old_cluster(bus, monkeypatch, caplog):
+    monkeypatch.setattr(AmqpConnection, "version", (3, 12))
+    monkeypatch.setattr(topology, "_is_local", lambda host: False)
+    with pytest.raises(onceward.ConfigurationError, match="needs a type"):
+        bus.join("new")
+    bus.join("new", options={"queue_arguments": {"x-queue-type": "classic"}})
+    bus.join("new")
+    assert "has no type" in caplog.text
+
+
+@on("rabbitmq")
+@pytest.mark.parametrize("kind", ["topic", "direct", "headers", "amq.topic"])
+def test_a_topic_may_be_an_exchange_of_another_type(bus, amqp, kind):
+    bus.topic = kind if "." in kind else f"{bus.topic}-{kind}"
+    if kind != bus.topic:
+        amqp[0].ask("exchange_declare", bus.topic, kind, durable=True)
+    bus.join(bus.group)
+    bus.send("relayed")
+    key = "" if kind == "direct" else "order.paid"
+    amqp[0].call(amqp[1].confirm_delivery, (confirmed := []).append)
+    amqp[1].basic_publish(bus.topic, key, b"", pika.BasicProperties(message_id="theirs"))
+    amqp[0].wait_until(lambda: confirmed)
+    bus.consumer().drain()
+    assert bus.effects == ["relayed", "theirs"]
+
+
+@on("rabbitmq")
+def test_routing_and_binding_keys(bus, amqp):
+    bus.topic += "-routed"
+    amqp[0].ask("exchange_declare", bus.topic, "topic", durable=True)
+    bus.join("all")
+    bus.join(bus.group, **(paid := {"options": {"binding_keys": ["*.paid"]}}))
+    for key in ("order.made", "order.paid"):
+        with Producer(bus.url, options={"routing_key": key}) as producer:
+            producer.send(bus.topic, 1, id=key)
+    bus.consumer(**paid).drain()
+    assert bus.effects == ["order.paid"]
+    with pytest.raises(onceward.ConfigurationError, match="list of such texts"):
+        bus.consumer(options={"binding_keys": "*.paid"})
 
 
 @on("rabbitmq")

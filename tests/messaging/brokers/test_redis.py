@@ -13,7 +13,9 @@ from tests.support.bus import faults, on, received, send_samples
 def test_redis_entries(bus):
     client = bus.server.client
     send_samples(bus)
-    assert [fields for _, fields in client.xrange(bus.topic)] == [
+    entries = [fields for _, fields in client.xrange(bus.topic)]
+    assert [fields.pop(b"relay").split(b":")[1] for fields in entries] == [b"1", b"2"]
+    assert entries == [
         {
             b"id": b"A",
             b"partition_key": b"O-1",

@@ -9,9 +9,11 @@ import math
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgspec
 
 from onceward.errors import BrokerUnavailable, MessageRefused, StoreUnavailable
 from onceward.keys.records import new_token
@@ -30,6 +32,14 @@ class Guarantee(enum.StrEnum):
 
 class Postponed(BrokerUnavailable):
     """The broker is unavailable, and has certainly not received the message."""
+
+
+class Overtaking(Postponed):
+    """Earlier messages must go first: the broker has lost them, or a new group wants them."""
+
+
+class NoSuchGroup(Postponed):
+    """The queue that a backfill is for does not exist."""
 
 
 # None means that the broker has confirmed the message.
@@ -117,12 +127,60 @@ class Source(ABC):
         return True
 
 
+class Route(NamedTuple):
+    """What a relay says about messages from its outbox. See outbox/relaying.py."""
+
+    relay: str
+    """The relay's token."""
+    positions: Sequence[int]
+    """Each message's position in the outbox."""
+    marked: int = 0
+    resend_through: int = 0
+    only_for: str | None = None
+    """The late group's queue, if this is a backfill."""
+    not_for: Collection[str] = ()
+    """The queues that will get these messages through their backfills instead."""
+
+
+class BackfillRequest(msgspec.Struct):
+    """A new group's request for what the outbox still keeps of a topic."""
+
+    topic: str
+    queue: str
+    max_age: float | None
+    """The age of the oldest message that it wants, if there is a limit."""
+
+
 class Publisher(ABC):
     is_atomic = False
     """Whether it takes a batch whole or not at all."""
 
+    has_marked = False
+    """Whether the broker noted the last position of the batch that was relayed last."""
+
     @abstractmethod
     def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[PublishResult]: ...
+
+    def relay(
+        self, topic: str, messages: Sequence[Message], route: Route
+    ) -> Sequence[PublishResult]:
+        """Publish messages from an outbox."""
+        return self.publish(topic, messages)
+
+    def find_marks(self, relay: str, topics: Sequence[str]) -> Mapping[str, int]:
+        """Return a relay's last position in each topic for which the broker can tell it."""
+        return {}
+
+    def next_request(self, relay: str, topics: Collection[str]) -> BackfillRequest | None:
+        """Return the oldest request for a backfill. It comes again until `finish_request`."""
+        return None
+
+    def finish_request(self) -> None:  # noqa: B027
+        pass
+
+    def probe(self, topic: str, route: Route) -> PublishResult:
+        """Check that the queue of a backfill gets the topic's live messages."""
+        return None
 
     def idle(self) -> None:  # noqa: B027
         """Keep the connection alive."""
@@ -134,6 +192,10 @@ class Publisher(ABC):
 class Broker(ABC):
     system: str
     """OpenTelemetry's name for this kind of broker."""
+    keeps_marks = False
+    """Whether a relay can find out what it has forgotten."""
+    takes_requests = False
+    """Whether a new group gets earlier messages only by asking the relays."""
 
     def __init__(self, label: str, *secrets: str | None) -> None:
         self.label = label

@@ -12,7 +12,6 @@ from typing import Any
 
 from onceward.messaging.brokers.base import Delivery, Ownership, Source, Subscription
 from onceward.messaging.message import Message
-from onceward.storage.sql.sweep import SweepTimer
 
 # A position in the log, with its message and why that is unreadable, if it is.
 Entry = tuple[Any, tuple[Message, str | None]]
@@ -27,13 +26,11 @@ class LeasedSource(Source):
         self._held: set[Any] = set()
         self._last: Any = None
         self._renew_at = 0.0
-        self._sweep_timer = SweepTimer(subscription.retention)
 
     def fetch(self, room: int, wait: float) -> list[Delivery]:
         if time.monotonic() >= self._renew_at:
             self._renew()
-        if self._sweep_timer.is_due:
-            self._sweep_timer.done(more=self._sweep())
+        self._do_upkeep()
         if not room or self._ownership.is_over:
             self._wait(wait)
             return []
@@ -120,5 +117,5 @@ class LeasedSource(Source):
         """Give back this consumer's leases."""
 
     @abstractmethod
-    def _sweep(self) -> bool:
-        """Delete some old entries, and return whether more are left."""
+    def _do_upkeep(self) -> None:
+        """Do what is due beside reading, such as deleting old entries. It raises no outage."""

@@ -1,77 +1,253 @@
-"""A topic's rows as a log that can be followed.
+"""Each topic's rows as a log that can be followed.
 
 Row numbers commit out of order, so a reader that followed them would skip a late transaction.
 Readers follow positions instead, which they hand out themselves: under the topic's lock, and only
 to rows that have committed.
+
+Each function here makes the same few statements for any number of topics, and reads no row that a
+reader has passed.
 """
 
-import itertools
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Connection, bindparam, func, select
+import sqlalchemy as sa
+from sqlalchemy import BigInteger, Connection, Select, bindparam, func, select
 
 from onceward.messaging.message import BATCH_BYTES, Message, decode
-from onceward.messaging.statements import BulkStatement, by_primary_key
+from onceward.messaging.statements import MAX_LISTED, BulkStatement, by_primary_key
 from onceward.messaging.tables import OUTBOX, TOPICS, AnyRow
+from onceward.storage.sql.columns import clock
+from onceward.storage.sql.dialects import family
+from onceward.storage.sql.upserts import update_each
 
-_POSITIONS_AT_ONCE = 500
+MAX_TOPICS_AT_ONCE = 32
+# MySQL reads a whole body to tell its length, so it is asked about a few rows before many.
+_MYSQL_PROBES = (8, 64)
 
-_c = OUTBOX.c
-_OF_TOPIC = _c.topic == bindparam("p_topic")
-_IS_THE_TOPIC = TOPICS.c.topic == bindparam("p_topic")
-_LOCK_HEAD = select(TOPICS.c.head).where(_IS_THE_TOPIC).with_for_update()
-_MOVE_HEAD = TOPICS.update().where(_IS_THE_TOPIC).values(head=bindparam("p_head"))
-# Not "= 0", which lets PostgreSQL walk the primary key through all rows that have a position.
-_WITHOUT_POSITION = (
-    select(_c.number)
-    .where(_OF_TOPIC, _c.position <= 0)
-    .order_by(_c.position, _c.number)
-    .limit(_POSITIONS_AT_ONCE)
-)
-_SHIFTED = _c.number + bindparam("p_shift", type_=BigInteger)
-_SET_POSITIONS = BulkStatement(
-    _c.number, lambda rows: by_primary_key(OUTBOX.update().where(rows).values(position=_SHIFTED))
-)
-_READ = select(_c.position, _c.id, _c.body, _c.partition_key, _c.headers).where(_OF_TOPIC)
-_READ = _READ.order_by(_c.position)
-_SIZES = select(_c.position, func.length(_c.body)).where(_OF_TOPIC).order_by(_c.position)
-_IS_AFTER = _c.position > bindparam("p_after")
-_SIZES_AFTER = _SIZES.where(_IS_AFTER).limit(bindparam("p_limit"))
-_BETWEEN = _READ.where(_IS_AFTER, _c.position <= bindparam("p_last"))
-_SIZES_AT = BulkStatement(_c.position, _SIZES.where)
-_AT = BulkStatement(_c.position, _READ.where)
-_NEXT_TOPIC = select(func.min(_c.topic)).where(_c.topic > bindparam("p_topic"))
+_c, _topic = OUTBOX.c, TOPICS.c
 
 
-def read(db: Connection, topic: str, after: int, limit: int) -> Sequence[AnyRow]:
-    """Give new rows positions, and return the rows past `after`. Call it in a transaction."""
-    given = {"p_topic": topic, "p_after": after, "p_limit": limit}
-    head = db.execute(_LOCK_HEAD, given).scalar_one()
-    sizes = db.execute(_SIZES_AFTER, given).all() if head > after else []
-    if len(sizes) < limit and (numbers := db.scalars(_WITHOUT_POSITION, given).all()):
-        shift = head + 1 - numbers[0]
-        _SET_POSITIONS(db, numbers, p_shift=shift)
-        db.execute(_MOVE_HEAD, {"p_topic": topic, "p_head": numbers[-1] + shift})
-        sizes = db.execute(_SIZES_AFTER, given).all()
-    if not sizes:
-        return []
-    return db.execute(_BETWEEN, given | {"p_last": _positions_that_fit(sizes)[-1]}).all()
+class Batch(NamedTuple):
+    rows: Sequence[AnyRow]
+    through: int
+    """The position to go on from. It is past the last row's if later rows have been deleted."""
+    is_last: bool
+    """Whether no row follows."""
+
+
+class Span(NamedTuple):
+    """A topic's rows between two positions. One that is older than `seconds` counts as old."""
+
+    topic: str
+    after: int
+    through: int
+    seconds: float
+
+
+class _Start(NamedTuple):
+    topic: str
+    after: int
+    settled: int
+
+
+def read(db: Connection, after: Mapping[str, int], limit: int) -> dict[str, Batch]:
+    """Give new rows positions, and return each topic's rows past `after`. It needs a transaction.
+
+    The topics share one batch's bytes, in the order given, so the later ones may get no rows.
+    """
+    locked = {row.topic: row for row in db.execute(_LOCK_HEADS, {"p_topics": [*after]})}
+    heads = {topic: locked[topic].head for topic in after}
+    starts = [_Start(topic, after[topic], locked[topic].settled or 0) for topic in after]
+    found, limit = _find_next(db, starts, min(limit, MAX_LISTED // len(after)))
+    taken, room = {}, BATCH_BYTES
+    for topic, candidates in zip(after, found, strict=True):
+        count, room = _count_that_fit([row.size for row in candidates[:limit]], room)
+        taken[topic] = candidates[:count]
+    heads |= _give_positions(db, taken, heads)
+    rows: dict[int, AnyRow] = {}
+    if numbers := [row.number for each in taken.values() for row in each]:
+        rows = {row.number: row for row in _by_number(family(db.dialect))(db, numbers)}
+    batches = {}
+    for (topic, start, _), candidates in zip(starts, found, strict=True):
+        ours = [rows[row.number] for row in taken[topic] if row.number in rows]
+        is_last = len(taken[topic]) == len(candidates) < limit
+        through = max(heads[topic], start) if is_last else ours[-1].position if ours else start
+        batches[topic] = Batch(ours, through, is_last)
+    return batches
 
 
 def read_at(db: Connection, topic: str, positions: Sequence[int]) -> Sequence[AnyRow]:
     """Return the rows at the first of these positions, as many as fit in one batch."""
-    sizes = _SIZES_AT(db, positions, p_topic=topic).all()
-    return _AT(db, _positions_that_fit(sizes), p_topic=topic).all()
-
-
-def _positions_that_fit(sizes: Sequence[AnyRow]) -> list[int]:
-    totals = itertools.accumulate((size for _, size in sizes), initial=0)
-    return [row[0] for row, before in zip(sizes, totals, strict=False) if before < BATCH_BYTES]
+    for probe in _probes(db, len(positions)):
+        found = _SIZES_AT(db, positions[:probe], p_topic=topic).all()
+        count, room = _count_that_fit([row.size for row in found], BATCH_BYTES)
+        if room <= 0:
+            break
+    rows = _by_number(family(db.dialect))(db, [row.number for row in found[:count]])
+    return sorted(rows, key=lambda row: row.position)
 
 
 def message_of(topic: str, row: AnyRow) -> tuple[Message, str | None]:
-    _, id_, body, key, headers = row
+    _, _, id_, body, key, headers = row
     return decode(topic, id_, _as_bytes(body), None if key is None else _as_bytes(key), headers)
+
+
+def topics(db: Connection) -> list[str]:
+    """Return the outbox's topics, with one step in the index for each, whatever its rows."""
+    query = _GROUPED_TOPICS if family(db.dialect) == "mysql" else _STEPPED_TOPICS
+    return sorted(filter(None, db.scalars(query)))
+
+
+def ages(db: Connection, spans: Sequence[Span], limit: int) -> list[list[AnyRow]]:
+    """Return the `number`, `position` and `is_old` of the first rows of each span."""
+    found: list[list[AnyRow]] = [[] for _ in spans]
+    for row in db.execute(_ages(len(spans)), _numbered(spans) | {"p_limit": limit}):
+        found[row.at].append(row)
+    return found
+
+
+def with_old_rows(db: Connection, through: Mapping[str, int], seconds: float) -> list[str]:
+    """Return the topics whose first row up to a position is older than `seconds`."""
+    spans = [Span(topic, 0, last, seconds) for topic, last in through.items()]
+    firsts = ages(db, spans, 1) if spans else []
+    return [s.topic for s, rows in zip(spans, firsts, strict=True) if rows and rows[0].is_old]
+
+
+def last_older_than(db: Connection, topic: str, seconds: float, through: int) -> int:
+    """Return the position of the last row up to `through` that is older than `seconds`, or 0.
+
+    Later rows are younger, so it bisects.
+    """
+    last, low, high = 0, 1, through
+    while low <= high:
+        middle = (low + high) // 2 if last else low  # the first row is usually young
+        (rows,) = ages(db, [Span(topic, middle - 1, high, seconds)], 1)
+        if rows and rows[0].is_old:
+            last, low = rows[0].position, rows[0].position + 1
+        else:
+            high = middle - 1
+    return last
+
+
+def first_new_number(name: str, topic: Any, settled: Any) -> Any:
+    """Return the SQL, for this family of database, of a topic's first row with no position."""
+    return _new_rows(name, select(_c.number), topic, settled).limit(1).scalar_subquery()
+
+
+def _for_each_topic(make: Callable[[int], Sequence[Select[*tuple[Any, ...]]]], count: int) -> Any:
+    """Join the queries that `make` gives for each index. Their rows begin with that index."""
+    parts = [part.subquery() for index in range(count) for part in make(index)]
+    indexes = [index for index in range(count) for _ in range(len(parts) // count)]
+    numbered = (sa.literal_column(str(index), sa.Integer).label("at") for index in indexes)
+    return sa.union_all(*(select(at, part) for at, part in zip(numbered, parts, strict=True)))
+
+
+def _by_position(query: Any) -> Any:
+    """Keep MySQL on the index of topics and positions, whatever its statistics say."""
+    for name in ("mysql", "mariadb"):
+        query = query.with_hint(OUTBOX, "FORCE INDEX (onceward_outbox_position)", name)
+    return query
+
+
+def _find_next(
+    db: Connection, starts: Sequence[_Start], limit: int
+) -> tuple[list[list[AnyRow]], int]:
+    """Return the sizes of each topic's next rows in order, and how many of them were asked for."""
+    query, given = _next_rows(family(db.dialect), len(starts)), _numbered(starts)
+    for probe in _probes(db, limit * len(starts)):
+        asked = max(probe // len(starts), 1)
+        rows = db.execute(query, given | {"p_limit": asked}).all()
+        found: list[list[AnyRow]] = [[] for _ in starts]
+        for row in sorted(rows, key=lambda row: (not row.position, row.position, row.number)):
+            found[row.at].append(row)
+        size = sum(row.size for each in found for row in each[:asked])
+        if size >= BATCH_BYTES or max(map(len, found)) < asked:
+            break
+    return found, asked
+
+
+def _probes(db: Connection, count: int) -> list[int]:
+    is_mysql = family(db.dialect) == "mysql"
+    return [*(probe for probe in _MYSQL_PROBES if is_mysql and probe < count), count]
+
+
+def _count_that_fit(sizes: Sequence[int], room: int) -> tuple[int, int]:
+    """Return how many of these bodies a batch takes, and the room that it then has left."""
+    for count, size in enumerate(sizes):
+        if room <= 0:
+            return count, room
+        room -= size
+    return len(sizes), room
+
+
+def _give_positions(
+    db: Connection, taken: Mapping[str, Sequence[AnyRow]], heads: Mapping[str, int]
+) -> dict[str, int]:
+    """Put the rows that have no position past their topic's head, and return the new heads."""
+    new = {t: n for t, rows in taken.items() if (n := [r.number for r in rows if not r.position])}
+    if not new:
+        return {}
+    shift = max(heads[topic] + 1 - numbers[0] for topic, numbers in new.items())
+    _SET_POSITIONS(db, [number for numbers in new.values() for number in numbers], p_shift=shift)
+    moved = {topic: numbers[-1] + shift for topic, numbers in new.items()}
+    update_each(db, _topic.topic, {topic: {"head": head} for topic, head in moved.items()})
+    return moved
+
+
+def _new_rows(name: str, query: Any, topic: Any, settled: Any) -> Any:
+    query = _by_position(query.where(_c.topic == topic).correlate_except(OUTBOX))
+    if name != "postgresql":  # in a correlated query, MariaDB uses an index only for equalities
+        return query.where(_c.position == 0).order_by(_c.number)
+    # Not "= 0", which lets PostgreSQL walk the primary key through all rows that have a position.
+    is_past_settled = sa.tuple_(_c.position, _c.number) > sa.tuple_(_ZERO, settled)
+    return query.where(_c.position <= _ZERO, is_past_settled).order_by(_c.position, _c.number)
+
+
+@functools.cache
+def _next_rows(name: str, count: int) -> Any:
+    def make(at: int) -> list[Any]:
+        topic = bindparam(f"p_topic{at}", type_=sa.String)
+        limit = bindparam("p_limit", type_=sa.Integer)
+        old = _by_position(_SIZES).where(_c.topic == topic, _c.position > bindparam(f"p_after{at}"))
+        new = _new_rows(name, _SIZES, topic, bindparam(f"p_settled{at}", type_=BigInteger))
+        return [old.order_by(_c.position).limit(limit), new.limit(limit)]
+
+    return _for_each_topic(make, count)
+
+
+@functools.lru_cache(maxsize=2 * MAX_TOPICS_AT_ONCE)
+def _ages(count: int) -> Any:
+    def make(at: int) -> list[Any]:
+        is_old = _c.created_at <= clock(-bindparam(f"p_seconds{at}", type_=sa.Double))
+        rows = _by_position(select(_c.number, _c.position, is_old.label("is_old"))).where(
+            _c.topic == bindparam(f"p_topic{at}"),
+            _c.position > bindparam(f"p_after{at}"),
+            _c.position <= bindparam(f"p_through{at}"),
+        )
+        return [rows.order_by(_c.position).limit(bindparam("p_limit"))]
+
+    return _for_each_topic(make, count)
+
+
+def _numbered(each: Sequence[Span | _Start]) -> dict[str, Any]:
+    """Return the parameters of a query that `_for_each_topic` made."""
+    return {f"p_{k}{at}": v for at, one in enumerate(each) for k, v in one._asdict().items()}
+
+
+@functools.cache
+def _by_number(name: str) -> BulkStatement:
+    """Read whole rows. Text comes as UTF-8, since the connection's charset may lack a character."""
+
+    def as_utf8(column: Any) -> Any:
+        if name == "postgresql":
+            return func.convert_to(column, sa.literal_column(_UTF8), type_=sa.LargeBinary)
+        return sa.cast(column, sa.LargeBinary) if name == "mysql" else column
+
+    content = as_utf8(_c.id), _c.body, _c.partition_key, as_utf8(_c.headers)
+    query = by_primary_key(select(_c.number, _c.position, *content))
+    return BulkStatement(_c.number, query.where)
 
 
 def _as_bytes(value: object) -> bytes:
@@ -79,9 +255,31 @@ def _as_bytes(value: object) -> bytes:
     return value if isinstance(value, bytes) else str(value).encode()
 
 
-def topics(db: Connection) -> list[str]:
-    """Return the outbox's topics, with one step in the index for each, whatever its backlog."""
-    found = [""]
-    while topic := db.scalar(_NEXT_TOPIC, {"p_topic": found[-1]}):
-        found.append(topic)
-    return found[1:]
+def _stepped_topics() -> Any:
+    # From the top, because PostgreSQL's dead index entries are at the start of each topic.
+    steps = select(func.max(_c.topic).label("topic")).cte("steps", recursive=True)
+    before = select(func.max(_c.topic)).where(_c.topic < steps.c.topic).scalar_subquery()
+    steps = steps.union_all(select(before).where(steps.c.topic.is_not(None)))
+    return select(steps.c.topic)
+
+
+_ZERO = sa.literal_column("0", BigInteger)
+# A SQL_ASCII database holds any bytes, and would refuse to call some of them UTF-8.
+_UTF8 = "CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END"
+_LOCK_HEADS = (
+    by_primary_key(select(TOPICS))
+    .where(_topic.topic.in_(bindparam("p_topics", expanding=True)))
+    .order_by(_topic.topic)
+    .with_for_update()
+)
+_SIZES = select(_c.number, _c.position, func.length(_c.body).label("size"))
+_OF_TOPIC = _c.topic == bindparam("p_topic")
+_SIZES_AT = BulkStatement(
+    _c.position, lambda rows: _by_position(_SIZES).where(_OF_TOPIC, rows).order_by(_c.position)
+)
+_SHIFTED = _c.number + bindparam("p_shift", type_=BigInteger)
+_SET_POSITIONS = BulkStatement(
+    _c.number, lambda rows: by_primary_key(OUTBOX.update().where(rows).values(position=_SHIFTED))
+)
+_GROUPED_TOPICS = _by_position(select(_c.topic)).group_by(_c.topic)
+_STEPPED_TOPICS = _stepped_topics()

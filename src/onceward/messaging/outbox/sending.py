@@ -1,8 +1,8 @@
 """Writing a message in its sender's transaction."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from sqlalchemy import Connection, bindparam, exc, func
+from sqlalchemy import Connection, bindparam, exc, func, select
 
 from onceward.messaging.message import Message, compose, headers_as_json, raw
 from onceward.messaging.outbox.wakeups import CHANNEL
@@ -72,7 +72,20 @@ def _insert_with_tables(connection: Connection, message: Message, notify: bool) 
 
 
 def insert(connection: Connection, message: Message, notify: bool = True) -> None:
-    key, headers = raw(message.partition_key), headers_as_json(message)
-    row = dict(zip(_COLUMNS, (message.topic, message.id, key, headers, message.body), strict=True))
     notifies = notify and connection.dialect.name == "postgresql"
-    connection.execute(_NOTIFYING if notifies else _INSERT, row).close()
+    connection.execute(_NOTIFYING if notifies else _INSERT, _row_of(message)).close()
+
+
+def insert_all(connection: Connection, messages: Sequence[Message]) -> None:
+    """Insert one topic's messages in order, with one statement."""
+    if len(messages) == 1:
+        return insert(connection, messages[0])
+    connection.execute(OUTBOX.insert().values([*map(_row_of, messages)]))
+    if connection.dialect.name == "postgresql":
+        connection.execute(select(func.pg_notify(CHANNEL, messages[0].topic)))
+    return None
+
+
+def _row_of(message: Message) -> dict[str, object]:
+    key, headers = raw(message.partition_key), headers_as_json(message)
+    return dict(zip(_COLUMNS, (message.topic, message.id, key, headers, message.body), strict=True))

@@ -1,9 +1,10 @@
-"""One statement that inserts many rows into one of our own tables, some of which may be there."""
+"""Writing many rows of one of our own tables, each with values of its own, in one statement."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Insert, Table
+from sqlalchemy import Column, Connection, Insert, Table, Update, bindparam, case
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from onceward.storage.sql.dialects import family
@@ -23,3 +24,30 @@ def upserting(
         return other.on_conflict_do_nothing(index_elements=key)
     new = {column: other.excluded[column] for column in replaced}
     return other.on_conflict_do_update(index_elements=key, set_=new)
+
+
+def update_each(
+    db: Connection, key: Column[Any], rows: Mapping[Any, Mapping[str, Any]], **shared: Any
+) -> None:
+    """Update rows by their primary key. All name the same columns, and get `shared` as well."""
+    if rows:
+        given = {f"p_key{at}": each for at, each in enumerate(rows)}
+        for at, row in enumerate(rows.values()):
+            given |= {f"p_{name}{at}": value for name, value in row.items()}
+        update = _update_of(key, (*next(iter(rows.values())),), len(rows))
+        db.execute(update.values(shared) if shared else update, given)
+
+
+@functools.lru_cache(maxsize=256)
+def _update_of(key: Column[Any], names: tuple[str, ...], count: int) -> Update:
+    keys = [bindparam(f"p_key{at}", type_=key.type) for at in range(count)]
+
+    def by_row(column: Any) -> Any:
+        values = [bindparam(f"p_{column.name}{at}", type_=column.type) for at in range(count)]
+        # The column's own value is never chosen, but it tells PostgreSQL the type of a NULL.
+        return case(*zip((key == each for each in keys), values, strict=True), else_=column)
+
+    update = key.table.update().where(key.in_(keys))
+    for name in ("mysql", "mariadb"):  # or it may scan a small table, and wait for others' locks
+        update = update.with_hint("FORCE INDEX (PRIMARY)", dialect_name=name)
+    return update.values({name: by_row(key.table.c[name]) for name in names})

@@ -1,4 +1,4 @@
-"""RabbitMQ as a broker: a topic is a fanout exchange, and a group a durable queue."""
+"""RabbitMQ as a broker: a topic is an exchange, and a group a durable queue."""
 
 import copy
 from collections.abc import Mapping
@@ -11,17 +11,25 @@ from onceward.errors import ConfigurationError
 from onceward.messaging.brokers.base import Broker, Publisher, Source, Subscription
 from onceward.messaging.brokers.rabbitmq.connection import AmqpConnection
 from onceward.messaging.brokers.rabbitmq.publisher import RabbitPublisher
-from onceward.messaging.brokers.rabbitmq.source import RabbitSource, queue_of
-
-_MAX_QUEUE_NAME_BYTES = 255
+from onceward.messaging.brokers.rabbitmq.source import RabbitSource
+from onceward.messaging.brokers.rabbitmq.topology import MAX_NAME_BYTES, queue_of
 
 
 class RabbitMq(Broker):
     system = "rabbitmq"
+    takes_requests = True
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         settings = dict(options)
         self._queue_arguments = dict(settings.pop("queue_arguments", {}))
+        self._routing_key = settings.pop("routing_key", "")
+        self._binding_keys = keys = settings.pop("binding_keys", None)
+        is_list = keys is None or (isinstance(keys, list | tuple) and keys)
+        if not (is_list and all(map(_is_key, [self._routing_key, *(keys or ())]))):
+            raise ConfigurationError(
+                f"routing_key is text of at most {MAX_NAME_BYTES} bytes, and binding_keys is a "
+                "list of such texts"
+            )
         try:
             parts = urlsplit(url)
             if (
@@ -51,18 +59,21 @@ class RabbitMq(Broker):
             parameters.heartbeat = min(max(round(subscription.lease / 3), 1), 600)
         connection = AmqpConnection(parameters)
         try:
-            return RabbitSource(connection, subscription, self._queue_arguments)
+            return RabbitSource(connection, subscription, self._queue_arguments, self._binding_keys)
         except BaseException:
             connection.close()
             raise
 
     def publisher(self) -> Publisher:
-        return RabbitPublisher(AmqpConnection(self._parameters))
+        return RabbitPublisher(AmqpConnection(self._parameters), self._routing_key)
 
     def check(self, subscription: Subscription) -> None:
-        is_too_long = len(queue_of(subscription).encode()) > _MAX_QUEUE_NAME_BYTES
-        if is_too_long or subscription.topic.startswith("amq."):
+        if not _is_key(queue_of(subscription)):
             raise ConfigurationError(
-                f"on RabbitMQ, topic and group together can be at most {_MAX_QUEUE_NAME_BYTES - 1} "
-                "bytes long, and a topic cannot start with amq."
+                f"on RabbitMQ, topic and group together can be at most {MAX_NAME_BYTES - 1} "
+                "bytes long"
             )
+
+
+def _is_key(value: object) -> bool:
+    return isinstance(value, str) and len(value.encode()) <= MAX_NAME_BYTES

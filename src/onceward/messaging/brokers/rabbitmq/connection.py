@@ -5,9 +5,10 @@ This file has every use of pika's private names, and checks each one before it i
 
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import pika
 from pika.adapters.select_connection import IOLoop
@@ -15,6 +16,10 @@ from pika.exceptions import ChannelClosedByBroker
 
 from onceward.errors import ConfigurationError
 from onceward.messaging.brokers.base import TIMEOUT
+from onceward.messaging.message import header_text
+
+ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED = 403, 404, 406
+PERSISTENT = 2
 
 # pika logs each failed connection as a dozen errors. We report it once.
 logging.getLogger("pika").addHandler(logging.NullHandler())
@@ -22,7 +27,9 @@ logging.getLogger("pika").addHandler(logging.NullHandler())
 
 class AmqpConnection:
     def __init__(self, parameters: pika.URLParameters) -> None:
+        self.host: str = parameters.host
         self._failure: BaseException | None = None
+        self._asking: Any = None
         self.blocked_by: str | None = None
         self._closed: dict[object, BaseException] = {}
         self._loop: Any = IOLoop()
@@ -43,8 +50,10 @@ class AmqpConnection:
             raise
 
     @property
-    def server_version(self) -> object:
-        return self._pika.server_properties.get("version")
+    def version(self) -> tuple[int, ...]:
+        """The server's major and minor version."""
+        text = header_text(self._pika.server_properties.get("version"))
+        return (*map(int, re.findall(r"\d+", text)[:2]),)
 
     def channel(self) -> Any:
         channel = self._pika.channel()
@@ -59,6 +68,28 @@ class AmqpConnection:
         method(*args, **options, callback=answers.append)
         self.wait_until(lambda: bool(answers), method.__self__)
         return answers[0].method
+
+    def ask(self, method: str, *args: Any, **options: Any) -> Any:
+        """Call a method on a channel that has no other use, since a refusal closes it."""
+        if not (self._asking and self._asking.is_open):
+            self._asking = self.channel()
+        return self.call(getattr(self._asking, method), *args, **options)
+
+    def has(self, kind: Literal["exchange", "queue"], name: str) -> bool:
+        try:
+            self.ask(f"{kind}_declare", name, passive=True)
+        except ChannelClosedByBroker as error:
+            # A classic queue whose node is down is "not found" too, in other words.
+            return not (error.reply_code == NOT_FOUND and f"no {kind} " in error.reply_text)
+        return True
+
+    def get(self, channel: Any, queue: str) -> tuple[int, bytes] | None:
+        """Take a queue's first message, and return its tag and body."""
+        answers: list[tuple[int, bytes] | None] = []
+        channel.add_callback(lambda _: answers.append(None), [pika.spec.Basic.GetEmpty])
+        channel.basic_get(queue, lambda _, got, __, body: answers.append((got.delivery_tag, body)))
+        self.wait_until(lambda: bool(answers), channel)
+        return answers[0]
 
     def wait_until(self, is_done: Callable[[], bool], channel: object = None) -> None:
         if not self.run(is_done, TIMEOUT, channel):
@@ -113,11 +144,3 @@ def _require_private(holder: object, name: str) -> None:
             f"pika {pika.__version__} has no {type(holder).__name__}.{name}, which onceward needs "
             "to close a connection safely: install pika 1.5, or a newer onceward"
         )
-
-
-def declare_topic(connection: AmqpConnection, channel: Any, topic: str) -> None:
-    connection.call(channel.exchange_declare, topic, "fanout", durable=True)
-
-
-def is_precondition_failure(error: BaseException) -> bool:
-    return isinstance(error, ChannelClosedByBroker) and error.reply_code == 406

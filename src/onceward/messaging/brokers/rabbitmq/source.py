@@ -1,63 +1,42 @@
 """Reading a group's queue."""
 
 import contextlib
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pika.exceptions import ChannelClosedByBroker
-
-from onceward.errors import ConfigurationError
 from onceward.messaging.brokers.base import Delivery, Ownership, Source, Subscription
-from onceward.messaging.brokers.rabbitmq.connection import (
-    AmqpConnection,
-    declare_topic,
-    is_precondition_failure,
-)
+from onceward.messaging.brokers.rabbitmq import backfill, topology
+from onceward.messaging.brokers.rabbitmq.connection import AmqpConnection
 from onceward.messaging.brokers.rabbitmq.publisher import KEY_HEADER
+from onceward.messaging.brokers.rabbitmq.topology import queue_of
 from onceward.messaging.message import decode, header_text
-
-logger = logging.getLogger("onceward")
 
 # This never changes, because a consumer that subscribed anew would be replaced by a standby.
 _ORDERED_PREFETCH = 500
-
-
-def queue_of(subscription: Subscription) -> str:
-    """Return the name of a group's queue, escaped so that no two groups can share one."""
-    return f"{subscription.topic}:{subscription.group.replace('%', '%25').replace(':', '%3A')}"
+# The first matches all on a topic or headers exchange, and the second is ours on a direct one.
+_EVERY_KEY = ("#", "")
+# A quorum queue adds these, and a redelivery must look like the first one.
+_QUORUM_HEADERS = ("x-delivery-count", "x-acquired-count")
 
 
 class RabbitSource(Source):
     def __init__(
-        self, connection: AmqpConnection, subscription: Subscription, arguments: Mapping[str, Any]
+        self,
+        connection: AmqpConnection,
+        subscription: Subscription,
+        arguments: Mapping[str, Any],
+        binding_keys: Sequence[str] | None,
     ) -> None:
-        self._connection, self._subscription, self._queue = (
-            connection,
-            subscription,
-            queue_of(subscription),
-        )
+        self._connection, self._subscription = connection, subscription
+        self._queue = queue_of(subscription)
         self._ownership = Ownership(self)
         self._arrived: list[Delivery] = []
         self._unacknowledged = self._prefetch = 0
         self._consumer_tag: str | None = None
-        self._is_cancelled = self._has_unsynced_acks = False
-        # The type is named, because a virtual host's default may be another one.
-        settings = {"x-queue-type": "classic", **arguments}
-        settings |= {"x-single-active-consumer": True} if subscription.ordered else {}
-        version = header_text(connection.server_version)
-        self._is_quorum = settings["x-queue-type"] == "quorum"
-        has_delivery_limit = self._is_quorum and not version.startswith("3.")
-        if not (has_delivery_limit and self._declare({"x-delivery-limit": -1} | settings) is None):
-            if refusal := self._declare(settings):
-                raise ConfigurationError(
-                    f"RabbitMQ has this exchange or queue with other settings ({refusal}). "
-                    "To change ordered or queue_arguments, drain the queue and delete it"
-                )
-            if has_delivery_limit:  # it was declared under version 3
-                logger.warning("Give the queue %s a policy of delivery-limit -1", self._queue)
+        self._is_cancelled = self._has_unsynced_acks = self._has_dropped = False
+        self._is_quorum = self._set_up(arguments, binding_keys) == "quorum"
+        self._channel = connection.channel()
         self._channel.add_on_cancel_callback(self._on_cancel)
-        connection.call(self._channel.queue_bind, self._queue, subscription.topic)
 
     def fetch(self, room: int, wait: float) -> list[Delivery]:
         if self._subscription.ordered:
@@ -81,7 +60,8 @@ class RabbitSource(Source):
         return True
 
     def is_drained(self) -> bool:
-        return not (self._count_ready() or self._unacknowledged)
+        self._has_dropped = False  # dropping one makes room for more
+        return not (self._count_ready() or self._unacknowledged or self._has_dropped)
 
     def close(self) -> None:
         with contextlib.suppress(Exception):  # the connection is dead already
@@ -89,19 +69,30 @@ class RabbitSource(Source):
         self._connection.forget_consumers(self._channel)
         self._connection.close()
 
-    def _declare(self, arguments: Mapping[str, Any]) -> str | None:
-        """Declare the exchange and the queue, and return why the broker refused, if it did."""
-        self._channel = channel = self._connection.channel()
-        try:
-            declare_topic(self._connection, channel, self._subscription.topic)
-            self._connection.call(
-                channel.queue_declare, self._queue, durable=True, arguments=arguments
-            )
-        except ChannelClosedByBroker as error:
-            if not is_precondition_failure(error):
-                raise
-            return str(error.reply_text)
-        return None
+    def _set_up(self, arguments: Mapping[str, Any], binding_keys: Sequence[str] | None) -> str:
+        """Declare and bind the queue, ask for a backfill if it is new, and return its type."""
+        connection, subscription, queue = self._connection, self._subscription, self._queue
+        exists = connection.has("queue", queue)
+        topology.check_queue_type(connection, queue, arguments, exists=exists)
+        is_fanout = topology.declare_topic(connection, subscription.topic)
+        # A relay cannot tell which messages a group's own keys would have matched.
+        takes_backfills = not binding_keys and backfill.open_exchange(
+            connection, subscription.topic
+        )
+        new = (
+            backfill.NewGroup(connection, subscription) if takes_backfills and not exists else None
+        )
+        if new:
+            new.ask_before_binding()
+        single = {"x-single-active-consumer": True} if subscription.ordered else {}
+        kind = topology.declare_queue(connection, queue, {**arguments, **single}, exists=exists)
+        for key in binding_keys or ([queue] if is_fanout else _EVERY_KEY):
+            connection.ask("queue_bind", queue, subscription.topic, key)
+        if takes_backfills:
+            backfill.join(connection, subscription)
+        if new:
+            new.ask_after_binding()
+        return kind
 
     def _count_ready(self) -> int:
         """Return how many messages wait in the queue, once it has applied our earlier ACKs."""
@@ -132,6 +123,12 @@ class RabbitSource(Source):
 
     def _on_message(self, _: object, method: Any, properties: Any, body: bytes) -> None:
         headers = dict(properties.headers or {})
+        if self._queue in header_text(headers.pop(backfill.NOT_FOR_HEADER, "")).split("\n"):
+            self._channel.basic_ack(method.delivery_tag)
+            self._has_unsynced_acks, self._has_dropped = self._is_quorum, True
+            return
+        for name in _QUORUM_HEADERS:
+            headers.pop(name, None)
         key = headers.pop(KEY_HEADER, None)
         key = key if key is None or isinstance(key, bytes) else header_text(key).encode()
         content = decode(self._subscription.topic, properties.message_id, body, key, headers)

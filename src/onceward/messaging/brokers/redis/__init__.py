@@ -1,7 +1,10 @@
 """Redis Streams as a broker."""
 
 import json
-from collections.abc import Sequence
+import math
+import re
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import redis
@@ -9,13 +12,17 @@ import redis
 from onceward.errors import ConfigurationError, StoreUnavailable
 from onceward.messaging.brokers.base import (
     Broker,
+    Guarantee,
+    Overtaking,
     Postponed,
     Publisher,
     PublishResult,
+    Route,
     Source,
     Subscription,
 )
 from onceward.messaging.brokers.leased import Entry, LeasedSource
+from onceward.messaging.checkpoints import Checkpoint
 from onceward.messaging.message import (
     BATCH_BYTES,
     Message,
@@ -24,19 +31,26 @@ from onceward.messaging.message import (
     headers_as_json,
     raw,
 )
-from onceward.runtime.flow import run
+from onceward.messaging.outbox.upkeep import Upkeep
+from onceward.runtime.flow import Flow, run
 from onceward.storage import risks
 from onceward.storage.base import Store
 from onceward.storage.redis.links import ClientLink
 from onceward.storage.redis.replicas import ReplicatedLink
 from onceward.storage.redis.scripts import Script, hash_tag, lua
 from onceward.storage.redis.store import FAILURES, RedisStore
+from onceward.storage.sql.sweep import SweepTimer
 
 _PUBLISH, _GROUP = (Script(lua(__name__, name)) for name in ("publish", "group"))
+# What publish.lua answers, beside a mark.
+_FORGOTTEN, _UNMARKED = -2, -1
+_CHECKPOINT_SECONDS = 1.0
+_RELAY_FIELD = re.compile(rb"([0-9a-f]{16}):([0-9]{1,18})")
 
 
 class Streams(Broker):
     system = "redis"
+    keeps_marks = True
 
     def __init__(self, store: Store) -> None:
         assert isinstance(store, RedisStore)
@@ -78,6 +92,10 @@ class _Connection:
             raise self._store.unavailable(reply)
         return reply
 
+    def evaluate_each(self, script: Script, keys: Sequence[bytes], *arguments: Any) -> list[Any]:
+        """Run a script once for each key, in one round trip."""
+        return run(script.call(self._plain_link, [(1, key, *arguments) for key in keys]))
+
     def evaluate(self, script: Script, keys: Sequence[bytes], *arguments: Any) -> Any:
         return self._evaluate(self._plain_link, script, keys, arguments)
 
@@ -87,7 +105,7 @@ class _Connection:
         if not self._has_replicas:
             # An empty script goes first, or each try would repeat the work while replicas are away.
             try:
-                self._evaluate(link, _PUBLISH, keys[:1], ())
+                self._evaluate(link, _PUBLISH, keys[:1], ("", 0, 0))
             except StoreUnavailable as error:
                 raise Postponed(str(error)) from None
         self._has_replicas = False
@@ -123,19 +141,40 @@ class _Publisher(Publisher):
         self._broker, self._connection = broker, connection
 
     def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[PublishResult]:
-        arguments: list[object] = []
-        for message in messages:
+        return self._add(topic, messages, None)
+
+    def relay(
+        self, topic: str, messages: Sequence[Message], route: Route
+    ) -> Sequence[PublishResult]:
+        return self._add(topic, messages, route)
+
+    def find_marks(self, relay: str, topics: Sequence[str]) -> Mapping[str, int]:
+        marks = self._connection.evaluate_each(_PUBLISH, [*map(str.encode, topics)], relay, 0, 0)
+        return {t: mark for t, mark in zip(topics, marks, strict=True) if mark != _UNMARKED}
+
+    def _add(
+        self, topic: str, messages: Sequence[Message], route: Route | None
+    ) -> Sequence[PublishResult]:
+        arguments: list[object] = (
+            [route.relay, route.marked, route.positions[-1]] if route else ["", 0, 0]
+        )
+        for at, message in enumerate(messages):
             key = raw(message.partition_key)
             fields = ["id", message.id, "partition_key", key or b"", "body", message.body]
             fields += ["headers", headers] if (headers := headers_as_json(message)) else []
             fields += ["empty_key", "1"] if key == b"" else []
+            if route:
+                fields += ["relay", f"{route.relay}:{route.positions[at]}"]
+                fields += ["resent", "1"] if route.positions[at] <= route.resend_through else []
             arguments += [len(fields), *fields]
         try:
-            self._connection.evaluate_durably(_PUBLISH, [topic.encode()], *arguments)
+            mark = self._connection.evaluate_durably(_PUBLISH, [topic.encode()], *arguments)
         except Postponed as error:
             return [Postponed(str(self._broker.unavailable(error)))] * len(messages)
         self._connection.check()
-        return [None] * len(messages)
+        self.has_marked = mark > 0
+        lost = Overtaking("Redis has forgotten earlier messages") if mark == _FORGOTTEN else None
+        return [lost] * len(messages)
 
 
 class _Source(LeasedSource):
@@ -155,6 +194,11 @@ class _Source(LeasedSource):
             int(subscription.ordered),
         )
         self._newest: bytes | None = None
+        # The relay's token and the position in its outbox, for each entry that is held.
+        self._relayed: dict[str, tuple[str, int]] = {}
+        gap = SweepTimer(subscription.retention).gap
+        self._trimming = Upkeep(f"{subscription}, trimming its stream,", gap)
+        self._save_at = 0.0
         self._call("join")
 
     def is_drained(self) -> bool:
@@ -171,10 +215,37 @@ class _Source(LeasedSource):
         if not reply:
             return None
         self._newest, entries = reply
-        return [(position.decode(), self._decode(fields)) for position, fields in entries]
+        taken = {id_.decode(): dict(zip(f[::2], f[1::2], strict=True)) for id_, f in entries}
+        if len(self._relayed) > len(self._held):
+            self._relayed = {id_: at for id_, at in self._relayed.items() if id_ in self._held}
+        self._relayed |= {id_: at for id_, each in taken.items() if (at := _outbox_place(each))}
+        if had := self._had_before([id_ for id_, each in taken.items() if b"resent" in each]):
+            self._connection.execute("XACK", self.subscription.topic, self.subscription.group, *had)
+        return [(id_, self._decode(each)) for id_, each in taken.items() if id_ not in had]
 
-    def _decode(self, pairs: list[bytes]) -> tuple[Message, str | None]:
-        fields = dict(zip(pairs[::2], pairs[1::2], strict=True))
+    def _had_before(self, resent: list[str]) -> set[str]:
+        """Return those of the entries that the group may have had before Redis forgot them."""
+        checkpoints = self.subscription.checkpoints
+        if self.subscription.guarantee is Guarantee.AT_MOST_ONCE:
+            return {*resent}
+        finished = checkpoints.load() if resent and checkpoints else {}
+        places = ((id_, *self._relayed[id_]) for id_ in resent if id_ in self._relayed)
+        return {
+            id_ for id_, relay, at in places if relay in finished and at <= finished[relay].position
+        }
+
+    def _note_finished(self, acknowledged: Sequence[str], oldest_pending: bytes | None) -> None:
+        """Move the checkpoints to the last of these entries that no pending one precedes."""
+        limit = _sortable(oldest_pending.decode()) if oldest_pending else (math.inf,)
+        latest: dict[str, int] = {}
+        for id_ in acknowledged:
+            relay, position = self._relayed.pop(id_, ("", 0))
+            if position > latest.get(relay, 0) and (not oldest_pending or _sortable(id_) < limit):
+                latest[relay] = position
+        if checkpoints := self.subscription.checkpoints:
+            checkpoints.note({relay: Checkpoint(position) for relay, position in latest.items()})
+
+    def _decode(self, fields: dict[bytes, bytes]) -> tuple[Message, str | None]:
         key = b"" if b"empty_key" in fields else fields.get(b"partition_key") or None
         body, fault = fields.get(b"body"), None
         if body is None:
@@ -196,22 +267,37 @@ class _Source(LeasedSource):
             return int(
                 self._connection.evaluate_durably(
                     _GROUP, self._keys, "ack", *self._consumer_arguments, *positions
-                )
+                )[0]
             )
         # A failover that loses these only brings duplicates, which such a group is ready for.
-        return int(
-            self._connection.execute(
-                "XACK", self.subscription.topic, self.subscription.group, *positions
-            )
-        )
+        count, oldest_pending = self._call("ack", *positions)
+        if count == len(positions):  # or this may no longer be the stream that they came from
+            self._note_finished(positions, oldest_pending)
+        return int(count)
 
     def _release(self) -> None:
         self._call("release")
 
-    def _sweep(self) -> bool:
+    def _do_upkeep(self) -> None:
+        run(self._trimming.run(self._trim()))
+        if (checkpoints := self.subscription.checkpoints) and time.monotonic() >= self._save_at:
+            self._save_at = time.monotonic() + _CHECKPOINT_SECONDS
+            checkpoints.save({})
+
+    def _trim(self) -> Flow[bool]:
+        yield from ()
         return bool(self._call("trim", int(self.subscription.retention * 1000)))
 
     def _call(self, action: str, *arguments: object) -> Any:
         return self._connection.evaluate(
             _GROUP, self._keys, action, *self._consumer_arguments, *arguments
         )
+
+
+def _outbox_place(fields: Mapping[bytes, bytes]) -> tuple[str, int] | None:
+    found = _RELAY_FIELD.fullmatch(fields.get(b"relay", b""))
+    return (found[1].decode(), int(found[2])) if found else None
+
+
+def _sortable(id_: str) -> tuple[int, ...]:
+    return (*map(int, id_.split("-")),)

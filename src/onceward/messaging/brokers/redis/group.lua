@@ -83,8 +83,10 @@ function actions.take()
   return {'', entries}
 end
 
+-- Returns how many of the entries were pending, and the oldest that still is.
 function actions.ack()
-  return redis.call('XACK', stream, group, unpack(ARGV, 6))
+  local count = redis.call('XACK', stream, group, unpack(ARGV, 6))
+  return {count, count > 0 and redis.call('XPENDING', stream, group)[2] or ''}
 end
 
 function actions.release()

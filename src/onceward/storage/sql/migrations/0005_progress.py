@@ -22,17 +22,18 @@ def upgrade(op: Operations, schema: str | None) -> None:
         options = {f"{name}_{k}": v for name in mysqls for k, v in storage.items()}
         op.create_table(table, *columns, schema=schema, if_not_exists=True, **options)
 
-    def add_numbers(table: str, *names: str) -> None:
+    def add(table: str, kind: Any, *names: str) -> None:
         present = {column["name"] for column in sa.inspect(db).get_columns(table, schema)}
         for name in names:
             if name not in present:
-                op.add_column(table, sa.Column(name, sa.BigInteger), schema=schema)
+                op.add_column(table, sa.Column(name, kind), schema=schema)
 
     if setting := _SHORT_LOCK_WAITS.get(db.dialect.name, "SET lock_wait_timeout = 1"):
         db.exec_driver_sql(setting)
-    add_numbers("onceward_inbox", "fingerprint")
-    add_numbers("onceward_readers", "marked", "resend_through")
-    add_numbers("onceward_topics", "settled")
+    add("onceward_inbox", sa.BigInteger, "fingerprint")
+    add("onceward_readers", sa.BigInteger, "marked", "resend_through")
+    add("onceward_readers", sa.Text(), "backfills")
+    add("onceward_topics", sa.BigInteger, "settled")
     create(
         "onceward_checkpoints",
         sa.Column("group_id", digest, primary_key=True),

@@ -201,6 +201,7 @@ class NarrowRabbitMq(RabbitMq):
     def prepare(self):
         super().prepare()
         with open(self.folder / "rabbitmq.conf", "a") as settings:
+            print("default_permissions.configure = .*", file=settings)
             for right in ("write", "read"):
                 print(f"default_permissions.{right} = ^orders(:billing)?$", file=settings)
 

@@ -31,7 +31,7 @@ _SERVERS = {
     "opensearch": servers.OpenSearch,
     "rabbitmq": brokers.RabbitMq,
     "kafka": kafka.Kafka,
-    "kafka-cluster": kafka.KafkaCluster,
+    "kafka-secured": kafka.SecuredKafka,
     "kafka-mock": kafka.MockKafka,
 }
 _MISSING = "Skipped: missing server: "

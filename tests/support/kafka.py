@@ -7,12 +7,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from urllib.parse import quote
 
 import confluent_kafka
 from confluent_kafka import KafkaException, TopicPartition, admin
 
 from tests.support.relay import Relay
-from tests.support.servers import MissingServer, Server, free_port, program
+from tests.support.servers import MissingServer, Server, certificate, free_port, program
 from tests.support.waiting import PATIENCE, until
 
 # The numbers of these requests in Kafka's protocol.
@@ -70,15 +71,19 @@ class _Administered:
 
     def describe(self, topic):
         """Return a topic's partitions, or None if there is no such topic."""
-        with contextlib.suppress(KafkaException):
-            wanted = confluent_kafka.TopicCollection([topic])
-            return self.admin("describe_topics", wanted)[0].partitions
+        settings = {"bootstrap.servers": self.address, "allow.auto.create.topics": False}
+        client = admin.AdminClient(settings | {"log_level": 0})
+        found = client.list_topics(topic, PATIENCE).topics[topic]
+        return None if found.error else list(found.partitions.values())
 
     def create(self, topic, partitions=4, **settings):
         config = {name.replace("_", "."): str(value) for name, value in settings.items()}
         new = admin.NewTopic(topic, partitions, self.replicas, config=config)
         self.admin("create_topics", [new])
         until(lambda: self.describe(topic))
+
+    def setting(self, topic, name):
+        return self.admin("describe_configs", [admin.ConfigResource("topic", topic)])[0][name].value
 
     def delete(self, topic):
         self.admin("delete_topics", [topic])
@@ -90,11 +95,18 @@ class _Administered:
         found = self.admin("list_consumer_group_offsets", wanted)[0].topic_partitions
         return {each.partition: each.offset for each in found if each.topic == topic}
 
-    def set_offset(self, group, topic, offset):
-        place = [TopicPartition(topic, 0, offset)]
+    def set_offset(self, group, topic, offset, metadata=""):
+        def is_set():  # a new broker's coordinator is still loading
+            (answer,) = self.admin("alter_consumer_group_offsets", wanted)
+            return not answer.topic_partitions[0].error
+
+        place = [TopicPartition(topic, 0, offset, str(metadata))]
         wanted = [confluent_kafka.ConsumerGroupTopicPartitions(group, place)]
-        (answer,) = self.admin("alter_consumer_group_offsets", wanted)
-        assert not answer.topic_partitions[0].error
+        until(is_set)
+
+    def forget_offsets(self, group):
+        """Do what Kafka does to a group that has been down for a week."""
+        self.admin("delete_consumer_groups", [group])
 
     def delete_records(self, topic, before):
         """Move the start of the first partition, as retention does."""
@@ -150,6 +162,38 @@ class Kafka(_Administered, Server):
         client = admin.AdminClient({"bootstrap.servers": self.address, "log_level": 0})
         with contextlib.suppress(KafkaException):
             return len(client.list_topics(timeout=2).brokers) == len(self.nodes)
+
+
+class SecuredKafka(Kafka):
+    """One with listeners for TLS and for SCRAM, whose users may do only what an ACL allows."""
+
+    PASSWORD = "p@ss/word"
+
+    def prepare(self):
+        self.certificate = certificate(self.folder)
+        self.ports |= {"TLS": free_port(), "SCRAM": free_port()}
+        self.protocols |= {"TLS": "SSL", "SCRAM": "SASL_SSL"}
+        login = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
+        self._given |= {
+            "ssl.keystore.type": "PEM",
+            "ssl.keystore.location": self.certificate,
+            "sasl.enabled.mechanisms": "SCRAM-SHA-512",
+            "listener.name.scram.scram-sha-512.sasl.jaas.config": login,
+            "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+            "super.users": "User:ANONYMOUS",
+        }
+        super().prepare()
+
+    def add_user(self, name, *grants):
+        """Return a new user's URL. A grant is an operation, a kind of resource and a prefix."""
+        method = admin.ScramCredentialInfo(admin.ScramMechanism.SCRAM_SHA_512, 4096)
+        user = admin.UserScramCredentialUpsertion(name, method, self.PASSWORD.encode())
+        self.admin("alter_user_scram_credentials", [user])
+        for operation, kind, prefix in grants:
+            rule = kind, prefix, "PREFIXED", f"User:{name}", "*", operation, "ALLOW"
+            self.admin("create_acls", [admin.AclBinding(*rule)])
+        where = f"{name}:{quote(self.PASSWORD, safe='')}@127.0.0.1:{self.ports['SCRAM']}"
+        return f"kafka://{where}?sasl.mechanism=SCRAM-SHA-512&ssl.ca.location={self.certificate}"
 
 
 class KafkaCluster(_Administered, contextlib.ExitStack):
@@ -218,3 +262,49 @@ def records(bus, topic, count, isolation="read_committed"):
         start = confluent_kafka.OFFSET_BEGINNING
         reader.assign([TopicPartition(topic, number, start) for number in numbers])
         return reader.consume(count, PATIENCE) + reader.consume(100, 0.2)
+
+
+def put(bus, *values, topic=None, key=None, transaction=None, **more):
+    """Write records as another system would, with no id. `transaction` is "commit" or "abort"."""
+    settings = {"bootstrap.servers": bus.server.address, "linger.ms": 0}
+    if transaction:
+        settings["transactional.id"] = f"other-{bus.topic}"
+    producer = confluent_kafka.Producer(settings)
+    producer.list_topics(topic or bus.topic, PATIENCE)
+    if transaction:
+        producer.init_transactions(PATIENCE)
+        producer.begin_transaction()
+    for value in values:
+        producer.produce(topic or bus.topic, value, key, **more)
+    assert producer.flush(PATIENCE) == 0
+    if transaction:
+        getattr(producer, f"{transaction}_transaction")(PATIENCE)
+
+
+def with_one_partition(bus, **settings):
+    """Move the bus to a topic whose records are all in one order."""
+    bus.topic += "-one"
+    bus.server.create(bus.topic, 1, **settings)
+
+
+def write_with_java(bus, topic, pairs):
+    """Write keys and values with Kafka's own console producer."""
+    where = "--bootstrap-server", bus.server.address, "--topic", topic
+    keyed = "--reader-property", "parse.key=true"
+    command = java("org.apache.kafka.tools.ConsoleProducer", *where, *keyed)
+    lines = "".join(f"{key}\t{value}\n" for key, value in pairs)
+    subprocess.run(command, input=lines.encode(), check=True, capture_output=True)
+
+
+def read_with_java(bus, topic, count):
+    """Return the committed values of a topic's first partition, by Kafka's own console consumer.
+
+    It reads one more than `count`, which is a last record of ours unless there are too many.
+    """
+    put(bus, "the end", topic=topic, partition=0)
+    where = "--bootstrap-server", bus.server.address, "--topic", topic, "--partition", 0
+    how = "--offset", "earliest", "--isolation-level", "read_committed"
+    limits = "--max-messages", count + 1, "--timeout-ms", PATIENCE * 1000
+    command = java("org.apache.kafka.tools.consumer.ConsoleConsumer", *where, *how, *limits)
+    values = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    return values[:-1] if values[-1:] == ["the end"] else [*values, "(not the end)"]

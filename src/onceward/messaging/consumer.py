@@ -5,7 +5,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from onceward.errors import ConfigurationError
 from onceward.messaging import observed
@@ -19,6 +19,7 @@ from onceward.messaging.consuming.inbox import Inbox
 from onceward.messaging.consuming.stages import SessionStage, Stage
 from onceward.messaging.consuming.worker import AckFirstWorker, AckLastWorker, Worker
 from onceward.messaging.database import executor_for
+from onceward.messaging.gaps import refusing_gaps
 from onceward.messaging.message import Message, check_name
 from onceward.messaging.outbox.readers import DEFAULT_RETENTION
 from onceward.runtime import background
@@ -32,6 +33,9 @@ from onceward.storage.registry import VARIABLE, StoreLike, open_store
 from onceward.storage.sessionmakers import Maker, maker_for, store_with
 from onceward.storage.sql.executor import SqlExecutor
 from onceward.storage.sql.store import SqlStore
+
+if TYPE_CHECKING:
+    from onceward.messaging.brokers.kafka.base import KafkaBase
 
 GuaranteeName = Literal["effectively-once", "at-least-once", "at-most-once"]
 DEFAULT_GUARANTEE: GuaranteeName = "effectively-once"
@@ -105,6 +109,10 @@ class BaseConsumer(Service):
             max_delay = max(seconds("delay", delay, zero=True), 60)
         self._is_async = is_async(handler)
         self._broker = self._open_broker(broker, options)
+        if self._broker.system == "kafka":
+            # The user's function must see that a record has no id, to fall back on another.
+            cast("KafkaBase", self._broker).derives_ids = message_id is None
+            handler, message_id = refusing_gaps(handler), message_id and refusing_gaps(message_id)
         self._config = config = ConsumerConfig(
             group=group,
             topic=topic,

@@ -4,6 +4,8 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from onceward.errors import ConfigurationError, InvalidMessage
 from onceward.keys.identity import digest
 from onceward.messaging.brokers import require
@@ -18,7 +20,7 @@ from onceward.messaging.consumer import (
     check_handler,
     is_async,
 )
-from onceward.messaging.message import Message, compose
+from onceward.messaging.message import Message, compose, fingerprint
 from onceward.messaging.outbox.readers import DEFAULT_RETENTION
 from onceward.runtime.backoff import Backoff
 from onceward.runtime.durations import Duration
@@ -29,8 +31,9 @@ from onceward.storage.registry import StoreLike
 class Outputs:
     """What a handler sends. It is published only if the handler returns."""
 
-    def __init__(self, group: str, input_: Message) -> None:
+    def __init__(self, group: str, input_: Message, origin: int | None = None) -> None:
         self._input = group, input_.topic, input_.id
+        self._origin = fingerprint(input_) if origin is None else origin
         self.messages: list[Message] = []
 
     def send(
@@ -51,7 +54,7 @@ class Outputs:
         derived = uuid.UUID(bytes=digest(*self._input, len(self.messages)))
         message = compose(topic, body, partition_key, derived if id is None else id, headers)
         check_topic(topic, InvalidMessage)  # or it would abort each transaction that it is in
-        self.messages.append(message)
+        self.messages.append(replace(message, origin=self._origin) if id is None else message)
         return message.id
 
 
@@ -84,13 +87,15 @@ class BaseProcessor(BaseConsumer):
             store: The SQL database that counts attempts and keeps dead letters.
         """
         check_handler(handler, "out, message")
+        # With `message_id`, inputs of one id are duplicates whatever their bodies.
+        origin = None if message_id is None else 0
 
         def collect(message: Message) -> list[Message]:
-            refuse_coroutine(handler, handler(out := Outputs(group, message), message))
+            refuse_coroutine(handler, handler(out := Outputs(group, message, origin), message))
             return out.messages
 
         async def collect_awaiting(message: Message) -> list[Message]:
-            pending: Any = handler(out := Outputs(group, message), message)
+            pending: Any = handler(out := Outputs(group, message, origin), message)
             await pending
             return out.messages
 

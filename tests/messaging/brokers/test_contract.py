@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 
 import onceward
-from onceward.messaging import Producer, send
+from onceward.messaging import Producer, dead_letters, send
 from onceward.messaging.consuming.config import ConsumerConfig
 from onceward.messaging.message import MAX_MESSAGE_BYTES
 from tests.support import stores
@@ -107,7 +107,9 @@ def test_a_dead_letter_frees_its_key_and_can_be_retried(bus, command):
     bus.start(bus.consumer(handler, attempts=3))
     assert bus.until_effects(1) == ["a.1"]
     (row,) = bus.dead_letters
-    assert (row.body, row.headers, row.attempts) == (b"\xff", '{"h":"1"}', 3)
+    stored = dead_letters.message_of(row)
+    assert (stored.body, stored.headers, row.attempts) == (b"\xff", {"h": "1"}, 3)
+    assert stored.offset == (0 if bus.kind == "kafka" else None)
     assert row.error == "KeyError: 'no such account'"
     command("dead-letters", "retry", "a.0", "--store", bus.store)
     until(lambda: not bus.dead_letters)

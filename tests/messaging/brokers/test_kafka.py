@@ -7,16 +7,17 @@ import pytest
 from confluent_kafka import KafkaError
 
 import onceward
+from onceward.messaging import TOMBSTONE, Processor, Producer, send
 from onceward.messaging.brokers import open_broker
-from tests.support.bus import faults, on, received, send_samples
-from tests.support.kafka import HEARTBEAT, records
+from tests.support.bus import on, received, record, send_samples
+from tests.support.kafka import HEARTBEAT, put, records, with_one_partition, write_with_java
 from tests.support.waiting import KEPT_LEASE, PATIENCE, until
 
 
 @on("kafka")
 def test_kafka_records(bus):
     send_samples(bus)
-    got = sorted(records(bus, bus.topic, 2), key=lambda record: record.headers())
+    got = sorted(records(bus, bus.topic, 2), key=lambda each: each.headers())
     assert [(r.key(), r.value(), r.headers()) for r in got] == [
         (b"O-1", b'{"cents":1}', [("onceward-id", b"A"), ("é", b"1")]),
         (None, b"", [("onceward-id", b"B")]),
@@ -28,8 +29,80 @@ def test_kafka_records(bus):
         bus.topic, None, b"\xff", headers={"onceward-id": "C", "n": b"\0\xff", "none": None}
     )
     foreign.flush(PATIENCE)
-    assert sorted(received(bus))[2:] == [("C", b"\xff", b"", {"n": "\0\\xff", "none": ""})]
-    assert faults(bus) == ["it has no id"]
+    anonymous, _, _, last = sorted(received(bus))
+    assert anonymous[1:] == (None, b"anonymous", {})
+    assert last == ("C", b"\xff", b"", {"n": "\0\\xff", "none": ""})
+
+
+@on("kafka")
+def test_javas_records_are_read_once_and_our_keys_land_where_javas_do(bus):
+    keys = [*(f"key-{n}" for n in range(40)), "é😀", "x" * 300]
+    write_with_java(bus, bus.topic, [(key, "java") for key in keys])
+    with Producer(bus.url) as producer:
+        for key in keys:
+            producer.send(bus.topic, b"ours", partition_key=key)
+    seen = []
+    bus.consumer(lambda db, message: seen.append(message)).drain()
+    javas, ours = (
+        {m.partition_key: m.partition for m in seen if m.body == body}
+        for body in (b"java", b"ours")
+    )
+    assert (javas, len(seen), set(ours.values())) == (ours, 2 * len(keys), {0, 1, 2, 3})
+    places = {(r.partition(), r.offset(), r.value()) for r in records(bus, bus.topic, len(seen))}
+    assert {(m.partition, m.offset, m.body) for m in seen} == places
+
+
+@on("kafka")
+def test_a_record_with_no_id_is_known_by_its_place(bus, command):
+    def handler(db, message):
+        runs.append((message.offset, message.id))
+        assert len(runs) != 2
+        record(db, message)
+
+    with_one_partition(bus)
+    put(bus, "same", "same", "same", timestamp=int(time.time() * 1000))
+    runs = []
+    bus.consumer(handler, attempts=1).drain()
+    command("dead-letters", "retry", "--all", "--store", bus.store)
+    bus.server.set_offset(bus.group, bus.topic, 0)
+    bus.consumer(handler).drain()
+    assert ([offset for offset, _ in runs], runs[1]) == ([0, 1, 2, 1], runs[3])
+    assert (len({*bus.effects}), len(bus.effects), bus.dead_letters) == (3, 3, [])
+
+
+@on("kafka")
+def test_a_users_message_id_sees_that_a_record_has_none(bus):
+    put(bus, "1", "1", headers={"ce_id": "theirs"})
+    bus.send("ours")
+    bus.consumer(message_id=lambda message: message.id or message.headers["ce_id"]).drain()
+    assert sorted(bus.effects) == ["ours", "theirs"]
+
+
+@on("kafka")
+def test_tombstones_are_read_sent_and_forwarded(bus):
+    def forward(out, message):
+        seen.append(message.is_tombstone)
+        out.send(copy, message.body, partition_key=message.partition_key)
+
+    seen, copy = [], f"{bus.topic}-copy"
+    with bus.engine.begin() as db:
+        for body in (TOMBSTONE, b"", None):
+            send(db, bus.topic, body, partition_key="k")
+    bus.publish()
+    Processor(bus.url, bus.topic, forward, **bus.options()).drain()
+    assert seen == [True, False, False]
+    for topic, headers in ((bus.topic, {"id"}), (copy, {"id", "origin"})):
+        found = records(bus, topic, 3)
+        assert [each.value() for each in found] == [None, b"", b"null"]
+        assert {name.removeprefix("onceward-") for name, _ in found[0].headers()} == headers
+
+
+def test_the_group_protocol_is_never_left_to_librdkafka():
+    classic, new = (
+        open_broker(f"kafka://a{query}").settings.for_consumer("g", 30)
+        for query in ("", "?group.protocol=consumer")
+    )
+    assert (classic["group.protocol"], "session.timeout.ms" in new) == ("classic", False)
 
 
 def test_kafka_settings_pass_through():

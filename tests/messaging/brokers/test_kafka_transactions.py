@@ -5,25 +5,31 @@ import itertools
 import os
 import signal
 import time
+import uuid
 from collections import Counter
+from pathlib import Path
 
 import confluent_kafka
 import pytest
 from confluent_kafka import KafkaError
 
-from onceward.messaging import Processor
+from onceward.keys.identity import digest
+from onceward.messaging import Consumer, Processor
 from onceward.messaging.brokers.base import Subscription
 from onceward.messaging.brokers.kafka import transactions
 from tests.support import processes
-from tests.support.bus import faults, on
+from tests.support.bus import faults, on, record
 from tests.support.kafka import (
     END_TXN,
     HEARTBEAT,
     PRODUCE,
     TXN_OFFSET_COMMIT,
+    read_with_java,
     records,
+    with_one_partition,
+    write_with_java,
 )
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE, until
 
 
 @pytest.fixture
@@ -42,7 +48,7 @@ def doubling(bus):
 
     def read(count, **options):
         found = records(bus, outputs, count, **options)
-        return [record.value().decode() for record in found], {r.headers()[0][1] for r in found}
+        return [each.value().decode() for each in found], {r.headers()[0][1] for r in found}
 
     return Processor(bus.url, bus.topic, handler, **bus.options(attempts=2)), runs, read
 
@@ -56,8 +62,7 @@ def test_a_processor_publishes_only_what_a_handler_that_returned_sent(bus, doubl
     command("dead-letters", "retry", "bad", "--store", bus.store)
     bus.start(processor)
     until(lambda: not bus.dead_letters)
-    # The mock drops a transaction's offsets, so the topic may bring the message once more.
-    assert ({"bada", "badb"} <= set(read(6)[0]), runs["bad"] in (3, 4)) == (True, True)
+    assert (read(6)[0][4:], runs["bad"]) == (["bada", "badb"], 3)
 
 
 @on("kafka-mock")
@@ -101,53 +106,126 @@ def test_a_call_with_a_retriable_error_is_resumed():
         transactions._call_resuming(commit)
 
 
-@on("kafka")
-@pytest.mark.timeout(600)
-def test_on_a_real_broker_outputs_and_offsets_commit_together(bus, doubling):
-    processor, runs, read = doubling
-    bus.send(*(ids := [str(n) for n in range(300)]), key="k")
-    for when in ("before", "aborted", "after", "before"):
-        given = (bus.url, bus.topic, bus.options(batch=20), when)
-        assert processes.exit_code(process_and_die, *given) == -signal.SIGKILL
-    processor.drain()
-    expected = [id_ + half for id_ in ids for half in "ab"]
-    assert read(600)[0] == expected
-    assert len(read(601, isolation="read_uncommitted")[0]) > 600
-    runs.clear()
-    processor.drain()
-    assert not runs
+INPUTS = [str(n) for n in range(60)]
+OUTPUTS = [value + half for value in INPUTS for half in "ab"]
 
 
-def process_and_die(url, topic, settings, when):
-    """At its second commit, with outputs and offsets at the broker."""
-    commits = itertools.count(1)
+def double(out, message):
+    for half in (b"a", b"b"):
+        out.send(f"{message.topic}-out", message.body + half)
 
-    class Dying(confluent_kafka.Producer):
+
+def process_with_a_signal(url, topic, settings, number, step, news):
+    """Signal this process at one step of its second transaction, and report what happens next."""
+
+    def reach(reached):
+        if (reached, len(begun)) == (step, 2):
+            os.kill(os.getpid(), number)
+            time.sleep(1)  # for librdkafka to hear that it has lost its partitions
+
+    class Signalling(confluent_kafka.Producer):
+        def begin_transaction(self):
+            super().begin_transaction()
+            begun.append(True)
+            reach("begun")
+
+        def send_offsets_to_transaction(self, *given):
+            self.flush(PATIENCE)
+            reach("outputs sent")
+            super().send_offsets_to_transaction(*given)
+            reach("offsets sent")
+
         def commit_transaction(self, timeout):
-            is_last = next(commits) == 2
-            self.flush(timeout)
-            if is_last and when == "aborted":
+            if (step, len(begun)) == ("aborted", 2):
                 error = KafkaError(KafkaError._FAIL, txn_requires_abort=True)
                 raise confluent_kafka.KafkaException(error)
-            if not (is_last and when == "before"):
-                super().commit_transaction(timeout)
-            if is_last or aborted:
-                os.kill(os.getpid(), signal.SIGKILL)
+            super().commit_transaction(timeout)
+            reach("committed")
 
         def abort_transaction(self, timeout):
             super().abort_transaction(timeout)
-            aborted.append(True)
+            reach("aborted")
 
-    def handler(out, message):
+    def slowly(out, message):
         time.sleep(0.01)  # so that there are many transactions
-        for half in "ab":
-            out.send(f"{topic}-out", f"{message.id}{half}".encode())
+        double(out, message)
 
-    aborted, transactions.Producer = [], Dying
-    Processor(url, topic, handler, **settings).drain()
+    def transact(*given, usual=transactions._Source._transact):
+        is_committed = False
+        try:
+            return (is_committed := usual(*given))
+        finally:
+            if len(begun) == 2:
+                news.send(is_committed)
+
+    begun, transactions.Producer, transactions._Source._transact = [], Signalling, transact
+    Processor(url, topic, slowly, **settings | {"batch": 1}).run()
 
 
-@on("kafka-mock")
+@pytest.fixture
+def inputs(bus):
+    """A topic of records with no ids from Kafka's Java producer. It gives the outputs' topic."""
+    with_one_partition(bus)
+    bus.server.create(f"{bus.topic}-out", 1)
+    write_with_java(bus, bus.topic, [("k", value) for value in INPUTS])
+    return f"{bus.topic}-out"
+
+
+@on("kafka")
+@pytest.mark.parametrize("protocol", ["classic", "consumer"])
+@pytest.mark.thorough("consumer")
+def test_outputs_and_offsets_commit_together_through_kills(bus, inputs, protocol):
+    bus.url += f"?group.protocol={protocol}&transaction.timeout.ms=3000"
+    settings, (_, news) = bus.options(lease=bus.short_lease), processes.CONTEXT.Pipe()
+    for step in ("outputs sent", "offsets sent", "aborted", "committed"):
+        given = bus.url, bus.topic, settings, signal.SIGKILL, step, news
+        assert processes.exit_code(process_with_a_signal, *given) == -signal.SIGKILL
+        done = 2 * bus.server.offsets(bus.group, bus.topic)[0]
+        assert [each.value().decode() for each in records(bus, inputs, done)] == OUTPUTS[:done]
+    stop = bus.start(Processor(bus.url, bus.topic, double, **settings))
+    until(lambda: bus.server.offsets(bus.group, bus.topic) == {0: len(INPUTS)})
+    stop()
+    assert len(records(bus, inputs, len(OUTPUTS), "read_uncommitted")) >= len(OUTPUTS) + 6
+    assert (read_with_java(bus, inputs, len(OUTPUTS)), bus.dead_letters) == (OUTPUTS, [])
+
+
+@on("kafka")
+@pytest.mark.parametrize("protocol", ["classic", "consumer"])
+@pytest.mark.parametrize("step", ["begun", "outputs sent", "offsets sent", "committed"])
+@pytest.mark.thorough("consumer", "begun", "offsets", "committed")
+def test_a_zombie_is_fenced(bus, inputs, step, protocol):
+    # Once its offsets are sent, only its time-out can end it. Before, only the group may.
+    timeout = 3000 if step == "offsets sent" else 100_000
+    bus.url += f"?group.protocol={protocol}&transaction.timeout.ms={timeout}"
+    settings, (heard, news) = bus.options(lease=bus.short_lease), processes.CONTEXT.Pipe()
+    given = bus.url, bus.topic, settings, signal.SIGSTOP, step, news
+    with processes.child(process_with_a_signal, *given) as zombie:
+        until(lambda: "State:\tT" in Path(f"/proc/{zombie.pid}/status").read_text())
+        bus.start(Processor(bus.url, bus.topic, double, **settings))
+        until(lambda: bus.server.offsets(bus.group, bus.topic) == {0: len(INPUTS)})
+        os.kill(zombie.pid, signal.SIGCONT)
+        assert heard.poll(PATIENCE)
+        assert heard.recv() is (step == "committed")
+        assert read_with_java(bus, inputs, len(OUTPUTS)) == OUTPUTS
+        assert (bus.server.offsets(bus.group, bus.topic), zombie.is_alive()) == ({0: 60}, True)
+
+
+@on("kafka")
+@pytest.mark.parametrize("options", [{}, {"message_id": lambda message: message.id}])
+def test_an_inbox_drops_the_outputs_of_a_duplicate_input_even_if_they_differ(bus, options):
+    def stamp(out, message):
+        out.send(outputs, next(runs))
+
+    runs, outputs = itertools.count(), f"{bus.topic}-out"
+    bus.send("same", body=1)
+    bus.send("same", body=2 if options else 1)
+    Processor(bus.url, bus.topic, stamp, **bus.options(**options)).drain()
+    Consumer(bus.url, outputs, record, **bus.options(group=outputs)).drain()
+    derived = uuid.UUID(bytes=digest(bus.group, bus.topic, "same", 0))
+    assert (next(runs), bus.effects, bus.dead_letters) == (2, [str(derived)], [])
+
+
+@on("kafka")
 def test_an_output_that_kafka_refuses_for_good_makes_its_input_a_dead_letter(bus, command):
     def handler(out, message):
         out.send(f"{bus.topic}-out", bytes(5000 if message.id == "k.1" else 1))
@@ -192,7 +270,7 @@ def test_one_pass_of_a_processor_commits_its_outputs(bus, doubling):
     assert (processor.run_once(), read(2)[0]) == (True, ["0a", "0b"])
 
 
-@on("kafka-mock")
+@on("kafka")
 @pytest.mark.thorough
 def test_single_passes_find_an_output_that_kafka_refuses_for_good(bus):
     def handler(out, message):

@@ -9,6 +9,7 @@ from confluent_kafka import KafkaError, KafkaException, Producer
 from onceward.errors import MessageRefused
 from onceward.messaging.brokers.base import TIMEOUT, Postponed, Publisher, PublishResult
 from onceward.messaging.brokers.kafka.base import KafkaBase, produce
+from onceward.messaging.brokers.kafka.topics import Topics
 from onceward.messaging.message import Message
 
 PERMANENT_ERRORS = (
@@ -27,10 +28,12 @@ class KafkaPublisher(Publisher):
         self._producer = broker.make_client(
             Producer, broker.settings.for_producer(), self._client_errors.append
         )
-        self._known: set[str] = set()
+        self._topics = Topics(
+            broker, self._producer, broker.settings.creates_topics(by_default=True)
+        )
 
     def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[PublishResult]:
-        if topic not in self._known and (failure := self._look_up(topic)):
+        if failure := self._look_up(topic):
             return [failure] * len(messages)
         errors: dict[int, Any] = {}
 
@@ -49,25 +52,26 @@ class KafkaPublisher(Publisher):
             raise self._broker.unavailable(self._cause(f"no answer within {TIMEOUT:.0f} s"))
         self._client_errors.clear()
         if any(errors.values()):
-            self._known.discard(topic)
+            self._topics.forget(topic)
         return [errors[index] and self._result(errors[index]) for index in range(len(messages))]
 
     def idle(self) -> None:
         self._producer.poll(0)
+        self._topics.idle()
         del self._client_errors[:-10]
 
     def close(self) -> None:
+        self._topics.close()
         self._producer.purge(blocking=False)
         self._producer.flush(0)
 
     def _look_up(self, topic: str) -> PublishResult:
         """Check that a topic exists. A message for an unknown one would hold up others for 30 s."""
         try:
-            error = self._producer.list_topics(topic, timeout=TIMEOUT / 2).topics[topic].error
+            error = self._topics.ensure(topic)
         except KafkaException as failure:
             return Postponed(str(self._broker.unavailable(self._cause(failure))))
         if error is None:
-            self._known.add(topic)
             return None
         result = self._result(error)
         return result if isinstance(result, MessageRefused) else Postponed(str(result))

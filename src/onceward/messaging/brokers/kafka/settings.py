@@ -27,12 +27,14 @@ _RESERVED = (
 # librdkafka warns of each setting that is for the other kind of client.
 _CONSUMER_ONLY = re.compile(
     r"group\.|session\.|heartbeat\.|max\.poll\.|auto\.offset\.|fetch\.|max\.partition\.|queued\."
-    r"|partition\.assignment\.|check\.crcs"
+    r"|partition\.assignment\.|check\.crcs|on_commit"
 )
 _PRODUCER_ONLY = re.compile(
     r"linger\.|batch\.|compression\.|queue\.buffering\.|partitioner|sticky\.|transaction\."
     r"|message\.timeout\.|delivery\.timeout\.|request\.timeout\.|retries|message\.send\."
 )
+_STATISTICS = re.compile(r"stats_cb|statistics\.")
+_TRUE, _FALSE = ("true", "t", "1"), ("false", "f", "0")
 
 _logger = logging.getLogger("onceward.kafka")
 _logger.addHandler(logging.NullHandler())
@@ -63,18 +65,33 @@ class Settings:
                 "with auto.offset.reset=latest, a restart skips messages on any partition that "
                 "has no commit yet: leave it out, and set the group's offsets before it starts"
             )
+        # Kafka's own auto-creation gives a topic one copy by default, so `Topics` creates them.
+        self._auto_create = str(self._given.pop("allow.auto.create.topics", "")).lower()
+        if self._auto_create not in ("", *_TRUE, *_FALSE):
+            raise ConfigurationError("allow.auto.create.topics is true or false")
+        self._given["allow.auto.create.topics"] = False
+        # librdkafka has announced that its default will change.
+        self._given.setdefault("group.protocol", "classic")
         is_secret = re.compile(r"password|secret|passphrase|key\.pem").search
         self.secrets = [str(value) for name, value in self._given.items() if is_secret(name)]
 
     @property
     def has_generations(self) -> bool:
         """Whether the group uses the classic protocol."""
-        return self._given.get("group.protocol") != "consumer"
+        return str(self._given["group.protocol"]).lower() != "consumer"
+
+    @property
+    def is_incremental(self) -> bool:
+        """Whether a rebalance adds and takes single partitions, instead of replacing them all."""
+        strategy = str(self._given.get("partition.assignment.strategy"))
+        return not self.has_generations or "cooperative" in strategy
+
+    def creates_topics(self, *, by_default: bool) -> bool:
+        return self._auto_create in _TRUE if self._auto_create else by_default
 
     def for_consumer(self, group: str, lease: float) -> dict[str, Any]:
         session = max(int(lease * 1000), 1)
         defaults = {
-            "auto.offset.reset": "earliest",
             "session.timeout.ms": session,
             "heartbeat.interval.ms": max(min(session // 3, 3000), 1),
             "max.poll.interval.ms": max(session, 300_000),
@@ -85,6 +102,7 @@ class Settings:
             del defaults["session.timeout.ms"], defaults["heartbeat.interval.ms"]
         ours = {
             "group.id": group,
+            "auto.offset.reset": "error",  # or librdkafka would skip a gap in silence
             "enable.auto.commit": False,
             "enable.auto.offset.store": False,
             "enable.partition.eof": True,
@@ -98,5 +116,9 @@ class Settings:
             defaults | self._without(_CONSUMER_ONLY) | {"enable.idempotence": True, "acks": "all"}
         )
 
-    def _without(self, others: re.Pattern[str]) -> dict[str, Any]:
-        return {name: value for name, value in self._given.items() if not others.match(name)}
+    def for_admin(self) -> dict[str, Any]:
+        return self._without(_CONSUMER_ONLY, _PRODUCER_ONLY, _STATISTICS)
+
+    def _without(self, *others: re.Pattern[str]) -> dict[str, Any]:
+        given = self._given.items()
+        return {name: value for name, value in given if not any(o.match(name) for o in others)}

@@ -10,14 +10,20 @@ from confluent_kafka import KafkaException, Producer, TopicPartition
 from onceward.messaging.brokers.base import TIMEOUT, Delivery, Ownership, Source, Subscription
 from onceward.messaging.brokers.kafka import Kafka
 from onceward.messaging.brokers.kafka.base import produce
+from onceward.messaging.brokers.kafka.positions import Partition
 from onceward.messaging.brokers.kafka.publisher import PERMANENT_ERRORS
-from onceward.messaging.brokers.kafka.source import KafkaSource, Partition
+from onceward.messaging.brokers.kafka.source import KafkaSource
+from onceward.messaging.brokers.kafka.topics import Topics
+from onceward.messaging.checkpoints import Checkpoint
 from onceward.messaging.message import Message
 
 # Outputs wait in memory until all earlier offsets of their partition are finished.
 _MAX_WAITING_INPUTS = 5000
 _MAX_QUEUED_OUTPUTS = 1000  # librdkafka's queue holds this many of the largest size
 _TRIES = 6
+
+# Each output, with the location of its input.
+_Outputs = Sequence[tuple[str | None, Message]]
 
 
 class TransactionalKafka(Kafka):
@@ -47,6 +53,8 @@ class _Source(KafkaSource):
         try:
             settings = defaults | broker.settings.for_producer() | ours
             self._producer = broker.make_client(Producer, settings, self.note_error)
+            may_create = broker.settings.creates_topics(by_default=True)
+            self._output_topics = Topics(broker, self._producer, may_create)
             _call_resuming(self._producer.init_transactions)
         except BaseException:
             super().close()
@@ -54,7 +62,8 @@ class _Source(KafkaSource):
 
     def fetch(self, room: int, wait: float) -> list[Delivery]:
         self._producer.poll(0)
-        waiting = sum(len(partition.outputs) for partition in self.partitions.values())
+        self._output_topics.idle()
+        waiting = sum(len(partition.with_outputs) for partition in self.partitions.values())
         deliveries = super().fetch(room if waiting < _MAX_WAITING_INPUTS else 0, wait)
         for delivery in deliveries:
             delivery.fault = delivery.fault or self.broker.refused.get(delivery.location)
@@ -62,7 +71,8 @@ class _Source(KafkaSource):
 
     def ack(self, deliveries: Sequence[Delivery], *, confirm: bool) -> bool:
         if deliveries[0].receipt is None:  # a dead letter, which has no offset to commit
-            is_sent = self._transact([(None, output) for output in deliveries[0].outputs], [])
+            outputs = [(None, output) for output in deliveries[0].outputs]
+            is_sent = self._have_topics(outputs) and self._transact(outputs, [])
             deliveries[0].fault = self.broker.refused.pop(None, None)
             return is_sent
         # A refusal is kept until here, as a run may end between a fetch and its dead letter.
@@ -70,24 +80,30 @@ class _Source(KafkaSource):
             self.broker.refused.pop(delivery.location, None)
         return super().ack(deliveries, confirm=confirm)
 
-    def commit(self, offsets: dict[Partition, int]) -> bool:
-        outputs = [
-            (f"{partition.number}:{offset}", output)
-            for partition, offset_to_commit in offsets.items()
-            for offset in sorted(o for o in partition.outputs if o < offset_to_commit)
-            for output in partition.outputs.pop(offset)
+    def commit(self, checkpoints: dict[Partition, Checkpoint]) -> bool:
+        inputs = [
+            (partition, offset)
+            for partition, checkpoint in checkpoints.items()
+            for offset in sorted(o for o in partition.with_outputs if o < checkpoint.position)
         ]
+        deliveries = (partition.with_outputs[offset] for partition, offset in inputs)
+        outputs = [(each.location, output) for each in deliveries for output in each.outputs]
+        if not self._have_topics(outputs):
+            return False
         try:
-            if self._transact(outputs, self.positions_of(offsets)):
-                return True
+            is_committed = self._transact(outputs, self.offsets_of(checkpoints))
         except BaseException:
-            self.partitions.clear()  # their outputs are gone, so their offsets must never commit
+            self.drop_partitions()  # it may have committed, so it must never be sent again
             raise
-        self._rewind()
-        return False
+        for partition, offset in inputs:
+            del partition.with_outputs[offset]
+        if not is_committed:
+            self._rewind()
+        return is_committed
 
     def close(self) -> None:
         super().close()
+        self._output_topics.close()
         with contextlib.suppress(KafkaException):
             self._producer.purge(blocking=False)
 
@@ -107,9 +123,17 @@ class _Source(KafkaSource):
         if self.broker.settings.has_generations:
             self._group_metadata = consumer.consumer_group_metadata()
 
-    def _transact(
-        self, outputs: Sequence[tuple[str | None, Message]], offsets: list[TopicPartition]
-    ) -> bool:
+    def _have_topics(self, outputs: _Outputs) -> bool:
+        """Return whether the outputs' topics exist, after creating those that may be created."""
+        for topic in {output.topic for _, output in outputs}:
+            error = self._output_topics.ensure(topic)
+            # The transaction finds out which input to blame for a permanent error.
+            if error is not None and error.code() not in PERMANENT_ERRORS:
+                self.outage.note(f"it cannot write to {topic}: {self.broker.describe(error)}")
+                return False
+        return True
+
+    def _transact(self, outputs: _Outputs, offsets: list[TopicPartition]) -> bool:
         """Return whether the transaction committed. An exception leaves the producer unusable."""
         producer, is_producing = self._producer, True
         producer.begin_transaction()
@@ -128,6 +152,8 @@ class _Source(KafkaSource):
                 raise
             _call_resuming(producer.abort_transaction)
             self._find_refused_output()
+            for _, output in outputs:
+                self._output_topics.forget(output.topic)
             time.sleep(self.outage.note(f"a transaction failed: {self.broker.describe(error)}"))
             return False
         self.broker.sends_one_by_one = False
@@ -168,12 +194,15 @@ class _Source(KafkaSource):
         for old in list(self.partitions.values()):
             is_revoked = old.ownership.is_over
             old.ownership.end()
-            self.partitions[old.number] = Partition(old.number, Ownership(self))
-            if old.committed >= 0 and not is_revoked:
-                self.consumer.seek(
-                    TopicPartition(self.subscription.topic, old.number, old.committed)
-                )
-            self.partitions[old.number].is_at_end = old.committed < 0 and old.is_at_end
+            new = Partition(old.number, Ownership(self), old.start, old.has_commit)
+            self.partitions[old.number], new.is_stopped = new, old.is_stopped
+            if is_revoked:
+                new.ownership.end()
+            elif old.next_offset == new.next_offset:
+                new.is_at_end = old.is_at_end
+            elif not old.is_stopped:
+                place = TopicPartition(self.subscription.topic, new.number, new.next_offset)
+                self.consumer.seek(place)
 
 
 def _call_resuming(call: Callable[..., None], *args: Any) -> None:

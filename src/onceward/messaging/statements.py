@@ -1,5 +1,6 @@
 """Statements on many rows at once, in the form that each database plans well."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,17 +10,20 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     CursorResult,
+    Dialect,
     String,
+    Subquery,
+    Table,
     any_,
     bindparam,
     cast,
     false,
+    text,
 )
+from sqlalchemy.types import NullType, UserDefinedType
 
 from onceward.storage.sql import dialects
-
-# MariaDB makes a join of a longer list, and may then scan the table.
-MAX_LISTED = 999
+from onceward.storage.sql.dialects import MAX_LISTED as MAX_LISTED
 
 
 class BulkStatement:
@@ -50,6 +54,27 @@ def as_array(keys: Sequence[bytes] | Sequence[int]) -> dict[str, str]:
     return {"p_among": f"{{{','.join(items)}}}"}
 
 
+def listed_rows(*names: str) -> Subquery:
+    """Return a table for MySQL of the digests and numbers in `p_rows`, which are sent as text."""
+    rows = bindparam("p_rows", type_=_Rows(names), literal_execute=True)
+    return (
+        text(":p_rows")
+        .bindparams(rows)
+        .columns(**dict.fromkeys(names, NullType()))
+        .subquery("listed")
+    )
+
+
+class _Rows(UserDefinedType[Any]):
+    cache_ok = True
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
+
+    def literal_processor(self, dialect: Dialect) -> Any:
+        return functools.partial(dialects.mysql_rows, self.names)
+
+
 def by_primary_key(statement: Any) -> Any:
     """Keep MySQL from scanning a small table, and so waiting for rows that others have locked."""
     where = [] if statement.is_dml else statement.columns_clause_froms
@@ -58,24 +83,14 @@ def by_primary_key(statement: Any) -> Any:
     return statement
 
 
+def by_index(query: Any, table: Table, index: str) -> Any:
+    """Keep a query on an index on MySQL, whatever its statistics say."""
+    for name in ("mysql", "mariadb"):
+        query = query.with_hint(table, f"FORCE INDEX ({index})", name)
+    return query
+
+
 def delete_each(connection: Connection, column: Column[Any], keys: Sequence[object]) -> None:
     """Delete rows by their primary key, a number or a digest, and wait for no other row's lock."""
-    for start in range(0, len(keys), MAX_LISTED):
-        some = keys[start : start + MAX_LISTED]
-        if dialects.family(connection.dialect) == "mysql":
-            connection.exec_driver_sql(_delete_by_join(connection, column, some))
-        else:
-            connection.execute(column.table.delete().where(column.in_(some)))
-
-
-def _delete_by_join(connection: Connection, column: Column[Any], keys: Sequence[object]) -> str:
-    """Return MySQL's DELETE. Given a list of keys, it scans a small table in spite of any hint."""
-    quote = connection.dialect.identifier_preparer.quote_identifier
-    names = connection.schema_for_object(column.table), column.table.name
-    table = ".".join(map(quote, filter(None, names)))
-    literals = (f"x'{key.hex()}'" if isinstance(key, bytes) else f"{key:d}" for key in keys)
-    listed = " UNION ALL ".join(f"SELECT {literal} AS k" for literal in literals)
-    return (
-        f"DELETE {table} FROM ({listed}) AS listed "
-        f"STRAIGHT_JOIN {table} FORCE INDEX (PRIMARY) ON {table}.{quote(column.name)} = listed.k"
-    )
+    for some in dialects.in_lists(keys):
+        dialects.delete_by_key(connection, column, some)

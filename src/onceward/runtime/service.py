@@ -28,6 +28,8 @@ FATAL = (ConfigurationError, SchemaMissing, TransactionMisuse)
 
 _BACKOFF = Schedule(attempts=None, delay=0.1, max_delay=2)
 _SECONDS_BETWEEN_WARNINGS = 60.0
+# Upkeep that hangs until its time-out thus takes under a tenth of a loop's time.
+_PAUSE_PER_SECOND_LOST = 10
 
 
 class Outage:
@@ -50,6 +52,31 @@ class Outage:
         if self._failures:
             self._failures, self._logged_at = 0, -math.inf
             logger.info("%s goes on", self._who)
+
+
+class Upkeep:
+    """Work beside a loop's main job, such as a sweep. Its failure must not stop that job."""
+
+    def __init__(self, what: str) -> None:
+        self._outage, self._not_before = Outage(what), 0.0
+
+    @property
+    def is_put_off(self) -> bool:
+        """Whether it failed so recently that it should not be tried now."""
+        return time.monotonic() < self._not_before
+
+    def attempt(self, work: Flow[None]) -> Flow[StoreUnavailable | None]:
+        """Do the work. If the store is unavailable for it, log and return that error."""
+        began = time.monotonic()
+        try:
+            yield from work
+        except StoreUnavailable as error:
+            now = time.monotonic()
+            pause_ = max(self._outage.note(error), _PAUSE_PER_SECOND_LOST * (now - began))
+            self._not_before = now + pause_
+            return error
+        self._outage.end()
+        return None
 
 
 class Until(enum.Enum):

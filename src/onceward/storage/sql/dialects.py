@@ -3,15 +3,23 @@
 import contextlib
 import socket
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Dialect, exc
+from sqlalchemy import Column, Connection, Dialect, Table, exc
 
 from onceward.errors import ConfigurationError, TransactionMisuse
 from onceward.storage.base import SQLITE_TIMEOUT
 from onceward.storage.sql import internals
 from onceward.storage.sql.faults import Fault, fault_of
+
+T = TypeVar("T")
+
+# MariaDB makes a join of a longer list, and may then scan the table.
+MAX_LISTED = 999
+_MAX_INSERTED_BYTES = 4 << 20
+# This fits any MySQL's default packet limit.
+_MIN_INSERTED_BYTES = 400_000
 
 
 def family(dialect: Dialect) -> str:
@@ -125,3 +133,64 @@ def blob_fits(connection: Connection, size: int) -> bool:
         return True
     packet: int = connection.exec_driver_sql("SELECT @@max_allowed_packet").scalar_one()
     return size * 4 // 3 + 100_000 < packet
+
+
+def in_lists(values: Sequence[T]) -> Iterator[Sequence[T]]:
+    """Split values into lists that every database takes in one statement, and plans well."""
+    return (values[start : start + MAX_LISTED] for start in range(0, len(values), MAX_LISTED))
+
+
+def insert_all(
+    connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]], sizes: Sequence[int]
+) -> None:
+    """Insert rows of these sizes in as few statements as the server's packet limit allows.
+
+    A driver may send the rows of `executemany` one by one, as PyMySQL does beside a function call.
+    """
+    room = min(sum(sizes), _MAX_INSERTED_BYTES)
+    room = room if blob_fits(connection, room) else _MIN_INSERTED_BYTES
+    # SQLite may allow as few as 999 parameters, and PostgreSQL allows 32,767 with any driver.
+    most = (999 if connection.dialect.name == "sqlite" else 15_000) // len(table.columns)
+    groups: list[list[Mapping[str, Any]]] = []
+    used = 0
+    for row, size in zip(rows, sizes, strict=True):
+        if not groups or used + size > room or len(groups[-1]) == most:
+            groups.append([])
+            used = 0
+        groups[-1].append(row)
+        used += size
+    for group in groups:
+        connection.execute(table.insert().values(group))
+
+
+def delete_by_key(connection: Connection, column: Column[Any], keys: Sequence[object]) -> None:
+    """Delete up to MAX_LISTED rows by their primary key, and wait for no other row's lock."""
+    if not keys:
+        return
+    if family(connection.dialect) != "mysql":
+        connection.execute(column.table.delete().where(column.in_(keys)))
+        return
+    # Given a list of keys, MariaDB scans a small table in spite of any hint.
+    quote = connection.dialect.identifier_preparer.quote_identifier
+    names = connection.schema_for_object(column.table), column.table.name
+    table = ".".join(map(quote, filter(None, names)))
+    listed = mysql_rows(["k"], [(key,) for key in keys])
+    connection.exec_driver_sql(
+        f"DELETE {table} FROM ({listed}) AS listed "
+        f"STRAIGHT_JOIN {table} FORCE INDEX (PRIMARY) ON {table}.{quote(column.name)} = listed.k"
+    )
+
+
+def mysql_rows(names: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Return a query that gives these rows of digests, whole numbers and None."""
+
+    def written(value: object) -> str:
+        if isinstance(value, bytes):
+            return f"x'{value.hex()}'"
+        return "NULL" if value is None else f"{value:d}"
+
+    return " UNION ALL ".join(
+        "SELECT "
+        + ", ".join(f"{written(value)} AS {name}" for name, value in zip(names, row, strict=True))
+        for row in rows
+    )

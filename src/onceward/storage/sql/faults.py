@@ -52,6 +52,22 @@ _FAULTS: dict[object, Fault] = {
     "no such table": Fault.NO_TABLE,
     "UNIQUE constraint failed": Fault.DUPLICATE,
 }
+# Those of MySQL's errors about a value that its drivers do not all call a DataError.
+_MYSQL_VALUE_ERRORS = (1267, 1270, 1271, 1300, 1366, 1406, 1977, 3854, 3988)
+
+
+def refusal_of_value(error: BaseException) -> str | None:
+    """Name the error if it is about a value, which waiting cannot cure. This quotes no value."""
+    cause = getattr(error, "orig", None) or error
+    code = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
+    if isinstance(first := next(iter(cause.args), None), int):
+        code = first
+    is_about_value = (
+        isinstance(error, exc.DataError)
+        or isinstance(cause, UnicodeEncodeError)
+        or (code in _MYSQL_VALUE_ERRORS if isinstance(code, int) else str(code).startswith("22"))
+    )
+    return f"{type(cause).__name__}{f' {code}' if code else ''}" if is_about_value else None
 
 
 def fault_of(error: BaseException) -> Fault | None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import contextvars
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -10,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import sqlalchemy.pool
-from sqlalchemy import Connection, Dialect, Engine, exc
+from sqlalchemy import Connection, Dialect, Engine, event, exc
 
-from onceward.errors import OncewardError, StoreUnavailable
+from onceward.errors import ConfigurationError, OncewardError, StoreUnavailable
 from onceward.runtime import background
 from onceward.runtime.background import TIMEOUT
 from onceward.runtime.backoff import Schedule
@@ -30,6 +32,12 @@ QUEUE_TIMEOUT = 30.0
 _TRANSIENT = (Fault.LOCKED, Fault.CONFLICT, Fault.NO_TABLE, Fault.TABLE_TOO_NEW, Fault.NO_STATEMENT)
 _RETRIES = Schedule(attempts=None, delay=0.005, max_delay=0.01)
 _MIN_SECONDS_FOR_A_TRY = 0.6
+# Work may outlast its time-out while the server keeps answering, but not this.
+_MAX_SECONDS_WITH_ANSWERS = 60.0
+
+_working: contextvars.ContextVar["Checkout | None"] = contextvars.ContextVar(
+    "onceward_checkout", default=None
+)
 
 
 @dataclass
@@ -47,7 +55,11 @@ class Pool:
 
 
 class Checkout:
-    """One connection, from `open` to `close`. Callers queue for it without holding a thread."""
+    """One connection, from `open` to `close`. Callers queue for it without holding a thread.
+
+    A time-out counts from the server's last answer, so that distance slows work down and does not
+    stop it. No lease depends on a time-out: each runs from before its command was sent.
+    """
 
     def __init__(self, pool: Pool, revision: str) -> None:
         self._pool = pool
@@ -58,6 +70,7 @@ class Checkout:
         self._driver: object = None
         self._has_given_up = False
         self._lock = threading.Lock()
+        self.answered_at = -math.inf
 
     @property
     def must_queue(self) -> bool:
@@ -76,7 +89,7 @@ class Checkout:
             yield from self._wait_for_permit(self._permit)
         deadline = time.monotonic() + timeout
         try:
-            return (yield from self._open_with_retries(work, deadline))
+            return (yield from self._open_with_retries(work, timeout, deadline))
         except StoreUnavailable as error:
             if self._has_given_up or time.monotonic() > deadline - timeout / 2:
                 pool.last_failure = time.monotonic(), str(error)
@@ -96,7 +109,9 @@ class Checkout:
             if waited >= (TIMEOUT if pool.hung else QUEUE_TIMEOUT):
                 raise pool.store.unavailable(f"no connection came free in {waited:.0f} s")
 
-    def _open_with_retries(self, work: Callable[[Connection], T], deadline: float) -> Flow[T]:
+    def _open_with_retries(
+        self, work: Callable[[Connection], T], timeout: float, deadline: float
+    ) -> Flow[T]:
         def on_new_connection() -> T:
             self._release()
             connection = self._connect()
@@ -114,7 +129,7 @@ class Checkout:
                 raise
 
         def attempt() -> Flow[T]:
-            return self._run(on_new_connection, deadline - time.monotonic())
+            return self._run(on_new_connection, timeout, deadline - time.monotonic())
 
         return retry_transient(attempt, self._pool.store, self._pool.engine.dialect, deadline)
 
@@ -122,15 +137,27 @@ class Checkout:
         """Do more work on the open connection. Its errors are raised unchanged."""
         connection = self._connection
         assert connection is not None
-        return self._run(lambda: work(connection), timeout)
+        return self._run(lambda: work(connection), timeout, timeout)
 
-    def _run(self, work: Callable[[], T], timeout: float) -> Flow[T]:
-        job = self._job = self._pool.start(work)
+    def _run(self, work: Callable[[], T], timeout: float, left: float) -> Flow[T]:
+        """Wait `left` seconds for the work, and then until `timeout` after the last answer."""
+
+        def noting_answers() -> T:
+            token = _working.set(self)
+            try:
+                return work()
+            finally:
+                _working.reset(token)
+
+        last_chance, self.answered_at = time.monotonic() + _MAX_SECONDS_WITH_ANSWERS, -math.inf
+        job = self._job = self._pool.start(noting_answers)
         try:
-            if not (yield background.finished(job, timeout)):
-                self._pool.hung.add(job)
-                job.add_done_callback(self._pool.hung.discard)
-                raise self._pool.store.timed_out(timeout)
+            while not (yield background.finished(job, left)):
+                left = min(self.answered_at + timeout, last_chance) - time.monotonic()
+                if left <= 0:
+                    self._pool.hung.add(job)
+                    job.add_done_callback(self._pool.hung.discard)
+                    raise self._pool.store.timed_out(timeout)
         except BaseException:
             self.give_up()
             raise
@@ -212,10 +239,17 @@ class Checkout:
             connection.close()
 
 
+# This listens to all engines, since tables are made on a connection of their own.
+@event.listens_for(Engine, "after_cursor_execute")
+def _note_answer(*_: object) -> None:
+    if checkout := _working.get():
+        checkout.answered_at = time.monotonic()
+
+
 def retry_transient(
     attempt: Callable[[], Flow[T]], store: Store, dialect: Dialect, deadline: float
 ) -> Flow[T]:
-    """Repeat `attempt` after transient faults, and raise StoreUnavailable for any other.
+    """Repeat `attempt` after transient faults, and raise StoreUnavailable for an outage.
 
     Each attempt must call `schema.ensure`, which makes the tables again if they were dropped.
     """
@@ -239,4 +273,9 @@ def retry_transient(
     except OncewardError:
         raise
     except Exception as error:
+        if cause := faults.refusal_of_value(error):
+            raise ConfigurationError(
+                f"the store {store.label} cannot hold a value that it was given ({cause}). If that "
+                "is text, connect with utf8mb4 on MySQL, and use a UTF8 database on PostgreSQL"
+            ) from None
         raise store.unavailable(error) from None

@@ -5,7 +5,7 @@ import logging
 import time
 import weakref
 
-from sqlalchemy import Connection, Dialect, Engine, NullPool, Table, delete, select, update
+from sqlalchemy import Connection, Dialect, Engine, NullPool, Table, exc, false, select, update
 from sqlalchemy.util import greenlet_spawn
 
 from onceward.runtime import background
@@ -40,8 +40,13 @@ class Sweeper:
         engine = connection.engine
         if dialects.family(engine.dialect) == "sqlite":
             # This connection is the one writer anyway. A full batch leaves the next one due.
-            if self._batch(connection) == SWEPT_AT_ONCE:
-                last.pop(tenant, None)
+            try:
+                if self._batch(connection) == SWEPT_AT_ONCE:
+                    last.pop(tenant, None)
+            except exc.DBAPIError as error:
+                if not dialects.sqlite_began(connection):  # the caller's writes are gone too
+                    raise
+                self._log_failure(error)
         elif engine.dialect.is_async and isinstance(engine.pool, NullPool):
             # Its event loop may last only as long as this call.
             background.in_thread(lambda: asyncio.run(greenlet_spawn(self._sweep, engine, tenant)))
@@ -51,30 +56,35 @@ class Sweeper:
             background.in_thread(lambda: self._sweep(engine, tenant))
 
     def _sweep(self, engine: Engine, tenant: str | None) -> None:
+        last = self._last.setdefault(engine.dialect, {})
         # The caller's transaction must not lock these rows, nor wait for them.
         try:
             with engines.unpooled_connection(engine, tenant) as separate:
                 engines.set_isolation_level(separate, "READ COMMITTED")
                 swept = SWEPT_AT_ONCE
                 while swept == SWEPT_AT_ONCE:
+                    # No other sweep starts beside a long one, unless this one hangs.
+                    last[tenant] = time.monotonic() + _MAX_INTERVAL
                     swept = self._batch(separate)
                     separate.commit()
         except Exception as error:
-            logger.info("Sweeping %s failed with %s", self._table.name, type(error).__name__)
+            self._log_failure(error)
+        last[tenant] = time.monotonic()
 
     def _batch(self, connection: Connection) -> int:
-        id_ = self._table.c.id
-        due = (
-            select(id_).where(self._expired).order_by(self._table.c.expires_at).limit(SWEPT_AT_ONCE)
-        )
-        ids = connection.scalars(due.with_for_update(skip_locked=True)).all()
-        if ids and "error" in (row := self._table.c):
-            unsettled = (row.state == "running") | row.error.is_not(None)
-            keeping = update(self._table).where(id_.in_(ids), unsettled)
+        row = self._table.c
+        unsettled = (row.state == "running") | row.error.is_not(None) if "error" in row else false()
+        due = select(row.id, unsettled).where(self._expired).order_by(row.expires_at)
+        found = connection.execute(due.limit(SWEPT_AT_ONCE).with_for_update(skip_locked=True)).all()
+        if kept := [id_ for id_, is_unsettled in found if is_unsettled]:
+            keeping = update(self._table).where(row.id.in_(kept))
             connection.execute(keeping.values(expires_at=None))
-        if ids:
-            connection.execute(delete(self._table).where(id_.in_(ids), self._expired))
-        return len(ids)
+        expired = [id_ for id_, is_unsettled in found if not is_unsettled]
+        dialects.delete_by_key(connection, row.id, expired)
+        return len(found)
+
+    def _log_failure(self, error: Exception) -> None:
+        logger.info("Sweeping %s failed with %s", self._table.name, type(error).__name__)
 
 
 class SweepTimer:

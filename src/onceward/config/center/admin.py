@@ -26,6 +26,7 @@ class AdminService:
         self._diff_lock = asyncio.Lock()
 
     async def status(self, name: str, *, is_brief: bool = False) -> Status:
+        await self._check(name)
         await self._replica.report_writer.save()
         read = functools.partial(
             status.read, is_brief=is_brief, has_just_recovered=self._replica.has_just_recovered
@@ -41,10 +42,11 @@ class AdminService:
         return await self._tables.read(status.read_summaries, timeout=SLOW_TIMEOUT)
 
     async def history(self, query: HistoryQuery) -> list[HistoryEntry]:
+        await self._check(query.name)
         return await self._tables.read(history.read, query.name, query.limit, query.before)
 
     async def diff(self, query: DiffQuery) -> Diff:
-        pair = query.name, query.old, query.new
+        pair = await self._check(query.name), query.old, query.new
         async with self._diff_lock:  # one at a time, because a large diff takes much memory
             old, new = await self._tables.read(history.load_pair, *pair, timeout=SLOW_TIMEOUT)
             return await background.off_loop(diffs.between, query.name, old, new)
@@ -52,6 +54,7 @@ class AdminService:
     async def change(
         self, change: Callable[..., Any], name: str, command: Any, key: str | None, request: str
     ) -> Any:
+        await self._check(name)
         # Canaries are chosen and promoted by the nodes' latest reports.
         await self._replica.report_writer.save()
         keyed = (changes.once, key, request) if key else ()
@@ -61,6 +64,9 @@ class AdminService:
             with contextlib.suppress(StoreUnavailable):
                 await self._replica.refresh()
         return result
+
+    async def _check(self, name: str) -> str:
+        return await self._tables.check_name("a config's name", name)
 
     def gauges(self) -> Iterator[tuple[str, float, telemetry.Labels]]:
         """Yield the node counts, on the metrics exporter's thread.

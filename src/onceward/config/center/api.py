@@ -79,7 +79,7 @@ class Api:
             self._admit(connection, Role.NODE)
             query = queries.read(connection, queries.NodeQuery)
             node = bundle.check_name("a node's name", query.node)
-            feed = await self._replica.feed(query.name)
+            feed = await self._replica.feed(query.name, node)
             self._replica.require_service()  # a stop meanwhile would not have closed this socket
         except (OncewardError, HTTPException) as error:
             return await _problem(connection, error)

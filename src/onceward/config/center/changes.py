@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, bindparam
+from sqlalchemy import Connection
 
 from onceward.config import bundle
 from onceward.config.answers import ChangeResult, Forget, Promote, Publish, RollBack
@@ -15,6 +15,8 @@ from onceward.config.center.tables import NODES, VERSIONS, now
 from onceward.errors import IllegalTransition, InvalidConfig, NotFound, VersionConflict
 from onceward.keys import atomic
 from onceward.keys.identity import readable
+from onceward.storage.sql import dialects
+from onceward.storage.sql.texts import TextWriter
 
 
 @atomic(key="key", name="onceward.config", ignore=["change", "command"])
@@ -67,9 +69,9 @@ def forget(db: Connection, config: str, command: Forget) -> list[str]:
             raise IllegalTransition(f"{name} is online, and would return: stop its agent first")
     since = now(db) - (command.offline_for or 0)
     long_offline = (n.node for n in nodes.values() if n.state == "offline" and n.seen_at <= since)
-    if names := sorted(set(command.nodes or long_offline)):
-        one = NODES.delete().where(NODES.c.config == config, NODES.c.node == bindparam("p_node"))
-        db.execute(one, [{"p_node": name} for name in names])
+    names = sorted(set(command.nodes or long_offline))
+    for some in dialects.in_lists(names):
+        db.execute(NODES.delete().where(NODES.c.config == config, NODES.c.node.in_(some)))
     return names
 
 
@@ -97,7 +99,8 @@ def _publish_files(
         history.save_files(db, config, files, manifest)
         entry = {"config": config, "version": rollout.version, "hash": hash_, "copy_of": copy_of}
         entry |= {"files": len(files), "size": sum(map(len, files.values()))}
-        entry |= {"author": _one_line(command.author), "message": _one_line(command.message)}
+        remarks, writer = {"author": command.author, "message": command.message}, TextWriter(db)
+        entry |= {name: writer.stored(" ".join(text.split())) for name, text in remarks.items()}
         entry |= {"published_at": now(db), "released": not percent, "rejected": False}
         db.execute(VERSIONS.insert(), entry)
     elif rollout.is_canary and percent and percent > rollout.percent:

@@ -4,7 +4,6 @@ Each distinct content is stored once for a config, under its SHA-256. A version'
 in the same way, and its hash is the version's hash.
 """
 
-import itertools
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -16,15 +15,17 @@ from onceward.config import bundle
 from onceward.config.answers import HistoryEntry
 from onceward.config.bundle import Config, Files
 from onceward.config.center import rollouts, status
-from onceward.config.center.tables import BLOBS, NODES, VERSIONS
+from onceward.config.center.tables import BLOBS, NODES, VERSIONS, shown
 from onceward.errors import NotFound, StoreUnavailable
 from onceward.runtime.durations import iso
+from onceward.storage.sql import dialects
 
 _version = VERSIONS.c.version
 
 # This is well under the smallest default packet limit of any MySQL.
 _PART_BYTES = 512 << 10
-_HASHES_PER_QUERY = 500
+# An allowance for the rest of a part's row, with a config's longest name.
+_ROW_BYTES = 1000
 
 
 def read(db: Connection, config: str, limit: int, before: int | None = None) -> list[HistoryEntry]:
@@ -39,8 +40,8 @@ def read(db: Connection, config: str, limit: int, before: int | None = None) -> 
             published_at=iso(row.published_at),
             files=row.files,
             size=row.size,
-            author=row.author,
-            message=row.message,
+            author=shown(row.author),
+            message=shown(row.message),
             copy_of=row.copy_of or None,
             released=row.released,
             rejected=row.rejected,
@@ -104,13 +105,15 @@ def save_files(db: Connection, config: str, files: Files, manifest: bytes) -> No
     blobs = {hash_: files[path] for path, hash_ in bundle.read_manifest(manifest).items()}
     blobs[bundle.sha256(manifest)] = manifest
     kept = {row.hash for row in _blob_rows(db, config, blobs, BLOBS.c.hash)}
-    parts = [
+    parts: list[dict[str, Any]] = [
         {"config": config, "hash": hash_, "part": part, "data": packed[start : start + _PART_BYTES]}
         for hash_ in blobs.keys() - kept
         for packed in [zlib.compress(blobs[hash_], 1)]
         for part, start in enumerate(range(0, len(packed), _PART_BYTES))
     ]
-    if parts:
+    if dialects.family(db.dialect) == "mysql":  # the other drivers send many rows at once
+        dialects.insert_all(db, BLOBS, parts, [_ROW_BYTES + len(each["data"]) for each in parts])
+    elif parts:
         db.execute(BLOBS.insert(), parts)
 
 
@@ -136,6 +139,5 @@ def _load_blobs(db: Connection, config: str, hashes: Collection[str]) -> dict[st
 def _blob_rows(
     db: Connection, config: str, hashes: Collection[str], what: Any
 ) -> Iterator[Row[Any]]:
-    left = iter(hashes)
-    while some := list(itertools.islice(left, _HASHES_PER_QUERY)):
+    for some in dialects.in_lists(list(hashes)):
         yield from db.execute(select(what).where(BLOBS.c.config == config, BLOBS.c.hash.in_(some)))

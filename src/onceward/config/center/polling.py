@@ -46,7 +46,7 @@ async def answer(replica: Replica, request: Request) -> Response:
     poll = queries.read(request, _PollQuery)
     report = queries.read(request, Report, version=poll.since_version, heartbeat=False)
     node = None if poll.node is None else bundle.check_name("a node's name", poll.node)
-    feed = await replica.feed(poll.name)
+    feed = await replica.feed(poll.name, node)
     stamp, is_a_report = replica.report_writer.stamp(), poll.ack and "hash" in request.query_params
     if node and is_a_report:
         online_for = poll.wait + wire.silence_limit(poll.heartbeat)

@@ -69,8 +69,11 @@ class Replica:
         if not self.is_serving:
             raise StoreUnavailable("the center is stopping, or cannot use its store")
 
-    async def feed(self, name: str) -> Feed:
+    async def feed(self, name: str, node: str | None = None) -> Feed:
+        """Return the feed of a config, once its name and the node's are known to be storable."""
         self.require_service()
+        await self.tables.check_name("a config's name", name)
+        await self.tables.check_name("a node's name", node or "")
         if not (feed := self.feeds.get(name)):
             feed = self.feeds[name] = Feed(name, self.tables, self.refresh)
         feed.used_at = time.monotonic()
@@ -151,14 +154,8 @@ class Replica:
 
 def _read_changes(
     db: Connection, seen: dict[str, str]
-) -> tuple[tuple[float, float, float], dict[str, Rollout | OncewardError]]:
+) -> tuple[tuple[float, float, float], dict[str, Rollout | StoreUnavailable]]:
     """Return a reading of the database's clock, and the rollouts whose stamps have changed."""
     asked_at = time.monotonic()
-    clock, stamps = (now(db), asked_at, time.monotonic()), rollouts.stamps(db)
-    changed: dict[str, Rollout | OncewardError] = {}
-    for name in (name for name in seen if stamps.get(name, "") != seen[name]):
-        try:
-            changed[name] = rollouts.read(db, name)
-        except StoreUnavailable as damage:  # one damaged row must not stop the other configs
-            changed[name] = damage
-    return clock, changed
+    clock, stamps = (now(db), asked_at, time.monotonic()), rollouts.stamps(db, list(seen))
+    return clock, rollouts.read_each(db, [n for n in seen if stamps.get(n, "") != seen[n]])

@@ -6,13 +6,24 @@ import math
 import time
 
 from msgspec import Struct
-from sqlalchemy import Connection, Dialect, Insert, case, literal_column
+from sqlalchemy import (
+    ARRAY,
+    Connection,
+    Dialect,
+    Insert,
+    bindparam,
+    case,
+    cast,
+    func,
+    literal_column,
+    select,
+)
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from onceward.config.center.tables import NODES, ConfigTables, now
 from onceward.config.wire import Report
-from onceward.keys.identity import readable
 from onceward.storage.sql import dialects
+from onceward.storage.sql.texts import TextWriter
 
 # A stored time that is this far ahead was written before the database's clock was set back.
 _CLOCK_STEP_SECONDS = 5
@@ -76,24 +87,30 @@ class ReportWriter:
             for start in range(0, len(waiting), _ROWS_PER_BATCH):
                 keys = waiting[start : start + _ROWS_PER_BATCH]
                 batch = {key: self._unsaved[key] for key in keys}
-                await self._tables.write(_write, [_row(*item) for item in batch.items()])
+                await self._tables.write(_write, batch)
                 for key, saved in batch.items():
                     if self._unsaved[key] is saved:
                         del self._unsaved[key]
 
 
-def _row(key: tuple[str, str], queued: _QueuedReport) -> tuple[object, ...]:
+def _row(key: tuple[str, str], queued: _QueuedReport, writer: TextWriter) -> tuple[object, ...]:
     """Return a report's values in the order of the table's columns."""
     report = queued.report
-    reason = report.reason and readable(report.reason.encode())
-    trouble = report.trouble and readable(report.trouble.encode())
+    reason = report.reason and writer.stored(report.reason)
+    trouble = report.trouble and writer.stored(report.trouble)
     held = report.version, report.hash, report.rejected, report.applying
     return *key, *held, reason, trouble, queued.mode, queued.online_until, queued.stamp
 
 
-def _write(db: Connection, rows: list[tuple[object, ...]]) -> None:
+def _write(db: Connection, batch: dict[tuple[str, str], _QueuedReport]) -> None:
     """Upsert through the driver, because SQLAlchemy takes longer over each row than SQLite."""
     horizon = int(now(db) // _CLOCK_STEP_SECONDS + 2) * _CLOCK_STEP_SECONDS
+    writer = TextWriter(db)
+    rows = [_row(key, queued, writer) for key, queued in batch.items()]
+    if db.dialect.name == "postgresql":  # where a driver may send a statement for each row
+        arrays = zip(_COLUMNS, zip(*rows, strict=True), strict=True)
+        db.execute(_upsert("postgresql", horizon), {f"p_{name}": [*each] for name, each in arrays})
+        return
     statement = _text_of(db.dialect, horizon)
     named = (dict(zip(_COLUMNS, row, strict=True)) for row in rows)
     db.exec_driver_sql(statement, rows if db.dialect.positional else list(named))
@@ -104,6 +121,7 @@ def _text_of(dialect: Dialect, horizon: int) -> str:
     return str(_upsert(dialects.family(dialect), horizon).compile(dialect=dialect))
 
 
+@functools.lru_cache(maxsize=1)
 def _upsert(family: str, horizon: int) -> Insert:
     heard_at, changing = NODES.c.heard_at, [each for each in NODES.columns if not each.primary_key]
     # The horizon is a literal, since with a parameter PyMySQL would send each row on its own.
@@ -115,6 +133,9 @@ def _upsert(family: str, horizon: int) -> Insert:
         changes = [(c.name, case((is_later, adding.inserted[c.name]), else_=c)) for c in changing]
         return adding.on_duplicate_key_update(changes)
     insert = (postgresql if family == "postgresql" else sqlite).insert(NODES)
+    if family == "postgresql":
+        arrays = (cast(bindparam(f"p_{c.name}"), ARRAY(c.type)) for c in NODES.columns)
+        insert = insert.from_select(_COLUMNS, select(*map(func.unnest, arrays)))
     upsert: Insert = insert.on_conflict_do_update(
         index_elements=NODES.primary_key.columns,
         set_={column: insert.excluded[column.name] for column in changing},

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from onceward.config.center.tables import CONFIGS
 from onceward.errors import StoreUnavailable
 from onceward.keys.identity import digest
 from onceward.keys.records import new_token
+from onceward.storage.sql import dialects
 from onceward.versions import insert_once
 
 
@@ -83,8 +84,24 @@ def save(db: Connection, rollout: Rollout) -> None:
     db.execute(CONFIGS.update().where(CONFIGS.c.config == rollout.config), _row(rollout))
 
 
-def stamps(db: Connection) -> dict[str, str]:
-    return {row.config: row.stamp for row in db.execute(select(CONFIGS.c.config, CONFIGS.c.stamp))}
+def read_each(db: Connection, configs: Sequence[str]) -> dict[str, Rollout | StoreUnavailable]:
+    """Return each config's rollout, or the error if its row is damaged, which stops no other."""
+    found: dict[str, Rollout | StoreUnavailable] = {name: Rollout(name) for name in configs}
+    for row in _rows_of(db, configs, *CONFIGS.c):
+        try:
+            found[row.config] = _of(row)
+        except StoreUnavailable as damage:
+            found[row.config] = damage
+    return found
+
+
+def stamps(db: Connection, configs: Sequence[str]) -> dict[str, str]:
+    return {row.config: row.stamp for row in _rows_of(db, configs, *CONFIGS.c["config", "stamp"])}
+
+
+def _rows_of(db: Connection, configs: Sequence[str], *columns: Any) -> Iterator[Row[Any]]:
+    for some in dialects.in_lists(configs):
+        yield from db.execute(select(*columns).where(CONFIGS.c.config.in_(some)))
 
 
 def _of(row: Row[Any]) -> Rollout:

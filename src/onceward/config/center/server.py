@@ -19,7 +19,7 @@ from onceward.config.access import ADMIN_TOKEN, NODE_TOKEN
 from onceward.config.center.api import Api
 from onceward.config.center.pushing import NodeSocket
 from onceward.config.center.replica import Replica
-from onceward.config.center.tables import SLOW_TIMEOUT, ConfigTables, now
+from onceward.config.center.tables import ConfigTables
 from onceward.config.center.tokens import Tokens
 from onceward.errors import ConfigurationError
 from onceward.runtime import serving
@@ -111,7 +111,7 @@ class _Server(serving.Server):
         self._replica, self._api, self._ready = replica, api, ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await self._replica.tables.read(now, timeout=SLOW_TIMEOUT)  # this makes the tables
+        await self._replica.tables.open()
         await self._replica.refresh()
         # With its default settings, the collector would walk every connection at each burst of
         # pushes.

@@ -2,18 +2,18 @@
 
 import json
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
-from sqlalchemy import Connection, func, select, true
+from sqlalchemy import ColumnElement, Connection, exists, func, select, true
 
 from onceward.config.answers import STATES, Canary, ConfigSummary, NodeStatus, Status
 from onceward.config.center import rollouts
 from onceward.config.center.rollouts import Rollout
-from onceward.config.center.tables import CONFIGS, EVENTS, NODES, now
-from onceward.errors import NotFound
+from onceward.config.center.tables import CONFIGS, EVENTS, NODES, now, shown
+from onceward.errors import NotFound, StoreUnavailable
 from onceward.keys.identity import digest
 from onceward.runtime.durations import iso
 from onceward.versions import insert_once
@@ -44,17 +44,13 @@ def read(
     """
     rollout, at, ours = rollouts.read(db, config), now(db), NODES.c.config == config
     is_brief = is_brief and rollout.version > 0 and not rollout.is_canary
-    holds = (NODES.c.ack_version == rollout.version) & (NODES.c.ack_hash == rollout.hash)
-    is_left_out = (
-        holds & (NODES.c.trouble == "") & (NODES.c.applying == "") & (NODES.c.online_until > at)
-    )
+    is_left_out = _runs_smoothly(rollout.version, rollout.hash, at)
     rows = db.execute(_REPORTS.where(ours, ~is_left_out if is_brief else true())).all()
     # The count comes last, so a node that acknowledges in between is seen twice and not missed.
     unlisted = db.execute(_COUNT.where(ours, is_left_out)).scalar_one() if is_brief else 0
     if not rows and not rollout.version:
         raise unknown(config)
     nodes = [_node(rollout, at, row) for row in sorted(rows, key=itemgetter(0))]
-    states = Counter(node.state for node in nodes) + Counter(applied=unlisted)
     return Status(
         name=config,
         version=rollout.version,
@@ -62,7 +58,7 @@ def read(
         stable_version=rollout.stable_version,
         attempt=rollout.attempt,
         canary=_canary(rollout, nodes) if rollout.is_canary else None,
-        counts={state: states[state] for state in STATES},
+        counts=_counts(nodes, unlisted),
         # The time is 0 for a node that has disconnected, or that a center saw go silent.
         returning=sum(0 < row.online_until <= at for row in rows) if has_just_recovered else 0,
         nodes=nodes,
@@ -76,9 +72,40 @@ def online(db: Connection, config: str) -> list[str]:
 
 
 def read_summaries(db: Connection) -> list[ConfigSummary]:
-    names = db.scalars(select(CONFIGS.c.config).union(select(NODES.c.config))).all()
-    statuses = (read(db, name, is_brief=True) for name in sorted(names))
-    return [ConfigSummary(each.name, each.version, each.canary, each.counts) for each in statuses]
+    """Return every config's summary. No config needs a statement of its own."""
+    known, at = rollouts.read_each(db, db.scalars(select(CONFIGS.c.config)).all()), now(db)
+    config = CONFIGS.c
+    is_left_out = exists().where(
+        config.config == NODES.c.config,
+        config.version > 0,
+        config.version == config.stable_version,
+        _runs_smoothly(config.version, config.hash, at),
+    )
+    reports = defaultdict(list)
+    for *row, name in db.execute(_REPORTS.add_columns(NODES.c.config).where(~is_left_out)):
+        reports[name].append(row)
+    counting = select(NODES.c.config, func.count()).where(is_left_out).group_by(NODES.c.config)
+    unlisted = {row[0]: row[1] for row in db.execute(counting)}
+    summaries = []
+    for name in sorted({*known, *reports}):
+        if isinstance(rollout := known.get(name, Rollout(name)), StoreUnavailable):
+            raise rollout
+        nodes = [_node(rollout, at, row) for row in sorted(reports[name], key=itemgetter(0))]
+        canary = _canary(rollout, nodes) if rollout.is_canary else None
+        counts = _counts(nodes, unlisted.get(name, 0))
+        summaries.append(ConfigSummary(name, rollout.version, canary, counts))
+    return summaries
+
+
+def _runs_smoothly(version: object, hash_: object, at: float) -> ColumnElement[bool]:
+    """Return the condition that a node is online, has this version, and has nothing to tell."""
+    holds = (NODES.c.ack_version == version) & (NODES.c.ack_hash == hash_)
+    return holds & (NODES.c.trouble == "") & (NODES.c.applying == "") & (NODES.c.online_until > at)
+
+
+def _counts(nodes: Sequence[NodeStatus], unlisted: int) -> dict[str, int]:
+    states = Counter(node.state for node in nodes) + Counter(applied=unlisted)
+    return {state: states[state] for state in STATES}
 
 
 def record_halt(db: Connection, status: Status) -> None:
@@ -102,7 +129,8 @@ def _node(rollout: Rollout, at: float, row: Sequence[Any]) -> NodeStatus:
     elif applying == due.id:
         last_word, why = "applying", None if is_online else "it went silent while applying"
     elif rejected == due.id:
-        last_word, why = "rejected", reason or "no reason was given"
+        last_word, why = "rejected", shown(reason) or "no reason was given"
+    trouble = trouble and shown(trouble)
     is_settled = last_word == "rejected" or (last_word == "applied" and not (trouble or applying))
     return NodeStatus(
         node=node,

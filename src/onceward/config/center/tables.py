@@ -15,13 +15,16 @@ from sqlalchemy import (
     MetaData,
     String,
     Table,
+    func,
     select,
 )
 
-from onceward.errors import ConfigurationError
+from onceward.config.bundle import MAX_NAME_LENGTH
+from onceward.errors import ConfigurationError, InvalidConfig
+from onceward.keys.identity import readable
 from onceward.runtime.flow import arun
 from onceward.storage.registry import open_store
-from onceward.storage.sql import columns, engines, executor, schema
+from onceward.storage.sql import columns, engines, executor, schema, texts
 from onceward.storage.sql.columns import BLOB
 from onceward.storage.sql.store import PoolKind, SqlStore
 
@@ -30,6 +33,7 @@ T = TypeVar("T")
 # This is for work that reads or writes a config's files, or makes the tables.
 SLOW_TIMEOUT = 60.0
 _TIMEOUT = 10.0
+_MAX_CHECKED_NAMES = 100_000
 _NOW = select(columns.clock())
 
 _TABLES = MetaData()
@@ -87,6 +91,11 @@ NODES = _table(
 EVENTS = _table("onceward_config_events", {"id": String}, happened_at=Double, event=String)
 
 
+def shown(stored: str) -> str:
+    """Return a stored remark, such as a node's error, in a form that is safe to print."""
+    return readable(texts.restored(stored).encode(errors="backslashreplace"))
+
+
 def now(connection: Connection) -> float:
     """Return the database's time."""
     return connection.execute(_NOW).scalar_one()
@@ -102,10 +111,33 @@ class ConfigTables:
                 f"the center keeps its configs in tables, and {store.label} cannot keep any: "
                 "give --store as a SQLite file, PostgreSQL or MySQL"
             )
-        self.store = store.with_driver(is_async=False)
+        self.store = store.with_driver(is_async=False).with_unicode()
         # On SQLite, reads queue with our writes. Its busy handler would make them wait longer.
         reading = PoolKind.TRANSACTIONS if store.family == "sqlite" else PoolKind.COMMANDS
         self.executor = executor.SqlExecutor(self.store, schema.CONFIGS, reading)
+        self._holds_unicode = False
+        self._checked_names: set[str] = set()
+
+    async def open(self) -> None:
+        """Make the tables if they are missing, and learn what text they can hold."""
+        self._holds_unicode = await self.read(texts.holds_unicode, timeout=SLOW_TIMEOUT)
+
+    async def check_name(self, what: str, name: str) -> str:
+        """Refuse a name that the database cannot hold, which would fail every batch that has it."""
+        if self._holds_unicode or name.isascii() or name in self._checked_names:
+            return name
+        try:
+            # SQL_ASCII counts each byte as a character.
+            fits = (
+                await self.read(lambda db: db.scalar(select(func.length(name)))) <= MAX_NAME_LENGTH
+            )
+        except ConfigurationError:
+            fits = False
+        if not fits:
+            raise InvalidConfig(f"the encoding of the center's database cannot hold {what}")
+        if len(self._checked_names) < _MAX_CHECKED_NAMES:
+            self._checked_names.add(name)
+        return name
 
     async def read(self, work: Callable[..., T], *args: Any, timeout: float = _TIMEOUT) -> T:
         return await arun(self.executor.call(work, *args, timeout=timeout))

@@ -1,9 +1,10 @@
 """What `onceward messages` and `onceward dead-letters` do."""
 
 import base64
+import itertools
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import typer
@@ -11,27 +12,30 @@ from sqlalchemy import Connection
 
 from onceward.cli.printing import counted, print_fields, print_json, print_rows, short_span
 from onceward.errors import NotFound
+from onceward.keys.identity import readable
 from onceward.messaging import admin, dead_letters
-from onceward.messaging.database import executor_for
+from onceward.messaging.database import WritingPauses, executor_for
 from onceward.messaging.message import header_text
 from onceward.messaging.tables import AnyRow
 from onceward.runtime.durations import iso
-from onceward.runtime.flow import run
+from onceward.runtime.flow import Flow, run
 from onceward.storage.registry import open_store
-from onceward.storage.sql import schema
+from onceward.storage.sql import dialects, schema
 
 T = TypeVar("T")
 # A topic, a group, and a part of the error.
 Filters = tuple[str | None, str | None, str | None]
 
-_SCAN_TIMEOUT = 120.0
-_ROWS_AT_ONCE = 200
+# No index finds dead letters by their id, error or age, so a search reads them all.
+_SCAN_TIMEOUT = 600.0
+_FOUND_AT_ONCE = 100_000
 
 
 class MessageAdmin:
     def __init__(self, store: str | None, *, as_json: bool) -> None:
         self._executor, self._as_json = executor_for(open_store(store)), as_json
         run(self._executor.store.require_tables(schema.OUTBOX))
+        self._pauses = WritingPauses(self._executor)
 
     def status(self) -> None:
         outbox, dead = self._read(admin.backlogs), self._read(admin.count_dead_letters)
@@ -63,8 +67,8 @@ class MessageAdmin:
         if ask:
             question = "Forget it? If it ever runs again, it repeats the effects of what is kept"
             typer.confirm(question, abort=True, err=True)
-        for row in found:
-            while self._read(admin.forget, row.id):
+        for some in dialects.in_lists(found):
+            while self._write(self._executor.call(admin.forget, some, timeout=_SCAN_TIMEOUT)):
                 pass
         typer.echo(f"Forgot {name}.")
 
@@ -76,9 +80,9 @@ class MessageAdmin:
             (
                 row.topic,
                 row.group_name,
-                row.message_id or row.id.hex(),
+                _shown_id(row),
                 short_span(max(time.time() - row.failed_at, 0)),
-                ("(retrying) " if row.due_at else "") + row.error,
+                ("(retrying) " if row.due_at else "") + _shown(row.error),
             )
             for row in found[:limit]
         ]
@@ -98,39 +102,65 @@ class MessageAdmin:
         return None
 
     def retry(self, ids: Sequence[str], filters: Filters) -> None:
-        count = self._change(dead_letters.make_due, self._find(ids, filters))
+        count = self._change(dead_letters.make_due, self._pages(ids, filters, with_retrying=False))
         self._report("retried", count, "will be retried by a running consumer or relay")
 
     def drop(self, ids: Sequence[str], filters: Filters, *, ask: bool) -> None:
-        found = self._find(ids, filters)
+        pages = self._pages(ids, filters, with_retrying=True)
+        found = next(pages)
         if ask and len(found) > len(ids):
-            question = f"Delete {counted(len(found), 'dead dead_letter')} for good?"
+            more = " or more" if len(found) == _FOUND_AT_ONCE else ""
+            question = f"Delete {counted(len(found), 'dead letter')}{more} for good?"
             typer.confirm(question, abort=True, err=True)
-        self._report("dropped", self._change(dead_letters.drop, found), "dropped")
+        count = self._change(dead_letters.drop, itertools.chain([found], pages))
+        self._report("dropped", count, "dropped")
 
     def _find(
         self, ids: Sequence[str], filters: Filters, with_content: bool = False
     ) -> Sequence[AnyRow]:
         found = self._read(admin.find_dead_letters, ids, *filters, None, with_content)
         known = {name for row in found for name in (row.message_id, row.id.hex())}
-        if missing := [id_ for id_ in ids if id_ not in known]:
+        if missing := [id_ for id_ in ids if known.isdisjoint(admin.meanings(id_))]:
             raise NotFound(f"there is no dead letter with the id {missing[0]!r}")
         return found
 
-    def _change(self, change: Callable[[Connection, bytes], bool], rows: Sequence[AnyRow]) -> int:
-        def change_all(db: Connection, part: Sequence[AnyRow]) -> int:
-            return sum(change(db, row.id) for row in part)
+    def _pages(
+        self, ids: Sequence[str], filters: Filters, *, with_retrying: bool
+    ) -> Iterator[Sequence[AnyRow]]:
+        """Yield the letters to change, oldest first. A page that is changed matches no more."""
+        if ids:
+            yield self._find(ids, filters)
+            return
+        began, page, age = time.monotonic(), _FOUND_AT_ONCE, None
+        while True:
+            search = (), *filters, page, False, age, with_retrying
+            yield (found := self._read(admin.find_dead_letters, *search))
+            if len(found) < page:
+                return
+            age = time.monotonic() - began  # which leaves out those that have failed since
 
-        parts = (
-            rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE)
+    def _change(
+        self,
+        change: Callable[[Connection, Sequence[bytes]], int],
+        pages: Iterable[Sequence[AnyRow]],
+    ) -> int:
+        return sum(
+            self._write(self._executor.transact(change, [row.id for row in some]))
+            for page in pages
+            for some in dialects.in_lists(page)
         )
-        return sum(run(self._executor.transact(change_all, part)) for part in parts)
+
+    def _write(self, writing: Flow[T]) -> T:
+        run(self._pauses.begin())
+        result = run(writing)
+        self._pauses.end()
+        return result
 
     def _report(self, verb: str, count: int, outcome: str) -> None:
         if self._as_json:
             print_json({verb: count})
         else:
-            typer.echo(f"{counted(count, 'dead dead_letter')} {outcome}.")
+            typer.echo(f"{counted(count, 'dead letter')} {outcome}.")
 
     def _read(self, work: Callable[..., T], *args: object) -> T:
         return run(self._executor.call(work, *args, timeout=_SCAN_TIMEOUT))
@@ -140,12 +170,20 @@ def _print(head: Sequence[str], rows: Sequence[Sequence[str]], otherwise: str) -
     print_rows(head, rows) if rows else typer.echo(otherwise)
 
 
+def _shown(text: str) -> str:
+    return readable(text.encode(errors="backslashreplace"))
+
+
+def _shown_id(row: AnyRow) -> str:
+    return _shown(row.message_id) or row.id.hex()
+
+
 def _summary(row: AnyRow) -> dict[str, Any]:
     return {
         "topic": row.topic,
         "group": row.group_name,
-        "id": row.message_id or row.id.hex(),
-        "error": row.error,
+        "id": _shown_id(row),
+        "error": _shown(row.error),
         "attempts": row.attempts,
         "failed_at": iso(row.failed_at),
         "retrying": row.due_at is not None,
@@ -156,9 +194,10 @@ def _details(row: AnyRow) -> dict[str, Any]:
     message = dead_letters.message_of(row)
     key = message.partition_key
     return _summary(row) | {
+        "topic": message.topic,
         "partition_key": None if key is None else header_text(key),
         "headers": message.headers,
         "body": header_text(message.body),
         "body_base64": base64.b64encode(message.body).decode(),
-        "traceback": row.traceback,
+        "traceback": "\n".join(map(_shown, row.traceback.splitlines())),
     }

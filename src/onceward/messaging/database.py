@@ -1,11 +1,14 @@
 """Opening the SQL store that has the outbox, the inbox and dead letters."""
 
 import contextlib
+import math
+import time
 from collections.abc import Iterator
 
 from sqlalchemy import Connection
 
 from onceward.errors import ConfigurationError
+from onceward.runtime.flow import Flow, pause
 from onceward.storage.base import Store
 from onceward.storage.registry import StoreLike, open_store
 from onceward.storage.sql import dialects, schema
@@ -23,6 +26,12 @@ _POSTGRESQL_SETTINGS = {
 _APPLY_SETTINGS = "SELECT " + ", ".join(
     f"set_config('{name}', '{value}', true)" for name, value in _POSTGRESQL_SETTINGS.items()
 )
+# SQLite's other writers look for the lock only every 0.1 s, and give up after five seconds.
+_WRITING_SECONDS, _PAUSE_SECONDS = 1.0, 0.12
+# Rivals begin their pauses one after another, and only the time that all of them share is free.
+_PAUSE_SECONDS_BESIDE_RIVALS = 0.3
+# A writer that waited this long has rivals, and counts on them for a while.
+_WAIT_THAT_SHOWS_RIVALS, _RIVALS_REMEMBERED_SECONDS = 0.1, 5.0
 
 
 def executor_for(store: Store, *, is_async: bool | None = None) -> SqlExecutor:
@@ -63,3 +72,50 @@ def transaction(db: Connection) -> Iterator[None]:
         if db.dialect.name == "postgresql":
             db.exec_driver_sql(_APPLY_SETTINGS)
         yield
+
+
+def planned_by_index(db: Connection) -> contextlib.AbstractContextManager[None]:
+    """Give reads the settings of `transaction`, without taking SQLite's write lock."""
+    return transaction(db) if db.dialect.name == "postgresql" else contextlib.nullcontext()
+
+
+class WritingPauses:
+    """Has a busy writer to a SQLite file leave the write lock to the application now and then.
+
+    If each paused by itself, another would take the lock meanwhile. So all processes pause at the
+    first chance in each second of the machine's clock, and one that gets the lock before it has
+    paused must give it back. A writer with little to do seldom meets the turn of a second.
+    """
+
+    def __init__(self, executor: SqlExecutor | None) -> None:
+        self._is_needed = bool(executor and executor.store.file)
+        self._period, self._ended_at, self._rivals_until = 0.0, -math.inf, -math.inf
+
+    def begin(self) -> Flow[None]:
+        """Call this before a piece of writing. It pauses if that is due."""
+        now = time.monotonic()
+        # Beside rivals, a gap may only mean that this writer's next work had to wait for the lock.
+        if now > max(self._ended_at + _PAUSE_SECONDS, self._rivals_until):
+            self._period = _period()
+        elif self.is_due():
+            yield from self.pause()
+
+    def end(self, *, was_busy: bool = True) -> None:
+        """Call this after it. `was_busy` is False if the lock was free for most of that time."""
+        self._ended_at = time.monotonic() if was_busy else -math.inf
+
+    def note_wait(self, seconds: float) -> None:
+        """Take note of how long it took to get the lock for a short write."""
+        if seconds > _WAIT_THAT_SHOWS_RIVALS:
+            self._rivals_until = time.monotonic() + _RIVALS_REMEMBERED_SECONDS
+
+    def is_due(self) -> bool:
+        return self._is_needed and self._period != _period()
+
+    def pause(self) -> Flow[None]:
+        self._period, has_rivals = _period(), time.monotonic() < self._rivals_until
+        yield pause(_PAUSE_SECONDS_BESIDE_RIVALS if has_rivals else _PAUSE_SECONDS)
+
+
+def _period() -> float:
+    return time.time() // _WRITING_SECONDS

@@ -1,21 +1,37 @@
 """Dead letters: messages that a group or a relay has given up on."""
 
+import itertools
 import traceback
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, select
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, Connection, Double, case, func, literal, select
 
 from onceward.errors import ConfigurationError
-from onceward.keys.identity import readable
+from onceward.messaging.database import transaction
 from onceward.messaging.lifecycle import Event, rows_permitting, state_after
-from onceward.messaging.message import Message, decode, headers_as_json, raw
+from onceward.messaging.message import (
+    BATCH_BYTES,
+    OUR_HEADERS,
+    Message,
+    decode,
+    headers_as_json,
+    raw,
+)
+from onceward.messaging.statements import BulkStatement, by_index, by_primary_key, delete_each
 from onceward.messaging.tables import DEAD_LETTERS, INBOX, AnyRow
+from onceward.storage.sql import dialects, texts
 from onceward.storage.sql.columns import blob_in, clock
-from onceward.storage.sql.dialects import blob_fits
 
 RETRIED_AT_ONCE = 20
 _MAX_ERROR_CHARS, _MAX_TRACEBACK_CHARS = 2000, 20_000
+# An allowance for a row's small columns, and for the SQL around its values.
+_ROW_BYTES = 1000
+_TEXTS = ("group_name", "topic", "message_id", "error", "traceback")
+# This header has the whole name of a topic that its column has abbreviated.
+_WHOLE_TOPIC = f"{OUR_HEADERS}topic"
 _c = DEAD_LETTERS.c
 
 
@@ -32,34 +48,58 @@ class DeadLetter(msgspec.Struct):
 
 
 def save(db: Connection, dead_letter: DeadLetter) -> None:
-    """Store a dead letter in the caller's transaction, in place of any earlier one of its id."""
-    message, error, trace = dead_letter.message, dead_letter.error, ""
-    if isinstance(error, BaseException):
-        trace = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK_CHARS:]
-        error = f"{type(error).__name__}: {_text_of(error)}"
-    if not blob_fits(db, len(message.body)):
+    save_all(db, [dead_letter])
+
+
+def save_all(db: Connection, letters: Sequence[DeadLetter]) -> None:
+    """Store dead letters in the caller's transaction, each in place of any earlier one of its id.
+
+    The number of statements grows only with the letters' size, by one for every few megabytes.
+    """
+    latest, writer = {letter.id: letter for letter in letters}, texts.TextWriter(db)
+    rows = [_row_of(letter, writer) for letter in latest.values()]
+    sizes = [_size_of(row, writer) for row in rows]
+    if not dialects.blob_fits(db, largest := max(sizes, default=0)):
         raise ConfigurationError(
-            f"a dead letter of {len(message.body):,} bytes is too large for this database: "
+            f"a dead letter of {largest:,} bytes is too large for this database: "
             "raise its max_allowed_packet"
         )
-    delete(db, dead_letter.id)
-    db.execute(
-        DEAD_LETTERS.insert().values(failed_at=clock()),
-        {
-            "id": dead_letter.id,
-            "group_id": dead_letter.group_id,
-            "group_name": dead_letter.group,
-            "topic": message.topic,
-            "message_id": _storable(dead_letter.message_id),
-            "wire_id": message.id.encode(),
-            "partition_key": raw(message.partition_key),
-            "headers": headers_as_json(message),
-            "body": message.body,
-            "error": _storable(error[:_MAX_ERROR_CHARS]),
-            "traceback": "\n".join(map(_storable, trace.splitlines())),
-            "attempts": dead_letter.attempts,
-        },
-    )
+    for place, row in enumerate(rows):
+        row |= {name: writer.value(row[name]) for name in _TEXTS}
+        # They are retried oldest first, so one statement's rows must not share a time.
+        row["failed_at"] = clock(literal(place / 1e6, Double)) if place else clock()
+    delete_all(db, list(latest))
+    dialects.insert_all(db, DEAD_LETTERS, rows, sizes)
+
+
+def _row_of(letter: DeadLetter, writer: texts.TextWriter) -> dict[str, Any]:
+    message, error, trace = letter.message, letter.error, ""
+    if isinstance(error, BaseException):
+        trace = "".join(traceback.format_exception(error)).rstrip("\n")
+        error = f"{type(error).__name__}: {_text_of(error)}"
+    if (topic := writer.fitted(message.topic)) != message.topic:
+        message = replace(message, headers=message.headers | {_WHOLE_TOPIC: message.topic})
+    return {
+        "id": letter.id,
+        "group_id": letter.group_id,
+        "group_name": letter.group,
+        "topic": topic,
+        "message_id": letter.message_id,
+        "wire_id": message.id.encode(),
+        "partition_key": raw(message.partition_key),
+        "headers": headers_as_json(message),  # which is ASCII
+        "body": message.body,
+        "error": error[:_MAX_ERROR_CHARS],
+        "traceback": trace[-_MAX_TRACEBACK_CHARS:],
+        "attempts": letter.attempts,
+    }
+
+
+def _size_of(row: dict[str, Any], writer: texts.TextWriter) -> int:
+    blobs = sum(len(value) for value in row.values() if isinstance(value, bytes))
+    written = (row["headers"] or "", *(writer.stored(row[name]) for name in _TEXTS))
+    # A driver may put a backslash before each character of a text.
+    return _ROW_BYTES + blobs + 2 * sum(len(text.encode()) for text in written)
 
 
 def _text_of(error: BaseException) -> str:
@@ -69,51 +109,103 @@ def _text_of(error: BaseException) -> str:
         return "(its __str__ raised)"
 
 
-def _storable(text: str) -> str:
-    return readable(text.encode(errors="backslashreplace"))
-
-
 def delete(db: Connection, id_: bytes) -> bool:
     return bool(db.execute(DEAD_LETTERS.delete().where(_c.id == id_)).rowcount)
 
 
-def make_due(db: Connection, id_: bytes) -> bool:
-    """Have a dead letter's group try it again with all its attempts. Call it in a transaction."""
-    not_due = DEAD_LETTERS.update().where(_c.id == id_, _c.due_at.is_(None))
-    if not db.execute(not_due.values(due_at=clock())).rowcount:
-        return False
-    row = INBOX.update().where(INBOX.c.id == id_, rows_permitting(Event.RETRY))
-    db.execute(row.values(state=state_after(Event.RETRY), runs=0, token=""))
-    return True
+def delete_all(db: Connection, ids: Sequence[bytes]) -> None:
+    delete_each(db, _c.id, ids)
 
 
-def drop(db: Connection, id_: bytes) -> bool:
-    """Delete a dead letter, and call off a retry that has not begun. Call it in a transaction."""
-    row = INBOX.update().where(INBOX.c.id == id_, rows_permitting(Event.DROP))
-    db.execute(row.values(state=state_after(Event.DROP)))
-    return delete(db, id_)
+def make_due(db: Connection, ids: Sequence[bytes]) -> int:
+    """Have these letters' groups try them again with all their attempts, and return how many.
+
+    Call it in a transaction.
+    """
+    if resting := [row.id for row in _LOCK(db, ids) if row.due_at is None]:
+        _MAKE_DUE(db, resting)
+        _REOPEN_ROWS(db, resting, state=state_after(Event.RETRY), runs=0, token="")
+    return len(resting)
+
+
+def drop(db: Connection, ids: Sequence[bytes]) -> int:
+    """Delete dead letters, call off their retries that have not begun, and return how many.
+
+    Call it in a transaction.
+    """
+    _CLOSE_ROWS(db, ids, state=state_after(Event.DROP))
+    delete_all(db, found := [row.id for row in _LOCK(db, ids)])
+    return len(found)
 
 
 def find_due(db: Connection, group_ids: Collection[bytes]) -> Sequence[bytes]:
-    """Return the ids of the oldest dead letters that these groups should retry now."""
-    due = select(_c.id).where(blob_in(_c.group_id, group_ids), _c.due_at <= clock())
-    return db.scalars(due.order_by(_c.failed_at).limit(RETRIED_AT_ONCE)).all()
+    """Return the ids of dead letters that these groups should retry now, each group's oldest."""
+    found: list[bytes] = []
+    for some in dialects.in_lists(list(group_ids)):
+        if room := RETRIED_AT_ONCE - len(found):
+            found += db.scalars(_DUE.where(blob_in(_c.group_id, some)).limit(room))
+    return found
 
 
 def take(db: Connection, ids: Sequence[bytes], lease: float) -> list[AnyRow]:
-    """Lease and return those that are still due. They come due again if the lease runs out."""
-    lease_due = DEAD_LETTERS.update().where(_c.due_at <= clock()).values(due_at=clock(lease))
-    taken = [id_ for id_ in ids if db.execute(lease_due.where(_c.id == id_)).rowcount]
-    return list(
-        db.execute(select(DEAD_LETTERS).where(blob_in(_c.id, taken)).order_by(_c.failed_at))
-    )
+    """Lease and return those that are still due, as many as fit in a batch, in a commit of its own.
+
+    They come due again if the lease runs out.
+    """
+    with transaction(db):
+        sizes = {row.id: row.size for row in _LOCK_DUE(db, ids)}
+        due = [id_ for id_ in ids if id_ in sizes]
+        totals = itertools.accumulate((sizes[id_] for id_ in due), initial=0)
+        taken = [id_ for id_, before in zip(due, totals, strict=False) if before < BATCH_BYTES]
+        if not taken:
+            return []
+        leasing = DEAD_LETTERS.update().where(blob_in(_c.id, taken))
+        db.execute(by_primary_key(leasing.values(due_at=clock(lease))))
+    rows = db.execute(select(*columns(db)).where(blob_in(_c.id, taken)))
+    return sorted(rows, key=lambda row: taken.index(row.id))
 
 
 def set_lease(db: Connection, ids: Sequence[bytes], lease: float) -> None:
-    """Have the leases of dead letters that were taken end in `lease` seconds."""
-    taken = DEAD_LETTERS.update().where(blob_in(_c.id, ids), _c.due_at > clock())
-    db.execute(taken.values(due_at=clock(lease)))
+    """Have the leases of dead letters that were taken end in `lease` seconds.
+
+    With 0, they get their places among those that are due back.
+    """
+    if ids:
+        taken = DEAD_LETTERS.update().where(blob_in(_c.id, ids), _c.due_at > clock())
+        db.execute(by_primary_key(taken.values(due_at=clock(lease) if lease else _SINCE_FAILURE)))
+
+
+def columns(db: Connection, omitted: Collection[str] = ()) -> list[ColumnElement[Any]]:
+    """Return what to select of a dead letter, so that its texts are those that were saved."""
+    return [texts.read(db, c) if c.name in _TEXTS else c for c in _c if c.name not in omitted]
 
 
 def message_of(row: AnyRow) -> Message:
-    return decode(row.topic, row.wire_id, row.body, row.partition_key, row.headers)[0]
+    message = decode(row.topic, row.wire_id, row.body, row.partition_key, row.headers)[0]
+    if texts.abbreviation(message.headers.get(_WHOLE_TOPIC, "")) == row.topic:
+        return replace(message, topic=message.headers.pop(_WHOLE_TOPIC))
+    return message
+
+
+def _updating_inbox(event: Event) -> BulkStatement:
+    permitted = INBOX.update().where(rows_permitting(event))
+    return BulkStatement(INBOX.c.id, lambda rows: by_primary_key(permitted.where(rows)))
+
+
+# A letter is due since it failed, so the index gives the oldest first however many are due.
+_SINCE_FAILURE = case((_c.failed_at < clock(), _c.failed_at), else_=clock())
+_DUE = by_index(select(_c.id), DEAD_LETTERS, "onceward_dead_letters_due_at")
+_DUE = _DUE.where(_c.due_at <= clock()).order_by(_c.group_id, _c.due_at)
+_LOCK = BulkStatement(
+    _c.id, lambda rows: by_primary_key(select(_c.id, _c.due_at).where(rows)).with_for_update()
+)
+_SIZES = select(_c.id, func.length(_c.body).label("size"))
+_SIZES_OF_DUE = by_primary_key(_SIZES.where(_c.due_at <= clock()))
+_LOCK_DUE = BulkStatement(
+    _c.id, lambda rows: _SIZES_OF_DUE.where(rows).with_for_update(skip_locked=True)
+)
+_MAKE_DUE = BulkStatement(
+    _c.id,
+    lambda rows: by_primary_key(DEAD_LETTERS.update().where(rows).values(due_at=_SINCE_FAILURE)),
+)
+_REOPEN_ROWS, _CLOSE_ROWS = _updating_inbox(Event.RETRY), _updating_inbox(Event.DROP)

@@ -16,6 +16,8 @@ from onceward.telemetry import Labels, Telemetry
 
 _TOPIC, _GROUP = "messaging.destination.name", "messaging.consumer.group.name"
 _AGE, _BACKLOG, _DEAD = "onceward.outbox.age", "onceward.outbox.backlog", "onceward.dead_letters"
+# Counting a backlog of millions takes seconds.
+_COUNT_TIMEOUT = 60.0
 
 
 class GroupTelemetry:
@@ -73,6 +75,9 @@ class _Gauges:
 
     def _read(self, query: Callable[..., list[dict[str, Any]]]) -> list[dict[str, Any]]:
         try:
-            return run(executor_for(self._store.for_own_thread()).call(query))
+            executor = executor_for(self._store.for_own_thread())
+            # This has the usual time-out, so that a hung store does not hold the export up.
+            run(executor.call(lambda db: db.exec_driver_sql("SELECT 1").close()))
+            return run(executor.call(query, timeout=_COUNT_TIMEOUT))
         except OncewardError:
             return []

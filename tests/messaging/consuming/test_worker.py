@@ -1,6 +1,7 @@
 """Running and stopping a consumer, its pace, and the options that it refuses."""
 
 import asyncio
+import functools
 import inspect
 import threading
 import time
@@ -10,12 +11,11 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from onceward import ConfigurationError, aio
-from onceward.messaging import Consumer, Processor, Producer, Relay
-from onceward.messaging.consuming import worker
+from onceward.messaging import Consumer, Processor, Producer, Relay, database
 from onceward.runtime.flow import pause
 from tests.support import stores
 from tests.support.bus import on, record
-from tests.support.waiting import auntil
+from tests.support.waiting import PATIENCE, auntil, until
 
 
 @pytest.mark.parametrize("kind", stores.ASYNC_DRIVERS)
@@ -90,13 +90,38 @@ def test_a_slow_consumer_takes_little_ahead(bus):
 
 
 @on("sqlite")
-def test_on_sqlite_a_backlog_lets_others_write(bus, monkeypatch):
-    pauses = []
-    monkeypatch.setattr(worker, "pause", lambda seconds: pauses.append(seconds) or pause(seconds))
-    monkeypatch.setattr(worker, "_MAX_WRITING_SECONDS", 0.1)
-    bus.send(*range(40))
-    bus.consumer(lambda db, message: time.sleep(0.02), batch=1).drain()
-    assert min(pauses) > 0.1  # SQLite's longest step between two looks at the lock
+def test_on_sqlite_busy_groups_leave_the_write_lock_alone_together(bus, monkeypatch):
+    period, handled, paused, written = [0], [], [], threading.Event()
+
+    def handler(db, message):
+        handled.append(message.id)
+        time.sleep(0.05)  # which keeps the other groups waiting for the lock
+
+    def pause_until_written(seconds):
+        paused.append(seconds)
+        written.wait(PATIENCE)
+        return pause(0)
+
+    monkeypatch.setattr(database, "_period", lambda: period[0])
+    monkeypatch.setattr(database, "_PAUSE_SECONDS", PATIENCE)  # no group counts as idle
+    monkeypatch.setattr(database, "pause", pause_until_written)
+    bus.send(*range(500))
+    seen = [[] for _ in range(3)]
+    for number, own in enumerate(seen):
+        noting = functools.partial(lambda own, db, m: (own.append(m), handler(db, m)), own)
+        bus.start(bus.consumer(noting, group=f"g{number}", batch=1))
+    bus.stack.callback(written.set)
+    until(lambda: all(seen))
+    with bus.engine.begin() as db:
+        stores.write(db, "this takes the lock")
+        period[0], before = 1, len(handled)
+    until(lambda: len(paused) == 3)
+    # No group ran a handler after the turn of the period, not even one that was waiting to.
+    assert len(handled) == before
+    with bus.engine.begin() as db:
+        stores.write(db, "the lock is free")
+    written.set()
+    until(lambda: len(handled) > before)
 
 
 @on("sqlite")

@@ -41,16 +41,19 @@ class BatchRun:
         """Whether the effects of the handlers that succeeded stand."""
         self.outage: str | None = None
         """A description of the outage that a handler met, which ends the batch."""
+        self.has_given_way = False
+        """Whether it ran nothing, so that others could write."""
         self.runs, self.seconds = 0, 0.0
 
     @property
     def succeeded(self) -> list[MessageAttempt]:
         return [each for each in self._attempts if each.result is AttemptResult.SUCCEEDED]
 
-    def run(self, is_stopping: Callable[[], bool]) -> Flow[None]:
+    def run(self, is_stopping: Callable[[], bool], must_give_way: Callable[[], bool]) -> Flow[None]:
         try:
             is_open = yield from self._stage.open(self._attempts)
-            if is_open and (yield from self._run_handlers(is_stopping)):
+            self.has_given_way = is_open and self._config.is_atomic and must_give_way()
+            if is_open and not self.has_given_way and (yield from self._run_handlers(is_stopping)):
                 yield from self._commit()
         finally:
             yield from self._stage.close()

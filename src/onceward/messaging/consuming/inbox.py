@@ -5,7 +5,7 @@
 """
 
 import enum
-import itertools
+import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,15 +21,16 @@ from onceward.messaging.statements import (
     BulkStatement,
     array_of,
     as_array,
+    by_index,
     by_primary_key,
     delete_each,
+    listed_rows,
 )
 from onceward.messaging.tables import GROUPS, INBOX, AnyRow
-from onceward.storage.sql import faults
+from onceward.storage.sql import dialects, faults, texts
 from onceward.storage.sql.columns import clock
-from onceward.storage.sql.dialects import acquire_sqlite_write_lock
 from onceward.storage.sql.sweep import SWEPT_AT_ONCE
-from onceward.versions import insert_once
+from onceward.storage.sql.upserts import upserting
 
 # A mark that is younger than this shows no death: its worker is about to lock the row.
 _CLAIM_GRACE_SECONDS = 0.5
@@ -87,7 +88,8 @@ class Inbox:
     def __init__(self, config: ConsumerConfig, token: str) -> None:
         self._config, self._token = config, token
         self.expires = 0
-        """The uptime at which a row that is marked now will expire. `sweep` advances it."""
+        """The uptime at which rows expire, as of the last `count_uptime`, or 0 before any."""
+        self._uptime, self._counted_at = 0, time.monotonic()
 
     def mark_in_flight(self, db: Connection, messages: Sequence[PendingMessage]) -> Plan:
         """Decide which of these messages run now, and mark their rows in a commit of its own."""
@@ -136,40 +138,50 @@ class Inbox:
         self._unmark(db, others)
         return {*ours} - {*locked}
 
-    def sweep(self, db: Connection, interval: float, is_connected: bool) -> bool:
-        """Delete some expired rows, about every `interval` seconds. Return whether more are left.
+    def count_uptime(self, db: Connection, interval: float, is_connected: bool) -> None:
+        """Read the group's uptime and advance it. Call it about every `interval` seconds.
 
         Rows expire by the group's uptime. By the calendar, a group that came back from a long
         outage would delete the rows of the very messages that the broker is about to deliver again.
         """
         config, group = self._config, GROUPS.c
         is_this_group = group.id == config.group_id
-        acquire_sqlite_write_lock(db)
-        if not db.scalar(select(group.id).where(is_this_group)):
-            names = {"id": config.group_id, "name": config.group, "topic": config.topic}
-            insert_once(db, GROUPS, {**names, "uptime": 0, "seen_at": clock()})
-        with transaction(db):
-            times = select(group.uptime, group.seen_at, clock()).where(is_this_group)
-            uptime, seen_at, now = db.execute(times.with_for_update()).one()
-            if is_connected:
-                uptime += int(min(max(now - seen_at, 0), 2 * interval) * 1000)
-                advance = GROUPS.update().values(uptime=uptime, seen_at=clock())
-                db.execute(advance.where(is_this_group))
-            # A relay resends a message for up to `retention` after its first try.
-            self.expires = uptime + int(2 * (config.retention + interval) * 1000)
-            given = {"p_group": config.group_id, "p_now": uptime, "p_limit": SWEPT_AT_ONCE}
-            delete_each(db, _c.id, ids := db.scalars(_LOCK_EXPIRED, given).all())
-            return len(ids) == SWEPT_AT_ONCE
+        times = select(group.uptime, group.seen_at, clock()).where(is_this_group)
+        if not (found := db.execute(times).first()):
+            writer = texts.TextWriter(db)
+            row = {"id": config.group_id, "uptime": 0, "seen_at": clock()}
+            row |= {
+                "name": writer.value(config.group),
+                "topic": writer.value(writer.fitted(config.topic)),
+            }
+            dialects.acquire_sqlite_write_lock(db)
+            db.execute(upserting(db, GROUPS, [row]))
+            found = db.execute(times).one()
+        self._uptime, seen_at, now = found
+        later = self._uptime + int(min(max(now - seen_at, 0), 2 * interval) * 1000) * is_connected
+        # A relay resends a message for up to `retention` after its first try.
+        self.expires = later + int(2 * (config.retention + interval) * 1000)
+        self._counted_at = time.monotonic()
+        if is_connected:
+            dialects.acquire_sqlite_write_lock(db)
+            # If the uptime has changed, another consumer has just counted the same time.
+            advance = GROUPS.update().where(is_this_group, group.uptime == self._uptime)
+            if db.execute(advance.values(uptime=later, seen_at=clock())).rowcount:
+                self._uptime = later
+
+    def sweep(self, db: Connection) -> bool:
+        """Delete some expired rows, in a transaction. Return whether more are left."""
+        given = {"p_group": self._config.group_id, "p_now": self._uptime, "p_limit": SWEPT_AT_ONCE}
+        delete_each(db, _c.id, ids := db.scalars(_LOCK_EXPIRED, given).all())
+        return len(ids) == SWEPT_AT_ONCE
 
     def _mark_if_all_new(self, db: Connection, messages: Sequence[PendingMessage]) -> Plan | None:
         """On PostgreSQL, do the usual case in one statement: none of the messages has a row."""
         if db.dialect.name != "postgresql" or (plan := self._plan(messages, {}, ())).given_up:
             return None
-        given = {f"p_{name}": value for name, value in self._mark_for(plan.attempts).items()}
-        bodies = (each.pending.fingerprint for each in plan.attempts)
-        given["p_bodies"] = f"{{{','.join('NULL' if b is None else f'{b:d}' for b in bodies)}}}"
-        inserted = db.execute(_INSERT_IF_ALL_NEW, given | as_array(_ids(plan.attempts))).rowcount
-        return plan if inserted else None
+        bodies = {each.pending.inbox_id: each.pending.fingerprint for each in plan.attempts}
+        given = _as_arrays(bodies) | _as_parameters(self._mark_for(plan.attempts))
+        return plan if db.execute(_INSERT_IF_ALL_NEW, given).rowcount else None
 
     def _mark_any(self, db: Connection, messages: Sequence[PendingMessage]) -> Plan:
         with transaction(db):
@@ -180,9 +192,8 @@ class Inbox:
             for attempts in filter(None, (plan.attempts, plan.given_up)):
                 mark = self._mark_for(attempts)
                 bodies = {each.pending.inbox_id: each.pending.fingerprint for each in attempts}
-                if new := [id_ for id_ in bodies if id_ not in rows]:
-                    values = [{"id": id_, "fingerprint": bodies[id_]} | mark for id_ in new]
-                    db.execute(_INSERT, values)
+                if new := {id_: body for id_, body in bodies.items() if id_ not in rows}:
+                    _insert(db, new, mark)
                 if known := [id_ for id_ in bodies if id_ in rows]:
                     _MARK(db, known, **mark)
                 # A row stands for the body that is about to run.
@@ -240,7 +251,8 @@ class Inbox:
             "token": self._token,
             "runs": attempts[0].runs,
             "suspect": attempts[0].is_suspect,
-            "expires": self.expires,
+            # Others may have counted uptime since we did, but no faster than time passes.
+            "expires": self.expires + int((time.monotonic() - self._counted_at) * 1000),
         }
 
     def _is_ours(self, row: AnyRow) -> bool:
@@ -248,12 +260,14 @@ class Inbox:
 
     def _unmark(self, db: Connection, attempts: Sequence[MessageAttempt]) -> None:
         """Reopen or give up on rows that this transaction has locked, as their results say."""
-        for values, alike in itertools.groupby(attempts, self._values_after):
-            _UPDATE(db, _ids(alike), **values)
+        alike: dict[tuple[tuple[str, object], ...], list[MessageAttempt]] = {}
         for each in attempts:
-            if each.result is AttemptResult.DEAD:
-                dead_letter = self._config.dead_letter_of(each.pending, each.error, each.runs)
-                dead_letters.save(db, dead_letter)
+            alike.setdefault(tuple(self._values_after(each).items()), []).append(each)
+        for values, some in alike.items():
+            _UPDATE(db, _ids(some), **dict(values))
+        if dead := [each for each in attempts if each.result is AttemptResult.DEAD]:
+            letter_of = self._config.dead_letter_of
+            dead_letters.save_all(db, [letter_of(a.pending, a.error, a.runs) for a in dead])
 
     def _values_after(self, attempt: MessageAttempt) -> dict[str, object]:
         result = attempt.result
@@ -267,7 +281,28 @@ class Inbox:
 
 
 def renew_marks(db: Connection, ids: Sequence[bytes]) -> None:
-    _MARK(db, ids)
+    if ids:
+        _MARK(db, ids)
+
+
+def _insert(db: Connection, bodies: dict[bytes, int | None], mark: dict[str, object]) -> None:
+    """Add marked rows with these ids and fingerprints, in one round trip with any driver."""
+    match dialects.family(db.dialect):
+        case "postgresql":
+            db.execute(_INSERT_FROM_ARRAYS, _as_arrays(bodies) | _as_parameters(mark))
+        case "mysql":
+            db.execute(_INSERT_FROM_LIST, {"p_rows": [*bodies.items()]} | _as_parameters(mark))
+        case _:
+            db.execute(_INSERT, [{"id": id_, "fingerprint": bodies[id_]} | mark for id_ in bodies])
+
+
+def _as_arrays(bodies: dict[bytes, int | None]) -> dict[str, object]:
+    numbers = ",".join("NULL" if body is None else f"{body:d}" for body in bodies.values())
+    return {"p_bodies": f"{{{numbers}}}", **as_array(list(bodies))}
+
+
+def _as_parameters(mark: dict[str, object]) -> dict[str, object]:
+    return {f"p_{name}": value for name, value in mark.items()}
 
 
 def _lock_free_rows(db: Connection, ids: Sequence[bytes]) -> dict[bytes, AnyRow]:
@@ -303,8 +338,13 @@ _MARK = BulkStatement(
     _c.id, lambda rows: by_primary_key(INBOX.update().where(rows)).values(marked_at=clock())
 )
 _INSERT = INBOX.insert().values(marked_at=clock())
+_MARK_COLUMNS = ("group_id", "state", "token", "runs", "suspect", "expires")
+_MARK_VALUES = clock(), *(bindparam(f"p_{name}", type_=_c[name].type) for name in _MARK_COLUMNS)
+_NEW_COLUMNS = ["id", "fingerprint", "marked_at", *_MARK_COLUMNS]
+_LISTED = listed_rows("id", "fingerprint")
+_INSERT_FROM_LIST = INBOX.insert().from_select(_NEW_COLUMNS, select(*_LISTED.c, *_MARK_VALUES))
 _LOCK_EXPIRED = (
-    select(_c.id)
+    by_index(select(_c.id), INBOX, "onceward_inbox_expires")
     .where(_c.group_id == bindparam("p_group"), _c.expires < bindparam("p_now"))
     .order_by(_c.expires)
     .limit(bindparam("p_limit"))
@@ -316,20 +356,20 @@ _LOCK_EXPIRED = (
 _EACH_ID = func.unnest(array_of(_c.id)).table_valued("id").render_derived()
 _CTID: sa.ColumnElement[object] = sa.literal_column("ctid")
 _FIND_CTID = select(_CTID).select_from(INBOX).where(_c.id == _EACH_ID.c.id).correlate(_EACH_ID)
-_MARK_COLUMNS = ("group_id", "state", "token", "runs", "suspect", "expires")
 _NEW_ROWS = select(
     func.unnest(array_of(_c.id)),
     func.unnest(sa.cast(bindparam("p_bodies", type_=sa.String), sa.ARRAY(sa.BigInteger))),
-    clock(),
-    *(bindparam(f"p_{name}", type_=_c[name].type) for name in _MARK_COLUMNS),
-).where(
+    *_MARK_VALUES,
+)
+_INSERT_FROM_ARRAYS = INBOX.insert().from_select(_NEW_COLUMNS, _NEW_ROWS)
+_ROWS_IF_ALL_NEW = _NEW_ROWS.where(
     ~sa.exists().select_from(_EACH_ID).where(_FIND_CTID.scalar_subquery().is_not(None)),
     # A mark need only outlive this process, and not the server.
     func.set_config("synchronous_commit", "off", sa.true()) == "off",
 )
 _INSERT_IF_ALL_NEW = (
     INBOX.insert()
-    .from_select(["id", "fingerprint", "marked_at", *_MARK_COLUMNS], _NEW_ROWS)
+    .from_select(_NEW_COLUMNS, _ROWS_IF_ALL_NEW)
     .execution_options(preserve_rowcount=True)
 )
 _LOCK_CTID = _FIND_CTID.where(_IS_CLAIMABLE).with_for_update(skip_locked=True).scalar_subquery()

@@ -28,10 +28,11 @@ from onceward.messaging.consuming.inbox import (
     renew_marks,
 )
 from onceward.messaging.consuming.stages import Stage
+from onceward.messaging.database import WritingPauses
 from onceward.runtime import background
 from onceward.runtime.flow import Flow, pause
 from onceward.runtime.leases import LeaseBackend, renewers_of
-from onceward.runtime.service import Loop, Outage, Until
+from onceward.runtime.service import Loop, Outage, Until, Upkeep
 from onceward.storage.sql.executor import SqlExecutor
 from onceward.storage.sql.store import PoolKind
 from onceward.storage.sql.sweep import SweepTimer
@@ -44,8 +45,6 @@ _BATCHES_PER_PASS = 4
 # A worker fetches as many messages ahead as it can handle in this time.
 _PREFETCH_SECONDS, _MAX_PREFETCH_MESSAGES = 0.25, 500
 _MAX_UNACKNOWLEDGED_IDS = 10_000
-# SQLite's other writers look for the lock only every 0.1 s, and give up after five seconds.
-_MAX_WRITING_SECONDS, _WRITING_PAUSE_SECONDS = 1.0, 0.12
 
 
 class Scheduler:
@@ -143,7 +142,9 @@ class Worker(Loop):
         if executor:
             self.leases = _WorkerLeases(executor, config.lease)
         self._poll_dead_letters_at = 0.0
+        self._retrying = Upkeep(f"Retrying the dead letters of {config.group} on {config.topic}")
         self._broker_was_drained = False
+        self._pauses = WritingPauses(executor)
 
     def run(self) -> Flow[bool]:
         renewer, retried = None, self.scheduler.dead_letter_ids
@@ -173,8 +174,10 @@ class Worker(Loop):
         self._broker_was_drained = buffer.is_drained and buffer.is_empty
         yield from self.record_attempts()
         yield from self.sweep_inbox()
-        if self._broker_was_drained or time.monotonic() >= self._poll_dead_letters_at:
-            yield from self._take_dead_letters()
+        is_due = time.monotonic() >= self._poll_dead_letters_at and not self._retrying.is_put_off
+        failure = None
+        if self._broker_was_drained or is_due:
+            failure = yield from self._retrying.attempt(self._take_dead_letters())
         picked = first = self.scheduler.pick()
         has_worked = False
         try:
@@ -190,6 +193,8 @@ class Worker(Loop):
                 picked = [pending for pending in self.scheduler.pick() if pending in first]
         finally:
             buffer.in_progress = ()
+        if failure and not has_worked and self.until is not Until.STOPPED:
+            raise failure  # dead letters may be due, so the run must not end as if none were
         return has_worked
 
     def is_drained(self) -> Flow[bool]:
@@ -239,12 +244,14 @@ class AckFirstWorker(Worker):
     _unrecorded: dead_letters.DeadLetter | None = None
 
     def process(self, picked: Sequence[PendingMessage]) -> Flow[bool]:
+        yield from self._pauses.begin()  # if the store is the broker, each ACK is a write
         config, pending, began = self.config, picked[0], time.monotonic()
         if pending.dead_letter_id and self.executor:
             is_ours = yield from self.executor.write(dead_letters.delete, pending.dead_letter_id)
         elif not (is_ours := (yield from self.ack_and_confirm(pending))):
             yield pause(_POLL_SECONDS)
             return False
+        self._pauses.note_wait(writing := time.monotonic() - began)
         self.scheduler.remove([pending], ack=False)
         if not is_ours:
             return False
@@ -258,7 +265,8 @@ class AckFirstWorker(Worker):
             consequence = "it is a dead letter" if self.executor else "it is lost"
             log_failure(config, pending, error, consequence)
             self._unrecorded = config.dead_letter_of(pending, error, runs)
-        self.scheduler.note_speed(1, time.monotonic() - began)
+        self.scheduler.note_speed(1, seconds := time.monotonic() - began)
+        self._pauses.end(was_busy=2 * writing > seconds)
         return True
 
     def record_attempts(self) -> Flow[None]:
@@ -286,7 +294,9 @@ class AckLastWorker(Worker):
         self._sweep_timer, self._has_counted_uptime = SweepTimer(config.retention), False
         self._handler_outage = Outage(f"A handler of the group {config.group}")
         self._has_progressed = True
-        self._writing_began = self._writing_ended = 0.0
+        self._sweeping = Upkeep(f"Sweeping the inbox of {config.group} on {config.topic}")
+        self._has_expired_rows = False
+        self._handler_seconds = 0.0
         # Attempts whose rows may still hold our mark, by inbox id.
         self._unrecorded: dict[bytes, MessageAttempt] = {}
         # Messages that finished too late for their ACK, and will come again. At least once, no
@@ -302,10 +312,12 @@ class AckLastWorker(Worker):
         if unrecorded := [each for each in picked if each.inbox_id in self._unrecorded]:
             _postpone(unrecorded, _POLL_SECONDS)
             return False
-        yield from self._let_others_write()
+        yield from self._pauses.begin()
+        began, self._handler_seconds = time.monotonic(), 0.0
         # Until the store answers, any of these rows may hold our mark.
         self._unrecorded |= (in_doubt := {each.inbox_id: MessageAttempt(each) for each in picked})
         plan = yield from self.executor.call(self._inbox.mark_in_flight, picked)
+        self._pauses.note_wait(time.monotonic() - began)
         self._note_recorded(in_doubt)
         self._unrecorded |= {attempt.pending.inbox_id: attempt for attempt in plan.attempts}
         _postpone(plan.busy, _POLL_SECONDS)
@@ -318,7 +330,8 @@ class AckLastWorker(Worker):
         for pending in plan.reused:  # the next pass makes it a dead letter
             self.config.set_apart(pending)
         yield from self._run_attempts(plan.attempts)
-        self._writing_ended = time.monotonic()
+        was_mostly_writing = time.monotonic() - began > 2 * self._handler_seconds
+        self._pauses.end(was_busy=self.config.is_atomic or was_mostly_writing)
         return bool(plan.attempts or plan.done or plan.reused or dead)
 
     def record_attempts(self) -> Flow[None]:
@@ -327,11 +340,22 @@ class AckLastWorker(Worker):
             self._note_recorded(self._unrecorded.keys() - locked)
 
     def sweep_inbox(self) -> Flow[None]:
+        # No row can be marked before the group's uptime is known. The rest can wait.
+        if self._sweeping.is_put_off and self._inbox.expires:
+            return
+        if (
+            failure := (yield from self._sweeping.attempt(self._sweep()))
+        ) and not self._inbox.expires:
+            raise failure
+
+    def _sweep(self) -> Flow[None]:
         timer, is_connected = self._sweep_timer, self.buffer.is_connected
         if timer.is_due or (is_connected and not self._has_counted_uptime):
-            more = yield from self.executor.call(self._inbox.sweep, timer.gap, is_connected)
-            timer.done(more=more)
-            self._has_counted_uptime = is_connected
+            yield from self.executor.call(self._inbox.count_uptime, timer.gap, is_connected)
+            timer.done(more=False)
+            self._has_counted_uptime, self._has_expired_rows = is_connected, True
+        if self._has_expired_rows:
+            self._has_expired_rows = yield from self.executor.transact(self._inbox.sweep)
 
     def _run_attempts(self, attempts: Sequence[MessageAttempt]) -> Flow[None]:
         """Run batches until one has a message that did not finish, and acknowledge the rest."""
@@ -375,8 +399,14 @@ class AckLastWorker(Worker):
     ) -> Flow[str | None]:
         """Add the messages that succeed to `finished`, and return any outage that a handler met."""
         batch = BatchRun(self.config, attempts, self._make_stage(self._inbox))
+        began = time.monotonic()
+
+        def must_give_way() -> bool:
+            self._pauses.note_wait(time.monotonic() - began)
+            return self._pauses.is_due()
+
         try:
-            yield from batch.run(self.is_stopping)
+            yield from batch.run(self.is_stopping, must_give_way)
         finally:
             if batch.is_committed:
                 finished += (attempt.pending for attempt in batch.succeeded)
@@ -384,31 +414,34 @@ class AckLastWorker(Worker):
                 self._note_recorded([attempt.pending.inbox_id for attempt in attempts])
             if batch.runs:
                 self.scheduler.note_speed(batch.runs, batch.seconds)
+                self._handler_seconds += batch.seconds
+        if batch.has_given_way:
+            yield from self._pauses.pause()
+            return (yield from self._run_batch(attempts, finished))
         return batch.outage
 
     def _finish(self, messages: Sequence[PendingMessage], *, is_dead: bool = False) -> Flow[None]:
         """Acknowledge those that came from the broker, and delete the dead letters of the rest."""
         self.scheduler.remove([each for each in messages if not each.dead_letter_id], ack=True)
+        spent: list[bytes] = []
         for pending in messages:
             if not pending.dead_letter_id:
                 continue
             # A processor's outputs are published by the ACK, even where the broker needs none.
-            if pending.delivery.outputs and not (yield from self.ack_and_confirm(pending)):
+            has_outputs = bool(pending.delivery.outputs)
+            if has_outputs and not (yield from self.ack_and_confirm(pending)):
                 pending.delivery.outputs, pending.fault = (), pending.delivery.fault
                 _postpone([pending], _DEAD_LETTER_POLL_SECONDS)
                 continue
             self.scheduler.remove([pending], ack=False)
-            if not (is_dead and pending.dead_letter_id == pending.inbox_id):  # not replaced
+            if is_dead and pending.dead_letter_id == pending.inbox_id:  # it has been replaced
+                continue
+            if has_outputs:  # at once, or a death would publish them again
                 yield from self.executor.write(dead_letters.delete, pending.dead_letter_id)
-
-    def _let_others_write(self) -> Flow[None]:
-        """Pause now and then on SQLite, where a backlog would keep the write lock for ever."""
-        now, holds_lock = time.monotonic(), self.config.is_atomic and self.executor.store.file
-        if now > self._writing_ended + _WRITING_PAUSE_SECONDS:
-            self._writing_began = now
-        elif holds_lock and now > self._writing_began + _MAX_WRITING_SECONDS:
-            yield pause(_WRITING_PAUSE_SECONDS)
-            self._writing_began = time.monotonic()
+            else:
+                spent.append(pending.dead_letter_id)
+        if spent:
+            yield from self.executor.write(dead_letters.delete_all, spent)
 
     def _note_unacknowledged(self, finished: Sequence[PendingMessage]) -> None:
         if not (self.config.is_atomic or self.config.has_outputs):

@@ -1,7 +1,6 @@
 """Running and stopping a consumer, its pace, and the options that it refuses."""
 
 import asyncio
-import functools
 import inspect
 import threading
 import time
@@ -12,10 +11,11 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from onceward import ConfigurationError, aio
 from onceward.messaging import Consumer, Processor, Producer, Relay, database
+from onceward.messaging.consuming.stages import TransactionStage
 from onceward.runtime.flow import pause
 from tests.support import stores
 from tests.support.bus import on, record
-from tests.support.waiting import PATIENCE, auntil, until
+from tests.support.waiting import PATIENCE, auntil
 
 
 @pytest.mark.parametrize("kind", stores.ASYNC_DRIVERS)
@@ -90,38 +90,39 @@ def test_a_slow_consumer_takes_little_ahead(bus):
 
 
 @on("sqlite")
-def test_on_sqlite_busy_groups_leave_the_write_lock_alone_together(bus, monkeypatch):
-    period, handled, paused, written = [0], [], [], threading.Event()
+def test_on_sqlite_a_group_that_waited_for_the_lock_joins_the_others_pause(bus, monkeypatch):
+    period, events, open_stage = [0], [], TransactionStage.open
 
-    def handler(db, message):
-        handled.append(message.id)
-        time.sleep(0.05)  # which keeps the other groups waiting for the lock
+    def open_after_a_wait(stage, attempts):
+        if len(events) == 2:
+            period[0] = 1  # the other groups have begun their pause meanwhile
+        return open_stage(stage, attempts)
 
-    def pause_until_written(seconds):
-        paused.append(seconds)
-        written.wait(PATIENCE)
+    def pause_for_the_application(seconds):
+        with bus.engine.begin() as db:
+            stores.write(db, "the lock is free")
+        events.append(seconds > 0.1)  # SQLite's longest step between two looks at the lock
         return pause(0)
 
     monkeypatch.setattr(database, "_period", lambda: period[0])
-    monkeypatch.setattr(database, "_PAUSE_SECONDS", PATIENCE)  # no group counts as idle
-    monkeypatch.setattr(database, "pause", pause_until_written)
-    bus.send(*range(500))
-    seen = [[] for _ in range(3)]
-    for number, own in enumerate(seen):
-        noting = functools.partial(lambda own, db, m: (own.append(m), handler(db, m)), own)
-        bus.start(bus.consumer(noting, group=f"g{number}", batch=1))
-    bus.stack.callback(written.set)
-    until(lambda: all(seen))
-    with bus.engine.begin() as db:
-        stores.write(db, "this takes the lock")
-        period[0], before = 1, len(handled)
-    until(lambda: len(paused) == 3)
-    # No group ran a handler after the turn of the period, not even one that was waiting to.
-    assert len(handled) == before
-    with bus.engine.begin() as db:
-        stores.write(db, "the lock is free")
-    written.set()
-    until(lambda: len(handled) > before)
+    monkeypatch.setattr(database, "pause", pause_for_the_application)
+    monkeypatch.setattr(TransactionStage, "open", open_after_a_wait)
+    bus.send(*"abcd")
+    bus.consumer(lambda db, message: events.append(message.id), batch=1).drain()
+    assert (events, bus.effects) == (["a", "b", True, "c", "d"], ["the lock is free"])
+
+
+@on("sqlite")
+@pytest.mark.parametrize("delivery", ["at-least-once", "at-most-once"])
+def test_on_sqlite_a_busy_group_with_no_transaction_pauses_too(bus, delivery, monkeypatch):
+    handled, pauses = [], []
+    monkeypatch.setattr(database, "_period", lambda: len(handled) // 10)
+    monkeypatch.setattr(database, "_PAUSE_SECONDS", PATIENCE)  # so that it never counts as idle
+    monkeypatch.setattr(database, "pause", lambda _: pauses.append(len(handled)) or pause(0))
+    bus.send(*range(50))
+    bus.consumer(handled.append, delivery=delivery, batch=1).drain()
+    assert {*pauses} <= {10, 20, 30, 40, 50}
+    assert pauses
 
 
 @on("sqlite")

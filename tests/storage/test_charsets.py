@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 import onceward
-from onceward.messaging import Consumer, Message, Producer, admin, dead_letters
+from onceward.messaging import Consumer, Message, Producer, Relay, admin, dead_letters, send
 from tests.support import stores
 from tests.support.waiting import until
 
@@ -128,3 +128,38 @@ def test_no_text_stops_a_center(bare_edge, narrow):
         answer = edge.http("GET", "/config", hash="", **names)
         assert ("cannot hold" in answer.text, answer.status_code < 500) == (is_limited, True)
     assert len(edge.status(name="café")["nodes"]) == (1 if is_limited else 2)
+
+
+def test_an_id_goes_through_the_outbox_exactly_or_is_refused(narrow, new_store):
+    seen, refused = [], []
+    with Producer(narrow, attempts=1) as producer:
+        for id_ in IDS:
+            try:
+                producer.send("t", id_, id=id_, partition_key="两", headers={"两": "😀"})
+            except onceward.MessageRefused:
+                refused.append(id_)
+    Consumer(
+        narrow, "t", lambda db, m: seen.append(m), group="g", store=new_store("sqlite")
+    ).drain()
+    assert [(m.id, m.json(), m.headers) for m in seen] == [
+        (id_, id_, {"两": "😀"}) for id_ in IDS if id_ not in refused
+    ]
+    assert not refused or "encoded" in narrow
+
+
+@stores.only("mysql")
+def test_a_narrow_connection_sends_and_reads_ids_and_a_url_any_topic(sql_store, new_store, command):
+    narrow, seen = sa.create_engine(stores.with_driver(sql_store) + "?charset=latin1"), []
+    with narrow.begin() as db:
+        ids = [send(db, "t", 1, id=id_) for id_ in ("😀", "😁")]
+        with pytest.raises(onceward.InvalidMessage, match="lacks a character"):
+            send(db, "两", 1)
+        db.exec_driver_sql("INSERT INTO onceward_outbox (topic, id, body) VALUES ('u ', 'a', '')")
+    Consumer(narrow, "t", lambda db, message: seen.append(message.id), group="g").drain()
+    Consumer(narrow, "u", lambda db, message: seen.append(message.id), group="g").drain()
+    narrow.dispose()
+    with Producer(url := sql_store + "?charset=latin1") as producer:
+        producer.send("两", 1)
+    Relay(url, new_store("redis")).drain()
+    assert seen == [*ids, "a"]
+    assert "两" in command("messages", "status", "--store", url)

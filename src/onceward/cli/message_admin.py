@@ -14,7 +14,7 @@ from onceward.cli.printing import counted, print_fields, print_json, print_rows,
 from onceward.errors import NotFound
 from onceward.keys.identity import readable
 from onceward.messaging import admin, dead_letters
-from onceward.messaging.database import WritingPauses, executor_for
+from onceward.messaging.database import WritingPauses, executor_for, with_any_topic
 from onceward.messaging.message import header_text
 from onceward.messaging.tables import AnyRow
 from onceward.runtime.durations import iso
@@ -33,7 +33,7 @@ _FOUND_AT_ONCE = 100_000
 
 class MessageAdmin:
     def __init__(self, store: str | None, *, as_json: bool) -> None:
-        self._executor, self._as_json = executor_for(open_store(store)), as_json
+        self._executor, self._as_json = executor_for(with_any_topic(open_store(store))), as_json
         run(self._executor.store.require_tables(schema.OUTBOX))
         self._pauses = WritingPauses(self._executor)
 

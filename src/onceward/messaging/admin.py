@@ -23,7 +23,7 @@ from onceward.messaging import dead_letters
 from onceward.messaging.database import planned_by_index, transaction
 from onceward.messaging.outbox import log
 from onceward.messaging.outbox.readers import EVERY_TOPIC
-from onceward.messaging.statements import by_index, delete_each
+from onceward.messaging.statements import delete_each
 from onceward.messaging.tables import (
     CHECKPOINTS,
     DEAD_LETTERS,
@@ -126,20 +126,16 @@ def _counting(ranges: int) -> Executable:
             _row.position > after,
             _row.position <= last,
         )
-        count = _by_position(select(func.count()).select_from(OUTBOX)).where(*rows)
-        first = _by_position(select(_row.created_at)).where(*rows)
+        count = log.by_position(select(func.count()).select_from(OUTBOX)).where(*rows)
+        first = log.by_position(select(_row.created_at)).where(*rows)
         first = first.order_by(_row.position, _row.number).limit(1)
         return select(literal_column(str(place)), count.scalar_subquery(), first.scalar_subquery())
 
     return union_all(*map(one, range(ranges)))
 
 
-def _by_position(query: Any) -> Any:
-    return by_index(query, OUTBOX, "onceward_outbox_position")
-
-
 _SENT_AT = (
-    _by_position(select(_row.created_at))
+    log.by_position(select(_row.created_at))
     .where(_row.topic == _reader.topic, _row.position == PENDING.c.position)
     .scalar_subquery()
 )

@@ -62,7 +62,14 @@ def executor_for_thread(given: "StoreLike | None") -> SqlExecutor:
             "database's one connection: use a SQLite file"
         )
     store = store.for_own_thread() if isinstance(store, SqlStore) else store
-    return executor_for(store, is_async=False)
+    return executor_for(with_any_topic(store), is_async=False)
+
+
+def with_any_topic(store: Store) -> Store:
+    """Return a store that can name every topic, if the charset in its URL could not."""
+    if not isinstance(store, SqlStore) or store.is_users_engine:
+        return store
+    return store.with_unicode() if {"charset", "client_encoding"} & {*store.url.query} else store
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from onceward.keys.identity import digest
 from onceward.messaging import dead_letters, observed
 from onceward.messaging.brokers.base import NoSuchGroup, Overtaking, Postponed, Route
 from onceward.messaging.brokers.sql import Sql
-from onceward.messaging.database import executor_for_thread
+from onceward.messaging.database import WritingPauses, executor_for_thread
 from onceward.messaging.dead_letters import DeadLetter
 from onceward.messaging.dispatch import Dispatcher
 from onceward.messaging.message import Message, broken_limit, check_name
@@ -29,12 +29,12 @@ from onceward.messaging.outbox.readers import (
     backfills_of,
 )
 from onceward.messaging.outbox.relaying import Lease, Outbox
-from onceward.messaging.outbox.upkeep import OutboxUpkeep, Upkeep
+from onceward.messaging.outbox.upkeep import OutboxUpkeep
 from onceward.messaging.outbox.wakeups import Wakeups
 from onceward.messaging.producer import open_destination
 from onceward.runtime.durations import Duration, seconds
 from onceward.runtime.flow import Flow
-from onceward.runtime.service import Loop, Outage, Service, Until
+from onceward.runtime.service import Loop, Outage, PeriodicUpkeep, Service, Until
 from onceward.storage import risks
 from onceward.storage.registry import StoreLike
 from onceward.storage.sql.engines import database_of
@@ -116,11 +116,13 @@ class _RelayLoop(Loop):
         self._due: dict[str, None] = {}
         self._must_poll = False
         self._broker_failure: BrokerUnavailable | None = None
-        self._refresh_at = 0.0
+        self._refresh_at, self._pauses = 0.0, WritingPauses(self._executor)
         self._outbox_upkeep = OutboxUpkeep(who, self._executor, relay._retention)
-        self._retrying = Upkeep(f"{who}, retrying dead letters,", _REFRESH_SECONDS)
-        self._checking = Upkeep(f"{who}, checking what the broker has,", _MARK_POLL_SECONDS)
-        self._answering = Upkeep(f"{who}, reading new groups' requests,", _REQUEST_POLL_SECONDS)
+        self._retrying = PeriodicUpkeep(f"{who}, retrying dead letters,", _REFRESH_SECONDS)
+        self._checking = PeriodicUpkeep(f"{who}, checking what the broker has,", _MARK_POLL_SECONDS)
+        self._answering = PeriodicUpkeep(
+            f"{who}, reading new groups' requests,", _REQUEST_POLL_SECONDS
+        )
 
     def run(self) -> Flow[bool]:
         try:
@@ -184,6 +186,7 @@ class _RelayLoop(Loop):
     def _publish(self, names: list[str]) -> Flow[tuple[bool, list[str]]]:
         """Publish a batch of each topic. Return whether any moved, and those that had no turn."""
         ranks = {name: self._topics[name].ranks for name in names}
+        yield from self._pauses.begin()
         leases = yield from self._executor.transact(self._outbox.lease, ranks)
         passed_over, deadline = [], time.monotonic() + _MAX_PUBLISHING_SECONDS
         for lease in leases:
@@ -199,6 +202,7 @@ class _RelayLoop(Loop):
         if leases:
             yield from self._executor.transact(self._outbox.advance, leases)
             self._outbox_upkeep.note_read([lease.reader.topic for lease in leases])
+        self._pauses.end()
         for name in {*names} - {*passed_over}:  # the others keep their place at the front
             del self._due[name]
         for lease in leases:
@@ -275,7 +279,7 @@ class _RelayLoop(Loop):
             if isinstance(failure, BrokerUnavailable):
                 self._broker_failure = failure
                 return False
-            if failure is None:
+            if failure is None:  # at once, or a death would publish it again
                 yield from executor.write(dead_letters.delete, row.id)
             else:
                 dead_letter = topics[message.topic].give_up(row.id, message, failure)

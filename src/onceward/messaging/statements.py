@@ -23,7 +23,6 @@ from sqlalchemy import (
 from sqlalchemy.types import NullType, UserDefinedType
 
 from onceward.storage.sql import dialects
-from onceward.storage.sql.dialects import MAX_LISTED as MAX_LISTED
 
 
 class BulkStatement:

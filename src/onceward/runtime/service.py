@@ -16,7 +16,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
-from onceward.errors import ConfigurationError, SchemaMissing, StoreUnavailable, TransactionMisuse
+from onceward.errors import (
+    BrokerUnavailable,
+    ConfigurationError,
+    SchemaMissing,
+    StoreUnavailable,
+    TransactionMisuse,
+)
 from onceward.runtime import background
 from onceward.runtime.backoff import Schedule
 from onceward.runtime.flow import Flow, arun, pause, run
@@ -65,18 +71,43 @@ class Upkeep:
         """Whether it failed so recently that it should not be tried now."""
         return time.monotonic() < self._not_before
 
-    def attempt(self, work: Flow[None]) -> Flow[StoreUnavailable | None]:
-        """Do the work. If the store is unavailable for it, log and return that error."""
+    def attempt(self, work: Flow[None]) -> Flow[Exception | None]:
+        """Do the work. If a store or broker is unavailable for it, log and return that error."""
         began = time.monotonic()
         try:
             yield from work
-        except StoreUnavailable as error:
+        except (StoreUnavailable, BrokerUnavailable) as error:
             now = time.monotonic()
             pause_ = max(self._outage.note(error), _PAUSE_PER_SECOND_LOST * (now - began))
             self._not_before = now + pause_
             return error
         self._outage.end()
         return None
+
+
+class PeriodicUpkeep(Upkeep):
+    """Upkeep that is due every `gap` seconds."""
+
+    def __init__(self, what: str, gap: float) -> None:
+        super().__init__(what)
+        self._gap = gap
+
+    def hasten(self) -> None:
+        self._not_before = 0.0
+
+    def run(self, work: Flow[bool]) -> Flow[bool]:
+        """Do the work if it is due. If that returns True, there is more, and it stays due."""
+        has_more = False
+
+        def noting_result() -> Flow[None]:
+            nonlocal has_more
+            has_more = yield from work
+
+        if not self.is_put_off:
+            yield from self.attempt(noting_result())
+            if not has_more:
+                self._not_before = max(self._not_before, time.monotonic() + self._gap)
+        return has_more
 
 
 class Until(enum.Enum):

@@ -46,7 +46,7 @@ def test_it_is_a_duplicate_where_bodies_may_differ(bus, why):
     for body in (b'"first"', b'"second"'):
         with bus.engine.begin() as db:
             message = Message(bus.topic, "A", body)
-            sending.insert(db, replace(message, origin=-7) if why == "origin" else message)
+            sending.insert(db, [replace(message, origin=-7) if why == "origin" else message])
             if why == "stored by 0.5":
                 db.execute(sa.text("UPDATE onceward_inbox SET fingerprint = NULL"))
         bus.consumer(record_body, **options).drain()

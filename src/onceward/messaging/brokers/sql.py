@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, String, Update, bindparam, func, or_, select
 
+from onceward.errors import InvalidMessage, MessageRefused
 from onceward.messaging.brokers.base import Broker, Publisher, PublishResult, Source, Subscription
 from onceward.messaging.brokers.leased import Entry, LeasedSource
 from onceward.messaging.database import executor_for_thread
@@ -17,11 +18,12 @@ from onceward.messaging.outbox.readers import (
     LEASE_END,
     ReaderKind,
 )
-from onceward.messaging.outbox.upkeep import OutboxUpkeep, Upkeep
+from onceward.messaging.outbox.upkeep import OutboxUpkeep
 from onceward.messaging.outbox.wakeups import Wakeups
 from onceward.messaging.statements import BulkStatement
 from onceward.messaging.tables import OUTBOX, PENDING, READERS
 from onceward.runtime.flow import Flow, run
+from onceward.runtime.service import PeriodicUpkeep
 from onceward.storage.registry import StoreLike
 from onceward.storage.sql.columns import BLOB, clock
 from onceward.storage.sql.executor import SqlExecutor
@@ -98,7 +100,10 @@ class _Publisher(Publisher):
         self._executor = executor
 
     def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[PublishResult]:
-        run(self._executor.transact(sending.insert_all, messages))
+        try:
+            run(self._executor.transact(sending.insert, messages))
+        except InvalidMessage as error:
+            return [MessageRefused(str(error))] * len(messages)
         return [None] * len(messages)
 
 
@@ -121,7 +126,9 @@ class _Source(LeasedSource):
         self._upkeep.note_read([subscription.topic])
         # No row up to this position is pending. PostgreSQL may keep the deleted ones for long.
         self._floor = self._looks = 0
-        self._raising_floor = Upkeep(f"{subscription}, reading its position,", _FLOOR_SECONDS)
+        self._raising_floor = PeriodicUpkeep(
+            f"{subscription}, reading its position,", _FLOOR_SECONDS
+        )
 
     def is_drained(self) -> bool:
         return not self._has_work(True, 0)

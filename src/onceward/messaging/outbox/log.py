@@ -16,10 +16,11 @@ import sqlalchemy as sa
 from sqlalchemy import BigInteger, Connection, Select, bindparam, func, select
 
 from onceward.messaging.message import BATCH_BYTES, Message, decode
-from onceward.messaging.statements import MAX_LISTED, BulkStatement, by_primary_key
+from onceward.messaging.statements import BulkStatement, by_index, by_primary_key
 from onceward.messaging.tables import OUTBOX, TOPICS, AnyRow
+from onceward.storage.sql import texts
 from onceward.storage.sql.columns import clock
-from onceward.storage.sql.dialects import family
+from onceward.storage.sql.dialects import MAX_LISTED, family
 from onceward.storage.sql.upserts import update_each
 
 MAX_TOPICS_AT_ONCE = 32
@@ -58,6 +59,9 @@ def read(db: Connection, after: Mapping[str, int], limit: int) -> dict[str, Batc
     The topics share one batch's bytes, in the order given, so the later ones may get no rows.
     """
     locked = {row.topic: row for row in db.execute(_LOCK_HEADS, {"p_topics": [*after]})}
+    # MySQL takes a name that another program has padded with spaces for the same one.
+    unpadded = {topic.rstrip(" "): row for topic, row in locked.items()}
+    locked = {topic: locked.get(topic) or unpadded[topic.rstrip(" ")] for topic in after}
     heads = {topic: locked[topic].head for topic in after}
     starts = [_Start(topic, after[topic], locked[topic].settled or 0) for topic in after]
     found, limit = _find_next(db, starts, min(limit, MAX_LISTED // len(after)))
@@ -144,11 +148,9 @@ def _for_each_topic(make: Callable[[int], Sequence[Select[*tuple[Any, ...]]]], c
     return sa.union_all(*(select(at, part) for at, part in zip(numbered, parts, strict=True)))
 
 
-def _by_position(query: Any) -> Any:
+def by_position(query: Any) -> Any:
     """Keep MySQL on the index of topics and positions, whatever its statistics say."""
-    for name in ("mysql", "mariadb"):
-        query = query.with_hint(OUTBOX, "FORCE INDEX (onceward_outbox_position)", name)
-    return query
+    return by_index(query, OUTBOX, "onceward_outbox_position")
 
 
 def _find_next(
@@ -197,7 +199,7 @@ def _give_positions(
 
 
 def _new_rows(name: str, query: Any, topic: Any, settled: Any) -> Any:
-    query = _by_position(query.where(_c.topic == topic).correlate_except(OUTBOX))
+    query = by_position(query.where(_c.topic == topic).correlate_except(OUTBOX))
     if name != "postgresql":  # in a correlated query, MariaDB uses an index only for equalities
         return query.where(_c.position == 0).order_by(_c.number)
     # Not "= 0", which lets PostgreSQL walk the primary key through all rows that have a position.
@@ -210,7 +212,7 @@ def _next_rows(name: str, count: int) -> Any:
     def make(at: int) -> list[Any]:
         topic = bindparam(f"p_topic{at}", type_=sa.String)
         limit = bindparam("p_limit", type_=sa.Integer)
-        old = _by_position(_SIZES).where(_c.topic == topic, _c.position > bindparam(f"p_after{at}"))
+        old = by_position(_SIZES).where(_c.topic == topic, _c.position > bindparam(f"p_after{at}"))
         new = _new_rows(name, _SIZES, topic, bindparam(f"p_settled{at}", type_=BigInteger))
         return [old.order_by(_c.position).limit(limit), new.limit(limit)]
 
@@ -221,7 +223,7 @@ def _next_rows(name: str, count: int) -> Any:
 def _ages(count: int) -> Any:
     def make(at: int) -> list[Any]:
         is_old = _c.created_at <= clock(-bindparam(f"p_seconds{at}", type_=sa.Double))
-        rows = _by_position(select(_c.number, _c.position, is_old.label("is_old"))).where(
+        rows = by_position(select(_c.number, _c.position, is_old.label("is_old"))).where(
             _c.topic == bindparam(f"p_topic{at}"),
             _c.position > bindparam(f"p_after{at}"),
             _c.position <= bindparam(f"p_through{at}"),
@@ -239,13 +241,7 @@ def _numbered(each: Sequence[Span | _Start]) -> dict[str, Any]:
 @functools.cache
 def _by_number(name: str) -> BulkStatement:
     """Read whole rows. Text comes as UTF-8, since the connection's charset may lack a character."""
-
-    def as_utf8(column: Any) -> Any:
-        if name == "postgresql":
-            return func.convert_to(column, sa.literal_column(_UTF8), type_=sa.LargeBinary)
-        return sa.cast(column, sa.LargeBinary) if name == "mysql" else column
-
-    content = as_utf8(_c.id), _c.body, _c.partition_key, as_utf8(_c.headers)
+    content = texts.as_utf8(name, _c.id), _c.body, _c.partition_key, texts.as_utf8(name, _c.headers)
     query = by_primary_key(select(_c.number, _c.position, *content))
     return BulkStatement(_c.number, query.where)
 
@@ -264,8 +260,6 @@ def _stepped_topics() -> Any:
 
 
 _ZERO = sa.literal_column("0", BigInteger)
-# A SQL_ASCII database holds any bytes, and would refuse to call some of them UTF-8.
-_UTF8 = "CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END"
 _LOCK_HEADS = (
     by_primary_key(select(TOPICS))
     .where(_topic.topic.in_(bindparam("p_topics", expanding=True)))
@@ -275,11 +269,11 @@ _LOCK_HEADS = (
 _SIZES = select(_c.number, _c.position, func.length(_c.body).label("size"))
 _OF_TOPIC = _c.topic == bindparam("p_topic")
 _SIZES_AT = BulkStatement(
-    _c.position, lambda rows: _by_position(_SIZES).where(_OF_TOPIC, rows).order_by(_c.position)
+    _c.position, lambda rows: by_position(_SIZES).where(_OF_TOPIC, rows).order_by(_c.position)
 )
 _SHIFTED = _c.number + bindparam("p_shift", type_=BigInteger)
 _SET_POSITIONS = BulkStatement(
     _c.number, lambda rows: by_primary_key(OUTBOX.update().where(rows).values(position=_SHIFTED))
 )
-_GROUPED_TOPICS = _by_position(select(_c.topic)).group_by(_c.topic)
+_GROUPED_TOPICS = by_position(select(_c.topic)).group_by(_c.topic)
 _STEPPED_TOPICS = _stepped_topics()

@@ -150,8 +150,8 @@ class Outbox:
                         row["offered"] = lease.through
             owner = None if is_ours else reader.owner
             changes[reader.id] = row | {"owner": owner, "backfills": _as_json(backfills)}
-        for each in dead:
-            dead_letters.save(db, each)
+        if dead:
+            dead_letters.save_all(db, dead)
         update_each(db, _c.id, changes)
 
     def marks(self, db: Connection) -> dict[str, int]:

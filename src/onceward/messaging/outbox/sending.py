@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from sqlalchemy import Connection, bindparam, exc, func, select
+from sqlalchemy import Connection, bindparam, exc, func
 
+from onceward.errors import InvalidMessage
 from onceward.messaging.message import Message, compose, headers_as_json, raw
 from onceward.messaging.outbox.wakeups import CHANNEL
 from onceward.messaging.tables import OUTBOX
-from onceward.storage.sql import dialects, faults, schema
+from onceward.storage.sql import dialects, faults, schema, texts
 from onceward.storage.sql.adapters import Db, blocking_transaction_of
 from onceward.storage.sql.adapters.sqlalchemy import check_send
 from onceward.storage.sql.faults import Fault
@@ -17,7 +18,8 @@ _MAP = "schema_translate_map"
 _UNSEEN = "they are newer than this transaction, or not on its search_path"
 _COLUMNS = ("topic", "id", "partition_key", "headers", "body")
 _INSERT = OUTBOX.insert().values({name: bindparam(name) for name in _COLUMNS}).inline()
-_NOTIFYING = _INSERT.returning(func.pg_notify(CHANNEL, OUTBOX.c.topic))
+_NOTIFY = func.pg_notify(CHANNEL, OUTBOX.c.topic)
+_NOTIFYING = _INSERT.returning(_NOTIFY)
 
 
 def send(
@@ -60,7 +62,7 @@ def _insert_with_tables(connection: Connection, message: Message, notify: bool) 
     for is_last_try in (connection.dialect.name == "postgresql", True):
         schema.ensure(connection, schema.OUTBOX)
         try:
-            insert(connection, message, notify)
+            insert(connection, [message], notify)
             return
         except exc.DBAPIError as error:
             error.hide_parameters = True
@@ -71,21 +73,30 @@ def _insert_with_tables(connection: Connection, message: Message, notify: bool) 
                 raise schema.missing(_UNSEEN) from None
 
 
-def insert(connection: Connection, message: Message, notify: bool = True) -> None:
-    notifies = notify and connection.dialect.name == "postgresql"
-    connection.execute(_NOTIFYING if notifies else _INSERT, _row_of(message)).close()
-
-
-def insert_all(connection: Connection, messages: Sequence[Message]) -> None:
+def insert(connection: Connection, messages: Sequence[Message], notify: bool = True) -> None:
     """Insert one topic's messages in order, with one statement."""
-    if len(messages) == 1:
-        return insert(connection, messages[0])
-    connection.execute(OUTBOX.insert().values([*map(_row_of, messages)]))
-    if connection.dialect.name == "postgresql":
-        connection.execute(select(func.pg_notify(CHANNEL, messages[0].topic)))
-    return None
+    notifies, writer = (
+        notify and connection.dialect.name == "postgresql",
+        texts.TextWriter(connection),
+    )
+    rows = [_row_of(message, writer) for message in messages]
+    try:
+        if len(rows) == 1 and isinstance(rows[0]["id"], str):
+            connection.execute(_NOTIFYING if notifies else _INSERT, rows[0]).close()
+        else:
+            statement = OUTBOX.insert().values(rows).inline()
+            connection.execute(statement.returning(_NOTIFY) if notifies else statement).close()
+    except (exc.StatementError, UnicodeError) as error:
+        if cause := faults.refusal_of_value(error):
+            raise InvalidMessage(
+                f"the database's encoding or the connection's charset lacks a character of the "
+                f"message's topic or id ({cause})"
+            ) from None
+        raise
 
 
-def _row_of(message: Message) -> dict[str, object]:
-    key, headers = raw(message.partition_key), headers_as_json(message)
-    return dict(zip(_COLUMNS, (message.topic, message.id, key, headers, message.body), strict=True))
+def _row_of(message: Message, writer: texts.TextWriter) -> dict[str, object]:
+    # Through a narrow charset, MySQL could store two ids as the same question marks.
+    id_, key = writer.unescaped(message.id), raw(message.partition_key)
+    values = message.topic, id_, key, headers_as_json(message), message.body
+    return dict(zip(_COLUMNS, values, strict=True))

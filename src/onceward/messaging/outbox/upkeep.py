@@ -1,20 +1,18 @@
 """What a reader of the outbox does beside reading: the sweep, and on PostgreSQL the settling."""
 
-import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import sqlalchemy as sa
 from sqlalchemy import BigInteger, Connection, bindparam, func, select
 
-from onceward.errors import BrokerUnavailable, StoreUnavailable
 from onceward.messaging.outbox import log
 from onceward.messaging.outbox.log import Span
 from onceward.messaging.outbox.readers import EVERY_TOPIC, backfills_of
 from onceward.messaging.statements import delete_each
 from onceward.messaging.tables import OUTBOX, PENDING, READERS, TOPICS
 from onceward.runtime.flow import Flow
-from onceward.runtime.service import Outage
+from onceward.runtime.service import PeriodicUpkeep
 from onceward.storage.sql.executor import SqlExecutor
 from onceward.storage.sql.sweep import SWEPT_AT_ONCE, SweepTimer
 
@@ -23,43 +21,14 @@ _SETTLE_SECONDS, _CHECK_SECONDS = 1.0, 60.0
 _reader, _row, _topic = READERS.c, OUTBOX.c, TOPICS.c
 
 
-class Upkeep:
-    """A side task of a loop, done every `gap` seconds. Its failure stops nothing else."""
-
-    def __init__(self, who: str, gap: float) -> None:
-        self._outage, self._gap, self._at = Outage(who), gap, 0.0
-
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._at
-
-    def hasten(self) -> None:
-        self._at = 0.0
-
-    def run(self, task: Flow[bool]) -> Flow[bool]:
-        """Do `task` if it is due. If it returns True, it has more to do, and stays due."""
-        if not self.is_due:
-            return False
-        began, pause = time.monotonic(), self._gap
-        try:
-            if (yield from task):
-                return True
-            self._outage.end()
-        except (StoreUnavailable, BrokerUnavailable) as error:
-            # One that waits for a time-out at each try leaves most of the time to the loop.
-            pause = max(pause, self._outage.note(error), 10 * (time.monotonic() - began))
-        self._at = time.monotonic() + pause
-        return False
-
-
 class OutboxUpkeep:
     """The sweep and the settling of one reader's topics."""
 
     def __init__(self, who: str, executor: SqlExecutor, retention: float) -> None:
         self._sweep, self._settling = _Sweep(executor), _Settling(executor)
-        self._sweeping = Upkeep(f"{who}, sweeping the outbox,", SweepTimer(retention).gap)
-        self._settling_upkeep = Upkeep(f"{who}, settling the outbox,", _SETTLE_SECONDS)
-        self._checking = Upkeep(f"{who}, checking the outbox,", _CHECK_SECONDS)
+        self._sweeping = PeriodicUpkeep(f"{who}, sweeping the outbox,", SweepTimer(retention).gap)
+        self._settling_upkeep = PeriodicUpkeep(f"{who}, settling the outbox,", _SETTLE_SECONDS)
+        self._checking = PeriodicUpkeep(f"{who}, checking the outbox,", _CHECK_SECONDS)
         self.has_more = False
         self.note_read = self._settling.note
 

@@ -55,10 +55,14 @@ class TextWriter:
 
     def value(self, text: str) -> object:
         """Return the text as a value for an INSERT or an UPDATE."""
-        stored, name = self.stored(text), family(self._db.dialect)
-        if stored.isascii() or name == "sqlite":
-            return stored
-        sent = literal(stored.encode(), BLOB)
+        return self.unescaped(self.stored(text))
+
+    def unescaped(self, text: str) -> object:
+        """Return a value that is the text itself, and that a database may refuse."""
+        name = family(self._db.dialect)
+        if text.isascii() or name == "sqlite" or not self._holds_unicode:
+            return text
+        sent = literal(text.encode(), BLOB)
         # Our MySQL columns are utf8mb4, and take bytes as that.
         return func.convert_from(sent, literal_column("'UTF8'")) if name == "postgresql" else sent
 
@@ -90,7 +94,7 @@ def restored(stored: str) -> str:
 
 def read(db: Connection, column: ColumnElement[Any]) -> ColumnElement[str]:
     """Return the expression that selects a column's text, under the column's name."""
-    return type_coerce(_comparable(db, column), _Restored()).label(column.key)
+    return type_coerce(as_utf8(family(db.dialect), column), _Restored()).label(column.key)
 
 
 def is_one_of(db: Connection, column: ColumnElement[Any], texts: Iterable[str]) -> Any:
@@ -101,13 +105,15 @@ def is_one_of(db: Connection, column: ColumnElement[Any], texts: Iterable[str]) 
     forms += (text for text in wanted if not _NEVER_PLAIN.search(text))
     if db.dialect.name == "sqlite":
         return column.in_(forms)
-    return blob_in(type_coerce(_comparable(db, column), BLOB), [form.encode() for form in forms])
+    return blob_in(
+        type_coerce(as_utf8(family(db.dialect), column), BLOB), [form.encode() for form in forms]
+    )
 
 
 def may_contain(db: Connection, column: ColumnElement[Any], parts: Iterable[str]) -> Any:
     """Return a condition for a column that has one of these. It also matches inside an escape."""
     forms = {form for part in parts for form in (part, _escaped(part))}
-    name, whole = family(db.dialect), _comparable(db, column)
+    name, whole = family(db.dialect), as_utf8(family(db.dialect), column)
     position = func.pg_catalog.position if name == "postgresql" else func.instr
     found = (
         column.contains(form, autoescape=True)
@@ -119,11 +125,13 @@ def may_contain(db: Connection, column: ColumnElement[Any], parts: Iterable[str]
     return or_(false(), *found)
 
 
-def _comparable(db: Connection, column: ColumnElement[Any]) -> ColumnElement[Any]:
-    """Return a column as UTF-8 bytes. SQLite's connections have no charset, so there it is text."""
-    if (name := family(db.dialect)) == "sqlite":
+def as_utf8(name: str, column: ColumnElement[Any]) -> ColumnElement[Any]:
+    """Return a column as UTF-8 bytes on this family of database, or as text on SQLite."""
+    if name == "sqlite":  # whose connections have no charset
         return column
-    return cast(column, LargeBinary) if name == "mysql" else func.convert_to(column, _READ_ENCODING)
+    if name == "mysql":
+        return cast(column, LargeBinary)
+    return func.convert_to(column, _READ_ENCODING, type_=LargeBinary)
 
 
 def _escaped(text: str) -> str:

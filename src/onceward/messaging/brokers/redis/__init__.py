@@ -31,8 +31,8 @@ from onceward.messaging.message import (
     headers_as_json,
     raw,
 )
-from onceward.messaging.outbox.upkeep import Upkeep
 from onceward.runtime.flow import Flow, run
+from onceward.runtime.service import PeriodicUpkeep
 from onceward.storage import risks
 from onceward.storage.base import Store
 from onceward.storage.redis.links import ClientLink
@@ -197,7 +197,7 @@ class _Source(LeasedSource):
         # The relay's token and the position in its outbox, for each entry that is held.
         self._relayed: dict[str, tuple[str, int]] = {}
         gap = SweepTimer(subscription.retention).gap
-        self._trimming = Upkeep(f"{subscription}, trimming its stream,", gap)
+        self._trimming = PeriodicUpkeep(f"{subscription}, trimming its stream,", gap)
         self._save_at = 0.0
         self._call("join")
 

@@ -9,6 +9,9 @@ import sqlalchemy as sa
 
 import onceward
 from onceward import StoreUnavailable
+from onceward.coordination.backends import Action, LockCommand, Name
+from onceward.coordination.sql import SqlBackend
+from onceward.coordination.sql.tables import LOCKS
 from onceward.keys.identity import Identity
 from onceward.keys.lifecycle import Event
 from onceward.keys.records import Command
@@ -119,3 +122,32 @@ def test_a_distant_store_gets_its_tables_and_releases_many_keys(sql_store, stack
             onceward.idempotent(store, key="order", name="charge")(fail)(order)
     said = command("keys", "release", "--name", "charge", "--yes", "--store", distant)
     assert "Released 100 keys" in said
+
+
+@pytest.mark.parametrize("kind", ["key", "lock"])
+def test_renewals_share_their_statements_and_keep_their_own_answers(engine, kind):
+    store, statements = open_store(engine), []
+    ids = [os.urandom(16) for _ in range(100)]
+
+    def command(number, is_renewal, token=None):
+        token, lease = token or f"t{number}", 600 if is_renewal else 60
+        if kind == "lock":
+            action = Action.RENEW if is_renewal else Action.ACQUIRE
+            return LockCommand(action, Name(ids[number], "n"), token, lease)
+        event = Event.RENEW if is_renewal else Event.CLAIM
+        return Command(event, Identity(ids[number], "n", "k", ""), token, lease=lease, keep=600)
+
+    def apply(commands):
+        if kind == "lock":
+            return [*map(bool, run(SqlBackend(store).lock_in_background(commands)))]
+        return [not refusal for refusal in run(records_of(store).apply_in_background(commands))]
+
+    assert all(apply([command(number, False) for number in range(100)]))
+    sa.event.listen(engine, "before_cursor_execute", lambda *given: statements.append(given[2]))
+    answers = apply([command(0, True, "another"), *(command(n, True) for n in range(1, 100))])
+    assert answers == [False] + [True] * 99
+    assert sum("onceward" in statement for statement in statements) <= 4
+    table = LOCKS if kind == "lock" else KEYS
+    with engine.connect() as db:
+        renewed = db.scalars(sa.select(table.c.id).where(table.c.lease_until > clock(300)))
+        assert {*renewed} == {*ids[1:]}

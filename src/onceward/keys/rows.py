@@ -55,6 +55,7 @@ from onceward.keys.stored import not_stored
 from onceward.runtime.flow import Flow, Step, arun, run
 from onceward.storage.sql import dialects, faults, schema
 from onceward.storage.sql.batches import sqlalchemys_errors
+from onceward.storage.sql.bulk import update_owned
 from onceward.storage.sql.columns import BLOB, Instant, clock
 from onceward.storage.sql.sweep import Sweeper
 
@@ -143,6 +144,22 @@ def apply(connection: Connection, command: Command, *, locking: bool = False) ->
     if absent(command).permits(command) and (insert() or (not row and change())):
         return None
     return read_inline(connection, command.identity.id, locking=locking) or absent(command)
+
+
+def renew_all(connection: Connection, commands: Sequence[Command]) -> set[tuple[bytes, str]]:
+    """Renew leases with a statement for each length of lease. Return the ids and tokens renewed."""
+    alike: dict[tuple[float, float], list[Command]] = {}
+    for command in commands:
+        alike.setdefault((command.lease, command.keep), []).append(command)
+    c, renewed = KEYS.c, set()
+    new = {name: value for name, value in _values(Event.RENEW).items() if name != "token"}
+    is_held = _STATE.in_([*map(_literal, TRANSITIONS[Event.RENEW].sources)])
+    for some in alike.values():
+        tokens = {command.identity.id: command.token for command in some}
+        renewed |= update_owned(
+            connection, c.token, tokens, is_held, new, parameters(connection, some[0])
+        )
+    return renewed
 
 
 def insert_without_waiting(connection: Connection, command: Command) -> bool:

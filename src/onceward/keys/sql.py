@@ -34,7 +34,14 @@ class SqlRecords(Records):
 
     def apply_in_background(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         def apply_all(connection: Connection) -> list[Record | None]:
-            return [self._apply(command, connection) for command in commands]
+            renewals = [command for command in commands if command.event is Event.RENEW]
+            renewed = rows.renew_all(connection, renewals)
+            return [
+                None
+                if command.event is Event.RENEW and (command.identity.id, command.token) in renewed
+                else self._apply(command, connection)
+                for command in commands
+            ]
 
         return self.store.call(apply_all, PoolKind.RENEWALS)
 

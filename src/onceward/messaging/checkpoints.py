@@ -13,9 +13,9 @@ from onceward.errors import OncewardError
 from onceward.messaging.tables import CHECKPOINTS
 from onceward.runtime import background
 from onceward.runtime.flow import Flow, arun, run
+from onceward.storage.sql.bulk import upserting
 from onceward.storage.sql.executor import SqlExecutor
 from onceward.storage.sql.pools import QUEUE_TIMEOUT
-from onceward.storage.sql.upserts import upserting
 
 T = TypeVar("T")
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection
-
 from onceward.coordination.backends import Action, Backend, LockCommand, Name, Window
 from onceward.coordination.entries import EntryState, StockCommand, StockEntry
 from onceward.coordination.sql import counters, locks, stocks
@@ -29,10 +27,7 @@ class SqlBackend(Backend):
         return self._executor.write(locks.apply, command, first=command.action is Action.RELEASE)
 
     def lock_in_background(self, commands: Sequence[LockCommand]) -> Flow[list[int]]:
-        def apply_all(connection: Connection) -> list[int]:
-            return [locks.apply(connection, command) for command in commands]
-
-        return self._executor.write(apply_all, kind=PoolKind.RENEWALS)
+        return self._executor.write(locks.apply_all, commands, kind=PoolKind.RENEWALS)
 
     def next_number(self, name: Name) -> Flow[int]:
         return self._executor.write(counters.add, "sequence", name, 1)

@@ -1,9 +1,12 @@
 """Locks in SQL. Each write is one conditional statement, so a paused process blocks nobody."""
 
+from collections.abc import Sequence
+
 from sqlalchemy import BigInteger, Connection, Float, and_, bindparam, case, null, select
 
 from onceward.coordination.backends import LOCK_KEPT, OVER, Action, LockCommand
 from onceward.coordination.sql.tables import LOCKS
+from onceward.storage.sql.bulk import update_owned
 from onceward.storage.sql.columns import clock
 from onceward.storage.sql.sweep import Sweeper
 from onceward.versions import insert_once
@@ -25,22 +28,37 @@ _TAKE = (
     .values(owner=bindparam("p_owner"), lease_until=_UNTIL, expires_at=_EXPIRY)
     .values(token=bindparam("p_token", type_=BigInteger))
 )
-_RENEW = (
-    LOCKS.update()
-    .where(_IS_OURS)
-    .values(lease_until=case((_c.lease_until < _UNTIL, _UNTIL), else_=_c.lease_until))
-    .values(expires_at=_EXPIRY)
-)
+_RENEWED = {
+    "lease_until": case((_c.lease_until < _UNTIL, _UNTIL), else_=_c.lease_until),
+    "expires_at": _EXPIRY,
+}
+_RENEW = LOCKS.update().where(_IS_OURS).values(_RENEWED)
 _RELEASE = LOCKS.update().where(_IS_OURS).values(lease_until=null())
 
 
+def apply_all(connection: Connection, commands: Sequence[LockCommand]) -> list[int]:
+    """Apply the commands. Renewals for one length of lease share a statement."""
+    alike: dict[float, dict[bytes, str]] = {}
+    for command in commands:
+        if command.action is Action.RENEW:
+            alike.setdefault(command.lease, {})[command.name.id] = command.owner
+    renewed: set[tuple[bytes, str]] = set()
+    for lease, owners in alike.items():
+        renewed |= update_owned(connection, _c.owner, owners, _IS_HELD, _RENEWED, _times(lease))
+    return [
+        1
+        if command.action is Action.RENEW and (command.name.id, command.owner) in renewed
+        else apply(connection, command)
+        for command in commands
+    ]
+
+
+def _times(lease: float) -> dict[str, float]:
+    return {"p_lease": lease, "p_life": lease + LOCK_KEPT}
+
+
 def apply(connection: Connection, command: LockCommand) -> int:
-    given = {
-        "p_id": command.name.id,
-        "p_owner": command.owner,
-        "p_lease": command.lease,
-        "p_life": command.lease + LOCK_KEPT,
-    }
+    given = {"p_id": command.name.id, "p_owner": command.owner, **_times(command.lease)}
     if command.action is Action.RENEW:
         return connection.execute(_RENEW, given).rowcount
     if command.action is Action.RELEASE and connection.execute(_RELEASE, given).rowcount:

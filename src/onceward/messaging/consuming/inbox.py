@@ -28,9 +28,9 @@ from onceward.messaging.statements import (
 )
 from onceward.messaging.tables import GROUPS, INBOX, AnyRow
 from onceward.storage.sql import dialects, faults, texts
+from onceward.storage.sql.bulk import upserting
 from onceward.storage.sql.columns import clock
 from onceward.storage.sql.sweep import SWEPT_AT_ONCE
-from onceward.storage.sql.upserts import upserting
 
 # A mark that is younger than this shows no death: its worker is about to lock the row.
 _CLAIM_GRACE_SECONDS = 0.5

@@ -19,9 +19,9 @@ from onceward.messaging.message import BATCH_BYTES, Message, decode
 from onceward.messaging.statements import BulkStatement, by_index, by_primary_key
 from onceward.messaging.tables import OUTBOX, TOPICS, AnyRow
 from onceward.storage.sql import texts
+from onceward.storage.sql.bulk import update_each
 from onceward.storage.sql.columns import clock
 from onceward.storage.sql.dialects import MAX_LISTED, family
-from onceward.storage.sql.upserts import update_each
 
 MAX_TOPICS_AT_ONCE = 32
 # MySQL reads a whole body to tell its length, so it is asked about a few rows before many.

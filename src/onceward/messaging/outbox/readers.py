@@ -12,8 +12,8 @@ from onceward.keys.identity import digest
 from onceward.messaging.outbox import log
 from onceward.messaging.tables import READERS, TOPICS
 from onceward.runtime.durations import DAY
+from onceward.storage.sql.bulk import upserting
 from onceward.storage.sql.columns import blob_in, clock
-from onceward.storage.sql.upserts import upserting
 
 DEFAULT_RETENTION = 7 * DAY
 # The row by which a relay says that it will want topics that it has not seen yet.

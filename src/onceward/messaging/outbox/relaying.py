@@ -27,9 +27,9 @@ from onceward.messaging.outbox import log, readers
 from onceward.messaging.outbox.readers import IS_FREE, LEASE_END, ReaderKind, backfills_of
 from onceward.messaging.statements import BulkStatement, by_primary_key
 from onceward.messaging.tables import READERS, RELAYS, AnyRow
+from onceward.storage.sql.bulk import update_each, upserting
 from onceward.storage.sql.columns import clock
 from onceward.storage.sql.dialects import family
-from onceward.storage.sql.upserts import update_each, upserting
 
 _ROWS_AT_ONCE = 250
 # This lease only spares duplicates: two relays that publish the same rows still keep their order.

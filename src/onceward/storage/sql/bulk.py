@@ -1,13 +1,23 @@
-"""Writing many rows of one of our own tables, each with values of its own, in one statement."""
+"""Writing many rows of one of our own tables in one statement."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Column, Connection, Insert, Table, Update, bindparam, case
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    Connection,
+    Insert,
+    Table,
+    Update,
+    bindparam,
+    case,
+    select,
+)
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
-from onceward.storage.sql.dialects import family
+from onceward.storage.sql.dialects import acquire_sqlite_write_lock, family
 
 
 def upserting(
@@ -47,7 +57,37 @@ def _update_of(key: Column[Any], names: tuple[str, ...], count: int) -> Update:
         # The column's own value is never chosen, but it tells PostgreSQL the type of a NULL.
         return case(*zip((key == each for each in keys), values, strict=True), else_=column)
 
-    update = key.table.update().where(key.in_(keys))
+    update = _by_primary_key(key.table).where(key.in_(keys))
+    return update.values({name: by_row(key.table.c[name]) for name in names})
+
+
+def update_owned(
+    db: Connection,
+    owner: Column[str],
+    owners: Mapping[bytes, str],
+    condition: ColumnElement[bool],
+    values: Mapping[str, Any],
+    given: Mapping[str, Any],
+) -> set[tuple[bytes, str]]:
+    """Update, by their `id`, the rows that have these owners and meet `condition`.
+
+    Return the ids and owners that are surely updated. A lone row is left to its caller's own
+    statement, and so is any other that is not returned. Owners must be random tokens.
+    """
+    if len(owners) < 2:
+        return set()
+    acquire_sqlite_write_lock(db)
+    id_ = owner.table.c.id
+    rows = id_.in_(owners), owner.in_({*owners.values()}), condition
+    # They are read first, since a row that came to its owner later would not have been updated.
+    found = {(row[0], row[1]) for row in db.execute(select(id_, owner).where(*rows))}
+    update = _by_primary_key(owner.table).where(id_.in_([each for each, _ in found]), *rows[1:])
+    is_whole = found and db.execute(update.values(values), given).rowcount == len(found)
+    return found if is_whole else set()
+
+
+def _by_primary_key(table: Table) -> Update:
+    update = table.update()
     for name in ("mysql", "mariadb"):  # or it may scan a small table, and wait for others' locks
         update = update.with_hint("FORCE INDEX (PRIMARY)", dialect_name=name)
-    return update.values({name: by_row(key.table.c[name]) for name in names})
+    return update

@@ -11,6 +11,7 @@ from sqlalchemy.pool import AsyncAdaptedQueuePool, NullPool, Pool, QueuePool, St
 from onceward.errors import ConfigurationError
 from onceward.storage.base import MALFORMED, missing_driver
 from onceward.storage.sql import internals
+from onceward.storage.sql.batches import sqlalchemys_errors
 from onceward.storage.sql.writes import Address
 
 # The execution option that exempts a connection from the guard against outside writes.
@@ -185,14 +186,8 @@ def connect(engine: Engine, pool: Pool) -> Connection:
 
 def set_isolation_level(connection: Connection, level: str) -> None:
     """Set the level, and fail as a statement would. SQLAlchemy lets the driver's own error out."""
-    driver_error = connection.dialect.loaded_dbapi.Error
-    try:
+    with sqlalchemys_errors(connection):
         connection.execution_options(isolation_level=level)
-    except driver_error as error:
-        connection.invalidate(error)
-        raise exc.DBAPIError.instance(
-            None, None, error, driver_error, connection_invalidated=True
-        ) from error
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Engine
 
 from onceward.errors import ConfigurationError
 from onceward.runtime.flow import Step, run
-from onceward.storage.sql import hooks
+from onceward.storage.sql import django_connections
 from onceward.storage.sql.adapters.django import DjangoTransaction, of_alias
 from onceward.versions import calls, inserts, postgresql, upserts
 from onceward.versions.conflicts import ANY, Expected
@@ -103,7 +103,7 @@ def _db_for(target: Target, using: str | None) -> DjangoTransaction:
 def _writing(db: DjangoTransaction) -> Iterator[DjangoTransaction]:
     """Open a transaction if there is none. As in the ORM, a database error breaks an open one."""
     db.wrapper.validate_no_broken_transaction()
-    if not hooks.in_django_transaction(db.wrapper):
+    if not django_connections.in_transaction(db.wrapper):
         with transaction.atomic(db.alias):
             yield db
         return

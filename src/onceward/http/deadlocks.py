@@ -20,7 +20,7 @@ from sqlalchemy.engine import ExceptionContext
 
 from onceward.errors import TransactionMisuse
 from onceward.runtime.scoped import PerLoop, PerProcess
-from onceward.storage.sql import dialects, engines, guards
+from onceward.storage.sql import dialects, django_connections, engines
 from onceward.storage.sql.guards import GuardedTransaction
 from onceward.storage.sql.writes import Address
 
@@ -241,11 +241,13 @@ def _listen_under_gevent() -> None:
 
     for name in ("do_execute", "do_executemany", "do_execute_no_params"):
         event.listen(Engine, name, functools.partial(execute, name))
-    guards.wrap_django_statements(_on_django_statement)
+    django_connections.wrap_statements(_on_django_statement)
 
 
 def _on_django_statement(execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
     wrapper = context["connection"]
-    if _under_gevent and _blocks_the_hub(guards.address_of_django(wrapper), wrapper.connection):
+    if _under_gevent and _blocks_the_hub(
+        django_connections.address_of(wrapper), wrapper.connection
+    ):
         return _in_a_real_thread(execute, sql, params, many, context)
     return execute(sql, params, many, context)

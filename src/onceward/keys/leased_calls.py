@@ -18,7 +18,7 @@ from onceward.keys.policy import Policy
 from onceward.keys.records import Command, Record, new_token
 from onceward.runtime.flow import Flow, restore
 from onceward.runtime.scoped import PerProcess
-from onceward.storage.sql import adapters, guards, hooks
+from onceward.storage.sql import adapters, django_connections, guards
 from onceward.storage.sql.guards import GuardedTransaction
 from onceward.storage.sql.hooks import Listener, TransactionHooks
 
@@ -31,7 +31,7 @@ def claim_for(
 ) -> LeasedClaim:
     dbs = list(filter(adapters.is_db, arguments))
     around = guards.open_guards()
-    if dbs or around or hooks.django_transactions():
+    if dbs or around or django_connections.transactions():
         return _ClaimInTransaction(leases, policy, identity, dbs, around)
     return LeasedClaim(leases, policy, identity)
 
@@ -85,8 +85,8 @@ class _ClaimInTransaction(LeasedClaim):
 
     def _take(self, command: Command) -> Flow[Record | None]:
         if (first := _waiting.get().get(self._place)) and (result := first._result) is not None:
-            ours = {*map(hooks.hooks_of_django, hooks.django_transactions())}
-            ours |= {guard.db.hooks_in_use() for guard in self._around}
+            ours = {guard.db.hooks_in_use() for guard in self._around}
+            ours.update(django_connections.hooks_of_transactions())
             # A session or connection that the first call had is still in that transaction.
             if first._written_in <= ours or first._handles & self._handles:
                 return Record(first.identity, State.DONE, result=result)

@@ -8,7 +8,6 @@ SQLAlchemy, since locks and leased calls ask it whether they are inside one.
 import contextlib
 import contextvars
 import functools
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, cast
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 from onceward.errors import OutsideAttempt, TransactionMisuse
 from onceward.runtime.flow import restore
 from onceward.runtime.scoped import PerProcess
-from onceward.storage.sql import hooks, writes
+from onceward.storage.sql import django_connections, writes
 from onceward.storage.sql.hooks import Callback, TransactionHooks
 from onceward.storage.sql.writes import Address
 
@@ -68,8 +67,8 @@ def on_commit(function: Callable[[], object]) -> None:
         guards[-1].on_commit(callback)
     elif of_request := request_on_commit.get():
         of_request(callback)
-    elif hooks.is_django_in_use():  # a view without a key
-        if blocks := hooks.django_transactions():
+    elif django_connections.is_in_use():  # a view without a key
+        if blocks := django_connections.transactions():
             blocks[0].on_commit(callback.call_now)
         else:
             callback.call_now()
@@ -98,7 +97,7 @@ def open_transactions() -> list[TransactionHooks]:
     # A transaction whose connection is lost has ended, although its guard is still open.
     alive = (g for g in open_guards() if not (g.connection.invalidated or g.connection.closed))
     found = [guard.db.hooks() for guard in alive]
-    return list(dict.fromkeys([*found, *map(hooks.hooks_of_django, hooks.django_transactions())]))
+    return list(dict.fromkeys([*found, *django_connections.hooks_of_transactions()]))
 
 
 def has_outlived_its_guard(driver: object) -> bool:
@@ -243,37 +242,9 @@ class OutsideWriteGuard:
         raise self.refused
 
 
-class _ThisThread(threading.local):
-    wrapping: tuple[Callable[..., Any], ...] = ()
-
-
-_this_thread = _ThisThread()
-
-
 def watch_django() -> None:
     """Have Django's connections report their writes, if Django is in use."""
-    wrap_django_statements(_on_django_statement)
-
-
-def wrap_django_statements(around: Callable[..., Any]) -> None:
-    """Add an execute wrapper to this thread's Django connections, and to all that open later."""
-    if around not in _this_thread.wrapping and hooks.is_django_in_use():
-        wrap = _wrapping_with(around)
-        for wrapper in hooks.django_connections():
-            wrap(wrapper)
-        _this_thread.wrapping += (around,)
-
-
-@functools.cache
-def _wrapping_with(around: Callable[..., Any]) -> Callable[..., None]:
-    from django.db.backends.signals import connection_created
-
-    def wrap(connection: Any, **_: object) -> None:
-        if around not in connection.execute_wrappers:
-            connection.execute_wrappers.insert(0, around)  # Django pops from the end
-
-    connection_created.connect(wrap)
-    return wrap
+    django_connections.wrap_statements(_on_django_statement)
 
 
 def _on_django_statement(execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
@@ -285,8 +256,8 @@ def _on_django_statement(execute: Any, sql: Any, params: Any, many: bool, contex
     for guard in others if writes.is_write(str(sql)) else ():
         check_django_write(guard, wrapper)
     result = execute(sql, params, many, context)
-    if observer and hooks.in_django_transaction(wrapper):
-        observer(hooks.hooks_of_django(wrapper))
+    if observer and django_connections.in_transaction(wrapper):
+        observer(django_connections.hooks_of(wrapper))
     if on_mysql:
         on_mysql[-1].note_mysql_write(wrapper.connection.cursor)
     return result
@@ -301,10 +272,5 @@ def check_django_write(guard: GuardedTransaction, wrapper: Any) -> None:
         )
     if alias:
         guard.outside.refuse(f"this write to DATABASES[{wrapper.alias!r}]", "use on_commit")
-    if guard.address == address_of_django(wrapper):
+    if guard.address == django_connections.address_of(wrapper):
         guard.outside.refuse("this write through Django's ORM", "use the forms in onceward.django")
-
-
-def address_of_django(wrapper: Any) -> Address:
-    given = wrapper.settings_dict
-    return Address.of(wrapper.vendor, given["HOST"], given["PORT"], given["NAME"])

@@ -5,20 +5,15 @@ This loads no SQLAlchemy, since a Django project that keeps its keys and locks i
 
 import asyncio
 import contextlib
-import functools
 import inspect
 import logging
-import sys
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from onceward.runtime import background
 from onceward.runtime.flow import Flow, Step, run
-from onceward.storage.sql import internals
 
 logger = logging.getLogger("onceward")
-
-_HOOKS = "onceward_hooks"
 
 
 class Listener:
@@ -131,110 +126,3 @@ class TransactionHooks:
         """Return them with users' callbacks last, since one may take a lock or repeat a call."""
         listeners, self._listeners = self._listeners, []
         return sorted(listeners, key=lambda each: isinstance(each, Callback))
-
-
-def is_django_in_use() -> bool:
-    """Whether Django has made a database connection in this process."""
-    return "django.db.backends.base.base" in sys.modules and bool(
-        sys.modules["django.conf"].settings.configured
-    )
-
-
-def django_connections() -> list[Any]:
-    """Return this thread's Django connections."""
-    in_use = is_django_in_use()
-    return sys.modules["django.db"].connections.all(initialized_only=True) if in_use else []
-
-
-def django_transactions() -> list[Any]:
-    """Return those that are inside `atomic()`."""
-    return [wrapper for wrapper in django_connections() if in_django_transaction(wrapper)]
-
-
-def in_django_transaction(wrapper: Any) -> bool:
-    """Whether the connection is inside `atomic()`. The blocks of a TestCase do not count."""
-    if not wrapper.in_atomic_block:
-        return False
-    of_tests = sum(internals.atomic_blocks(wrapper))
-    return not of_tests or any(internals.savepoint_ids(wrapper)[of_tests - 1 :])
-
-
-def hooks_of_django(wrapper: Any, *, create: bool = True) -> Any:
-    """Return the `TransactionHooks` of the connection's open transaction."""
-    attributes = vars(wrapper)
-    if create and not attributes.get(_HOOKS):
-        if _HOOKS not in attributes:
-            _observe_django(wrapper)
-        attributes[_HOOKS] = TransactionHooks()
-    return attributes.get(_HOOKS)
-
-
-def _observe_django(wrapper: Any) -> None:
-    """Django tells of commits only, and too late to stop one, so wrap this connection's methods."""
-    attributes = vars(wrapper)
-
-    def around(method: Callable[..., Any]) -> None:
-        usual = getattr(wrapper, method.__name__)
-
-        @functools.wraps(usual)
-        def observed(*args: Any) -> Any:
-            hooks = attributes[_HOOKS]
-            return method(usual, hooks, *args) if hooks else usual(*args)
-
-        attributes[method.__name__] = observed
-
-    def end(hooks: TransactionHooks, *, committed: bool) -> None:
-        attributes[_HOOKS] = None
-        run(hooks.end(committed=committed))
-
-    @around
-    def commit(usual: Callable[[], None], hooks: TransactionHooks) -> None:
-        wrapper.validate_no_atomic_block()
-        try:
-            hooks.check()
-        except Exception:
-            wrapper.rollback()
-            raise
-        usual()  # if this fails, Django rolls back or closes
-        end(hooks, committed=True)
-
-    @around
-    def rollback(usual: Callable[[], None], hooks: TransactionHooks) -> None:
-        usual()
-        end(hooks, committed=False)
-
-    @around
-    def close(usual: Callable[[], None], hooks: TransactionHooks) -> None:
-        try:
-            usual()
-        finally:
-            end(hooks, committed=False)
-
-    @around
-    def savepoint(usual: Callable[[], str], hooks: TransactionHooks) -> str:
-        hooks.note_savepoint(name := usual())
-        return name
-
-    # In a TestCase, the outermost block of the code under test stands for the transaction.
-
-    @around
-    def savepoint_commit(usual: Callable[[str], None], hooks: TransactionHooks, name: str) -> None:
-        if is_last := not in_django_transaction(wrapper):
-            try:
-                hooks.check()
-            except Exception:
-                wrapper.savepoint_rollback(name)
-                raise
-        usual(name)
-        if is_last:
-            end(hooks, committed=True)
-
-    @around
-    def savepoint_rollback(
-        usual: Callable[[str], None], hooks: TransactionHooks, name: str
-    ) -> None:
-        usual(name)
-        if in_django_transaction(wrapper):
-            run(hooks.undo_to(name))
-        else:
-            end(hooks, committed=False)

@@ -18,7 +18,7 @@ from onceward.runtime import background
 from onceward.runtime.background import TIMEOUT
 from onceward.runtime.flow import Flow, Step
 from onceward.runtime.semaphores import FairSemaphore
-from onceward.storage.sql import hooks, internals, pools, schema
+from onceward.storage.sql import django_connections, internals, pools, schema
 from onceward.storage.sql.adapters import bridge
 from onceward.storage.sql.hooks import Callback, TransactionHooks
 from onceward.storage.sql.pools import QUEUE_TIMEOUT
@@ -119,10 +119,10 @@ class DjangoTransaction(bridge.BridgedTransaction):
         return bool(self.wrapper.needs_rollback or in_error)
 
     def hooks(self) -> TransactionHooks:
-        return hooks.hooks_of_django(self.wrapper)  # type: ignore[no-any-return]
+        return django_connections.hooks_of(self.wrapper)  # type: ignore[no-any-return]
 
     def hooks_in_use(self) -> TransactionHooks | None:
-        return hooks.hooks_of_django(self.wrapper, create=False)  # type: ignore[no-any-return]
+        return django_connections.hooks_of(self.wrapper, create=False)  # type: ignore[no-any-return]
 
     def on_commit(self, callback: Callback) -> None:
         # Django's own list keeps the order among all callbacks, and its tests can capture them.

@@ -375,6 +375,23 @@ def test_a_write_that_mysql_cannot_roll_back_makes_the_key_unknown(library, debi
     assert states(engine) == {"A": "done" if ending == "commits" else "unknown"}
 
 
+@libraries(lambda kind, store: store == "mysql")
+def test_the_snapshot_is_taken_at_the_handlers_first_read(library, debit, engine):
+    with library.transaction() as db:  # an engine's first call reads the tables' revision
+        library.atomic(name="first")(lambda db, key: None)(db, "A")
+
+    def copy_a_late_entry(db):
+        with outside(), engine.begin() as other:
+            write(other, "late")
+        # Unlike a write, this reads from the snapshot.
+        library.execute(db, "SELECT MAX(entry) INTO @seen FROM ledger")
+        library.execute(db, "INSERT INTO ledger (entry) VALUES (@seen)")
+
+    with library.transaction() as db:
+        debit(db, "A", copy_a_late_entry)
+    assert entries(engine) == ["A", "late", "late"]
+
+
 @on_postgresql
 def test_a_tenant_never_gets_anothers_result(library, debit, engine):
     onceward.migrate(engine)

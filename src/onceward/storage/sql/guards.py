@@ -179,20 +179,35 @@ class GuardedTransaction:
         if self.has_lasting_writes:
             return
         has_some, until = _has_non_transactional_tables.get(self.address, (False, 0.0))
-        if not has_some and time.monotonic() < until:
+        if time.monotonic() >= until:
+            has_some = self._may_have_non_transactional_tables(cursor)
+            until = time.monotonic() + _TABLES_TRUSTED_FOR
+            _has_non_transactional_tables[self.address] = has_some, until
+        if not has_some:
             return
+        # Any rollback warns once the transaction has written to one.
         with contextlib.closing(cursor()) as asking:
-            if time.monotonic() >= until:
+            asking.execute("SAVEPOINT onceward_probe")
+            asking.execute("ROLLBACK TO SAVEPOINT onceward_probe")
+            asking.execute("SHOW WARNINGS")
+            if any(row[1] == _NOT_ROLLED_BACK for row in asking.fetchall()):
+                for guard in self._around:
+                    guard.has_lasting_writes = True
+
+    def _may_have_non_transactional_tables(self, cursor: Callable[[], Any]) -> bool:
+        from onceward.storage.sql import engines
+
+        if getattr(self.connection.dialect, "is_mariadb", False):
+            with contextlib.closing(cursor()) as asking:
                 asking.execute(_NON_TRANSACTIONAL_TABLES)
-                has_some, until = bool(asking.fetchall()), time.monotonic() + _TABLES_TRUSTED_FOR
-                _has_non_transactional_tables[self.address] = has_some, until
-            if has_some:  # any rollback warns once the transaction has written to one
-                asking.execute("SAVEPOINT onceward_probe")
-                asking.execute("ROLLBACK TO SAVEPOINT onceward_probe")
-                asking.execute("SHOW WARNINGS")
-                if any(row[1] == _NOT_ROLLED_BACK for row in asking.fetchall()):
-                    for guard in self._around:
-                        guard.has_lasting_writes = True
+                return bool(asking.fetchall())
+        # Oracle's MySQL keeps its catalog in InnoDB, so reading it here would take the
+        # transaction's snapshot, and the handler's first read would miss what committed since.
+        try:
+            with engines.unpooled_connection(self.db.engine) as separate:
+                return bool(separate.exec_driver_sql(_NON_TRANSACTIONAL_TABLES).first())
+        except Exception:  # the server may take no more connections
+            return True
 
 
 class CommitGuard:

@@ -1,12 +1,15 @@
 """Makes our SQLAlchemy engines from URLs, and pools that connect as a user's engine does."""
 
 import contextlib
+import inspect
 import os
+import ssl
 from collections.abc import Iterator
 from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 from sqlalchemy.pool import AsyncAdaptedQueuePool, NullPool, Pool, QueuePool, StaticPool
+from sqlalchemy.util import asbool
 
 from onceward.errors import ConfigurationError
 from onceward.storage.base import MALFORMED, missing_driver
@@ -31,6 +34,9 @@ _ASYNC_DRIVERS = {
     "mariadb": "mysql+asyncmy",
     "sqlite": "sqlite+aiosqlite",
 }
+# Without TLS, a first login to Oracle's MySQL encrypts the password with a key that the server
+# sends. PyMySQL always asks for that key, and asyncmy from 0.3 only with this option.
+_KEY_RETRIEVAL = "allow_public_key_retrieval"
 _CONNECT_TIMEOUT = 3
 _CAPACITY_IF_UNLIMITED = 15
 
@@ -55,8 +61,12 @@ def parse(text: str) -> URL:
 
 
 def with_usual_driver(url: URL, *, is_async: bool) -> URL:
+    """Return a URL that logs in as this one does, through our usual async or blocking driver."""
     drivers = _ASYNC_DRIVERS if is_async else _DEFAULT_DRIVERS
-    return url.set(drivername=drivers[url.get_backend_name()])
+    url = url.set(drivername=drivers[url.get_backend_name()])
+    if url.get_driver_name() == "asyncmy":
+        return url.set(query={_KEY_RETRIEVAL: "true", **url.query})
+    return url.difference_update_query([_KEY_RETRIEVAL])
 
 
 def label(url: URL) -> str:
@@ -113,6 +123,7 @@ def build(url: URL, *, pooled: bool = True) -> Engine:
         raise ConfigurationError(
             f"the store URL {label(url)} names a driver or an option that SQLAlchemy does not know"
         ) from None
+    event.listen(engine, "do_connect", _convert_url_options)
     event.listen(engine, "do_connect", _connect_with_timeout)
     if engine.dialect.driver == "psycopg":
         event.listen(engine, "connect", _stop_preparing_behind_a_pooler)
@@ -132,6 +143,24 @@ def _stop_preparing_behind_a_pooler(connection: Any, record: Any) -> None:
     """Turn off psycopg's prepared statements, whose numbered names would clash between clients."""
     if is_behind_a_pooler(connection, record.driver_connection):
         record.driver_connection.prepare_threshold = None
+
+
+def _convert_url_options(dialect: Any, _: object, __: object, options: dict[str, Any]) -> None:
+    """Convert the options that SQLAlchemy passes on in a form that the driver does not take."""
+    if dialect.driver == "asyncmy" and _KEY_RETRIEVAL in options:
+        import asyncmy
+
+        is_allowed = asbool(options.pop(_KEY_RETRIEVAL))
+        if _KEY_RETRIEVAL in inspect.signature(asyncmy.connect).parameters:
+            options[_KEY_RETRIEVAL] = is_allowed
+    elif dialect.driver == "aiomysql" and isinstance(given := options.get("ssl"), dict):
+        context = ssl.create_default_context(cafile=given.get("ca"), capath=given.get("capath"))
+        context.check_hostname = given.get("check_hostname", True)
+        if "cert" in given:
+            context.load_cert_chain(given["cert"], given.get("key"))
+        if "cipher" in given:
+            context.set_ciphers(given["cipher"])
+        options["ssl"] = context
 
 
 def _connect_with_timeout(dialect: Any, _: object, args: Any, options: dict[str, Any]) -> Any:

@@ -407,6 +407,7 @@ def test_a_primary_that_restarts_still_waits_until_told_not_to(own_redis, follow
     replica = follower(primary := own_redis(*QUICK_SYNC, "--appendonly", file))
     charge(primary.url)
     replica.stop()
+    until(lambda: not primary.client.info()["rdb_bgsave_in_progress"])  # that of the replica's copy
     primary.client.save()
     primary.stop()
     primary.start()
@@ -432,6 +433,20 @@ def test_a_first_replica_that_is_still_copying_is_waited_for_only_without_the_fi
     assert charge(primary.url) == 7
     primary.client.config_set("appendonly", "no")
     refused(lambda: charge(anew(primary.url)))
+
+
+def test_a_first_replica_that_copies_over_two_connections_is_not_waited_for(own_redis):
+    primary = own_redis(*QUICK_SYNC, "--rdb-key-save-delay", 100_000)
+    replica = own_redis("--key-load-delay", 300_000)
+    if not primary.client.config_get("dual-channel-replication-enabled"):
+        pytest.skip("only Valkey has this option")
+    for server in (primary, replica):
+        server.client.config_set("dual-channel-replication-enabled", "yes")
+    primary.client.mset(dict.fromkeys(range(10), 1))
+    replica.client.replicaof("127.0.0.1", primary.port)
+    for connections in (2, 1):  # the copy's own connection ends while the replica still loads it
+        until(lambda n=connections: primary.client.info()["connected_slaves"] == n)
+        assert charge(anew(primary.url)) == 7
 
 
 @pytest.mark.parametrize("kind", [SentinelPair, ReplicatedCluster])

@@ -104,9 +104,7 @@ def _read_replica_history(send: Send, history: bytes, info: Info) -> Flow[tuple[
     run, term = info.get("run_id", "-"), info.get("master_replid", "-")
     wait, noted = (yield from _execute(send, "EVAL", _READ, 1, history, run)) or (None, None)
     online, copying = _replicas(info)
-    # Only PSYNC is counted, because `redis-cli --rdb` takes backups with SYNC and is not a replica.
-    calls = dict(re.findall(r"(\w+)=(\d+)", info.get("cmdstat_psync", "")))
-    joined = int(calls.get("calls", 0)) - int(calls.get("failed_calls", 0)) - copying
+    joined = _synchronizations(info) - copying
     # A term is the life of one replication id. A promoted replica shows where its last one ended.
     follows_a_term = int(info.get("second_repl_offset", -1)) > 0
     # From Redis 7.0, a primary that restarted from a snapshot shows that offset too. But 7.0 also
@@ -129,13 +127,30 @@ def _read_replica_history(send: Send, history: bytes, info: Info) -> Flow[tuple[
     return has_replica, is_promoted
 
 
+def _synchronizations(info: Info) -> int:
+    """Return how many times a replica has begun to follow the server since it started."""
+    # A replica sends PSYNC, while `redis-cli --rdb` takes backups with SYNC.
+    asked = _successful_calls(info, "psync")
+    if "sync_full" not in info:
+        return asked
+    # One that gets the data on a second connection, as in Redis 8, sends PSYNC twice.
+    served = int(info["sync_full"]) + int(info.get("sync_partial_ok", 0))
+    return min(asked, served - _successful_calls(info, "sync"))
+
+
+def _successful_calls(info: Info, command: str) -> int:
+    counts = dict(re.findall(r"(\w+)=(\d+)", info.get(f"cmdstat_{command}", "")))
+    return int(counts.get("calls", 0)) - int(counts.get("failed_calls", 0))
+
+
 def _replicas(info: Info) -> tuple[int, int]:
     """Return how many replicas are online, and how many are still copying the data."""
     connected = int(info.get("connected_slaves", 0))
     lines = filter(None, (info.get(f"slave{number}") for number in range(connected)))
     behind = [line for line in lines if "state=online" not in line]
     online = connected - len(behind)
-    return online, sum("port=0," not in line for line in behind)  # a backup has no port
+    # A backup has no port, and Valkey lists a replica's second connection apart.
+    return online, sum("port=0," not in line and "rdb-channel" not in line for line in behind)
 
 
 def _deciding_values(info: Info) -> object:

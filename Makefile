@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PIP_INSTALL = -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-all test-3.14 lint bench drill servers
+.PHONY: demo test test-all test-servers test-3.14 lint bench drill servers
 
 # Debian ships Python without the part that makes virtual environments.
 define make-venv
@@ -38,7 +38,20 @@ test-all: .venv/ready servers
 	@sh scripts/install-opensearch || true
 	@PYTHON=$(PYTHON) sh scripts/install-flink || true
 	.venv/bin/pytest -n 3 --dist worksteal -q --thorough
+	@$(MAKE) --no-print-directory test-servers
 	@$(MAKE) --no-print-directory test-3.14
+
+# The suites that depend on a server's behaviour, on each of conda-forge's servers. For only some:
+# make test-servers SERVERS='mysql-9 valkey-9'
+SERVERS = mysql-9 mysql-8 postgresql-18 valkey-9 redis-8 redis-6 rabbitmq-4
+
+test-servers: .venv/ready servers
+	@failed=; for name in $(SERVERS); do \
+		sh scripts/install-conda-server $$name || { echo "Skipped $$name: not installed"; continue; }; \
+		echo "Testing on $$name"; \
+		ONCEWARD_TEST_SERVERS=$$name .venv/bin/python -m pytest -n 3 --dist worksteal -q \
+			-p tests.support.contracts || failed="$$failed $$name"; \
+	done; [ -z "$$failed" ] || { echo "Failed on$$failed"; exit 1; }
 
 test-3.14: servers
 	@sh scripts/install-python-3.14

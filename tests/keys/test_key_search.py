@@ -139,17 +139,21 @@ def rows_read(db, statement):
         db.connection.set_progress_handler(lambda: steps.append(1), 10)
         db.execute(statement).all()
         return len(steps)
-    counter = {
-        "postgresql": "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables "
-        "WHERE relname = 'onceward_keys'",
-        "mysql": "SELECT SUM(variable_value) FROM information_schema.session_status "
-        "WHERE variable_name LIKE 'Handler_read%' OR variable_name = 'Handler_icp_attempts'",
-    }[db.dialect.name]
     if db.dialect.name == "postgresql":  # or the workers' rows would not be counted
         db.exec_driver_sql("SET max_parallel_workers_per_gather = 0")
-    before = db.scalar(sa.text(counter))
+    counters = {
+        "postgresql": "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables "
+        "WHERE relname = 'onceward_keys'",
+        "mysql": "SHOW SESSION STATUS "
+        "WHERE variable_name LIKE 'Handler_read%' OR variable_name = 'Handler_icp_attempts'",
+    }[db.dialect.name]
+
+    def so_far():
+        return sum(int(row[-1]) for row in db.execute(sa.text(counters)))
+
+    before = so_far()
     db.execute(statement).all()
-    return db.scalar(sa.text(counter)) - before
+    return so_far() - before
 
 
 def test_a_sql_search_reads_little_more_than_it_finds(sql_store, engine):

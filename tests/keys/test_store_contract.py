@@ -243,9 +243,10 @@ def test_the_largest_result_fits(store):
     assert driver.read(key).result == result
 
 
-def test_a_result_over_mysqls_packet_limit_still_counts_as_done(new_store):
+def test_a_result_over_mysqls_packet_limit_still_counts_as_done(new_store, server):
     driver, key = Driver(new_store("mysql"), None), identity()
-    driver.apply(Event.FINISH, key, "aa", result=bytes(17 << 20))
+    [(limit,)] = server("mysql").admin("SELECT @@max_allowed_packet")
+    driver.apply(Event.FINISH, key, "aa", result=bytes(limit + 1))
     assert b"max_allowed_packet" in driver.read(key).result
 
 

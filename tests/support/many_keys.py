@@ -19,8 +19,8 @@ _SQL = {
         "now() - (60 + n / 100.0) * interval '1 s'",
     ),
     "mysql": (
-        "(SELECT seq AS n FROM seq_1_to_{count}) AS numbers",
-        "UNHEX(MD5(n))",
+        "({by_digits}) AS numbers",
+        "UNHEX(LEFT(SHA2(n, 256), 32))",
         "CONCAT('k', n)",
         "UTC_TIMESTAMP(6) - INTERVAL (6000 + n) * 10000 MICROSECOND",
     ),
@@ -40,17 +40,27 @@ def fill(url, count):
     if store.kind == "redis":
         return _fill_redis(store.client, count)
     numbers, id_, key, moment = _SQL[store.family]
+    numbers = numbers.format(count=count, by_digits=_numbers_by_digits(count))
     columns = _COLUMNS.format(key=store.engine.dialect.identifier_preparer.quote("key"))
     values = f"{id_}, 'bulk', {key}, 'done', 'aa', '', '', {moment}, {moment}"
     onceward.idempotent(url, key="n", name="first", ttl=0.001)(lambda n: n)(0)  # makes the table
     with store.engine.begin() as db:
-        rows = f"SELECT {values} FROM {numbers.format(count=count)} ORDER BY 1"
+        rows = f"SELECT {values} FROM {numbers} ORDER BY 1"
         db.execute(sa.text(f"INSERT INTO onceward_keys ({columns}) {rows}"))
     # What these servers would soon do by themselves.
     if analyze := {"postgresql": "ANALYZE", "mysql": "ANALYZE TABLE"}.get(store.family):
         with store.engine.begin() as db:
             db.execute(sa.text(f"{analyze} onceward_keys"))
     return None
+
+
+def _numbers_by_digits(count):
+    """MySQL has no series, and limits recursion."""
+    digits = " UNION ALL ".join(f"SELECT {digit} AS digit" for digit in range(10))
+    places = range(len(str(count - 1)))
+    n = " + ".join(["1", *(f"{10**place} * d{place}.digit" for place in places)])
+    tables = ", ".join(f"({digits}) AS d{place}" for place in places)
+    return f"SELECT {n} AS n FROM {tables} WHERE {n} <= {count}"
 
 
 def drop_indexes(engine):

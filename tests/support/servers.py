@@ -331,8 +331,14 @@ class MariaDb(SqlServer):
         self.run(program("mariadb-install-db"), *self._basics(), *how)
 
     def command(self):
-        # MySQL's X protocol would listen on a fixed port, and its binary log is on by default.
-        oracles = ["--mysqlx=OFF", f"--sync-binlog={int(self.durable)}"]
+        oracles = [
+            "--mysqlx=OFF",  # which would listen on a fixed port
+            f"--sync-binlog={int(self.durable)}",
+            "--tls-version=",  # PyMySQL would use TLS, and a relay could not read its statements
+            # With these, a transaction cannot write to a MyISAM table.
+            "--gtid-mode=OFF",
+            "--enforce-gtid-consistency=OFF",
+        ]
         return [
             program("mysqld" if self.is_oracles else "mariadbd"),
             *self._basics(),

@@ -72,7 +72,7 @@ def ensure(connection: Connection, revision: str = KEYS) -> None:
         ensure(connection, max(_TABLES))
         search_indexes.add_to_live_table(connection, schema)
         return
-    if revision_of(connection) < revision:
+    if _revision_without_locking(connection) < revision:
         # Make all that a transaction may need later, since making tables during one can fail.
         target = max(revision, OUTBOX)
         try:
@@ -103,6 +103,20 @@ def revision_of(connection: Connection) -> str:
             break
         complete = revision
     return complete and min(complete, connection.scalar(select(_VERSION.c.version_num)) or "")
+
+
+def _revision_without_locking(connection: Connection) -> str:
+    """Return `revision_of`, and leave no lock that an upgrade on another connection would wait for.
+
+    On Oracle's MySQL, DESCRIBE locks a table's name until the transaction ends, even if there is no
+    such table. Reading the catalog instead would take a snapshot, which hides the new tables.
+    """
+    dialect = connection.dialect
+    is_oracles = dialects.family(dialect) == "mysql" and not getattr(dialect, "is_mariadb", False)
+    if not is_oracles or dialects.is_autocommit(connection):
+        return revision_of(connection)
+    with engines.unpooled_connection(connection.engine, schema_of(connection)) as separate:
+        return revision_of(separate)
 
 
 def _upgrade_under_lock(separate: Connection, target: str) -> None:

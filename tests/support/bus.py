@@ -15,6 +15,7 @@ from tests.support.relay import Relay as Wire
 from tests.support.waiting import KEPT_LEASE, PATIENCE, until
 
 BROKERS = ["redis", "cluster", "rabbitmq", "kafka", "postgresql", "mysql", "sqlite"]
+BROKERS += [pytest.param("kafka-consumer-protocol", marks=pytest.mark.thorough)]
 
 
 def on(*kinds):
@@ -27,6 +28,7 @@ def record(db, message):
 
 class Bus:
     def __init__(self, kind, server, new_store, stack):
+        kind, new_protocol, _ = kind.partition("-consumer-protocol")
         self.server = None if kind == "sqlite" else server(kind)
         kind = "kafka" if kind.startswith("kafka") else kind
         self.kind, self.stack = kind, stack
@@ -37,6 +39,7 @@ class Bus:
         self.store = new_store(kind if self.is_sql else "postgresql")
         is_store = kind in stores.ALL
         self.url = self.store if self.is_sql else new_store(kind) if is_store else self.server.url
+        self.url += "?group.protocol=consumer" if new_protocol else ""
         self.short_lease = self.server.SHORTEST_LEASE if kind == "kafka" else 1
         # Kafka's members hear of a rebalance at their next heartbeat, a third of a lease away.
         self.lease = KEPT_LEASE if kind == "kafka" else 30
@@ -130,7 +133,7 @@ class Bus:
         if self.kind in ("sqlite", "cluster"):
             return None
         if self.kind == "kafka":
-            self.url = self.server.wired_url
+            self.url = self.url.replace(self.server.url, self.server.wired_url)
             self.stack.callback(self.server.wire.come_up)
             return self.server.wire
         wire, self.url = self._wire(self.url)

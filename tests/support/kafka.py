@@ -161,7 +161,8 @@ class Kafka(_Administered, Server):
         socket.create_connection(("127.0.0.1", self.port)).close()
         client = admin.AdminClient({"bootstrap.servers": self.address, "log_level": 0})
         with contextlib.suppress(KafkaException):
-            return len(client.list_topics(timeout=2).brokers) == len(self.nodes)
+            running = {node.number for node in self.nodes if node.process.poll() is None}
+            return running <= client.list_topics(timeout=2).brokers.keys()
 
 
 class SecuredKafka(Kafka):

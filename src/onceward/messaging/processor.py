@@ -1,6 +1,5 @@
 """The processor, which reads, handles and writes messages in Kafka transactions."""
 
-import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -51,11 +50,17 @@ class Outputs:
         """
         from onceward.messaging.brokers.kafka import check_topic
 
-        derived = uuid.UUID(bytes=digest(*self._input, len(self.messages)))
-        message = compose(topic, body, partition_key, derived if id is None else id, headers)
+        name = _as_uuid(digest(*self._input, len(self.messages))) if id is None else id
+        message = compose(topic, body, partition_key, name, headers)
         check_topic(topic, InvalidMessage)  # or it would abort each transaction that it is in
         self.messages.append(replace(message, origin=self._origin) if id is None else message)
         return message.id
+
+
+def _as_uuid(data: bytes) -> str:
+    """Return what `str(UUID(bytes=data))` does, in a fraction of its time."""
+    text = data.hex()
+    return f"{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
 
 
 class BaseProcessor(BaseConsumer):

@@ -4,11 +4,12 @@ import contextlib
 import time
 
 import pytest
+from confluent_kafka.admin import NewTopic
 
 from onceward.messaging import Consumer, Processor, Producer
 from tests.conftest import started
 from tests.support import kafka, stores
-from tests.support.bus import Bus, by_key
+from tests.support.bus import Bus, by_key, down
 from tests.support.waiting import PATIENCE, until
 
 pytestmark = [pytest.mark.thorough, pytest.mark.timeout(400)]
@@ -29,7 +30,7 @@ def bus(cluster, new_store, stack):
 def killed(bus, number):
     def is_whole():
         partitions = bus.server.describe(bus.topic)
-        return partitions and all(len(partition.isrs) == 3 for partition in partitions)
+        return partitions and all(len(each.isrs) == len(each.replicas) for each in partitions)
 
     node = bus.server.nodes[number - 1]
     node.stop()
@@ -99,3 +100,27 @@ def test_each_leader_is_killed_under_load(bus, protocol):
     # The relay may publish a message twice, and the processor has one output for each record.
     inputs = kafka.records(bus, bus.topic, len(ids))
     assert len(kafka.records(bus, outputs, len(inputs))) == len(inputs)
+
+
+def test_after_an_unclean_election_a_group_goes_back_to_where_the_logs_part(bus):
+    bus.topic += "-unclean"
+    unclean = {"unclean.leader.election.enable": "true"}
+    new = NewTopic(bus.topic, 1, replica_assignment=[[1, 2]], config=unclean)
+    bus.server.admin("create_topics", [new])
+    nodes, second = bus.server.nodes, bus.server.nodes[1]
+    bus.url = "kafka://" + ",".join(f"127.0.0.1:{node.wire.port}" for node in nodes)
+    seen, wires = [], [node.wire for node in nodes]
+    kafka.put(bus, *"ab")
+    reader = bus.consumer(
+        lambda m: seen.append(m.body.decode()), delivery="at-least-once", lease=90
+    )
+    bus.start(reader)
+    second.stop()
+    kafka.put(bus, *"cd")
+    until(lambda: len(seen) == 4)
+    with down(*wires), killed(bus, 1):
+        second.start()
+        until(lambda: [each.leader for each in bus.server.describe(bus.topic) or ()] == [2])
+        kafka.put(bus, *"xyz")
+    until(lambda: "z" in seen, patience=2 * PATIENCE)
+    assert seen == [*"abcdxyz"]

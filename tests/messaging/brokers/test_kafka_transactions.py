@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import signal
+import threading
 import time
 import uuid
 from collections import Counter
@@ -92,6 +93,25 @@ def test_transaction_errors(bus, doubling, api, code, producers, times, monkeypa
         2,
         [],
     )
+
+
+@on("kafka")
+def test_a_call_that_never_returns_ends_only_its_producer(bus, doubling, monkeypatch, stack):
+    class Hanging(confluent_kafka.Producer):
+        def send_offsets_to_transaction(self, *given):
+            if next(calls) == 0:
+                self.flush(PATIENCE)
+                released.wait()
+            else:
+                super().send_offsets_to_transaction(*given)
+
+    (processor, runs, read), calls, released = doubling, itertools.count(), threading.Event()
+    stack.callback(released.set)
+    monkeypatch.setattr(transactions, "Producer", Hanging)
+    monkeypatch.setattr(transactions, "TIMEOUT", 1)
+    bus.send("0")
+    bus.start(processor)
+    assert (read(2)[0], runs["0"] > 1) == (["0a", "0b"], True)
 
 
 def test_a_call_with_a_retriable_error_is_resumed():
@@ -226,13 +246,18 @@ def test_an_inbox_drops_the_outputs_of_a_duplicate_input_even_if_they_differ(bus
 
 
 @on("kafka")
-def test_an_output_that_kafka_refuses_for_good_makes_its_input_a_dead_letter(bus, command):
+@pytest.mark.parametrize("refuser", ["client", "broker"])
+@pytest.mark.thorough("client")
+def test_an_output_that_kafka_refuses_for_good_makes_its_input_a_dead_letter(bus, command, refuser):
     def handler(out, message):
         out.send(f"{bus.topic}-out", bytes(5000 if message.id == "k.1" else 1))
 
     bus.send("k.0", "k.1", "k.2")
-    processor = Processor(bus.url + "?message.max.bytes=2000", bus.topic, handler, **bus.options())
+    bus.server.create(f"{bus.topic}-out", 1, max_message_bytes=2000)
+    bus.url += "?message.max.bytes=2000" if refuser == "client" else ""
+    processor = Processor(bus.url, bus.topic, handler, **bus.options())
     processor.drain()
+    assert len(records(bus, f"{bus.topic}-out", 2)) == 2
     assert (faults(bus), bus.dead_letters[0].message_id) == (
         ["Kafka refuses an output of it"],
         "k.1",

@@ -8,6 +8,8 @@ from onceward.messaging.brokers.kafka.base import KafkaBase
 from onceward.messaging.brokers.kafka.publisher import KafkaPublisher
 from onceward.messaging.brokers.kafka.source import KafkaSource
 
+_TOPIC = re.compile(r"[a-zA-Z0-9._-]+")  # librdkafka would take ^ for a pattern
+
 
 class Kafka(KafkaBase):
     def source(self, subscription: Subscription) -> Source:
@@ -21,5 +23,5 @@ class Kafka(KafkaBase):
 
 
 def check_topic(topic: str, error: type[OncewardError]) -> None:
-    if not re.fullmatch(r"[a-zA-Z0-9._-]+", topic):  # librdkafka would take ^ for a pattern
+    if not _TOPIC.fullmatch(topic):
         raise error("a Kafka topic has only letters, digits, '.', '_' and '-'")

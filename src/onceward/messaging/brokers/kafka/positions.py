@@ -77,6 +77,10 @@ class Partition:
     def is_settled(self) -> bool:
         return self.is_committed and not self._unfinished
 
+    def expects(self, offset: int) -> bool:
+        """Return whether a record is new. librdkafka may fetch some again after it has paused."""
+        return offset >= self.next_offset and not self.is_stopped
+
     def fetched(self, offset: int, next_offset: int, record: Any = None) -> None:
         """Note a record, or a gap that takes up the offsets before `next_offset`."""
         self._unfinished[offset] = self._last_record

@@ -143,19 +143,34 @@ class KafkaSource(Source):
             return []
         self._pause(not room)
         found: list[Delivery] = []
-        # One at a time: consume() can return records from before a rebalance after it.
-        while len(found) < max(room, 1) and (record := self.consumer.poll(wait)) is not None:
-            wait, partition = 0, self.partitions.get(record.partition())
+        for record in self._take_records(room, wait):
+            partition = self.partitions.get(record.partition())
             if error := record.error():
                 found += self._handle_poll_error(error, partition, record.offset())
-            elif partition and not partition.is_stopped:
-                partition.fetched(offset := record.offset(), offset + 1, record)
+            elif partition and partition.expects(offset := record.offset()):
+                partition.fetched(offset, offset + 1, record)
                 message, fault = message_of(record, derives_id=self.broker.derives_ids)
                 location = f"{partition.number}:{offset}:{partition.topic.topic_id}"
                 receipt = partition, offset
                 found.append(Delivery(message, fault, partition.ownership, receipt, location))
         self._polled_at = time.monotonic()
         return found
+
+    def _take_records(self, room: int, wait: float) -> list[Any]:
+        """Take records in as few calls as can be, since after each it must wait for the GIL."""
+        records = []
+        if wait:  # consume() would wait for as many as it was asked for
+            if (first := self.consumer.poll(wait)) is None:
+                return []
+            records.append(first)
+        before = self.partitions.copy()
+        if (rest := max(room, 1) - len(records)) > 0:
+            records += self.consumer.consume(rest, 0)
+        # A rebalance runs inside that call, so records from before it could pass for later ones.
+        renewed = {n for n, old in before.items() if self.partitions.get(n, old) is not old}
+        if renewed and any(record.partition() in renewed for record in records):
+            raise self.broker.unavailable("a rebalance cut into a fetch")
+        return records
 
     def _commit_before_handling(self, delivery: Delivery) -> bool:
         partition, offset = delivery.receipt

@@ -16,6 +16,7 @@ from onceward.messaging.brokers.kafka.source import KafkaSource
 from onceward.messaging.brokers.kafka.topics import Topics
 from onceward.messaging.checkpoints import Checkpoint
 from onceward.messaging.message import Message
+from onceward.runtime import background
 
 # Outputs wait in memory until all earlier offsets of their partition are finished.
 _MAX_WAITING_INPUTS = 5000
@@ -30,7 +31,7 @@ class TransactionalKafka(Kafka):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
         # These outlive a source, because finding a refused output takes several transactions.
-        self.sends_one_by_one = False
+        self.has_aborted = self.sends_one_by_one = False
         self.refused: dict[str | None, str] = {}
         """Why Kafka refuses an output, by the location of the input that it came from."""
 
@@ -45,6 +46,7 @@ class _Source(KafkaSource):
         super().__init__(broker, subscription)
         self._group_metadata: bytes | None = None
         self._refusals: list[tuple[str | None, Any]] = []
+        self._given_up: dict[str | None, tuple[Partition, int]] = {}
         # The group's generation fences a zombie (KIP-447), so the id need not outlive us.
         ours = {"transactional.id": f"{subscription.group}-{subscription.owner}"}
         defaults = {
@@ -61,8 +63,9 @@ class _Source(KafkaSource):
             raise
 
     def fetch(self, room: int, wait: float) -> list[Delivery]:
-        self._producer.poll(0)
-        self._output_topics.idle()
+        if wait:  # while there is work, each transaction polls the producer
+            self._producer.poll(0)
+            self._output_topics.idle()
         waiting = sum(len(partition.with_outputs) for partition in self.partitions.values())
         deliveries = super().fetch(room if waiting < _MAX_WAITING_INPUTS else 0, wait)
         for delivery in deliveries:
@@ -75,9 +78,9 @@ class _Source(KafkaSource):
             is_sent = self._have_topics(outputs) and self._transact(outputs, [])
             deliveries[0].fault = self.broker.refused.pop(None, None)
             return is_sent
-        # A refusal is kept until here, as a run may end between a fetch and its dead letter.
-        for delivery in deliveries:
-            self.broker.refused.pop(delivery.location, None)
+        # A refusal is kept until its offset commits. After an abort, the input would run again.
+        refused = (each for each in deliveries if each.location in self.broker.refused)
+        self._given_up |= {each.location: each.receipt for each in refused}
         return super().ack(deliveries, confirm=confirm)
 
     def commit(self, checkpoints: dict[Partition, Checkpoint]) -> bool:
@@ -99,7 +102,11 @@ class _Source(KafkaSource):
             del partition.with_outputs[offset]
         if not is_committed:
             self._rewind()
-        return is_committed
+            return False
+        for location, (partition, offset) in list(self._given_up.items()):
+            if partition in checkpoints and offset < checkpoints[partition].position:
+                del self._given_up[location], self.broker.refused[location]
+        return True
 
     def close(self) -> None:
         super().close()
@@ -143,7 +150,7 @@ class _Source(KafkaSource):
             is_producing = False
             if offsets:
                 group = self._group_metadata or self.consumer.consumer_group_metadata()
-                _call_resuming(producer.send_offsets_to_transaction, offsets, group)
+                _call_resuming(self._send_offsets, offsets, group)
             _call_resuming(producer.commit_transaction)
         except KafkaException as failure:
             error = failure.args[0]
@@ -151,13 +158,27 @@ class _Source(KafkaSource):
             if error.fatal() or not (is_producing or error.txn_requires_abort()):
                 raise
             _call_resuming(producer.abort_transaction)
+            self.broker.has_aborted = True
             self._find_refused_output()
             for _, output in outputs:
                 self._output_topics.forget(output.topic)
             time.sleep(self.outage.note(f"a transaction failed: {self.broker.describe(error)}"))
             return False
-        self.broker.sends_one_by_one = False
+        self.broker.has_aborted = self.broker.sends_one_by_one = False
         return True
+
+    def _send_offsets(self, offsets: list[TopicPartition], group: bytes, timeout: float) -> None:
+        """Give up on the producer if the call outlasts its time-out.
+
+        After the group's coordinator has died, librdkafka may wait for it for ever. The next
+        producer has the same transactional id, so its start aborts this transaction.
+        """
+        send = self._producer.send_offsets_to_transaction
+        sending = background.in_thread(lambda: send(offsets, group, timeout))
+        try:
+            sending.result(timeout * 1.2)
+        except TimeoutError:
+            raise self.broker.unavailable("the group's coordinator does not answer") from None
 
     def _produce(self, location: str | None, output: Message) -> None:
         def report(error: Any, _: object = None) -> None:
@@ -166,8 +187,10 @@ class _Source(KafkaSource):
 
         if len(self._producer) >= _MAX_QUEUED_OUTPUTS:
             self._producer.flush(TIMEOUT)
+        # Each report waits for the GIL, and a transaction fails by itself without them.
+        reporting = {"on_delivery": report} if self.broker.has_aborted else {}
         try:
-            produce(self._producer, output, on_delivery=report)
+            produce(self._producer, output, **reporting)
         except KafkaException as failure:
             report(failure.args[0])
             raise

@@ -9,7 +9,7 @@ parser = argparse.ArgumentParser("python -m drill", description="Run one shop un
 parser.add_argument("--orders", type=int, default=100_000)
 parser.add_argument("--kills", type=int, default=200, help="at random moments; others are aimed")
 parser.add_argument("--guard", choices=["onceward", "none", "classic"], default="onceward")
-parser.add_argument("--broker", choices=["rabbitmq", "redis"], default="rabbitmq")
+parser.add_argument("--broker", choices=["rabbitmq", "redis", "kafka"], default="rabbitmq")
 parser.add_argument("--seed", type=int, default=1)
 options, folder = vars(parser.parse_args()), tempfile.mkdtemp(prefix="onceward-drill-")
 print(f"The books and logs go to {folder}", flush=True)

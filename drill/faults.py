@@ -79,7 +79,7 @@ class Faults:
 
 def _pause(process, seconds):
     """Signal the process only while it lives, since its id may then go to another."""
-    with contextlib.suppress(ProcessLookupError):
+    with contextlib.suppress(ProcessLookupError, ValueError):  # it has died, and been closed
         for number, after in ((signal.SIGSTOP, 0), (signal.SIGCONT, seconds)):
             if wait([process.sentinel], after):
                 return

@@ -10,11 +10,13 @@ import sqlalchemy as sa
 from drill import outside, shop
 from tests.support import processes
 from tests.support.brokers import RabbitMq
+from tests.support.kafka import Kafka
 from tests.support.relay import Relay
 from tests.support.servers import Postgres, Redis
 
 # Written before each reply, which is enough where only processes die.
 _DURABLE = "--appendonly", "yes", "--appendfsync", "no"
+_BROKERS = {"rabbitmq": RabbitMq, "redis": lambda: Redis(*_DURABLE), "kafka": Kafka}
 
 
 class Stage(contextlib.ExitStack):
@@ -30,7 +32,7 @@ class Stage(contextlib.ExitStack):
         self.servers = {
             "postgresql": self.enter_context(Postgres()),
             "redis": self.enter_context(Redis(*_DURABLE)),
-            "broker": self.enter_context(RabbitMq() if broker == "rabbitmq" else Redis(*_DURABLE)),
+            "broker": self.enter_context(_BROKERS[broker]()),
         }
         api, provider = (
             self.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)
@@ -40,6 +42,9 @@ class Stage(contextlib.ExitStack):
         ports = {name: server.port for name, server in self.servers.items()}
         ports |= {"api": api.getsockname()[1], "provider": provider.getsockname()[1]}
         self.relays = {name: self.enter_context(Relay(port)) for name, port in ports.items()}
+        if broker == "kafka":  # its clients go where it tells them, so it has a relay of its own
+            self.relays["broker"] = self.servers["broker"].wire
+            self.servers["broker"].create("orders")
 
         def relayed(name, url):
             return url.replace(f":{ports[name]}", f":{self.relays[name].port}")

@@ -11,8 +11,8 @@ from drill import checker, faults
 from drill.run import run
 
 
-@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
-@pytest.mark.thorough("rabbitmq")
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq", "kafka"])
+@pytest.mark.thorough("rabbitmq", "kafka")
 def test_a_short_drill(server, tmp_path, broker):
     server("postgresql"), server(broker)  # which skips this where they are not installed
     result = run(tmp_path, orders=300, kills=6, broker=broker)

@@ -200,7 +200,7 @@ def test_outputs_and_offsets_commit_together_through_kills(bus, inputs, protocol
     for step in ("outputs sent", "offsets sent", "aborted", "committed"):
         given = bus.url, bus.topic, settings, signal.SIGKILL, step, news
         assert processes.exit_code(process_with_a_signal, *given) == -signal.SIGKILL
-        done = 2 * bus.server.offsets(bus.group, bus.topic)[0]
+        done = 2 * bus.server.offsets(bus.group, bus.topic).get(0, 0)
         assert [each.value().decode() for each in records(bus, inputs, done)] == OUTPUTS[:done]
     stop = bus.start(Processor(bus.url, bus.topic, double, **settings))
     until(lambda: bus.server.offsets(bus.group, bus.topic) == {0: len(INPUTS)})

@@ -62,6 +62,14 @@ class Holding(BaseModel):
     login: Login
 
 
+class Deleted(Aliased):
+    pass
+
+
+class Event(BaseModel):
+    what: Aliased | Deleted
+
+
 @dataclasses.dataclass
 class Envelope:
     content: object
@@ -97,6 +105,8 @@ def test_a_model_is_sent_in_the_form_that_its_class_reads(model, expected):
     [
         (Login(password="hunter2"), "password"),
         (Holding(login=Login(password="hunter2")), "login"),
+        (Event(what=Deleted(orderId="hunter2")), "what"),
+        (Untyped(extra={"hunter2": Aliased()}), "extra"),
         (Excluding(note="hunter2"), "note"),
         (Untyped(extra={"hunter2": datetime.date(2020, 1, 2)}), "extra"),
     ],

@@ -138,8 +138,8 @@ def test_a_thousand_topics_share_their_round_trips(bus, new_store, server):
     assert sum(wire.round_trips) < 1500
     change(bus, "UPDATE onceward_outbox SET created_at = '2001-01-01 00:00:00'")
     before = sum(wire.round_trips)
-    Relay(bus.store, to).run_once()
-    assert (sum(wire.round_trips) - before < 80, bus.count("outbox") < 2000) == (True, True)
+    assert not Relay(bus.store, to, name="renamed").run_once()
+    assert (sum(wire.round_trips) - before < 500, bus.count("outbox")) == (True, 0)
 
 
 @on("sqlite")
@@ -241,5 +241,7 @@ def test_the_last_old_row_is_found_among_positions_with_gaps(bus):
     add_rows(bus, [bus.topic, "another"], each=40)
     bus.consumer().drain()
     change(bus, "UPDATE onceward_outbox SET created_at = '2001-01-01 00:00:00' WHERE position < 24")
-    found = [bus.ask(log.last_older_than, bus.topic, 3600, last) for last in (0, 10, 23, 500)]
-    assert found == [0, 9, 23, 23]
+    found = [
+        bus.ask(log.last_older_than, {bus.topic: n, "none": 9}, 3600) for n in (0, 10, 23, 500)
+    ]
+    assert found == [{bus.topic: last, "none": 0} for last in (0, 9, 23, 23)]

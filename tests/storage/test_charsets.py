@@ -8,6 +8,8 @@ import sqlalchemy as sa
 
 import onceward
 from onceward.messaging import Consumer, Message, Producer, Relay, admin, dead_letters, send
+from onceward.messaging.outbox import wakeups
+from onceward.storage.registry import open_store
 from tests.support import stores
 from tests.support.waiting import until
 
@@ -163,3 +165,13 @@ def test_a_narrow_connection_sends_and_reads_ids_and_a_url_any_topic(sql_store, 
     Relay(url, new_store("redis")).drain()
     assert seen == [*ids, "a"]
     assert "两" in command("messages", "status", "--store", url)
+
+
+@pytest.mark.parametrize("narrow", [("postgresql", "LATIN1", "")], indirect=True)
+def test_a_notification_names_its_topic_in_the_databases_encoding(narrow, stack, monkeypatch):
+    monkeypatch.setattr(wakeups, "_POLL_SECONDS_WHILE_LISTENING", 600)
+    stack.callback((listener := wakeups.Wakeups(open_store(narrow))).close)
+    listener.wait(0)
+    with Producer(narrow) as producer:
+        producer.send("bestätigung", 1)
+    assert until(lambda: listener.wait(0.1)) == {"bestätigung"}

@@ -74,15 +74,19 @@ def _changed_fields(model: Any, dumped: object) -> list[str]:
     except ValueError as error:  # pydantic's text would quote the values
         places = [each["loc"] for each in getattr(error, "errors", list)()]
         return sorted({str(place[0]) for place in places if place}) or ["value"]
-    sent, got = _values_of(model), _values_of(arrived)
+    sent, got = _fields_of(model), _fields_of(arrived)
     return [name for name in sent | got if sent.get(name, ...) != got.get(name, ...)]
 
 
+def _fields_of(model: Any) -> dict[str, Any]:
+    """Return what to compare of a model. Its private attributes are not part of a message."""
+    fields = {name: getattr(model, name, ...) for name in type(model).model_fields}
+    return {name: _values_of(value) for name, value in (fields | (model.model_extra or {})).items()}
+
+
 def _values_of(value: Any) -> Any:
-    """Return what to compare of a value. A model's private attributes are not part of a message."""
-    if hasattr(type(value), "model_validate_json"):
-        fields = {name: getattr(value, name, ...) for name in type(value).model_fields}
-        return _values_of(fields | (value.model_extra or {}))
+    if hasattr(kind := type(value), "model_validate_json"):
+        return kind.__pydantic_generic_metadata__["origin"] or kind, _fields_of(value)
     if isinstance(value, dict):
         return {key: _values_of(item) for key, item in value.items()}
     return [*map(_values_of, value)] if isinstance(value, list | tuple) else value

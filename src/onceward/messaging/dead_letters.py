@@ -1,6 +1,5 @@
 """Dead letters: messages that a group or a relay has given up on."""
 
-import itertools
 import traceback
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -13,16 +12,17 @@ from onceward.errors import ConfigurationError
 from onceward.messaging.database import transaction
 from onceward.messaging.lifecycle import Event, rows_permitting, state_after
 from onceward.messaging.message import (
-    BATCH_BYTES,
     OUR_HEADERS,
     Message,
+    count_that_fit,
     decode,
     headers_as_json,
     raw,
 )
-from onceward.messaging.statements import BulkStatement, by_index, by_primary_key, delete_each
+from onceward.messaging.statements import BulkStatement, by_index, delete_each
 from onceward.messaging.tables import DEAD_LETTERS, INBOX, AnyRow
 from onceward.storage.sql import dialects, texts
+from onceward.storage.sql.bulk import by_primary_key
 from onceward.storage.sql.columns import blob_in, clock
 
 RETRIED_AT_ONCE = 20
@@ -155,9 +155,7 @@ def take(db: Connection, ids: Sequence[bytes], lease: float) -> list[AnyRow]:
     with transaction(db):
         sizes = {row.id: row.size for row in _LOCK_DUE(db, ids)}
         due = [id_ for id_ in ids if id_ in sizes]
-        totals = itertools.accumulate((sizes[id_] for id_ in due), initial=0)
-        taken = [id_ for id_, before in zip(due, totals, strict=False) if before < BATCH_BYTES]
-        if not taken:
+        if not (taken := due[: count_that_fit([sizes[id_] for id_ in due])[0]]):
             return []
         leasing = DEAD_LETTERS.update().where(blob_in(_c.id, taken))
         db.execute(by_primary_key(leasing.values(due_at=clock(lease))))

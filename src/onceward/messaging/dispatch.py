@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from onceward.errors import BrokerUnavailable, MessageRefused
 from onceward.messaging.brokers.base import Broker, Postponed, Publisher, PublishResult, Route
-from onceward.messaging.message import BATCH_BYTES, Message
+from onceward.messaging.message import Message, count_that_fit
 from onceward.runtime.service import FATAL
 
 T = TypeVar("T")
@@ -100,11 +100,9 @@ def _rounds(messages: Sequence[Message], is_atomic: bool) -> list[list[int]]:
 
 def _round_numbers(messages: Sequence[Message], is_atomic: bool) -> Iterator[int]:
     count_by_key: Counter[object] = Counter()
-    size = 0
-    for message in messages:
+    for message in messages[: count_that_fit([len(each.body) for each in messages])[0]]:
         number = count_by_key[message.partition_key]
-        if size >= BATCH_BYTES or number == _MAX_ROUNDS:
+        if number == _MAX_ROUNDS:
             return
         yield number
-        size += len(message.body)
         count_by_key[message.partition_key] += not is_atomic and message.partition_key is not None

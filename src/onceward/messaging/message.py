@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -141,6 +141,15 @@ def _checked_header_bytes(headers: Mapping[str, str] | None) -> int:
     if size > _MAX_HEADER_BYTES:
         raise InvalidMessage(f"the headers are over the limit of {_MAX_HEADER_BYTES:,} bytes")
     return size
+
+
+def count_that_fit(sizes: Sequence[int], room: int = BATCH_BYTES) -> tuple[int, int]:
+    """Return how many bodies of these sizes a batch takes, and the room that it then has left."""
+    for count, size in enumerate(sizes):
+        if room <= 0:
+            return count, room
+        room -= size
+    return len(sizes), room
 
 
 def raw(key: str | bytes | None) -> bytes | None:

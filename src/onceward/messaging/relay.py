@@ -12,7 +12,7 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from onceward.errors import BrokerUnavailable, ConfigurationError
+from onceward.errors import BrokerUnavailable, ConfigurationError, StoreUnavailable
 from onceward.keys.identity import digest
 from onceward.messaging import dead_letters, observed
 from onceward.messaging.brokers.base import NoSuchGroup, Overtaking, Postponed, Route
@@ -45,8 +45,6 @@ _POLL_SECONDS, _REFRESH_SECONDS, _REQUEST_POLL_SECONDS, _MARK_POLL_SECONDS = 0.1
 # A pass starts on no further topic after this long, so that its leases do not run out.
 _MAX_PUBLISHING_SECONDS = 1.0
 _DEAD_LETTER_LEASE_SECONDS = 30.0
-# A group makes its queue a moment after it has asked for a backfill, unless it dies first.
-_MISSING_GROUP_SECONDS = 30.0
 _STALE = "a relay may have published it so long ago that inboxes would not know it again"
 
 
@@ -126,7 +124,10 @@ class _RelayLoop(Loop):
 
     def run(self) -> Flow[bool]:
         try:
-            return (yield from super().run())
+            has_worked = yield from super().run()
+            if not self.is_stopping():
+                yield from self._outbox_upkeep.finish_round(self._topics)
+            return has_worked
         finally:
             self._wakeups.close()
             self._dispatcher.close()
@@ -152,8 +153,10 @@ class _RelayLoop(Loop):
                 break
         yield from self._outbox_upkeep.step(self._topics)
         # In a longer run each topic backs off by itself, so that it holds up no other.
-        if self.until is Until.ONE_PASS and self._broker_failure and not has_worked:
-            raise BrokerUnavailable(*self._broker_failure.args)
+        if self.until is Until.ONE_PASS and not has_worked:
+            self._require_store()
+            if self._broker_failure:
+                raise BrokerUnavailable(*self._broker_failure.args)
         return has_worked or (self.until is not Until.ONE_PASS and bool(self._ready()))
 
     def wait_for_work(self) -> Flow[None]:
@@ -166,8 +169,15 @@ class _RelayLoop(Loop):
             upkeep.hasten()
         if (yield from self._find_other_work()):
             return False
+        self._require_store()
         self._add_due(backlog := (yield from self._executor.call(self._outbox.with_backlog, False)))
         return self._topics.keys().isdisjoint(backlog)
+
+    def _require_store(self) -> None:
+        """Raise if a side task could not read the store, as a run must not end as if it had."""
+        for upkeep in (self._retrying, self._checking, self._answering):
+            if isinstance(upkeep.failure, StoreUnavailable):
+                raise upkeep.failure
 
     def _listen(self, seconds: float) -> None:
         if (notified := self._wakeups.wait(seconds)) is None:
@@ -185,9 +195,8 @@ class _RelayLoop(Loop):
 
     def _publish(self, names: list[str]) -> Flow[tuple[bool, list[str]]]:
         """Publish a batch of each topic. Return whether any moved, and those that had no turn."""
-        ranks = {name: self._topics[name].ranks for name in names}
         yield from self._pauses.begin()
-        leases = yield from self._executor.transact(self._outbox.lease, ranks)
+        leases = yield from self._executor.transact(self._outbox.lease, names)
         passed_over, deadline = [], time.monotonic() + _MAX_PUBLISHING_SECONDS
         for lease in leases:
             topic = self._topics[lease.reader.topic]
@@ -199,6 +208,8 @@ class _RelayLoop(Loop):
                     self._answering.hasten()
                 elif not isinstance(failure, NoSuchGroup):
                     self._broker_failure = failure
+            elif lease.reader.backfills and not (lease.queue or lease.rows):
+                passed_over.append(topic.name)  # it had no live rows, and now a backfill's turn
         if leases:
             yield from self._executor.transact(self._outbox.advance, leases)
             self._outbox_upkeep.note_read([lease.reader.topic for lease in leases])
@@ -293,14 +304,11 @@ class _TopicRelay:
     def __init__(self, relay: str, name: str, reader_id: bytes) -> None:
         self._relay, self.name, self.reader_id = relay, name, reader_id
         self.not_before = 0.0
-        self.ranks: dict[str | None, float] = {}
-        """Whose turn is next among the live rows, named None, and the backfills: the lowest."""
         self._outage = Outage(f"The topic {name}, on its way to {relay},")
         self._backfill_outage = Outage(f"A backfill of {name} to {relay}")
         # For the live rows and each backfill: the first position that failed, and the later ones
         # that the broker has confirmed all the same.
         self._confirmed: dict[str | None, tuple[int, set[int]]] = {}
-        self._missing_since: dict[str | None, float] = {}
 
     def publish(self, lease: Lease, dispatcher: Dispatcher, token: str) -> BrokerUnavailable | None:
         """Publish a lease's rows, note the results in it, and return the first failure."""
@@ -338,12 +346,13 @@ class _TopicRelay:
                 continue
             message, fault = log.message_of(self.name, row)
             # Other programs write rows too, and what no broker can frame would look like an outage.
-            if not (fault := _STALE if lease.is_stale else fault or broken_limit(message)):
-                ready[row.position] = message
-            elif lease.queue or row.position <= (reader.resend_through or 0):
+            fault = fault or broken_limit(message)
+            if fault and (lease.queue or row.position <= (reader.resend_through or 0)):
                 confirmed.add(row.position)  # it became a dead letter the first time
+            elif fault or lease.is_stale:
+                give_up(row.position, message, fault or _STALE)
             else:
-                give_up(row.position, message, fault)
+                ready[row.position] = message
         not_for = () if lease.queue else backfills_of(reader.backfills)
         marks = reader.marked or 0, reader.resend_through or 0
         route = Route(token, [*ready], *marks, lease.queue, not_for)
@@ -369,16 +378,7 @@ class _TopicRelay:
 
     def _note_turn(self, lease: Lease, failure: BrokerUnavailable | None) -> None:
         now, queue = time.monotonic(), lease.queue
-        names = [None, *backfills_of(lease.reader.backfills)]
-        lowest = min(self.ranks.values(), default=0)
-        self.ranks = {name: self.ranks.get(name, lowest) - lowest for name in names}
-        # A backfill has two turns for each live one, so that it catches up.
-        self.ranks[queue] += 1 if queue and not failure else 2
-        if isinstance(failure, NoSuchGroup):
-            since = self._missing_since.setdefault(queue, now)
-            lease.is_over = now > since + _MISSING_GROUP_SECONDS
-        if lease.is_over or not isinstance(failure, NoSuchGroup):
-            self._missing_since.pop(queue, None)
+        lease.has_no_queue = isinstance(failure, NoSuchGroup)
         outage = self._backfill_outage if queue else self._outage
         if not failure:
             outage.end()

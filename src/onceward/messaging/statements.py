@@ -74,14 +74,6 @@ class _Rows(UserDefinedType[Any]):
         return functools.partial(dialects.mysql_rows, self.names)
 
 
-def by_primary_key(statement: Any) -> Any:
-    """Keep MySQL from scanning a small table, and so waiting for rows that others have locked."""
-    where = [] if statement.is_dml else statement.columns_clause_froms
-    for name in ("mysql", "mariadb"):
-        statement = statement.with_hint(*where, text="FORCE INDEX (PRIMARY)", dialect_name=name)
-    return statement
-
-
 def by_index(query: Any, table: Table, index: str) -> Any:
     """Keep a query on an index on MySQL, whatever its statistics say."""
     for name in ("mysql", "mariadb"):

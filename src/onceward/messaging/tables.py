@@ -56,7 +56,7 @@ READERS = Table(
     Column("offered_at", Instant),
     Column("marked", BigInteger),  # the last position that a relay has noted in its broker
     Column("resend_through", BigInteger),  # the last position that its broker has forgotten
-    Column("backfills", Text),  # JSON: how far the relay has sent the past to each late group
+    Column("backfills", Text),  # JSON: see `Backfill` in outbox/readers.py
 )
 # Each relay's name has a random token, by which brokers and groups tell two outboxes apart.
 RELAYS = Table(

@@ -91,6 +91,8 @@ class PeriodicUpkeep(Upkeep):
     def __init__(self, what: str, gap: float) -> None:
         super().__init__(what)
         self._gap = gap
+        self.failure: Exception | None = None
+        """Why the last try failed, if it did."""
 
     def hasten(self) -> None:
         self._not_before = 0.0
@@ -104,7 +106,7 @@ class PeriodicUpkeep(Upkeep):
             has_more = yield from work
 
         if not self.is_put_off:
-            yield from self.attempt(noting_result())
+            self.failure = yield from self.attempt(noting_result())
             if not has_more:
                 self._not_before = max(self._not_before, time.monotonic() + self._gap)
         return has_more

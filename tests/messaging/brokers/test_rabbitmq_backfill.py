@@ -8,7 +8,8 @@ import pytest
 import sqlalchemy as sa
 
 from onceward import BrokerUnavailable
-from onceward.messaging import Producer, Relay, relay, send
+from onceward.messaging import Producer, Relay, send
+from onceward.messaging.brokers.base import Subscription
 from onceward.messaging.brokers.rabbitmq import backfill
 from onceward.messaging.brokers.rabbitmq.connection import AmqpConnection
 from onceward.messaging.brokers.rabbitmq.publisher import RabbitPublisher
@@ -53,6 +54,30 @@ def test_it_gets_the_past_ahead_of_live_messages_and_alone(bus, new_store, quick
     bus.consumer(lambda message: first.append(message), delivery="at-least-once").drain()
     assert late == [message.id for message in first] == ["k.0", "k.1", "k.2", "k.3"]
     assert ([message.headers for message in first], has_backfills(bus)) == ([{}] * 4, 0)
+
+
+def test_single_passes_send_a_backfill(bus, quick):
+    late, relay = [], bus.relay()
+    bus.send(*(ids := [f"k.{n}" for n in range(160)]))
+    watcher(bus, late).drain()
+    while relay.run_once():
+        pass
+    watcher(bus, late).drain()
+    assert late == ids
+
+
+def test_a_second_request_gives_the_group_its_time_anew(bus, amqp, quick):
+    def ask_and_die():
+        backfill.NewGroup(amqp, Subscription(bus.topic, "late", True, 30, 60)).ask_before_binding()
+        bus.relay().run_once()
+
+    bus.send(0)
+    ask_and_die()
+    with bus.engine.begin() as db:
+        long_ago = "regexp_replace(backfills, '\"asked_at\": [0-9.]+', '\"asked_at\": 1')"
+        db.execute(sa.text(f"UPDATE onceward_readers SET backfills = {long_ago}"))
+    ask_and_die()
+    assert has_backfills(bus)
 
 
 def test_under_load_with_two_relays_it_gets_each_message_once_and_in_order(bus):
@@ -166,7 +191,7 @@ def test_a_backfill_does_not_end_before_the_queue_is_bound(bus, amqp, quick, mon
 
 
 def test_requests_that_lead_nowhere_hold_up_nothing(bus, amqp, monkeypatch):
-    monkeypatch.setattr(relay, "_MISSING_GROUP_SECONDS", 0.2)
+    monkeypatch.setattr(relaying, "_MISSING_QUEUE_SECONDS", 0.2)
     bus.send(0)
     channel, request = amqp.channel(), '{"topic": "%s", "queue": "%s", "max_age": null}'
     amqp.call(channel.confirm_delivery, (confirmed := []).append)

@@ -161,3 +161,18 @@ def test_a_relay_that_may_not_keep_a_mark_sends_each_row_once(bus, own_redis, de
     for id_ in range(3):
         bus.send(id_)
     assert stream(bus) == ["0", "1", "2"]
+
+
+@on("redis")
+def test_a_retried_message_does_not_hold_the_groups_place_back(bus):
+    def fail_once(message):
+        seen.append(message.id)
+        assert seen != ["0"]
+
+    seen = []
+    bus.send(*range(300))
+    bus.consumer(fail_once, delivery="at-least-once", delay=0.5).drain()
+    bus.server.client.flushall()
+    bus.send("new")
+    assert watcher(bus, seen).run_once()
+    assert (len(seen), seen[-1]) == (302, "new")

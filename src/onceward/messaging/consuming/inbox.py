@@ -22,13 +22,12 @@ from onceward.messaging.statements import (
     array_of,
     as_array,
     by_index,
-    by_primary_key,
     delete_each,
     listed_rows,
 )
 from onceward.messaging.tables import GROUPS, INBOX, AnyRow
 from onceward.storage.sql import dialects, faults, texts
-from onceward.storage.sql.bulk import upserting
+from onceward.storage.sql.bulk import by_primary_key, upserting
 from onceward.storage.sql.columns import clock
 from onceward.storage.sql.sweep import SWEPT_AT_ONCE
 

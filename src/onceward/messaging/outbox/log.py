@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlalchemy import BigInteger, Connection, Select, bindparam, func, select
 
-from onceward.messaging.message import BATCH_BYTES, Message, decode
-from onceward.messaging.statements import BulkStatement, by_index, by_primary_key
+from onceward.messaging.message import BATCH_BYTES, Message, count_that_fit, decode
+from onceward.messaging.statements import BulkStatement, by_index
 from onceward.messaging.tables import OUTBOX, TOPICS, AnyRow
 from onceward.storage.sql import texts
-from onceward.storage.sql.bulk import update_each
+from onceward.storage.sql.bulk import by_primary_key, update_each
 from onceward.storage.sql.columns import clock
 from onceward.storage.sql.dialects import MAX_LISTED, family
 
@@ -67,7 +67,7 @@ def read(db: Connection, after: Mapping[str, int], limit: int) -> dict[str, Batc
     found, limit = _find_next(db, starts, min(limit, MAX_LISTED // len(after)))
     taken, room = {}, BATCH_BYTES
     for topic, candidates in zip(after, found, strict=True):
-        count, room = _count_that_fit([row.size for row in candidates[:limit]], room)
+        count, room = count_that_fit([row.size for row in candidates[:limit]], room)
         taken[topic] = candidates[:count]
     heads |= _give_positions(db, taken, heads)
     rows: dict[int, AnyRow] = {}
@@ -86,7 +86,7 @@ def read_at(db: Connection, topic: str, positions: Sequence[int]) -> Sequence[An
     """Return the rows at the first of these positions, as many as fit in one batch."""
     for probe in _probes(db, len(positions)):
         found = _SIZES_AT(db, positions[:probe], p_topic=topic).all()
-        count, room = _count_that_fit([row.size for row in found], BATCH_BYTES)
+        count, room = count_that_fit([row.size for row in found], BATCH_BYTES)
         if room <= 0:
             break
     rows = _by_number(family(db.dialect))(db, [row.number for row in found[:count]])
@@ -112,26 +112,20 @@ def ages(db: Connection, spans: Sequence[Span], limit: int) -> list[list[AnyRow]
     return found
 
 
-def with_old_rows(db: Connection, through: Mapping[str, int], seconds: float) -> list[str]:
-    """Return the topics whose first row up to a position is older than `seconds`."""
-    spans = [Span(topic, 0, last, seconds) for topic, last in through.items()]
-    firsts = ages(db, spans, 1) if spans else []
-    return [s.topic for s, rows in zip(spans, firsts, strict=True) if rows and rows[0].is_old]
+def last_older_than(db: Connection, through: Mapping[str, int], seconds: float) -> dict[str, int]:
+    """Return, for each topic, the last position up to its own whose row is older than `seconds`.
 
-
-def last_older_than(db: Connection, topic: str, seconds: float, through: int) -> int:
-    """Return the position of the last row up to `through` that is older than `seconds`, or 0.
-
-    Later rows are younger, so it bisects.
+    That is 0 if there is none. Later rows are younger, so it bisects, in all topics at once.
     """
-    last, low, high = 0, 1, through
-    while low <= high:
-        middle = (low + high) // 2 if last else low  # the first row is usually young
-        (rows,) = ages(db, [Span(topic, middle - 1, high, seconds)], 1)
-        if rows and rows[0].is_old:
-            last, low = rows[0].position, rows[0].position + 1
-        else:
-            high = middle - 1
+    last, high = dict.fromkeys(through, 0), dict(through)
+    while any(last[topic] < high[topic] for topic in through):
+        # The first row is usually young, so that is looked at first.
+        spans = [Span(t, last[t] and (last[t] + high[t]) // 2, high[t], seconds) for t in through]
+        for span, rows in zip(spans, ages(db, spans, 1), strict=True):
+            if rows and rows[0].is_old:
+                last[span.topic] = rows[0].position
+            else:
+                high[span.topic] = span.after
     return last
 
 
@@ -173,15 +167,6 @@ def _find_next(
 def _probes(db: Connection, count: int) -> list[int]:
     is_mysql = family(db.dialect) == "mysql"
     return [*(probe for probe in _MYSQL_PROBES if is_mysql and probe < count), count]
-
-
-def _count_that_fit(sizes: Sequence[int], room: int) -> tuple[int, int]:
-    """Return how many of these bodies a batch takes, and the room that it then has left."""
-    for count, size in enumerate(sizes):
-        if room <= 0:
-            return count, room
-        room -= size
-    return len(sizes), room
 
 
 def _give_positions(

@@ -2,9 +2,9 @@
 
 import enum
 import functools
-import json
 from collections.abc import Collection
 
+import msgspec
 from sqlalchemy import ColumnElement, Connection, Double, and_, bindparam, func, or_, select
 
 from onceward.errors import ConfigurationError
@@ -24,6 +24,15 @@ MAX_REGISTERED_AT_ONCE = 250
 class ReaderKind(enum.StrEnum):
     GROUP = enum.auto()
     RELAY = enum.auto()
+
+
+class Backfill(msgspec.Struct):
+    """A relay's sending of the past to a group that has started late."""
+
+    position: int
+    asked_at: float
+    turns: int
+    """How many batches it may send before the topic's live rows have their turn."""
 
 
 _c = READERS.c
@@ -48,25 +57,21 @@ def id_of(kind: ReaderKind, name: str, topic: str) -> bytes:
     return digest(str(kind), name, topic)
 
 
-def backfills_of(stored: str | None) -> dict[str, int]:
-    """Return, by queue, the position through which a relay has sent a late group the past."""
-    return json.loads(stored or "{}")  # type: ignore[no-any-return]
+def backfills_of(stored: str | None) -> dict[str, Backfill]:
+    """Return the backfills in a relay's row, by their queues."""
+    return msgspec.json.decode(stored, type=dict[str, Backfill]) if stored else {}
 
 
 def register(
     db: Connection, kind: ReaderKind, name: str, topics: Collection[str], retention: float
 ) -> dict[str, bytes]:
-    """Add a reader of each topic, or update its retention, and return their ids.
-
-    A relay with a new name may get only some of the topics, and asks again for the rest.
-    """
+    """Add a reader of each topic, or update its retention, and return their ids."""
     ids = {topic: id_of(kind, name, topic) for topic in sorted(topics)}
     among = blob_in(_c.id, [*ids.values(), id_of(kind, name, EVERY_TOPIC)])
     known = dict(db.execute(select(_c.topic, _c.retention).where(among)).all())
     is_new_relay = kind is ReaderKind.RELAY and EVERY_TOPIC not in known
     new = [topic for topic in ids if topic not in known]
     starts = _starts_of_new_relay(db, new, retention) if new and is_new_relay else {}
-    ids = {topic: id_ for topic, id_ in ids.items() if starts.get(topic, 0) is not None}
     if new:
         db.execute(upserting(db, TOPICS, [{"topic": topic, "head": 0} for topic in new]))
     reader = {"kind": str(kind), "name": name, "retention": retention, "offered": 0}
@@ -86,12 +91,11 @@ def topics_of(db: Connection, kind: ReaderKind, name: str) -> set[str]:
 
 def _starts_of_new_relay(
     db: Connection, topics: Collection[str], retention: float
-) -> dict[str, int | None]:
+) -> dict[str, int]:
     """Return the positions after which a relay with a new name starts.
 
     It may be an old relay that was renamed, so it skips the rows that were sent more than
-    `retention` ago, which inboxes may have forgotten. That takes a search in each topic that has
-    such rows, so only one is searched, and the others are None: they wait for the next call.
+    `retention` ago, which inboxes may have forgotten.
     """
     others = select(_c.topic, _c.name, _c.position).where(
         _c.kind == ReaderKind.RELAY.value, _c.topic.in_([EVERY_TOPIC, *topics])
@@ -100,9 +104,8 @@ def _starts_of_new_relay(
     for topic, name, position in db.execute(others):
         by_topic[topic][name] = position
     sent = {topic: max(by_topic[topic].values()) for topic in topics if by_topic[topic]}
-    starts: dict[str, int | None] = dict.fromkeys(log.with_old_rows(db, sent, retention))
-    for topic in [*starts][:1]:
-        starts[topic] = start = log.last_older_than(db, topic, retention, sent[topic])
+    starts = log.last_older_than(db, sent, retention)
+    for topic, start in starts.items():
         relays = by_topic[EVERY_TOPIC] | by_topic[topic]
         if behind := [name for name, position in relays.items() if position < start]:
             raise ConfigurationError(

@@ -13,10 +13,12 @@ A relay has one reader's row for each topic, with these positions in it:
 
 import functools
 import json
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 from sqlalchemy import Connection, Double, bindparam, or_, select
 
 from onceward.keys.identity import digest
@@ -24,14 +26,20 @@ from onceward.keys.records import new_token
 from onceward.messaging import dead_letters
 from onceward.messaging.dead_letters import DeadLetter
 from onceward.messaging.outbox import log, readers
-from onceward.messaging.outbox.readers import IS_FREE, LEASE_END, ReaderKind, backfills_of
-from onceward.messaging.statements import BulkStatement, by_primary_key
+from onceward.messaging.outbox.readers import IS_FREE, LEASE_END, Backfill, ReaderKind, backfills_of
+from onceward.messaging.statements import BulkStatement
 from onceward.messaging.tables import READERS, RELAYS, AnyRow
-from onceward.storage.sql.bulk import update_each, upserting
+from onceward.storage.sql.bulk import by_primary_key, update_each, upserting
 from onceward.storage.sql.columns import clock
 from onceward.storage.sql.dialects import family
 
+logger = logging.getLogger("onceward")
+
 _ROWS_AT_ONCE = 250
+# A backfill has two turns for each of the live rows, so that it catches up.
+_BACKFILL_TURNS = 2
+# A group makes its queue a moment after it has asked for a backfill, unless it dies first.
+_MISSING_QUEUE_SECONDS = 30.0
 # This lease only spares duplicates: two relays that publish the same rows still keep their order.
 _LEASE_SECONDS = 5.0
 # However short the retention is, a row that may have been published is sent again for this long.
@@ -62,8 +70,8 @@ class Lease:
     marked: int | None = None
     is_whole: bool = False
     """Whether all went well, which for a backfill shows that its queue is bound."""
-    is_over: bool = False
-    """Whether its backfill is given up, because the group never made its queue."""
+    has_no_queue: bool = False
+    """Whether the queue of its backfill does not exist."""
     rest_is_unsent: bool = True
     dead: dict[int, DeadLetter] = field(default_factory=dict)
 
@@ -100,18 +108,15 @@ class Outbox:
         """Return the topics that have rows to send, or only those that no other relay has."""
         return db.scalars(_with_backlog(family(db.dialect), free_only), self._given).all()
 
-    def lease(self, db: Connection, ranks: Mapping[str, Mapping[str | None, float]]) -> list[Lease]:
-        """Lease the next rows of those of these topics that have any and are free.
-
-        A topic's live rows, named None, and each of its backfills take turns. The one with the
-        lowest of the topic's `ranks` goes next, and one that is left out has the rank 0.
-        """
+    def lease(self, db: Connection, topics: Collection[str]) -> list[Lease]:
+        """Lease the next rows of those of these topics that have any and are free."""
         leases = []
-        for reader in self._lock(db, ranks):
+        for reader in self._lock(db, topics):
             if reader.is_free:
-                starts = {None: reader.position} | backfills_of(reader.backfills)
-                queue = min(starts, key=lambda name: ranks[reader.topic].get(name, 0))
-                leases.append(Lease(reader, queue, starts[queue], through=starts[queue]))
+                backfills = backfills_of(reader.backfills)
+                queue = next((name for name, each in backfills.items() if each.turns), None)
+                after = backfills[queue].position if queue else reader.position
+                leases.append(Lease(reader, queue, after, through=after))
         if not leases:
             return []
         batches = log.read(db, {each.reader.topic: each.after for each in leases}, _ROWS_AT_ONCE)
@@ -133,21 +138,20 @@ class Outbox:
         for reader in self._lock(db, by_topic):
             lease, is_ours = by_topic[reader.topic], reader.owner == self._owner
             backfills = backfills_of(reader.backfills)
-            at = backfills.get(lease.queue, -1) if lease.queue else reader.position
+            backfill = backfills.get(lease.queue or "")
+            at = backfill.position if backfill else -1 if lease.queue else reader.position
             row = {name: getattr(reader, name) for name in ("position", "offered", "marked")}
             if at >= lease.after:  # or another relay has gone back meanwhile
                 dead += [each for place, each in lease.dead.items() if at < place <= lease.through]
-                if lease.queue:
-                    backfills[lease.queue] = at = max(at, lease.through)
-                    # Live rows that may have been published were marked as not for this group.
-                    has_caught_up = lease.is_whole and at >= reader.position >= reader.offered
-                    if has_caught_up or lease.is_over:
-                        del backfills[lease.queue]
+                if backfill:
+                    _advance_backfill(lease, reader, backfills)
                 else:
                     row["position"] = max(at, lease.through)
                     row["marked"] = lease.marked or reader.marked
                     if is_ours and lease.rest_is_unsent and not lease.is_repeat:
                         row["offered"] = lease.through
+                    for each in backfills.values():
+                        each.turns = _BACKFILL_TURNS
             owner = None if is_ours else reader.owner
             changes[reader.id] = row | {"owner": owner, "backfills": _as_json(backfills)}
         if dead:
@@ -175,8 +179,9 @@ class Outbox:
 
     def start_backfill(self, db: Connection, topic: str, queue: str, max_age: float | None) -> None:
         for reader in self._lock(db, [topic]):
-            start = log.last_older_than(db, topic, max_age, reader.position) if max_age else 0
-            backfills = backfills_of(reader.backfills) | {queue: start}
+            old = log.last_older_than(db, {topic: reader.position}, max_age) if max_age else {}
+            backfills = backfills_of(reader.backfills)
+            backfills[queue] = Backfill(old.get(topic, 0), reader.now, _BACKFILL_TURNS)
             update_each(db, _c.id, {reader.id: {"backfills": _as_json(backfills)}})
 
     def _lock(self, db: Connection, topics: Collection[str]) -> list[AnyRow]:
@@ -197,8 +202,20 @@ def _fill(lease: Lease, batch: log.Batch) -> None:
     lease.is_last = batch.is_last and lease.end == batch.through and not reader.backfills
 
 
-def _as_json(backfills: Mapping[str, int]) -> str | None:
-    return json.dumps(backfills) if backfills else None
+def _advance_backfill(lease: Lease, reader: AnyRow, backfills: dict[str, Backfill]) -> None:
+    backfill = backfills[queue := lease.queue or ""]
+    backfill.position = max(backfill.position, lease.through)
+    backfill.turns = max(backfill.turns - 1, 0) if lease.is_whole else 0
+    # Live rows that may have been published were marked as not for this group.
+    if lease.is_whole and backfill.position >= reader.position >= reader.offered:
+        del backfills[queue]
+    elif lease.has_no_queue and reader.now > backfill.asked_at + _MISSING_QUEUE_SECONDS:
+        logger.warning("The queue %s asked for a backfill, and was never made", queue)
+        del backfills[queue]
+
+
+def _as_json(backfills: Mapping[str, Backfill]) -> str | None:
+    return json.dumps(msgspec.to_builtins(backfills)) if backfills else None  # which is ASCII
 
 
 @functools.cache
@@ -211,7 +228,9 @@ def _with_backlog(name: str, free_only: bool) -> Any:
 _c = READERS.c
 _IS_OURS = readers.is_named(ReaderKind.RELAY, bindparam("p_name"))
 _IS_STALE = _c.offered_at <= clock(bindparam("p_ago", type_=Double))
-_ROW = by_primary_key(select(READERS, _IS_STALE.label("is_stale"), IS_FREE.label("is_free")))
+_ROW = by_primary_key(
+    select(READERS, _IS_STALE.label("is_stale"), IS_FREE.label("is_free"), clock().label("now"))
+)
 _LOCK = BulkStatement(_c.id, lambda rows: _ROW.where(rows).order_by(_c.id).with_for_update())
 _LEASED = {"owner": bindparam("p_owner"), "lease_until": LEASE_END}
 _LEASE = BulkStatement(

@@ -1,5 +1,6 @@
 """What a reader of the outbox does beside reading: the sweep, and on PostgreSQL the settling."""
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
@@ -16,7 +17,7 @@ from onceward.runtime.service import PeriodicUpkeep
 from onceward.storage.sql.executor import SqlExecutor
 from onceward.storage.sql.sweep import SWEPT_AT_ONCE, SweepTimer
 
-_SETTLE_SECONDS, _CHECK_SECONDS = 1.0, 60.0
+_SETTLE_SECONDS, _CHECK_SECONDS, _MAX_FINISHING_SECONDS = 1.0, 60.0, 2.0
 
 _reader, _row, _topic = READERS.c, OUTBOX.c, TOPICS.c
 
@@ -32,6 +33,12 @@ class OutboxUpkeep:
         self.has_more = False
         self.note_read = self._settling.note
 
+    def finish_round(self, topics: Collection[str]) -> Flow[None]:
+        """End a short run. The next one starts with the first topic again, so visit them all."""
+        deadline = time.monotonic() + _MAX_FINISHING_SECONDS
+        while self.has_more and (self._sweep.has_unvisited or time.monotonic() < deadline):
+            yield from self.step(topics)
+
     def step(self, topics: Collection[str]) -> Flow[None]:
         self.has_more = yield from self._sweeping.run(self._sweep.step(topics))
         yield from self._settling_upkeep.run(self._settling.step())
@@ -45,6 +52,10 @@ class _Sweep:
         self._executor = executor
         self._spans: list[Span] = []
         self._limit = SWEPT_AT_ONCE
+
+    @property
+    def has_unvisited(self) -> bool:
+        return bool(self._spans) and not self._spans[0].after
 
     def step(self, topics: Collection[str]) -> Flow[bool]:
         """Do the next step of a round through the topics, and return whether any is left."""
@@ -83,7 +94,9 @@ def _finished(db: Connection, topics: Collection[str]) -> list[Span]:
     for topic, readers in by_topic.items():
         if expected <= {(row.kind, row.name) for row in readers}:
             positions = [row.held - 1 if row.held else row.position for row in readers]
-            positions += (each for row in readers for each in backfills_of(row.backfills).values())
+            positions += (
+                b.position for row in readers for b in backfills_of(row.backfills).values()
+            )
             spans.append(Span(topic, 0, min(positions), max(row.retention for row in readers)))
     return spans
 

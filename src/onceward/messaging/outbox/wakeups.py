@@ -57,7 +57,8 @@ class Wakeups:
         while self._pgconn and self._selector.select(seconds):
             self._pgconn.consume_input()
             while notice := self._pgconn.notifies():
-                topics.add(notice.extra.decode(errors="replace"))
+                with contextlib.suppress(UnicodeError):  # then a poll finds the topic
+                    topics.add(notice.extra.decode(self._encoding))
             seconds = 0
         return topics
 
@@ -74,6 +75,7 @@ class Wakeups:
         connection.exec_driver_sql(f"LISTEN {CHANNEL}")
         connection.commit()
         self._selector = self._listening.enter_context(selectors.DefaultSelector())
-        self._pgconn = connection.connection.driver_connection.pgconn  # type: ignore[union-attr]
+        driver: Any = connection.connection.driver_connection
+        self._pgconn, self._encoding = driver.pgconn, driver.info.encoding
         self._selector.register(self._pgconn.socket, selectors.EVENT_READ)
         self._poll_at = 0.0

@@ -10,7 +10,6 @@ from sqlalchemy import (
     Connection,
     Insert,
     Table,
-    Update,
     bindparam,
     case,
     select,
@@ -49,7 +48,7 @@ def update_each(
 
 
 @functools.lru_cache(maxsize=256)
-def _update_of(key: Column[Any], names: tuple[str, ...], count: int) -> Update:
+def _update_of(key: Column[Any], names: tuple[str, ...], count: int) -> Any:
     keys = [bindparam(f"p_key{at}", type_=key.type) for at in range(count)]
 
     def by_row(column: Any) -> Any:
@@ -57,7 +56,7 @@ def _update_of(key: Column[Any], names: tuple[str, ...], count: int) -> Update:
         # The column's own value is never chosen, but it tells PostgreSQL the type of a NULL.
         return case(*zip((key == each for each in keys), values, strict=True), else_=column)
 
-    update = _by_primary_key(key.table).where(key.in_(keys))
+    update = by_primary_key(key.table.update()).where(key.in_(keys))
     return update.values({name: by_row(key.table.c[name]) for name in names})
 
 
@@ -81,13 +80,16 @@ def update_owned(
     rows = id_.in_(owners), owner.in_({*owners.values()}), condition
     # They are read first, since a row that came to its owner later would not have been updated.
     found = {(row[0], row[1]) for row in db.execute(select(id_, owner).where(*rows))}
-    update = _by_primary_key(owner.table).where(id_.in_([each for each, _ in found]), *rows[1:])
+    update = by_primary_key(owner.table.update()).where(
+        id_.in_([each for each, _ in found]), *rows[1:]
+    )
     is_whole = found and db.execute(update.values(values), given).rowcount == len(found)
     return found if is_whole else set()
 
 
-def _by_primary_key(table: Table) -> Update:
-    update = table.update()
-    for name in ("mysql", "mariadb"):  # or it may scan a small table, and wait for others' locks
-        update = update.with_hint("FORCE INDEX (PRIMARY)", dialect_name=name)
-    return update
+def by_primary_key(statement: Any) -> Any:
+    """Keep MySQL from scanning a small table, and so waiting for rows that others have locked."""
+    where = [] if statement.is_dml else statement.columns_clause_froms
+    for name in ("mysql", "mariadb"):
+        statement = statement.with_hint(*where, text="FORCE INDEX (PRIMARY)", dialect_name=name)
+    return statement

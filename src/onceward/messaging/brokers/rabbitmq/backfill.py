@@ -43,6 +43,7 @@ _FRESH_SECONDS = 1.0
 _SETTLE_SECONDS = 2 * _FRESH_SECONDS
 _MAX_BINDING_SECONDS = 0.1
 _MAX_AGE_SECONDS = 1e9
+_REOPEN_SECONDS = 10.0
 _REQUESTS = ""  # the routing key, which is no queue's name
 
 
@@ -130,16 +131,9 @@ class Requests:
     def __init__(self, connection: AmqpConnection, relay: str) -> None:
         self._connection, self._queue = connection, f"onceward.relay.{relay}"
         self._bound: set[str] = set()
-        self._channel = connection.channel()
         self._held: tuple[int, BackfillRequest] | None = None
-        self._empty_at = 0.0
-        try:
-            declare_queue(connection, self._queue, {}, exists=connection.has("queue", self._queue))
-            self._take()  # which shows whether this user may read it
-            self._is_usable = True
-        except (ChannelClosedByBroker, ConfigurationError) as error:
-            logger.warning("New groups get no earlier messages from this relay: %s", error)
-            self._is_usable = False
+        self._empty_at, self._is_usable = 0.0, True
+        self._open()
 
     def follow(self, topic: str) -> None:
         """Have a topic's requests come here. This must precede its first message."""
@@ -158,6 +152,8 @@ class Requests:
         return False
 
     def next(self, topics: Collection[str]) -> BackfillRequest | None:
+        if not self._is_usable and time.monotonic() > self._opened_at + _REOPEN_SECONDS:
+            self._open()
         # An idle topic that an earlier release relayed has no binding yet.
         deadline = time.monotonic() + _MAX_BINDING_SECONDS
         for topic in {*topics} - self._bound:
@@ -172,6 +168,18 @@ class Requests:
             (tag, _), self._held = self._held, None
             self._channel.basic_ack(tag)
             self._connection.run(lambda: True, 0)
+
+    def _open(self) -> None:
+        connection, self._opened_at = self._connection, time.monotonic()
+        try:
+            declare_queue(connection, self._queue, {}, exists=connection.has("queue", self._queue))
+            self._channel = connection.channel()
+            self._take()  # which shows whether this user may read it
+            self._is_usable = True
+        except (ChannelClosedByBroker, ConfigurationError) as error:
+            if self._is_usable:
+                logger.warning("New groups get no earlier messages from this relay: %s", error)
+            self._is_usable = False
 
     def _take(self) -> None:
         while not self._held and (taken := self._connection.get(self._channel, self._queue)):

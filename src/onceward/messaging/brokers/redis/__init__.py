@@ -1,9 +1,8 @@
 """Redis Streams as a broker."""
 
+import contextlib
 import json
-import math
 import re
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -198,11 +197,22 @@ class _Source(LeasedSource):
         self._relayed: dict[str, tuple[str, int]] = {}
         gap = SweepTimer(subscription.retention).gap
         self._trimming = PeriodicUpkeep(f"{subscription}, trimming its stream,", gap)
-        self._save_at = 0.0
+        # For each relay, the last entry that was acknowledged ahead of a pending one.
+        self._ahead: dict[str, tuple[str, int]] = {}
+        self._saving = PeriodicUpkeep(f"{subscription}, saving its place,", _CHECKPOINT_SECONDS)
+        self._has_skipped = False
         self._call("join")
 
     def is_drained(self) -> bool:
         return bool(self._call("drained"))
+
+    def is_caught_up(self) -> bool:
+        return not self._has_skipped
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # then a resend repeats a little more
+            run(self._save_checkpoints())
+        super().close()
 
     def _take(self, limit: int, after: str | None, wait: float) -> list[Entry] | None:
         if wait and self._newest:
@@ -212,6 +222,7 @@ class _Source(LeasedSource):
                 "XREAD", *block, "STREAMS", self.subscription.topic, self._newest
             )
         reply = self._call("take", limit, f"({after}" if after else "-", BATCH_BYTES)
+        self._has_skipped = False
         if not reply:
             return None
         self._newest, entries = reply
@@ -220,6 +231,7 @@ class _Source(LeasedSource):
             self._relayed = {id_: at for id_, at in self._relayed.items() if id_ in self._held}
         self._relayed |= {id_: at for id_, each in taken.items() if (at := _outbox_place(each))}
         if had := self._had_before([id_ for id_, each in taken.items() if b"resent" in each]):
+            self._has_skipped = True
             self._connection.execute("XACK", self.subscription.topic, self.subscription.group, *had)
         return [(id_, self._decode(each)) for id_, each in taken.items() if id_ not in had]
 
@@ -236,14 +248,29 @@ class _Source(LeasedSource):
 
     def _note_finished(self, acknowledged: Sequence[str], oldest_pending: bytes | None) -> None:
         """Move the checkpoints to the last of these entries that no pending one precedes."""
-        limit = _sortable(oldest_pending.decode()) if oldest_pending else (math.inf,)
         latest: dict[str, int] = {}
-        for id_ in acknowledged:
-            relay, position = self._relayed.pop(id_, ("", 0))
-            if position > latest.get(relay, 0) and (not oldest_pending or _sortable(id_) < limit):
+        for id_ in sorted(self._relayed.keys() & acknowledged, key=_sortable):
+            relay, position = self._relayed.pop(id_)
+            if _precedes(id_, oldest_pending):
                 latest[relay] = position
+            elif position > self._ahead.get(relay, ("", 0))[1]:
+                self._ahead[relay] = id_, position
+        self._ahead = {r: at for r, at in self._ahead.items() if at[1] > latest.get(r, 0)}
         if checkpoints := self.subscription.checkpoints:
             checkpoints.note({relay: Checkpoint(position) for relay, position in latest.items()})
+
+    def _save_checkpoints(self) -> Flow[bool]:
+        yield from ()
+        if not (checkpoints := self.subscription.checkpoints):
+            return False
+        latest: dict[str, Checkpoint] = {}
+        for relay, (id_, position) in [*self._ahead.items()]:
+            exists, oldest_pending = self._call("find", id_)
+            if not exists or _precedes(id_, oldest_pending):
+                del self._ahead[relay]
+                latest |= {relay: Checkpoint(position)} if exists else {}
+        checkpoints.save(latest)
+        return False
 
     def _decode(self, fields: dict[bytes, bytes]) -> tuple[Message, str | None]:
         key = b"" if b"empty_key" in fields else fields.get(b"partition_key") or None
@@ -280,9 +307,7 @@ class _Source(LeasedSource):
 
     def _do_upkeep(self) -> None:
         run(self._trimming.run(self._trim()))
-        if (checkpoints := self.subscription.checkpoints) and time.monotonic() >= self._save_at:
-            self._save_at = time.monotonic() + _CHECKPOINT_SECONDS
-            checkpoints.save({})
+        run(self._saving.run(self._save_checkpoints()))
 
     def _trim(self) -> Flow[bool]:
         yield from ()
@@ -297,6 +322,10 @@ class _Source(LeasedSource):
 def _outbox_place(fields: Mapping[bytes, bytes]) -> tuple[str, int] | None:
     found = _RELAY_FIELD.fullmatch(fields.get(b"relay", b""))
     return (found[1].decode(), int(found[2])) if found else None
+
+
+def _precedes(id_: str, oldest_pending: bytes | None) -> bool:
+    return not oldest_pending or _sortable(id_) < _sortable(oldest_pending.decode())
 
 
 def _sortable(id_: str) -> tuple[int, ...]:

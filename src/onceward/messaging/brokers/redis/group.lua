@@ -89,6 +89,12 @@ function actions.ack()
   return {count, count > 0 and redis.call('XPENDING', stream, group)[2] or ''}
 end
 
+-- Returns whether the stream has this entry, and the oldest one that is pending.
+function actions.find()
+  local found = redis.call('XRANGE', stream, ARGV[6], ARGV[6])
+  return {#found, redis.call('XPENDING', stream, group)[2] or ''}
+end
+
 function actions.release()
   if redis.call('GET', leader) == me then redis.call('DEL', leader) end
   local held = redis.call('XPENDING', stream, group, '-', '+', 100000, me)

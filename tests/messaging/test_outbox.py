@@ -158,13 +158,11 @@ def test_a_message_that_is_refused_for_good_blocks_nothing(bus, command):
     assert (arrivals(bus), bus.dead_letters) == (["huge.0"], [])
 
 
-@on("rabbitmq", "kafka", "redis")
+@on("rabbitmq", "kafka-mock", "redis")
 @pytest.mark.thorough("kafka")
 def test_a_topic_that_cannot_take_messages_yet_holds_up_no_other(bus, caplog):
     early = f"a{bus.topic}"
     if bus.kind == "kafka":
-        if not hasattr(bus.server, "call"):
-            pytest.skip("this broker may make topics itself")
         bus.server.call("topic_set_error", early, 3)
     if bus.kind == "redis":
         bus.server.client.set(early, "no stream")

@@ -24,11 +24,8 @@ def encode(body: object) -> bytes:
     """Return bytes as they are and any other value as JSON, or raise `InvalidMessage`."""
     if isinstance(body, bytes | bytearray | memoryview):
         return TOMBSTONE if body is TOMBSTONE else bytes(body)
-    # Not msgspec's encoder, which would send NaN as null.
     try:
-        text = json.dumps(
-            body, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_builtins
-        )
+        text = _JSON.encode(body)
     except InvalidMessage:
         raise
     except (TypeError, ValueError, RecursionError) as error:
@@ -40,6 +37,12 @@ def _as_builtins(value: Any) -> object:
     if hasattr(value, "model_dump"):
         return _dump_model(value)
     return msgspec.to_builtins(value, enc_hook=_dump_model)
+
+
+# Not msgspec's encoder, which would send NaN as null.
+_JSON = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_builtins
+)
 
 
 def _dump_model(model: Any) -> object:

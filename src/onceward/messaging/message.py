@@ -223,6 +223,8 @@ def decode(
 
 def _numbers(text: str, count: int) -> list[int | None]:
     """Read `count` 64-bit numbers with colons between them. Anything else gives None for each."""
+    if not text:
+        return [None] * count
     parts = text.split(":")
     fit = (re.fullmatch(r"-?[0-9]{1,19}", part) and abs(int(part)) < 2**63 for part in parts)
     return [*map(int, parts)] if len(parts) == count and all(fit) else [None] * count

@@ -1,6 +1,7 @@
 """What uses up an attempt, what is waited out, and what becomes a dead letter."""
 
 import asyncio
+import contextlib
 import time
 
 import pytest
@@ -158,3 +159,17 @@ def test_a_drop_calls_off_a_retry(bus, command):
     bus.send(0)
     bus.consumer().drain()
     assert (bus.effects, bus.dead_letters) == ([], [])
+
+
+@on("redis")
+def test_at_most_once_an_unreadable_message_is_a_dead_letter_before_its_ack(bus, monkeypatch):
+    def fail(*_):
+        raise onceward.StoreUnavailable("down")
+
+    bus.server.client.xadd(bus.topic, {"body": "no id"})
+    consumer = bus.consumer(lambda message: None, delivery="at-most-once")
+    with monkeypatch.context() as patch, contextlib.suppress(onceward.StoreUnavailable):
+        patch.setattr("onceward.messaging.dead_letters.save", fail)
+        consumer.run_once()
+    consumer.drain()
+    assert [row.body for row in bus.dead_letters] == [b"no id"]

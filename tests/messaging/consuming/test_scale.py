@@ -86,7 +86,7 @@ def new_ids(bus):
     made = {
         "sqlite": sa.func.randomblob(16),
         "postgresql": sa.func.uuid_send(sa.func.gen_random_uuid()),
-        "mysql": sa.func.unhex(sa.func.md5(sa.func.uuid())),
+        "mysql": sa.func.unhex(sa.func.replace(sa.func.uuid(), "-", "")),
     }
     return lambda *_: made[bus.kind]
 

@@ -121,6 +121,13 @@ class Inbox:
 
     def record(self, db: Connection, attempts: Sequence[MessageAttempt]) -> set[bytes]:
         """Write results that no transaction sealed. Return the ids of locked rows, to try again."""
+        if not self._config.is_atomic and all(
+            a.result is AttemptResult.SUCCEEDED for a in attempts
+        ):
+            # The usual case needs one statement, as such a group keeps no row locked for long.
+            values = self._values_after(attempts[0])
+            _UPDATE_OURS(db, _ids(attempts), p_token=self._token, **values)
+            return set()
         ours = [row.id for row in _READ(db, _ids(attempts)) if self._is_ours(row)]
         locked, committed, others = _lock_free_rows(db, ours), [], []
         for attempt in attempts:
@@ -333,6 +340,8 @@ _LOCK_CLAIMABLE = BulkStatement(
     _c.id, lambda rows: _skipping_locked(select(_c.id).where(rows, _IS_CLAIMABLE))
 )
 _UPDATE = BulkStatement(_c.id, lambda rows: by_primary_key(INBOX.update().where(rows)))
+_OURS = INBOX.update().where(_c.token == bindparam("p_token"), rows_permitting(Event.REOPEN))
+_UPDATE_OURS = BulkStatement(_c.id, lambda rows: by_primary_key(_OURS.where(rows)))
 _MARK = BulkStatement(
     _c.id, lambda rows: by_primary_key(INBOX.update().where(rows)).values(marked_at=clock())
 )

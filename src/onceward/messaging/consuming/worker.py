@@ -246,8 +246,14 @@ class AckFirstWorker(Worker):
     def process(self, picked: Sequence[PendingMessage]) -> Flow[bool]:
         yield from self._pauses.begin()  # if the store is the broker, each ACK is a write
         config, pending, began = self.config, picked[0], time.monotonic()
+        if pending.fault is not None and self.executor:
+            # No handler will run, so its dead letter can precede the ACK, and survive a death.
+            letter = config.dead_letter_of(pending, pending.fault, 0)
+            yield from self.executor.transact(dead_letters.save, letter)
         if pending.dead_letter_id and self.executor:
-            is_ours = yield from self.executor.write(dead_letters.delete, pending.dead_letter_id)
+            is_ours = pending.fault is not None or (
+                yield from self.executor.write(dead_letters.delete, pending.dead_letter_id)
+            )
         elif not (is_ours := (yield from self.ack_and_confirm(pending))):
             yield pause(_POLL_SECONDS)
             return False
@@ -264,7 +270,7 @@ class AckFirstWorker(Worker):
         else:
             consequence = "it is a dead letter" if self.executor else "it is lost"
             log_failure(config, pending, error, consequence)
-            self._unrecorded = config.dead_letter_of(pending, error, runs)
+            self._unrecorded = config.dead_letter_of(pending, error, 1) if runs else None
         self.scheduler.note_speed(1, seconds := time.monotonic() - began)
         self._pauses.end(was_busy=2 * writing > seconds)
         return True

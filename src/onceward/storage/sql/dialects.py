@@ -107,9 +107,17 @@ def short_transaction(connection: Connection) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def mysql_without_lock_waits(connection: Connection) -> Iterator[None]:
-    """Turn lock waits off, since inserts that wait for one row deadlock when it rolls back."""
-    least = 0 if getattr(connection.dialect, "is_mariadb", False) else 1
+def mysql_without_lock_waits(connection: Connection, id_: bytes) -> Iterator[None]:
+    """Turn lock waits off, since inserts that wait for one row deadlock when it rolls back.
+
+    Oracle's MySQL waits a second at least, so there a named lock lets one insert of `id_` wait at a
+    time. If that lock stays taken, this raises a `Fault.NO_TURN`, which saves asking for it first.
+    """
+    least, release = "0", ""
+    if not getattr(connection.dialect, "is_mariadb", False):
+        name = f"'onceward:{id_.hex()}'"
+        least = f"IF(GET_LOCK({name}, 1), 1, (SELECT 1 UNION ALL SELECT 2))"
+        release = f", @onceward_turn = RELEASE_LOCK({name})"
     connection.exec_driver_sql(
         f"SET @onceward_wait = @@innodb_lock_wait_timeout, innodb_lock_wait_timeout = {least}"
     )
@@ -117,7 +125,7 @@ def mysql_without_lock_waits(connection: Connection) -> Iterator[None]:
         yield
     finally:
         if not connection.invalidated:
-            connection.exec_driver_sql("SET innodb_lock_wait_timeout = @onceward_wait")
+            connection.exec_driver_sql(f"SET innodb_lock_wait_timeout = @onceward_wait{release}")
 
 
 def shutdown_socket(driver_connection: Any) -> None:

@@ -9,6 +9,7 @@ from tests.support.stores import only
 def test_a_guard_adds_few_round_trips(sql_store):
     counts = list(round_trips.count(sql_store))
     assert all(unguarded >= 2 for _, unguarded, _, _ in counts)
-    # Oracle's MySQL cannot shorten one statement's lock wait, so that is set before and after it.
-    more = 2 if sql_store.startswith("mysql") and MariaDb.is_oracles else 0
+    # Oracle's MySQL cannot shorten one statement's lock wait, so that is set before and after it,
+    # under a named lock.
+    more = 3 if sql_store.startswith("mysql") and MariaDb.is_oracles else 0
     assert [case for case in counts if case[2] - case[1] > case[3] + more] == []

@@ -200,12 +200,14 @@ def _claim_row(connection: Connection, command: Command) -> Record | None:
     try:
         if command.event is Event.CLAIM and rows.insert_without_waiting(connection, command):
             return None
-        with dialects.mysql_without_lock_waits(connection, command.identity.id):
+        with dialects.mysql_without_lock_waits(connection, command.identity.id) as may_insert:
+            if not may_insert:
+                return rows.absent(command)
             # Only a locking read sees past the transaction's snapshot.
             refusal = rows.apply(connection, command, locking=True)
             return refusal and rows.with_result(connection, refusal, locking=True)
     except exc.DBAPIError as error:
-        if faults.fault_of(error) not in (Fault.LOCKED, Fault.NO_TURN):
+        if faults.fault_of(error) is not Fault.LOCKED:
             raise
         return rows.absent(command)
 

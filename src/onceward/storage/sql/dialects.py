@@ -107,22 +107,23 @@ def short_transaction(connection: Connection) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def mysql_without_lock_waits(connection: Connection, id_: bytes) -> Iterator[None]:
+def mysql_without_lock_waits(connection: Connection, id_: bytes) -> Iterator[bool]:
     """Turn lock waits off, since inserts that wait for one row deadlock when it rolls back.
 
     Oracle's MySQL waits a second at least, so there a named lock lets one insert of `id_` wait at a
-    time. If that lock stays taken, this raises a `Fault.NO_TURN`, which saves asking for it first.
+    time. The block gets False if that lock stayed taken, and must then not insert.
     """
-    least, release = "0", ""
+    least, release, name = 0, "", f"'onceward:{id_.hex()}'"
     if not getattr(connection.dialect, "is_mariadb", False):
-        name = f"'onceward:{id_.hex()}'"
-        least = f"IF(GET_LOCK({name}, 1), 1, (SELECT 1 UNION ALL SELECT 2))"
-        release = f", @onceward_turn = RELEASE_LOCK({name})"
+        least, release = 1, f", @onceward_turn = RELEASE_LOCK({name})"
+        if not connection.exec_driver_sql(f"SELECT GET_LOCK({name}, 1)").scalar():
+            yield False
+            return
     connection.exec_driver_sql(
         f"SET @onceward_wait = @@innodb_lock_wait_timeout, innodb_lock_wait_timeout = {least}"
     )
     try:
-        yield
+        yield True
     finally:
         if not connection.invalidated:
             connection.exec_driver_sql(f"SET innodb_lock_wait_timeout = @onceward_wait{release}")

@@ -8,7 +8,6 @@ from sqlalchemy import exc
 class Fault(enum.Enum):
     DUPLICATE = enum.auto()
     LOCKED = enum.auto()
-    NO_TURN = enum.auto()  # see dialects.mysql_without_lock_waits
     CONFLICT = enum.auto()  # a deadlock or a serialization failure
     NO_TABLE = enum.auto()
     TABLE_TOO_NEW = enum.auto()  # made after the transaction took its snapshot
@@ -42,7 +41,6 @@ _FAULTS: dict[object, Fault] = {
     "42501": Fault.DENIED,
     1062: Fault.DUPLICATE,
     1205: Fault.LOCKED,
-    1242: Fault.NO_TURN,  # a subquery has returned two rows
     1020: Fault.CONFLICT,
     1213: Fault.CONFLICT,
     1146: Fault.NO_TABLE,

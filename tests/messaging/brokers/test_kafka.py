@@ -7,8 +7,9 @@ import pytest
 from confluent_kafka import KafkaError
 
 import onceward
-from onceward.messaging import TOMBSTONE, Processor, Producer, send
+from onceward.messaging import TOMBSTONE, Consumer, Processor, Producer, send
 from onceward.messaging.brokers import open_broker
+from tests.support import processes
 from tests.support.bus import on, received, record, send_samples
 from tests.support.kafka import HEARTBEAT, put, records, with_one_partition, write_with_java
 from tests.support.waiting import KEPT_LEASE, PATIENCE, until
@@ -158,3 +159,16 @@ def test_a_consumer_that_kafka_has_fenced_starts_again(bus, caplog):
     until(lambda: "is waiting" in caplog.text)
     bus.send("after")
     assert bus.until_effects(2) == ["before", "after"]
+
+
+def drain_with_callbacks(url, topic, options):
+    settings = {"statistics.interval.ms": 1, "stats_cb": lambda _: None}
+    Consumer(url, topic, record, **options, options=settings).drain()
+
+
+@on("kafka")
+def test_a_callback_right_after_an_assignment_does_not_abort_the_process(bus):
+    bus.send(0)
+    with processes.child(drain_with_callbacks, bus.url, bus.topic, bus.options()) as child:
+        child.join(PATIENCE)
+        assert (child.exitcode, bus.effects) == (0, ["0"])

@@ -284,8 +284,9 @@ def test_a_processor_that_was_thrown_out_commits_under_its_old_generation(bus, m
         member = source.consumer.consumer_group_metadata()
         bus.server.fail(HEARTBEAT, KafkaError.ILLEGAL_GENERATION)
         until(lambda: source.consumer.consumer_group_metadata() != member)
+        named.clear()  # the offsets of empty partitions may have been committed already
         source.ack(deliveries, confirm=False)
-    assert named == [member]
+    assert {*named} == {member}
 
 
 @on("kafka")

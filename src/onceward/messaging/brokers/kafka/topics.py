@@ -82,7 +82,9 @@ class Topics:
         self._existing.discard(topic)
 
     def identify(self, topic: str) -> TopicIdentity:
-        metadata = self._client.list_topics(topic, timeout=TIMEOUT)
+        # A rebalance callback calls this. If it asked its own consumer, confluent-kafka would
+        # forget the poll that is under way, and abort the process at that poll's next callback.
+        metadata = self._admin().list_topics(topic, timeout=TIMEOUT)
         topic_id = ""
         if _has_controller(metadata):
             try:

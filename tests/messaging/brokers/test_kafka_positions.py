@@ -250,3 +250,14 @@ def test_a_compacted_topic_has_no_gaps_and_keeps_its_checkpoint(bus):
     assert (bus.effects, bus.dead_letters) == (["kept=1", "a=1", "a=3", "b="], [])
     bus.send("no key")
     assert [row.group_name for row in bus.dead_letters] == ["relay:main"]
+
+
+@pytest.mark.thorough
+def test_what_a_remade_topic_has_lost_already_is_a_gap(bus, seen):
+    put(bus, "a")
+    reader(bus, seen).drain()
+    remake(bus)
+    put(bus, *"012")
+    bus.server.delete_records(bus.topic, 2)
+    reader(bus, seen).drain()
+    assert (seen, gaps(bus)) == (["a", "2"], ["0 to 1 of partition 0"])

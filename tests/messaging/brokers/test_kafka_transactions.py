@@ -15,7 +15,7 @@ import pytest
 from confluent_kafka import KafkaError
 
 from onceward.keys.identity import digest
-from onceward.messaging import Consumer, Processor
+from onceward.messaging import Consumer, Message, Processor
 from onceward.messaging.brokers.base import Subscription
 from onceward.messaging.brokers.kafka import transactions
 from tests.support import processes
@@ -306,3 +306,21 @@ def test_single_passes_find_an_output_that_kafka_refuses_for_good(bus):
     processor = Processor(bus.url + "?message.max.bytes=2000", bus.topic, handler, **bus.options())
     assert [processor.run_once() for _ in range(3)] == [True] * 3
     assert faults(bus) == ["Kafka refuses an output of it"]
+
+
+@on("kafka")
+@pytest.mark.thorough
+def test_commits_in_between_do_not_clear_a_suspect_and_a_close_frees_the_producer(bus):
+    def send(location, size):
+        return source._transact([(location, Message(out, location, bytes(size)))], [])
+
+    bus.server.create(out := f"{bus.topic}-out", 1, max_message_bytes=2000)
+    broker = transactions.TransactionalKafka(bus.url, {})
+    with contextlib.closing(
+        broker.source(Subscription(bus.topic, bus.group, True, 30, 100))
+    ) as source:
+        for _ in range(3):
+            assert not send("bad", 5000)
+            until(lambda: send("good", 1))
+    assert ([*broker.refused], broker.suspects) == (["bad"], {})
+    assert confluent_kafka.Producer not in map(type, vars(source).values())

@@ -119,19 +119,24 @@ def find_starts(
     It is the committed offset, else the store's checkpoint, else the oldest record.
     """
     wanted = [TopicPartition(subscription.topic, number) for number in numbers]
-    committed = {}
+    committed, remade = {}, set()
     for each in consumer.committed(wanted, _COMMITTED_TIMEOUT):
         if each.error:
             raise KafkaException(each.error)
         # A member can commit to a remade topic before it notices. An offset from another cluster
         # holds, as a tool such as MirrorMaker has put it here on purpose.
-        if each.offset >= 0 and not topic.replaces(Proof.parse(each.metadata).topic):
+        if topic.replaces(Proof.parse(each.metadata).topic):
+            remade.add(each.partition)
+        elif each.offset >= 0:
             committed[each.partition] = Checkpoint(each.offset, each.metadata or "")
     saved = _load_checkpoints(subscription, {*numbers} - committed.keys())
     known = _in_this_log(broker, subscription, topic, saved) | committed
+    remade |= {n for n, each in saved.items() if topic.replaces(Proof.parse(each.proof).topic)}
     starts = {}
     for number in numbers:
-        position, text = known.get(number, Checkpoint(OFFSET_BEGINNING))
+        # The group was to read all of a remade topic, so what it has lost already is a gap.
+        oldest = Checkpoint(0 if number in remade else OFFSET_BEGINNING)
+        position, text = known.get(number, oldest)
         proof = Proof.parse(text)._replace(topic=topic)
         starts[number] = Checkpoint(position, str(proof)), number in committed
     return starts

@@ -1,6 +1,7 @@
 """Committing a group's offsets in one Kafka transaction with what its handler sent."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from onceward.runtime import background
 _MAX_WAITING_INPUTS = 5000
 _MAX_QUEUED_OUTPUTS = 1000  # librdkafka's queue holds this many of the largest size
 _TRIES = 6
+_MAX_SUSPECTS = 100_000
 
 # Each output, with the location of its input.
 _Outputs = Sequence[tuple[str | None, Message]]
@@ -31,7 +33,8 @@ class TransactionalKafka(Kafka):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
         # These outlive a source, because finding a refused output takes several transactions.
-        self.has_aborted = self.sends_one_by_one = False
+        self.suspects: dict[str | None, bool] = {}
+        """The inputs of aborted transactions, by location, and whether each must be sent alone."""
         self.refused: dict[str | None, str] = {}
         """Why Kafka refuses an output, by the location of the input that it came from."""
 
@@ -59,7 +62,7 @@ class _Source(KafkaSource):
             self._output_topics = Topics(broker, self._producer, may_create)
             _call_resuming(self._producer.init_transactions)
         except BaseException:
-            super().close()
+            self.close()
             raise
 
     def fetch(self, room: int, wait: float) -> list[Delivery]:
@@ -110,9 +113,10 @@ class _Source(KafkaSource):
 
     def close(self) -> None:
         super().close()
-        self._output_topics.close()
-        with contextlib.suppress(KafkaException):
-            self._producer.purge(blocking=False)
+        # The producer refers back to us, and keeps its threads and sockets until it is freed.
+        vars(self).pop("_output_topics", None)
+        with contextlib.suppress(KafkaException, KeyError):
+            vars(self).pop("_producer").purge(blocking=False)
 
     def _assigned(self, consumer: Any, given: list[TopicPartition]) -> None:
         self._keep_group_metadata(consumer)
@@ -145,8 +149,8 @@ class _Source(KafkaSource):
         producer, is_producing = self._producer, True
         producer.begin_transaction()
         try:
-            for location, output in outputs:
-                self._produce(location, output)
+            for location, alike in itertools.groupby(outputs, lambda each: each[0]):
+                self._produce(location, [output for _, output in alike])
             is_producing = False
             if offsets:
                 group = self._group_metadata or self.consumer.consumer_group_metadata()
@@ -158,13 +162,13 @@ class _Source(KafkaSource):
             if error.fatal() or not (is_producing or error.txn_requires_abort()):
                 raise
             _call_resuming(producer.abort_transaction)
-            self.broker.has_aborted = True
-            self._find_refused_output()
+            self._find_refused_output(outputs)
             for _, output in outputs:
                 self._output_topics.forget(output.topic)
             time.sleep(self.outage.note(f"a transaction failed: {self.broker.describe(error)}"))
             return False
-        self.broker.has_aborted = self.broker.sends_one_by_one = False
+        for location, _ in outputs if self.broker.suspects else ():
+            self.broker.suspects.pop(location, None)
         return True
 
     def _send_offsets(self, offsets: list[TopicPartition], group: bytes, timeout: float) -> None:
@@ -180,37 +184,50 @@ class _Source(KafkaSource):
         except TimeoutError:
             raise self.broker.unavailable("the group's coordinator does not answer") from None
 
-    def _produce(self, location: str | None, output: Message) -> None:
+    def _produce(self, location: str | None, outputs: Sequence[Message]) -> None:
+        """Send one input's outputs, in batches of their own if Kafka may be refusing them."""
+
         def report(error: Any, _: object = None) -> None:
             if error is not None:
                 self._refusals.append((location, error))
 
-        if len(self._producer) >= _MAX_QUEUED_OUTPUTS:
-            self._producer.flush(TIMEOUT)
+        producer, suspects = self._producer, self.broker.suspects
         # Each report waits for the GIL, and a transaction fails by itself without them.
-        reporting = {"on_delivery": report} if self.broker.has_aborted else {}
-        try:
-            produce(self._producer, output, **reporting)
-        except KafkaException as failure:
-            report(failure.args[0])
-            raise
-        if self.broker.sends_one_by_one:
-            self._producer.flush(TIMEOUT)
+        reporting = {"on_delivery": report} if location in suspects else {}
+        if is_alone := suspects.get(location):
+            producer.flush(TIMEOUT)
+        for output in outputs:
+            if len(producer) >= _MAX_QUEUED_OUTPUTS:
+                producer.flush(TIMEOUT)
+            try:
+                produce(producer, output, **reporting)
+            except KafkaException as failure:
+                report(failure.args[0])
+                raise
+        # This outlasts the transaction, in case so many round trips make that time out.
+        if is_alone and not producer.flush(TIMEOUT) and not self._refusals:
+            suspects[location] = False
 
-    def _find_refused_output(self) -> None:
-        """Note which input has an output that Kafka refuses for good.
+    def _find_refused_output(self, outputs: _Outputs) -> None:
+        """After an abort, note which input has an output that Kafka refuses for good.
 
-        A broker refuses a whole batch for one record, so this takes a second try, one by one.
+        A broker refuses a whole batch for one record, so this takes a further try, one by one.
         """
         self._producer.poll(0)
         refusals = [each for each in self._refusals if each[1].code() in PERMANENT_ERRORS]
         self._refusals.clear()
-        if refusals and self.broker.sends_one_by_one:
+        suspects = self.broker.suspects
+        if len(suspects) > _MAX_SUSPECTS:  # those of partitions that have gone to other members
+            suspects.clear()
+        for location, _ in outputs:
+            suspects.setdefault(location, False)
+        if refusals and suspects.get(refusals[0][0]):
             location, error = refusals[0]
-            self.broker.refused[location] = (
-                f"Kafka refuses an output of it: {self.broker.describe(error)}"
-            )
-        self.broker.sends_one_by_one |= bool(refusals)
+            cause = self.broker.describe(error)
+            self.broker.refused[location] = f"Kafka refuses an output of it: {cause}"
+            del suspects[location]
+        else:
+            suspects |= {location: True for location, _ in refusals}
 
     def _rewind(self) -> None:
         """Go back to the committed offsets, to fetch the inputs of an aborted transaction."""

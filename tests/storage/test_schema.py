@@ -221,3 +221,15 @@ def test_the_third_releases_tables_gain_those_of_configs(sql_store, engine, bare
     assert "version 1" in bare_edge.publish({"a": "1"})
     Consumer(sql_store, "t", lambda db, message: write(db, message.id), group="g").drain()
     assert entries(engine) == ["A"]
+
+
+@only("sqlite")
+def test_a_table_that_mysql_skips_during_anothers_migration_is_asked_for_again(engine):
+    errors = [sa.exc.OperationalError("DESCRIBE", None, Exception(1684, "was skipped"))]
+
+    def work(db):
+        if errors:
+            raise errors.pop()
+        return "done"
+
+    assert run(open_store(engine).call(work)) == "done"

@@ -45,6 +45,7 @@ _FAULTS: dict[object, Fault] = {
     1213: Fault.CONFLICT,
     1146: Fault.NO_TABLE,
     1412: Fault.TABLE_TOO_NEW,
+    1684: Fault.TABLE_TOO_NEW,  # another connection is altering it
     1305: Fault.NO_SAVEPOINT,
     1142: Fault.DENIED,
     "database is locked": Fault.LOCKED,

@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import json
 import logging
-import time
 
 import confluent_kafka
 import sqlalchemy as sa
@@ -16,7 +15,7 @@ from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import sessionmaker
 
 from benchmarks.figures import Figure
-from benchmarks.harness import ORDER, Samples
+from benchmarks.harness import ORDER, Clock, Samples
 from onceward.messaging import Consumer
 from tests.support import stores
 from tests.support.kafka import Kafka
@@ -26,24 +25,6 @@ TITLE = "From Kafka into PostgreSQL, messages a second"
 ROUNDS = 5
 MESSAGES = 10_000
 INSERT = stores.LEDGER.insert()
-
-
-class Clock:
-    """From the first handler to the last commit, so that no start-up is counted."""
-
-    def __init__(self, messages):
-        self.messages, self.count, self.began = messages, 0, None
-
-    @property
-    def is_done(self):
-        return self.count >= self.messages
-
-    def handled(self):
-        self.began = self.began or time.perf_counter()
-        self.count += 1
-
-    def rate(self):
-        return self.messages / (time.perf_counter() - self.began)
 
 
 def fill(broker, messages):

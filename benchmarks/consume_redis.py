@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import time
 
 import redis
 import sqlalchemy as sa
@@ -12,7 +11,7 @@ from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import sessionmaker
 
 from benchmarks.figures import Figure
-from benchmarks.harness import ORDER, Samples
+from benchmarks.harness import ORDER, Clock, Samples
 from onceward.messaging import Consumer
 from tests.support import stores
 from tests.support.servers import Postgres, Redis
@@ -23,21 +22,17 @@ MESSAGES = 5000
 INSERT = stores.LEDGER.insert()
 
 
-class Clock:
-    """From the first handler to the last message's ACK, so that no start-up is counted."""
+class AckClock(Clock):
+    """Stops at the last message's ACK, which follows its commit."""
 
     def __init__(self, client):
-        self.client, self.count, self.began = client, 0, None
-
-    def handled(self):
-        self.began = self.began or time.perf_counter()
-        self.count += 1
-        return self.count == MESSAGES
+        super().__init__(MESSAGES)
+        self.client = client
 
     def rate(self):
         while self.client.xpending("orders", "billing")["pending"]:
             pass
-        return MESSAGES / (time.perf_counter() - self.began)
+        return super().rate()
 
 
 def pay(db, order):
@@ -136,7 +131,7 @@ def figures():
         for round_ in range(ROUNDS):
             for name, contender in CONTENDERS.items():
                 fill(broker.client, f"{name}{round_}")
-                samples.add(name, value=contender(broker.url, store, Clock(broker.client)))
+                samples.add(name, value=contender(broker.url, store, AckClock(broker.client)))
                 with watch.begin() as db:
                     assert db.execute(stores.LEDGER.delete()).rowcount == MESSAGES
         watch.dispose()

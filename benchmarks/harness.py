@@ -80,3 +80,22 @@ class Samples:
 
     def median(self, *label):
         return statistics.median(self._values[label])
+
+
+class Clock:
+    """From the first handler to the last commit, so that no start-up is counted."""
+
+    def __init__(self, messages):
+        self.messages, self.count, self.began = messages, 0, None
+
+    @property
+    def is_done(self):
+        return self.count >= self.messages
+
+    def handled(self):
+        self.began = self.began or time.perf_counter()
+        self.count += 1
+        return self.count == self.messages
+
+    def rate(self):
+        return self.messages / (time.perf_counter() - self.began)

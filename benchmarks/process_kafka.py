@@ -10,9 +10,9 @@ import uuid
 
 import confluent_kafka
 
-from benchmarks.consume_kafka import Clock, fill
+from benchmarks.consume_kafka import fill
 from benchmarks.figures import Figure
-from benchmarks.harness import Samples
+from benchmarks.harness import Clock, Samples
 from onceward.messaging import Processor
 from onceward.messaging.brokers.kafka import transactions
 from onceward.messaging.consumer import DEFAULT_BATCH

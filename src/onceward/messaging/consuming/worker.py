@@ -35,7 +35,7 @@ from onceward.runtime.leases import LeaseBackend, renewers_of
 from onceward.runtime.service import Loop, Outage, Until, Upkeep
 from onceward.storage.sql.executor import SqlExecutor
 from onceward.storage.sql.store import PoolKind
-from onceward.storage.sql.sweep import SweepTimer
+from onceward.storage.sql.sweep import sweep_interval
 
 logger = logging.getLogger("onceward")
 
@@ -297,7 +297,7 @@ class AckLastWorker(Worker):
     ) -> None:
         super().__init__(config, executor, buffer, until, is_stopping)
         self._inbox, self._make_stage = Inbox(config, self.token), make_stage
-        self._sweep_timer, self._has_counted_uptime = SweepTimer(config.retention), False
+        self._sweep_at, self._has_counted_uptime = 0.0, False
         self._handler_outage = Outage(f"A handler of the group {config.group}")
         self._has_progressed = True
         self._sweeping = Upkeep(f"Sweeping the inbox of {config.group} on {config.topic}")
@@ -355,10 +355,10 @@ class AckLastWorker(Worker):
             raise failure
 
     def _sweep(self) -> Flow[None]:
-        timer, is_connected = self._sweep_timer, self.buffer.is_connected
-        if timer.is_due or (is_connected and not self._has_counted_uptime):
-            yield from self.executor.call(self._inbox.count_uptime, timer.gap, is_connected)
-            timer.done(more=False)
+        interval, is_connected = sweep_interval(self.config.retention), self.buffer.is_connected
+        if time.monotonic() >= self._sweep_at or (is_connected and not self._has_counted_uptime):
+            yield from self.executor.call(self._inbox.count_uptime, interval, is_connected)
+            self._sweep_at = time.monotonic() + interval
             self._has_counted_uptime, self._has_expired_rows = is_connected, True
         if self._has_expired_rows:
             self._has_expired_rows = yield from self.executor.transact(self._inbox.sweep)

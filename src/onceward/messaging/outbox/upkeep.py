@@ -14,8 +14,9 @@ from onceward.messaging.statements import delete_each
 from onceward.messaging.tables import OUTBOX, PENDING, READERS, TOPICS
 from onceward.runtime.flow import Flow
 from onceward.runtime.service import PeriodicUpkeep
+from onceward.storage.sql.dialects import quoted_name
 from onceward.storage.sql.executor import SqlExecutor
-from onceward.storage.sql.sweep import SWEPT_AT_ONCE, SweepTimer
+from onceward.storage.sql.sweep import SWEPT_AT_ONCE, sweep_interval
 
 _SETTLE_SECONDS, _CHECK_SECONDS, _MAX_FINISHING_SECONDS = 1.0, 60.0, 2.0
 
@@ -27,7 +28,7 @@ class OutboxUpkeep:
 
     def __init__(self, who: str, executor: SqlExecutor, retention: float) -> None:
         self._sweep, self._settling = _Sweep(executor), _Settling(executor)
-        self._sweeping = PeriodicUpkeep(f"{who}, sweeping the outbox,", SweepTimer(retention).gap)
+        self._sweeping = PeriodicUpkeep(f"{who}, sweeping the outbox,", sweep_interval(retention))
         self._settling_upkeep = PeriodicUpkeep(f"{who}, settling the outbox,", _SETTLE_SECONDS)
         self._checking = PeriodicUpkeep(f"{who}, checking the outbox,", _CHECK_SECONDS)
         self.has_more = False
@@ -134,8 +135,7 @@ class _Settling:
         return False
 
     def _settle(self, db: Connection) -> None:
-        quote = db.dialect.identifier_preparer.quote
-        table = ".".join(map(quote, filter(None, (db.schema_for_object(OUTBOX), OUTBOX.name))))
+        table = quoted_name(db, OUTBOX)
         newest, senders = db.execute(_NEWEST_AND_SENDERS, {"p_table": table}).one()
         if not self._waiting:
             self._waiting, self._read = (newest or 0, {*senders}, self._read), set()

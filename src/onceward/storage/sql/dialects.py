@@ -172,6 +172,12 @@ def insert_all(
         connection.execute(table.insert().values(group))
 
 
+def quoted_name(connection: Connection, table: Table) -> str:
+    """Return a table's name for raw SQL, in the schema that this connection gives it."""
+    quote = connection.dialect.identifier_preparer.quote_identifier
+    return ".".join(map(quote, filter(None, (connection.schema_for_object(table), table.name))))
+
+
 def delete_by_key(connection: Connection, column: Column[Any], keys: Sequence[object]) -> None:
     """Delete up to MAX_LISTED rows by their primary key, and wait for no other row's lock."""
     if not keys:
@@ -181,8 +187,7 @@ def delete_by_key(connection: Connection, column: Column[Any], keys: Sequence[ob
         return
     # Given a list of keys, MariaDB scans a small table in spite of any hint.
     quote = connection.dialect.identifier_preparer.quote_identifier
-    names = connection.schema_for_object(column.table), column.table.name
-    table = ".".join(map(quote, filter(None, names)))
+    table = quoted_name(connection, column.table)
     listed = mysql_rows(["k"], [(key,) for key in keys])
     connection.exec_driver_sql(
         f"DELETE {table} FROM ({listed}) AS listed "

@@ -127,7 +127,16 @@ def build(url: URL, *, pooled: bool = True) -> Engine:
     event.listen(engine, "do_connect", _connect_with_timeout)
     if engine.dialect.driver == "psycopg":
         event.listen(engine, "connect", _stop_preparing_behind_a_pooler)
+        event.listen(engine, "connect", _read_text_as_utf8, insert=True)
     return engine
+
+
+def _read_text_as_utf8(connection: Any, record: Any) -> None:
+    """Under SQL_ASCII, psycopg gives all text as bytes, and SQLAlchemy cannot even connect."""
+    if record.driver_connection.info.parameter_status("client_encoding") == "SQL_ASCII":
+        with contextlib.closing(connection.cursor()) as cursor:
+            cursor.execute("SET client_encoding = 'UTF8'")
+        connection.commit()
 
 
 def is_behind_a_pooler(connection: Any, driver: Any) -> bool:

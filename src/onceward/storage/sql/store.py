@@ -64,9 +64,9 @@ class SqlStore(Store):
         self._blocking: PerProcess[dict[PoolKind, Pool]] = PerProcess(dict)
         self._on_loop: PerLoop[dict[PoolKind, Pool]] = PerLoop(dict, _close_pools)
         self._our_engine: PerProcess[Engine] | PerLoop[Engine] = (
-            PerLoop(lambda: _build(url), lambda made: greenlet_spawn(made.dispose))
+            PerLoop(lambda: engines.build(url), lambda made: greenlet_spawn(made.dispose))
             if self.is_async
-            else PerProcess(lambda: _build(url))
+            else PerProcess(lambda: engines.build(url))
         )
         if not ours:
             event.listen(engine, "engine_disposed", self._dispose)
@@ -176,7 +176,7 @@ class SqlStore(Store):
         pools = self._blocking.get()
         if kind not in pools:
             if self.is_async and kind is PoolKind.RENEWALS:
-                pool = self._pool(kind, _build(self.url), _on_own_loop)
+                pool = self._pool(kind, engines.build(self.url), _on_own_loop)
             elif self.is_async:
                 pool = self._pool_on_temporary_loops(kind)
             else:
@@ -225,13 +225,13 @@ class SqlStore(Store):
         def start(work: Callable[[], T]) -> background.Job[T]:
             return background.in_thread(lambda: asyncio.run(greenlet_spawn(work)))
 
-        return self._pool(kind, _build(self.url, pooled=False), start)
+        return self._pool(kind, engines.build(self.url, pooled=False), start)
 
     def _private_memory(self) -> Pool:
         # An in-memory database has one connection, and our commits must not be its user's.
         pools = self._blocking.get()
         if PoolKind.COMMANDS not in pools:
-            engine = _build(make_url("sqlite://"))
+            engine = engines.build(make_url("sqlite://"))
             pools.setdefault(
                 PoolKind.COMMANDS, self._pool(PoolKind.COMMANDS, engine, background.in_thread)
             )
@@ -244,21 +244,6 @@ class SqlStore(Store):
             with contextlib.suppress(RuntimeError):  # no loop is running, so it has no pools
                 pools = self._on_loop.get()
         _dispose_pools(pools)
-
-
-def _build(url: URL, *, pooled: bool = True) -> Engine:
-    engine = engines.build(url, pooled=pooled)
-    if engine.dialect.driver == "psycopg":
-        event.listen(engine, "connect", _read_text_as_utf8, insert=True)
-    return engine
-
-
-def _read_text_as_utf8(connection: Any, record: Any) -> None:
-    """Under SQL_ASCII, psycopg gives all text as bytes, and SQLAlchemy cannot even connect."""
-    if record.driver_connection.info.parameter_status("client_encoding") == "SQL_ASCII":
-        with contextlib.closing(connection.cursor()) as cursor:
-            cursor.execute("SET client_encoding = 'UTF8'")
-        connection.commit()
 
 
 def _on_own_loop(work: Callable[[], T]) -> background.Job[T]:
@@ -318,7 +303,7 @@ def store_of_url(text: str) -> SqlStore:
 
 
 def _own_store(url: URL) -> SqlStore:
-    return _by_url.get(url) or _by_url.setdefault(url, SqlStore(_build(url), ours=True))
+    return _by_url.get(url) or _by_url.setdefault(url, SqlStore(engines.build(url), ours=True))
 
 
 def store_of_engine(given: object) -> SqlStore:

@@ -87,16 +87,6 @@ class Sweeper:
         logger.info("Sweeping %s failed with %s", self._table.name, type(error).__name__)
 
 
-class SweepTimer:
-    """Tells a loop that does its own sweeping when to delete what is kept for `retention`."""
-
-    def __init__(self, retention: float) -> None:
-        self.gap = min(max(retention / 2, 0.2), 60)
-        self._at = 0.0
-
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._at
-
-    def done(self, *, more: bool) -> None:
-        self._at = 0.0 if more else time.monotonic() + self.gap
+def sweep_interval(retention: float) -> float:
+    """Return how often a loop that does its own sweeping deletes what is kept for `retention`."""
+    return min(max(retention / 2, 0.2), 60)

@@ -38,7 +38,7 @@ from onceward.storage.redis.links import ClientLink
 from onceward.storage.redis.replicas import ReplicatedLink
 from onceward.storage.redis.scripts import Script, hash_tag, lua
 from onceward.storage.redis.store import FAILURES, RedisStore
-from onceward.storage.sql.sweep import SweepTimer
+from onceward.storage.sql.sweep import sweep_interval
 
 _PUBLISH, _GROUP = (Script(lua(__name__, name)) for name in ("publish", "group"))
 # What publish.lua answers, beside a mark.
@@ -195,7 +195,7 @@ class _Source(LeasedSource):
         self._newest: bytes | None = None
         # The relay's token and the position in its outbox, for each entry that is held.
         self._relayed: dict[str, tuple[str, int]] = {}
-        gap = SweepTimer(subscription.retention).gap
+        gap = sweep_interval(subscription.retention)
         self._trimming = PeriodicUpkeep(f"{subscription}, trimming its stream,", gap)
         # For each relay, the last entry that was acknowledged ahead of a pending one.
         self._ahead: dict[str, tuple[str, int]] = {}

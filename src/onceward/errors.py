@@ -1,4 +1,6 @@
-"""Every error that onceward raises."""
+"""Every error that onceward raises, and the one that a handler raises to wait."""
+
+from datetime import timedelta
 
 
 class OncewardError(Exception):
@@ -115,6 +117,14 @@ class InvalidMessage(OncewardError, ValueError):
 
 class UnreadableMessage(OncewardError, ValueError):
     """No retry could handle this message, so it becomes a dead letter at once."""
+
+
+class RetryLater(OncewardError):
+    """Raise this in a message's handler to run it again after `delay`. It uses up no attempt."""
+
+    def __init__(self, delay: float | timedelta) -> None:
+        super().__init__(delay)
+        self.delay = delay
 
 
 class MessageRefused(OncewardError):

@@ -1,7 +1,8 @@
 """The forms for Django's ORM. They take no `db`, and outside a transaction they open one."""
 
+from onceward.django.consumer import Consumer
 from onceward.django.keys import atomic
-from onceward.django.messaging import Consumer, send
+from onceward.django.sending import send
 from onceward.django.versions import StateMachine, insert_once, update_versioned, upsert
 
 __all__ = [

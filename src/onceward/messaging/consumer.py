@@ -161,6 +161,7 @@ class BaseConsumer(Service):
             config.retention,
             config.guarantee,
             checkpoints,
+            patience=self._patience,
         )
 
     def _serve(self, until: Until) -> Flow[bool]:

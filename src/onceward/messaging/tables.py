@@ -33,6 +33,18 @@ OUTBOX = Table(
     Column("body", BLOB),
     Column("created_at", Instant),
 )
+# Messages that wait for their time, and then move to the outbox.
+DELAYED = Table(
+    "onceward_delayed",
+    _TABLES,
+    Column("number", BigInteger, primary_key=True),
+    Column("topic", String),
+    Column("id", String),
+    Column("partition_key", BLOB),
+    Column("headers", Text),
+    Column("body", BLOB),
+    Column("due_at", Instant),
+)
 TOPICS = Table(
     "onceward_topics",
     _TABLES,
@@ -92,7 +104,10 @@ INBOX = Table(
     Column("state", String),  # see lifecycle.py
     Column("token", String),  # the worker that marked it last
     Column("runs", Integer),  # the attempts that are used up
-    Column("suspect", Boolean),  # whether a process died in its batch
+    Column("deaths", Integer),  # how many of those killed the process
+    Column("suspicions", Integer),  # the deaths in which other messages were running too
+    Column("suspect", Boolean, default=False),  # only version 0.5 reads it
+    Column("due_at", Instant),  # when its pause after a failure ends
     Column("marked_at", Instant),
     Column("expires", BigInteger),  # the uptime of its group at which it may be swept
     Column("fingerprint", BigInteger),  # of the body; null matches any body
@@ -123,4 +138,30 @@ DEAD_LETTERS = Table(
     Column("attempts", Integer),
     Column("failed_at", Instant),
     Column("due_at", Instant),  # when to retry it; null until an operator asks for that
+    Column("hold_id", BLOB),  # the key that it holds, if it holds one
+)
+# The keys whose messages wait in the store. See holds.py.
+HOLDS = Table(
+    "onceward_holds",
+    _TABLES,
+    Column("id", BLOB, primary_key=True),
+    Column("group_id", BLOB),
+    Column("partition_key", BLOB),  # null for a single message that holds no key
+    Column("head", BigInteger),  # the position of its first parked message
+    Column("tail", BigInteger),  # the position that the next one gets
+    Column("held_at", Instant),
+    Column("due_at", Instant),  # the end of its pause or lease; null if it waits for an operator
+    Column("owner", String),  # the lease's token, while a consumer runs its messages
+    Column("dead_letter_id", BLOB),  # the dead letter that holds it, if one does
+)
+PARKED = Table(
+    "onceward_parked",
+    _TABLES,
+    Column("place", BLOB, primary_key=True),  # its hold's id, and then its position in 8 bytes
+    Column("inbox_id", BLOB),
+    Column("wire_id", BLOB),
+    Column("partition_key", BLOB),
+    Column("headers", Text),
+    Column("body", BLOB),
+    Column("fault", BLOB),  # why the broker's fields were unreadable, if they were
 )

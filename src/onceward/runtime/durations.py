@@ -1,6 +1,7 @@
 """Checks the durations that users give, and formats times for them to read."""
 
 import math
+from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 
 from onceward.errors import ConfigurationError
@@ -10,6 +11,9 @@ Duration = float | timedelta
 DAY = 86_400.0
 # Longer spans count as for ever, which keeps every deadline inside each store's range of dates.
 _MAX_SECONDS = 100 * 365 * DAY
+
+redelivered_for: ContextVar[float] = ContextVar("onceward_redelivered_for", default=0.0)
+"""In a message's handler, the seconds for which the inbox keeps that message's id."""
 
 
 def seconds(option: str, value: Duration, *, zero: bool = False, forever: bool = False) -> float:

@@ -25,12 +25,15 @@ from onceward.errors import (
 )
 from onceward.runtime import background
 from onceward.runtime.backoff import Schedule
+from onceward.runtime.durations import Duration, seconds
 from onceward.runtime.flow import Flow, arun, pause, run
 
 logger = logging.getLogger("onceward")
 
 # Waiting does not cure these errors, so they end a run.
 FATAL = (ConfigurationError, SchemaMissing, TransactionMisuse)
+
+DEFAULT_PATIENCE = 10
 
 _BACKOFF = Schedule(attempts=None, delay=0.1, max_delay=2)
 _SECONDS_BETWEEN_WARNINGS = 60.0
@@ -168,6 +171,8 @@ class Loop(ABC):
 class Service(ABC):
     _is_async = False
     """Whether its flow needs an event loop."""
+    _patience = 0.0
+    """The `patience` of the latest drain."""
 
     def __init__(self) -> None:
         self._stop_is_requested = self._was_stopped = self._has_run = False
@@ -247,8 +252,9 @@ class BlockingService(Service):
         """Work until `stop()`, SIGTERM or SIGINT, and wait out any outage."""
         self._run_blocking(Until.STOPPED)
 
-    def drain(self) -> None:
-        """Work as `run` does, but also return when nothing is left."""
+    def drain(self, *, patience: Duration = DEFAULT_PATIENCE) -> None:
+        """Work as `run` does, but also return when nothing is due now or within `patience`."""
+        self._patience = seconds("patience", patience, zero=True)
         self._run_blocking(Until.DRAINED)
 
     def run_once(self) -> bool:
@@ -264,8 +270,9 @@ class AsyncService(Service):
         """Work until `stop()` or a cancellation. Both let the current work finish."""
         await self._run_async(Until.STOPPED)
 
-    async def drain(self) -> None:
-        """Work as `run` does, but also return when nothing is left."""
+    async def drain(self, *, patience: Duration = DEFAULT_PATIENCE) -> None:
+        """Work as `run` does, but also return when nothing is due now or within `patience`."""
+        self._patience = seconds("patience", patience, zero=True)
         await self._run_async(Until.DRAINED)
 
     async def run_once(self) -> bool:

@@ -93,6 +93,13 @@ class Subscription:
     """None if the group has no store that outlives the process."""
     on_revoke: Callable[[float], None] = lambda _: None
     """Waits at most so many seconds for the handler to finish revoked deliveries, and ACKs them."""
+    is_in_use: Callable[[Ownership], bool] = lambda _: False
+    """Whether a delivery of this ownership may be running, or its ACK has yet to reach the source.
+
+    Once an ownership has ended and this has said no, no handler starts on any of its deliveries.
+    """
+    patience: float = 0.0
+    """A drain waits for the delayed messages that are due within so many seconds."""
     owner: str = field(default_factory=new_token)
 
     def __str__(self) -> str:

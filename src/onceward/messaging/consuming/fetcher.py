@@ -11,7 +11,14 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from onceward.messaging.brokers.base import TIMEOUT, Broker, Delivery, Source, Subscription
+from onceward.messaging.brokers.base import (
+    TIMEOUT,
+    Broker,
+    Delivery,
+    Ownership,
+    Source,
+    Subscription,
+)
 from onceward.runtime import background
 from onceward.runtime.flow import Flow, pause
 from onceward.runtime.service import FATAL, Loop, Until
@@ -60,6 +67,12 @@ class DeliveryBuffer:
             return self._count > self.held_back or bool(self._acks)
 
     # The fetcher calls these.
+
+    def is_in_use(self, ownership: Ownership) -> bool:
+        running = self.in_progress  # read first, since a delivery goes from there to the ACKs
+        with self._lock:
+            unsent = [*self._acks, *(delivery for delivery, _ in self._acks_to_confirm)]
+        return any(each.ownership is ownership for each in (*running, *unsent))
 
     def room(self) -> int:
         """Return how many deliveries to fetch now."""
@@ -133,7 +146,9 @@ class Fetcher(Loop):
     ) -> None:
         super().__init__(str(subscription), Until.STOPPED, lambda: self._is_ending)
         self._broker, self._buffer, self._worker_until = broker, buffer, worker_until
-        self._subscription = dataclasses.replace(subscription, on_revoke=self._finish_revoked)
+        self._subscription = dataclasses.replace(
+            subscription, on_revoke=self._finish_revoked, is_in_use=buffer.is_in_use
+        )
         self._source: Source | None = None
         self._is_ending = self._has_waited = False
 

@@ -14,7 +14,10 @@ from onceward.errors import SchemaMissing
 from onceward.storage.sql import dialects, engines, faults, search_indexes
 
 # Each feature asks only for its own revision, so users of no new feature need no migration.
-NOTHING, KEYS, COORDINATION, OUTBOX, CONFIGS, MESSAGES = "", "0001", "0002", "0003", "0004", "0005"
+NOTHING, KEYS, COORDINATION, OUTBOX, CONFIGS = "", "0001", "0002", "0003", "0004"
+PROGRESS, DELAYED, HOLDS = "0005", "0006", "0007"
+MESSAGES = HOLDS
+"""What consumers and relays need."""
 HEAD = "head"
 """What `migrate` asks for: every revision, and the indexes for searching keys."""
 _TABLES = {
@@ -36,7 +39,9 @@ _TABLES = {
         "onceward_config_nodes",
         "onceward_config_events",
     ),
-    MESSAGES: ("onceward_checkpoints", "onceward_relays"),
+    PROGRESS: ("onceward_checkpoints", "onceward_relays"),
+    DELAYED: ("onceward_delayed",),
+    HOLDS: ("onceward_holds", "onceward_parked"),
 }
 
 _MIGRATIONS = Path(__file__).with_name("migrations")

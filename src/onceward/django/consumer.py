@@ -1,4 +1,4 @@
-"""Sending and consuming messages in the transactions of Django's ORM."""
+"""Consuming messages in the transactions of Django's ORM."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 from asgiref.sync import async_to_sync
 from django import db as django_db
-from django.db import DEFAULT_DB_ALIAS, connections, transaction
+from django.db import DEFAULT_DB_ALIAS, connections
 
 from onceward import messaging
 from onceward.messaging.consumer import (
@@ -35,24 +35,6 @@ from onceward.storage.sql.adapters.django import DjangoBlock, of_alias
 from onceward.storage.sql.adapters.sqlalchemy import check_other_sessions
 from onceward.storage.sql.guards import GuardedTransaction
 from onceward.storage.sql.store import SqlStore
-
-
-def send(
-    topic: str,
-    body: object,
-    *,
-    partition_key: object = None,
-    id: object = None,
-    headers: Mapping[str, str] | None = None,
-    notify: bool = True,
-    using: str = DEFAULT_DB_ALIAS,
-) -> str:
-    """Send a message if and only if the transaction on `using` commits, and return its id."""
-    db = connections[using]
-    with contextlib.nullcontext() if db.in_atomic_block else transaction.atomic(using):
-        return messaging.send(
-            db, topic, body, partition_key=partition_key, id=id, headers=headers, notify=notify
-        )
 
 
 class Consumer(messaging.Consumer):

@@ -21,3 +21,5 @@ def upgrade(op: Operations, schema: str | None) -> None:
         needed("body", BLOB),
         needed("due_at", INSTANT),
     )
+    changes.create_index("onceward_delayed", "due_at", "topic", "due_at", "number")
+    changes.create_index("onceward_delayed", "id", "id", "topic")

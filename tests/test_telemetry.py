@@ -25,6 +25,8 @@ import onceward
 from onceward.http.asgi import IdempotencyMiddleware
 from onceward.messaging import Consumer, Producer, Relay, send
 from onceward.messaging.message import MAX_MESSAGE_BYTES, compose
+from onceward.messaging.tables import GROUPS, HOLDS
+from onceward.storage.sql.columns import clock
 from tests.support import processes, stores
 from tests.support.waiting import until
 
@@ -167,6 +169,31 @@ def gauges_of_a_consumer(sdk, store):
 def test_a_running_consumer_reports_the_outbox_and_dead_letters(new_store):
     dead, ages, afterwards = in_a_process(gauges_of_a_consumer, new_store("postgresql"))
     assert (dead, ages["read"], ages["unread"] > 0, afterwards) == ({"read": 1}, 0, True, {})
+
+
+def gauges_of_holds(sdk, store):
+    consumer = Consumer(store, "t", lambda db, message: None, group="g")
+    (running := threading.Thread(target=consumer.run)).start()
+
+    def read():
+        names, group = ("keys", "parked", "waiting", "age"), "messaging.consumer.group.name"
+        return [sdk.read(f"onceward.holds.{name}", group).get("g") for name in names]
+
+    until(lambda: read() == [0, 0, 0, 0])
+    with sa.create_engine(store).begin() as db:
+        alike = {"group_id": db.scalar(sa.select(GROUPS.c.id)), "head": 0, "due_at": clock(3600)}
+        for id_, key, tail, age in ((b"a" * 16, b"O-1", 3, 600), (b"b" * 16, None, 1, 9000)):
+            row = {"id": id_, "partition_key": key, "tail": tail, "held_at": clock(-age)}
+            db.execute(HOLDS.insert().values(alike | row))
+    readings = read()
+    consumer.stop()
+    running.join()
+    return readings
+
+
+def test_a_running_consumer_reports_what_is_held(new_store):
+    readings = in_a_process(gauges_of_holds, new_store("sqlite"))
+    assert readings == [1, 3, 1, pytest.approx(600, abs=100)]
 
 
 def export_nodes_to_a_file():

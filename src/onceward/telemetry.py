@@ -32,6 +32,10 @@ _COUNTERS = {
 _GAUGES = {
     "onceward.outbox.age": ("s", "The age of the oldest message that a reader has yet to take"),
     "onceward.outbox.backlog": ("{message}", "Messages that a reader has yet to take"),
+    "onceward.holds.keys": ("{key}", "Partition keys whose messages wait in the store"),
+    "onceward.holds.age": ("s", "How long the oldest of those keys has been held"),
+    "onceward.holds.parked": ("{message}", "Messages that are parked under a held key"),
+    "onceward.holds.waiting": ("{message}", "Messages that wait for a retry and hold no key"),
     "onceward.dead_letters": ("{message}", "Dead letters in the store"),
     "onceward.config.nodes": ("{node}", "Nodes in each state"),
 }

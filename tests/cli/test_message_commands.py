@@ -1,6 +1,7 @@
 """`onceward consume`, `relay`, `messages`, `dead-letters` and `demo messages`."""
 
 import json
+import logging
 import signal
 import subprocess
 import sys
@@ -8,7 +9,9 @@ import sys
 import pytest
 import sqlalchemy as sa
 
-from onceward.messaging import send
+from onceward.cli import runner
+from onceward.messaging import Consumer, send
+from onceward.runtime.service import Service
 from tests.support import stores
 from tests.support.bus import on, record
 from tests.support.servers import free_port
@@ -56,6 +59,22 @@ def test_a_module_that_fails_shows_only_its_own_frames(command, monkeypatch, tmp
     (tmp_path / "broken.py").write_text("import absent_package")
     said = command("consume", "broken:billing", code=1)
     assert (said.count('File "'), "broken.py" in said, "absent_package" in said) == (1, True, True)
+
+
+@pytest.mark.parametrize(("words", "patience"), [((), 10), (("--patience", "2m"), 120)])
+def test_a_drain_is_as_patient_as_in_python_unless_told_otherwise(
+    words, patience, new_store, command, monkeypatch
+):
+    seen, store = [], new_store("sqlite")
+    monkeypatch.setattr(Service, "_run_blocking", lambda service, _: seen.append(service._patience))
+    monkeypatch.setattr(runner, "load", lambda _: Consumer(store, "t", record, group="g"))
+    monkeypatch.setattr(runner, "log_to_stderr", logging.getLogger)
+    command("consume", "worker:billing", "--drain", *words)
+    command(
+        "relay", "--store", store, "--to", f"redis://127.0.0.1:{free_port()}", "--drain", *words
+    )
+    assert seen == [patience, patience]
+    assert "--drain" in command("consume", "worker:billing", "--patience", "1", code=2)
 
 
 def test_a_drain_that_is_stopped_early_fails_and_its_relay_can_be_forgotten(new_store, command):

@@ -11,7 +11,7 @@ import typer
 from sqlalchemy import Connection
 
 from onceward.cli.printing import counted, print_fields, print_json, print_rows, short_span
-from onceward.errors import NotFound
+from onceward.errors import ConfigurationError, NotFound
 from onceward.keys.identity import readable
 from onceward.messaging import admin, dead_letters
 from onceward.messaging.database import WritingPauses, executor_for, with_any_topic
@@ -25,10 +25,12 @@ from onceward.storage.sql import dialects, schema
 T = TypeVar("T")
 # A topic, a group, and a part of the error.
 Filters = tuple[str | None, str | None, str | None]
+_Rows = Sequence[dict[str, Any]]
 
 # No index finds dead letters by their id, error or age, so a search reads them all.
 _SCAN_TIMEOUT = 600.0
 _FOUND_AT_ONCE = 100_000
+_HOLDS_IN_STATUS = 5
 
 
 class MessageAdmin:
@@ -39,38 +41,54 @@ class MessageAdmin:
 
     def status(self) -> None:
         outbox, dead = self._read(admin.backlogs), self._read(admin.count_dead_letters)
+        holds = [row for row in self._read(admin.count_holds) if row["keys"] or row["waiting"]]
+        held_keys = sum(row["keys"] for row in holds)
+        longest = self._find_holds(None, None, _HOLDS_IN_STATUS) if held_keys else []
         if self._as_json:
-            return print_json({"outbox": outbox, "dead_letters": dead})
-        rows = [
-            (
-                row["topic"],
-                f"{row['kind']} {row['reader']}" if row["reader"] else "(none yet)",
-                str(row["backlog"]),
-                short_span(row["age_seconds"]) if row["backlog"] else "",
+            return print_json(
+                {"outbox": outbox, "holds": holds, "longest_held": longest, "dead_letters": dead}
             )
-            for row in outbox
-        ]
-        _print(("TOPIC", "READER", "BACKLOG", "OLDEST"), rows, "The outbox is empty.")
-        if any(row["kind"] == "relay" for row in outbox):
-            typer.echo("What a relay has sent may still wait in its broker.")
+        _print_backlogs(outbox)
+        typer.echo()
+        _print_hold_totals(holds)
+        if longest:
+            typer.echo()
+            _print_holds(longest)
+        if held_keys > len(longest):
+            typer.echo("These have been held the longest. `onceward messages holds` lists more.")
         typer.echo()
         counts = [[str(cell) for cell in row.values()] for row in dead]
         return _print(("TOPIC", "GROUP", "DEAD LETTERS", "RETRYING"), counts, "No dead letters.")
 
-    def forget(self, name: str, topic: str | None, *, ask: bool) -> None:
+    def holds(self, topic: str | None, group: str | None, limit: int | None) -> None:
+        found = self._find_holds(topic, group, limit and limit + 1)
+        if self._as_json:
+            return print_json(found[:limit])
+        _print_holds(found[:limit])
+        return _say_if_cut(found, limit)
+
+    def forget(self, name: str, topic: str | None, *, ask: bool, force: bool) -> None:
         # `status` and `dead-letters` print a name with "relay" or "group" in front.
         for each in (name, re.sub(r"\A(relay[ :]|group )", "", name)):
             if found := self._read(admin.find_readers_and_groups, each, topic):
                 break
         else:
             raise NotFound(f"no group or relay is named {name!r}")
-        if ask:
+        parked = self._read(admin.count_parked, found)
+        messages = counted(parked, "parked message")
+        loss = f"{name} has {messages}, which its broker will not deliver again"
+        if parked and not (ask or force):
+            raise ConfigurationError(f"{loss}: let it handle them, or delete them with --force")
+        if ask and not force:
             question = "Forget it? If it ever runs again, it repeats the effects of what is kept"
-            typer.confirm(question, abort=True, err=True)
+            warning = f"{loss}. They will be deleted for good.\n" if parked else ""
+            typer.confirm(warning + question, abort=True, err=True)
+        # The names go last, so that an interrupted command finds the rest when it is run again.
         for some in dialects.in_lists(found):
-            while self._write(self._executor.call(admin.forget, some, timeout=_SCAN_TIMEOUT)):
-                pass
-        typer.echo(f"Forgot {name}.")
+            self._repeat(admin.forget_holds, some, force or parked > 0)
+        for some in dialects.in_lists(found):
+            self._repeat(admin.forget, some)
+        typer.echo(f"Forgot {name}, and deleted {messages}." if parked else f"Forgot {name}.")
 
     def list(self, filters: Filters, limit: int | None) -> None:
         found = self._read(admin.find_dead_letters, (), *filters, limit and limit + 1)
@@ -82,14 +100,14 @@ class MessageAdmin:
                 row.group_name,
                 _shown_id(row),
                 short_span(max(time.time() - row.failed_at, 0)),
-                ("(retrying) " if row.due_at else "") + _shown(row.error),
+                ("(retrying) " if row.due_at else "")
+                + ("(holds its key) " if row.hold_id else "")
+                + _shown(row.error),
             )
             for row in found[:limit]
         ]
         _print(("TOPIC", "GROUP", "ID", "AGE", "ERROR"), rows, "No dead letters.")
-        if len(found) > len(rows):
-            typer.echo("There are more: raise --limit, or filter.", err=True)
-        return None
+        return _say_if_cut(found, limit)
 
     def show(self, id_: str, filters: Filters) -> None:
         found = [_details(row) for row in self._find([id_], filters, with_content=True)]
@@ -124,6 +142,13 @@ class MessageAdmin:
             raise NotFound(f"there is no dead letter with the id {missing[0]!r}")
         return found
 
+    def _find_holds(self, topic: str | None, group: str | None, limit: int | None) -> _Rows:
+        found = self._read(admin.find_holds, topic, group, limit)
+        for row in found:
+            row["partition_key"] = header_text(row["partition_key"])
+            row["dead_letter"] = row["dead_letter"] and _shown(row["dead_letter"])
+        return found
+
     def _pages(
         self, ids: Sequence[str], filters: Filters, *, with_retrying: bool
     ) -> Iterator[Sequence[AnyRow]]:
@@ -150,6 +175,10 @@ class MessageAdmin:
             for some in dialects.in_lists(page)
         )
 
+    def _repeat(self, step: Callable[..., bool], *args: object) -> None:
+        while self._write(self._executor.call(step, *args, timeout=_SCAN_TIMEOUT)):
+            pass
+
     def _write(self, writing: Flow[T]) -> T:
         run(self._pauses.begin())
         result = run(writing)
@@ -170,6 +199,67 @@ def _print(head: Sequence[str], rows: Sequence[Sequence[str]], otherwise: str) -
     print_rows(head, rows) if rows else typer.echo(otherwise)
 
 
+def _say_if_cut(found: Sequence[object], limit: int | None) -> None:
+    if limit and len(found) > limit:
+        typer.echo("There are more: raise --limit, or filter.", err=True)
+
+
+def _print_backlogs(outbox: _Rows) -> None:
+    rows = [
+        (
+            row["topic"],
+            f"{row['kind']} {row['reader']}" if row["reader"] else "(none yet)",
+            str(row["backlog"]),
+            short_span(row["age_seconds"]) if row["backlog"] else "",
+        )
+        for row in outbox
+    ]
+    _print(("TOPIC", "READER", "BACKLOG", "OLDEST"), rows, "The outbox is empty.")
+    if any(row["kind"] == "relay" for row in outbox):
+        typer.echo("What a relay has sent may still wait in its broker.")
+
+
+def _print_hold_totals(totals: _Rows) -> None:
+    rows = [
+        (
+            row["topic"],
+            row["group"],
+            str(row["keys"]),
+            str(row["keys_held_by_dead_letters"]),
+            short_span(row["age_seconds"]) if row["keys"] else "",
+            str(row["parked"]),
+            str(row["waiting"]),
+        )
+        for row in totals
+    ]
+    head = "TOPIC", "GROUP", "HELD KEYS", "BY DEAD LETTERS", "OLDEST", "PARKED", "WAITING"
+    _print(head, rows, "No key is held.")
+
+
+def _print_holds(holds: _Rows) -> None:
+    rows = [
+        (
+            row["topic"],
+            row["group"],
+            _shown(row["partition_key"]),
+            short_span(row["age_seconds"]),
+            str(row["parked"]),
+            _state_in_words(row),
+        )
+        for row in holds
+    ]
+    _print(("TOPIC", "GROUP", "KEY", "HELD FOR", "PARKED", "STATE"), rows, "No key is held.")
+
+
+def _state_in_words(hold: dict[str, Any]) -> str:
+    if hold["state"] == "waiting":
+        return f"next try in {short_span(hold['due_in_seconds'])}"
+    if hold["dead_letter"]:
+        retrying = "(retrying) " if hold["state"] == "retrying" else ""
+        return f"{retrying}dead letter {hold['dead_letter']}"
+    return str(hold["state"])
+
+
 def _shown(text: str) -> str:
     return readable(text.encode(errors="backslashreplace"))
 
@@ -187,6 +277,7 @@ def _summary(row: AnyRow) -> dict[str, Any]:
         "attempts": row.attempts,
         "failed_at": iso(row.failed_at),
         "retrying": row.due_at is not None,
+        "holds_key": row.hold_id is not None,
     }
 
 

@@ -18,7 +18,18 @@ dead_letters_app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Drain = Annotated[bool, typer.Option("--drain", help="Exit once nothing is left.")]
+Drain = Annotated[
+    bool, typer.Option("--drain", help="Exit once nothing is left, apart from what is held.")
+]
+Patience = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SPAN", help="With --drain, wait for what is due within this time. [default: 10s]"
+    ),
+]
+Limit = Annotated[
+    int | None, typer.Option(min=1, help="The most to print. [default: 100; all with --json]")
+]
 Ids = Annotated[
     list[str] | None,
     typer.Argument(metavar="ID", help="Messages' ids, as `list` prints them."),
@@ -38,14 +49,16 @@ def _admin(store: str | None, as_json: bool) -> "MessageAdmin":
 def consume(
     consumer: Annotated[str, typer.Argument(metavar="MODULE:CONSUMER", help="As in shop:billing.")],
     drain: Drain = False,
+    patience: Patience = None,
 ) -> None:
     """Run a Consumer until SIGTERM or SIGINT.
 
-    It then finishes its current message.
+    It then finishes the messages that are running.
     """
     from onceward.cli import runner
 
-    runner.serve(runner.load(consumer), drain=drain)
+    waited = _patience(drain, patience)
+    runner.serve(runner.load(consumer), drain=drain, patience=waited)
 
 
 def relay(
@@ -65,19 +78,33 @@ def relay(
         str, typer.Option(metavar="SPAN", help="How long to keep a row that has been sent.")
     ] = "7d",
     drain: Drain = False,
+    patience: Patience = None,
 ) -> None:
     """Publish the outbox to a broker, until SIGTERM or SIGINT."""
     from onceward.cli import runner
     from onceward.messaging import Relay
 
-    kept = span(retention, "--retention")
-    runner.serve(Relay(store, to, topics=topic or None, name=name, retention=kept), drain=drain)
+    kept, waited = span(retention, "--retention"), _patience(drain, patience)
+    service = Relay(store, to, topics=topic or None, name=name, retention=kept)
+    runner.serve(service, drain=drain, patience=waited)
 
 
 @app.command()
 def status(store: Store = None, as_json: Json = False) -> None:
-    """Show the outbox's backlog, and dead letters by group."""
+    """Show backlogs, delayed messages, held keys and dead letters."""
     _admin(store, as_json).status()
+
+
+@app.command()
+def holds(
+    store: Store = None,
+    topic: Topic = None,
+    group: Group = None,
+    limit: Limit = None,
+    as_json: Json = False,
+) -> None:
+    """List the held keys, the longest held first."""
+    _admin(store, as_json).holds(topic, group, _limit(limit, as_json))
 
 
 @app.command()
@@ -86,12 +113,15 @@ def forget(
     store: Store = None,
     topic: Topic = None,
     yes: Yes = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Do not ask, even if it has parked messages.")
+    ] = False,
 ) -> None:
     """Forget a retired group or relay.
 
-    No rows are kept for it any more.
+    No rows are kept for it any more, and its parked messages are deleted.
     """
-    _admin(store, False).forget(name, topic, ask=not yes)
+    _admin(store, False).forget(name, topic, ask=not yes, force=force)
 
 
 @dead_letters_app.command("list")
@@ -100,13 +130,11 @@ def list_dead_letters(
     topic: Topic = None,
     group: Group = None,
     error: Error = None,
-    limit: Annotated[
-        int | None, typer.Option(min=1, help="The most to print. [default: 100; all with --json]")
-    ] = None,
+    limit: Limit = None,
     as_json: Json = False,
 ) -> None:
     """List dead letters, oldest first."""
-    _admin(store, as_json).list((topic, group, error), limit or (None if as_json else 100))
+    _admin(store, as_json).list((topic, group, error), _limit(limit, as_json))
 
 
 @dead_letters_app.command()
@@ -153,6 +181,16 @@ def drop(
     """Delete dead letters for good. It asks first, unless each is named by its id."""
     _require_choice(ids or every or topic or group or error)
     _admin(store, as_json).drop(ids or [], (topic, group, error), ask=not yes)
+
+
+def _limit(given: int | None, as_json: bool) -> int | None:
+    return given or (None if as_json else 100)
+
+
+def _patience(drain: bool, given: str | None) -> float | None:
+    if given is not None and not drain:
+        raise typer.BadParameter("it goes with --drain", param_hint="--patience")
+    return None if given is None else span(given, "--patience").total_seconds()
 
 
 def _require_choice(choice: object) -> None:

@@ -10,7 +10,7 @@ import typer
 
 from onceward.cli.options import fail, log_to_stderr, without_passwords
 from onceward.errors import ConfigurationError
-from onceward.runtime.service import Service, Until
+from onceward.runtime.service import DEFAULT_PATIENCE, Service, Until
 
 
 def load(path: str) -> Service:
@@ -38,13 +38,15 @@ def _show_their_frames(error: Exception) -> None:
     typer.echo(without_passwords("".join(report.format())), err=True, nl=False)
 
 
-def serve(service: Service, *, drain: bool) -> None:
+def serve(service: Service, *, drain: bool, patience: float | None) -> None:
     if service._has_run:  # its module runs it when imported, and it has been stopped
         return
     ours = log_to_stderr()
     for noisy in map(logging.getLogger, ("pika", "onceward.kafka")):  # we report their failures
         noisy.setLevel(noisy.level or logging.CRITICAL)
     ours.info("Running %s", service)
+    if drain:
+        service._patience = DEFAULT_PATIENCE if patience is None else patience
     service._run_blocking(Until.DRAINED if drain else Until.STOPPED)
     if drain and service._was_stopped:
         fail("it was stopped before it had drained")

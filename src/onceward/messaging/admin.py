@@ -1,4 +1,4 @@
-"""What an operator asks of the store: backlogs, dead letters, and forgetting a retired reader."""
+"""What an operator asks of the store: backlogs, holds, dead letters, and forgetting a reader."""
 
 import functools
 import itertools
@@ -12,6 +12,7 @@ from sqlalchemy import (
     Connection,
     Executable,
     bindparam,
+    case,
     func,
     literal_column,
     or_,
@@ -19,25 +20,31 @@ from sqlalchemy import (
     union_all,
 )
 
+from onceward.errors import ConfigurationError
 from onceward.messaging import dead_letters
 from onceward.messaging.database import planned_by_index, transaction
 from onceward.messaging.outbox import log
 from onceward.messaging.outbox.readers import EVERY_TOPIC
-from onceward.messaging.statements import delete_each
+from onceward.messaging.statements import by_index, delete_each
 from onceward.messaging.tables import (
     CHECKPOINTS,
     DEAD_LETTERS,
     GROUPS,
+    HOLDS,
     INBOX,
     OUTBOX,
+    PARKED,
     PENDING,
     READERS,
     AnyRow,
 )
 from onceward.storage.sql import dialects, texts
+from onceward.storage.sql.bulk import by_primary_key
 from onceward.storage.sql.columns import blob_in, clock
 
-_row, _reader, _dead = OUTBOX.c, READERS.c, DEAD_LETTERS.c
+_row, _reader, _dead, _hold = OUTBOX.c, READERS.c, DEAD_LETTERS.c, HOLDS.c
+_PARKED_COUNT = _hold.tail - _hold.head
+_HOLDS_A_KEY = _hold.partition_key.is_not(None)
 _OWNERS = PENDING.c.reader, _reader.id, CHECKPOINTS.c.group_id, GROUPS.c.id
 _CONTENT = ("body", "headers", "partition_key", "wire_id", "traceback")
 _PRINTED_CONTROL = re.compile(r"\\x([01][0-9a-f]|7f|[89][0-9a-f])")
@@ -82,17 +89,21 @@ def _backlogs(db: Connection) -> list[dict[str, Any]]:
         or [((None, None), None)]
     ]
     counted = _count(db, list({each: None for *_, ranges in lines for each in ranges}))
-    held = {reader: (count, first) for reader, count, first in db.execute(_HELD)}
+    taken = {reader: (count, first) for reader, count, first in db.execute(_TAKEN)}
     now, found = db.execute(select(clock())).scalar_one(), []
     for topic, kind, name, reader, ranges in lines:
-        parts = [held.get(reader and reader.id, (0, None)), *(counted[each] for each in ranges)]
+        parts = [taken.get(reader and reader.id, (0, None)), *(counted[each] for each in ranges)]
         count = sum(count for count, _ in parts)
         oldest = min((first for _, first in parts if first), default=now)
-        age = round(max(now - oldest, 0), 3) if count else None
+        age = _seconds_between(oldest, now) if count else None
         found.append(
             {"topic": topic, "kind": kind, "reader": name, "backlog": count, "age_seconds": age}
         )
     return found
+
+
+def _seconds_between(earlier: float, later: float) -> float:
+    return round(max(later - earlier, 0), 3)
 
 
 def _ranges_ahead_of(topic: str, reader: "AnyRow | None") -> list[_Range]:
@@ -139,12 +150,96 @@ _SENT_AT = (
     .where(_row.topic == _reader.topic, _row.position == PENDING.c.position)
     .scalar_subquery()
 )
-_HELD = (
+_TAKEN = (
     select(PENDING.c.reader, func.count(_SENT_AT), func.min(_SENT_AT))
     .join_from(PENDING, READERS, _reader.id == PENDING.c.reader)
     .where(PENDING.c.position <= _reader.position)
     .group_by(PENDING.c.reader)
 )
+
+
+def count_holds(db: Connection) -> list[dict[str, Any]]:
+    """Return the totals of each group and topic, also of those that hold nothing.
+
+    The database adds them up in one pass over the holds, and reads no parked message.
+    """
+    # Grouping by the column itself has MySQL and SQLite look up each row through its index.
+    group = func.coalesce(_hold.group_id, _hold.group_id)
+    totals = select(
+        group,
+        func.count(case((_HOLDS_A_KEY, 1))),
+        func.count(case((_HOLDS_A_KEY, _hold.dead_letter_id))),
+        func.sum(case((_HOLDS_A_KEY, _PARKED_COUNT), else_=0)),
+        func.sum(case((_HOLDS_A_KEY, 0), else_=_PARKED_COUNT)),
+        func.min(case((_HOLDS_A_KEY, _hold.held_at))),
+    ).group_by(group)
+    counted = {group_id: rest for group_id, *rest in db.execute(totals)}
+    names, now, found = _group_names(db), db.execute(select(clock())).scalar_one(), []
+    for group_id in names.keys() | counted.keys():
+        *counts, since = counted.get(group_id, (0, 0, 0, 0, None))
+        kinds = "keys", "keys_held_by_dead_letters", "parked", "waiting"
+        found.append(
+            _named(group_id, names)
+            | dict(zip(kinds, map(int, counts), strict=True))
+            | {"age_seconds": since and _seconds_between(since, now)}
+        )
+    return sorted(found, key=lambda row: (row["topic"], row["group"]))
+
+
+def find_holds(
+    db: Connection, topic: str | None, group: str | None, limit: int | None
+) -> list[dict[str, Any]]:
+    """Return the held keys, the longest held first, each with what it waits for."""
+    ids = select(_hold.id).where(_HOLDS_A_KEY)
+    if conditions := _matching(db, (GROUPS.c.topic, topic), (GROUPS.c.name, group)):
+        ids = ids.where(_hold.group_id.in_(select(GROUPS.c.id).where(*conditions)))
+    # Only ids are sorted, and only the rows that are returned are joined.
+    first = ids.order_by(_hold.held_at, _hold.id).limit(limit).subquery()
+    query = (
+        select(HOLDS, texts.read(db, _dead.message_id), _dead.due_at.label("retried_at"))
+        .join_from(first, HOLDS, _hold.id == first.c.id)
+        .outerjoin(DEAD_LETTERS, _dead.id == _hold.dead_letter_id)
+        .order_by(_hold.held_at, _hold.id)
+    )
+    rows = db.execute(query).all()
+    names, now = _group_names(db), db.execute(select(clock())).scalar_one()
+    return [_named(row.group_id, names) | _describe_hold(row, now) for row in rows]
+
+
+def _describe_hold(row: AnyRow, now: float) -> dict[str, Any]:
+    due_in = _seconds_between(now, row.due_at or now)
+    if row.dead_letter_id:
+        state = "retrying" if row.retried_at else "dead_letter"
+    elif due_in:
+        state = "running" if row.owner else "waiting"
+    else:  # which includes a lease that has lapsed
+        state = "due"
+    return {
+        "partition_key": row.partition_key,
+        "age_seconds": _seconds_between(row.held_at, now),
+        "parked": row.tail - row.head,
+        "state": state,
+        "due_in_seconds": due_in if state == "waiting" else None,
+        "dead_letter": row.dead_letter_id and (row.message_id or row.dead_letter_id.hex()),
+    }
+
+
+def _group_names(db: Connection) -> dict[bytes, tuple[str, str]]:
+    query = select(GROUPS.c.id, texts.read(db, GROUPS.c.topic), texts.read(db, GROUPS.c.name))
+    return {id_: (topic, name) for id_, topic, name in db.execute(query)}
+
+
+def _named(group_id: bytes, names: dict[bytes, tuple[str, str]]) -> dict[str, Any]:
+    # A group that was forgotten while it ran has holds, and no row until its next upkeep.
+    topic, group = names.get(group_id, ("", group_id.hex()))
+    return {"topic": topic, "group": group}
+
+
+def _matching(
+    db: Connection, *wanted: tuple[ColumnElement[Any], str | None]
+) -> list[ColumnElement[bool]]:
+    """Return a condition for each column whose text is given."""
+    return [texts.is_one_of(db, column, [text]) for column, text in wanted if text is not None]
 
 
 def count_dead_letters(db: Connection) -> list[dict[str, Any]]:
@@ -183,8 +278,7 @@ def find_dead_letters(
         row_ids = [bytes.fromhex(id_) for id_ in ids if re.fullmatch("[0-9a-f]{32}", id_)]
         named = texts.is_one_of(db, _dead.message_id, (t for id_ in ids for t in meanings(id_)))
         conditions.append(or_(named, blob_in(_dead.id, row_ids)))
-    for column, wanted in ((_dead.topic, topic), (_dead.group_name, group)):
-        conditions += [] if wanted is None else [texts.is_one_of(db, column, [wanted])]
+    conditions += _matching(db, (_dead.topic, topic), (_dead.group_name, group))
     query = query.where(*conditions).order_by(_dead.failed_at, _dead.id)
     if error is None:
         return db.execute(query.limit(limit)).all()
@@ -209,10 +303,47 @@ def find_readers_and_groups(db: Connection, name: str, topic: str | None) -> lis
     """Return the id of each outbox reader and each inbox group that has this name."""
     found: list[bytes] = []
     for row in (_reader, GROUPS.c):
-        query = select(row.id).where(texts.is_one_of(db, row.name, [name]))
-        is_of_topic = [] if topic is None else [texts.is_one_of(db, row.topic, [topic])]
-        found += db.scalars(query.where(*is_of_topic))
+        conditions = _matching(db, (row.name, name), (row.topic, topic))
+        found += db.scalars(select(row.id).where(*conditions))
     return found
+
+
+def count_parked(db: Connection, group_ids: Sequence[bytes]) -> int:
+    """Return how many messages of these groups wait in the store, with or without a key."""
+    total = select(func.sum(_PARKED_COUNT))
+    return sum(
+        int(db.scalar(total.where(blob_in(_hold.group_id, some))) or 0)
+        for some in dialects.in_lists(group_ids)
+    )
+
+
+def forget_holds(db: Connection, group_ids: Sequence[bytes], may_lose_messages: bool) -> bool:
+    """Delete some of these groups' holds and parked messages, and return whether there were any.
+
+    Their dead letters stay, and hold nothing.
+    """
+    theirs = select(*_hold["id", "head", "tail", "dead_letter_id"])
+    theirs = by_index(theirs, HOLDS, "onceward_holds_due_at")
+    theirs = theirs.where(blob_in(_hold.group_id, group_ids)).limit(dialects.MAX_LISTED)
+    with transaction(db):
+        holds = db.execute(theirs.with_for_update()).all()
+        if not may_lose_messages and any(hold.tail > hold.head for hold in holds):
+            raise ConfigurationError("the group has just parked a message: stop its consumers")
+        places: list[bytes] = []
+        emptied = []
+        for hold in holds:
+            end = min(hold.tail, hold.head + _FORGOTTEN_AT_ONCE - len(places))
+            places += (hold.id + position.to_bytes(8) for position in range(hold.head, end))
+            if end < hold.tail:
+                db.execute(HOLDS.update().where(_hold.id == hold.id).values(head=end))
+                break
+            emptied.append(hold)
+        delete_each(db, PARKED.c.place, places)
+        delete_each(db, _hold.id, [hold.id for hold in emptied])
+        if letters := [hold.dead_letter_id for hold in emptied if hold.dead_letter_id]:
+            holding = DEAD_LETTERS.update().where(blob_in(_dead.id, letters))
+            db.execute(by_primary_key(holding.values(hold_id=None)))
+    return bool(holds)
 
 
 def forget(db: Connection, ids: Sequence[bytes]) -> bool:

@@ -16,6 +16,13 @@ from onceward.telemetry import Labels, Telemetry
 
 _TOPIC, _GROUP = "messaging.destination.name", "messaging.consumer.group.name"
 _AGE, _BACKLOG, _DEAD = "onceward.outbox.age", "onceward.outbox.backlog", "onceward.dead_letters"
+# Each gauge, and its name among the totals of `admin.count_holds`.
+_HOLDS = {
+    "onceward.holds.keys": "keys",
+    "onceward.holds.age": "age_seconds",
+    "onceward.holds.parked": "parked",
+    "onceward.holds.waiting": "waiting",
+}
 # Counting a backlog of millions takes seconds.
 _COUNT_TIMEOUT = 60.0
 
@@ -48,11 +55,12 @@ class GroupTelemetry:
 
 @contextlib.contextmanager
 def reporting_gauges(executor: SqlExecutor | None) -> Iterator[None]:
-    """Report the store's backlogs and dead letters for as long as the block runs."""
+    """Report the store's backlogs, holds and dead letters for as long as the block runs."""
     with contextlib.ExitStack() as stack:
         if executor and not executor.store.in_memory:
             gauges = executor.store.part(_Gauges)
             stack.enter_context(telemetry.reading(gauges.backlogs, _AGE, _BACKLOG))
+            stack.enter_context(telemetry.reading(gauges.holds, *_HOLDS))
             stack.enter_context(telemetry.reading(gauges.dead_letters, _DEAD))
         yield
 
@@ -68,6 +76,11 @@ class _Gauges:
             labels = {_TOPIC: row["topic"], "onceward.reader": row["reader"] or ""}
             yield _AGE, row["age_seconds"] or 0, labels
             yield _BACKLOG, row["backlog"], labels
+
+    def holds(self) -> Iterator[tuple[str, float, Labels]]:
+        for row in self._read(admin.count_holds):
+            for gauge, total in _HOLDS.items():
+                yield gauge, row[total] or 0, {_TOPIC: row["topic"], _GROUP: row["group"]}
 
     def dead_letters(self) -> Iterator[tuple[str, float, Labels]]:
         for row in self._read(admin.count_dead_letters):

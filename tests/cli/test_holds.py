@@ -1,4 +1,4 @@
-"""What the commands say about held keys, and how `forget` deletes them."""
+"""What the commands say about held keys and delayed messages, and what `forget` deletes."""
 
 import json
 import uuid
@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from onceward.errors import ConfigurationError
 from onceward.messaging import Message, admin, dead_letters
-from onceward.messaging.tables import DEAD_LETTERS, GROUPS, HOLDS, PARKED
+from onceward.messaging.tables import DEAD_LETTERS, DELAYED, GROUPS, HOLDS, PARKED
 from onceward.storage.sql.columns import clock
 from tests.support import stores
 from tests.support.bus import on
@@ -92,6 +92,18 @@ def test_the_status_shows_what_is_held_and_for_how_long(bus, groups, command):
     assert "There are more" not in command("messages", "holds", "--limit", "6")
     assert "(holds its key) no" in command("dead-letters", "list")
     assert json.loads(command("dead-letters", "show", "m-1", "--json"))[0]["holds_key"] is True
+
+
+@on(*stores.SQL)
+def test_the_status_shows_delayed_messages(bus, groups, command):
+    assert "No delayed messages" in command("messages", "status")
+    with bus.engine.begin() as db:
+        for number, (topic, delay) in enumerate([("b", 90_000), ("b", 12_000), ("a", -7200)]):
+            row = {"topic": topic, "id": str(number), "body": b"", "due_at": clock(delay)}
+            db.execute(DELAYED.insert().values(row))
+    assert rows_after("DELAYED", command("messages", "status")) == ["a 1 2h ago", "b 2 in 3h"]
+    found = json.loads(command("messages", "status", "--json"))["delayed"][1]
+    assert found == {"topic": "b", "count": 2, "due_in_seconds": pytest.approx(12_000, abs=100)}
 
 
 @on("sqlite")

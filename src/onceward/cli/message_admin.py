@@ -41,14 +41,16 @@ class MessageAdmin:
 
     def status(self) -> None:
         outbox, dead = self._read(admin.backlogs), self._read(admin.count_dead_letters)
+        delayed = self._read(admin.count_delayed)
         holds = [row for row in self._read(admin.count_holds) if row["keys"] or row["waiting"]]
         held_keys = sum(row["keys"] for row in holds)
         longest = self._find_holds(None, None, _HOLDS_IN_STATUS) if held_keys else []
         if self._as_json:
-            return print_json(
-                {"outbox": outbox, "holds": holds, "longest_held": longest, "dead_letters": dead}
-            )
+            held = {"holds": holds, "longest_held": longest}
+            return print_json({"outbox": outbox, "delayed": delayed, **held, "dead_letters": dead})
         _print_backlogs(outbox)
+        typer.echo()
+        _print_delayed(delayed)
         typer.echo()
         _print_hold_totals(holds)
         if longest:
@@ -217,6 +219,14 @@ def _print_backlogs(outbox: _Rows) -> None:
     _print(("TOPIC", "READER", "BACKLOG", "OLDEST"), rows, "The outbox is empty.")
     if any(row["kind"] == "relay" for row in outbox):
         typer.echo("What a relay has sent may still wait in its broker.")
+
+
+def _print_delayed(topics: _Rows) -> None:
+    def when(seconds: float) -> str:
+        return f"in {short_span(seconds)}" if seconds >= 0 else f"{short_span(-seconds)} ago"
+
+    rows = [(row["topic"], str(row["count"]), when(row["due_in_seconds"])) for row in topics]
+    _print(("TOPIC", "DELAYED", "FIRST DUE"), rows, "No delayed messages.")
 
 
 def _print_hold_totals(totals: _Rows) -> None:

@@ -23,7 +23,7 @@ from sqlalchemy import (
 from onceward.errors import ConfigurationError
 from onceward.messaging import dead_letters
 from onceward.messaging.database import planned_by_index, transaction
-from onceward.messaging.outbox import log
+from onceward.messaging.outbox import delayed, log
 from onceward.messaging.outbox.readers import EVERY_TOPIC
 from onceward.messaging.statements import by_index, delete_each
 from onceward.messaging.tables import (
@@ -156,6 +156,15 @@ _TAKEN = (
     .where(PENDING.c.position <= _reader.position)
     .group_by(PENDING.c.reader)
 )
+
+
+def count_delayed(db: Connection) -> list[dict[str, Any]]:
+    """Count each topic's delayed messages, and say how soon the first is due, or how late it is."""
+    waiting, now = delayed.waiting_by_topic(db), db.execute(select(clock())).scalar_one()
+    return [
+        {"topic": topic, "count": count, "due_in_seconds": round(due_at - now, 3)}
+        for topic, (count, due_at) in sorted(waiting.items())
+    ]
 
 
 def count_holds(db: Connection) -> list[dict[str, Any]]:

@@ -81,7 +81,7 @@ def faststream(broker, store, clock, is_async):
     return asyncio.run(run())
 
 
-def ours(broker, store, clock, is_async, **options):
+def ours(broker, store, clock, is_async):
     def blocking(db, message):
         pay(db, message.json())
         if clock.handled():
@@ -93,7 +93,7 @@ def ours(broker, store, clock, is_async, **options):
             consumer.stop()
 
     handler = awaited if is_async else blocking
-    consumer = Consumer(broker, "orders", handler, group="billing", store=store, **options)
+    consumer = Consumer(broker, "orders", handler, group="billing", store=store)
     consumer.run()
     return clock.rate()
 
@@ -101,14 +101,12 @@ def ours(broker, store, clock, is_async, **options):
 CONTENDERS = {
     "onceward, def": lambda *given: ours(*given, False),
     "onceward, async def": lambda *given: ours(*given, True),
-    "onceward, def, batch=250": lambda *given: ours(*given, False, batch=250),
     "a plain loop with no guard": plain_loop,
     "FastStream, def": lambda *given: faststream(*given, False),
     "FastStream, async def": lambda *given: faststream(*given, True),
 }
 RATIOS = [
     ("onceward, def", "a plain loop with no guard", 2),
-    ("onceward, def, batch=250", "a plain loop with no guard", 2),
     ("onceward, def", "FastStream, def", 3),
     ("onceward, async def", "FastStream, async def", 3),
 ]

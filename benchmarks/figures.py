@@ -31,7 +31,9 @@ class Figure:
         return self.ours >= self.under if self.under else (self.ratio or 0) < (self.target or 0)
 
     def cells(self):
-        goal = f"under {self.under:g}" if self.under else f"{self.target or ''}"
+        goal = (
+            f"under {self.under:g}" if self.under else f"{self.target:.3g}" if self.target else ""
+        )
         return [
             *(self.what, _number(self.ours), self.peer, _number(self.theirs) if self.peer else ""),
             f"{self.ratio:.2f}" if self.ratio else "",

@@ -40,7 +40,8 @@ CALLS = {
     "on_commit": "(function)",
     "outside": "()",
     "django.atomic": "(*, key, using='default', ignore=(), name=..., ttl=86400, wait=5)",
-    "django.send": f"({MESSAGE}, notify=True, using='default')",
+    "django.send": f"({MESSAGE}, delay=None, at=None, notify=True, using='default')",
+    "django.cancel": "(topic, id, *, using='default')",
     "django.Consumer": "(topic, handler, *, group, broker=None, using='default', attempts=5)",
     "include_name": "(name, type_, parent_names)",
     "Attempt.derive": "(self, label)",
@@ -95,7 +96,8 @@ CALLS_WITH_TWINS = {
     ("coordination", "Stock.available"): "await (self)",
     ("coordination", "Stock.reservations"): "await (self)",
     ("coordination", "Stock.delete"): "await (self)",
-    ("messaging", "send"): f"await (db, {MESSAGE}, notify=True)",
+    ("messaging", "send"): f"await (db, {MESSAGE}, delay=None, at=None, notify=True)",
+    ("messaging", "cancel"): "await (db, topic, id)",
     ("messaging", "Consumer"): (
         f"(broker, topic, handler, *, delivery='effectively-once', session=None, {CONSUMING})"
     ),

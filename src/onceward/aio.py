@@ -9,7 +9,7 @@ from onceward.storage.registry import StoreLike, open_store, upgrade
 
 if TYPE_CHECKING:
     from onceward.config.aio import Agent
-    from onceward.messaging.aio import Consumer, Processor, Producer, Relay, send
+    from onceward.messaging.aio import Consumer, Processor, Producer, Relay, cancel, send
     from onceward.versions.aio import (
         StateMachine,
         create_once,
@@ -30,6 +30,7 @@ __all__ = [
     "Snowflake",
     "StateMachine",
     "Stock",
+    "cancel",
     "create_once",
     "insert_once",
     "migrate",
@@ -40,7 +41,8 @@ __all__ = [
 ]
 _HOMES = {
     "Agent": "config.aio",
-    **dict.fromkeys(["Consumer", "Processor", "Producer", "Relay", "send"], "messaging.aio"),
+    **dict.fromkeys(["Consumer", "Processor", "Producer", "Relay"], "messaging.aio"),
+    **dict.fromkeys(["cancel", "send"], "messaging.aio"),
 }
 
 

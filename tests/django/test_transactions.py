@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import sys
 import uuid
+from datetime import UTC, datetime
 
 import pytest
 import sqlalchemy as sa
@@ -16,7 +17,7 @@ from django.http import HttpResponse
 import onceward
 from onceward import TransactionMisuse, idempotent, on_commit, outside
 from onceward.coordination import Lock
-from onceward.django import Consumer, atomic, send
+from onceward.django import Consumer, atomic, cancel, send
 from onceward.storage.sql import batches
 from tests.shops.djangoshop import harness, project
 from tests.shops.djangoshop.harness import Entry
@@ -68,6 +69,16 @@ def test_outside_a_transaction_it_opens_one(engine):
     send("paid", {"order": "alone"})
     assert (entries(engine), states(engine)) == (["A"], {"A": "done"})
     assert (orders_received(), connection.in_atomic_block) == (["A", "alone"], False)
+
+
+def test_a_delayed_message_is_sent_and_cancelled_without_a_db(engine):
+    send("paid", {"order": "due"}, at=datetime(2020, 1, 1, tzinfo=UTC))
+    send("paid", {"order": "later"}, delay=3600)
+    id_ = send("paid", {"order": "cancelled"}, delay=0)
+    with contextlib.suppress(KeyError), transaction.atomic():
+        assert cancel("paid", id_)
+        raise KeyError
+    assert [cancel("paid", id_), cancel("paid", id_), orders_received()] == [True, False, ["due"]]
 
 
 def test_inside_one_it_commits_with_that(engine):

@@ -21,7 +21,7 @@ from tests.support.waiting import until
 
 BLOCKS = (
     "SELECT sum(pg_stat_get_xact_blocks_fetched(oid)) FROM pg_class "
-    "WHERE relname LIKE 'onceward\\_outbox%%'"
+    "WHERE relname LIKE 'onceward\\_{}%%'"
 )
 
 
@@ -38,10 +38,9 @@ def add_rows(bus, topics, each=1, body=b"1"):
             db.execute(OUTBOX.insert().values(rows[start : start + 1000]))
 
 
-def keep_history(bus, count):
-    """Add rows as they are after every reader has passed them."""
-    head = bus.ask(lambda db: db.scalar(sa.text("SELECT max(head) FROM onceward_topics")))
-    numbers = {
+def numbers_up_to(bus, count):
+    """Return a query whose column `seq` counts from 1 to this power of ten."""
+    return {
         "postgresql": f"SELECT generate_series(1, {count}) AS seq",
         "mysql": "SELECT "
         + " + ".join(f"d{n}.d * {10**n}" for n in range(len(str(count)) - 1))
@@ -53,6 +52,12 @@ def keep_history(bus, count):
         "sqlite": "WITH RECURSIVE s(seq) AS "
         f"(SELECT 1 UNION ALL SELECT seq + 1 FROM s WHERE seq < {count}) SELECT seq FROM s",
     }[bus.kind]
+
+
+def keep_history(bus, count):
+    """Add rows as they are after every reader has passed them."""
+    head = bus.ask(lambda db: db.scalar(sa.text("SELECT max(head) FROM onceward_topics")))
+    numbers = numbers_up_to(bus, count)
     ours = f"WHERE topic = '{bus.topic}'"
     change(
         bus,
@@ -65,14 +70,14 @@ def keep_history(bus, count):
 
 
 @contextlib.contextmanager
-def measuring(bus):
+def measuring(bus, table="outbox"):
     """Count what the server reads: rows on MySQL, blocks on PostgreSQL, and steps on SQLite."""
     costs, engine = [], bus.engine
 
     def reading(cursor):
         own = cursor.connection.cursor()
         if bus.kind == "postgresql":
-            own.execute(BLOCKS, ())
+            own.execute(BLOCKS.format(table), ())
             return int(own.fetchone()[0])
         own.execute("SHOW SESSION STATUS LIKE 'Handler_read%'")
         return sum(int(value) for name, value in own.fetchall() if "rnd_next" not in name)
@@ -80,7 +85,7 @@ def measuring(bus):
     def before(db, cursor, statement, *_):
         if bus.kind == "sqlite":
             cursor.connection.set_progress_handler(lambda: costs.append(1), 10)
-        elif "onceward_outbox" in statement:
+        elif f"onceward_{table}" in statement:
             if bus.kind == "postgresql" and not cursor.connection.info.transaction_status:
                 cursor.connection.execute("BEGIN")  # or the counters could be flushed meanwhile
                 db.info["began"] = True

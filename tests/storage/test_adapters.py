@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import threading
 import uuid
+from datetime import UTC, datetime
 
 import pytest
 import sqlalchemy as sa
@@ -165,6 +166,26 @@ def test_send_commits_with_the_transaction(library, engine):
     seen = []
     onceward.messaging.Consumer(engine, "paid", lambda db, m: seen.append(m), group="g").drain()
     assert [(m.id, m.json(), m.headers) for m in seen] == [("kept", {"a": "100%"}, {"h": "é"})]
+
+
+@every
+def test_a_delay_and_a_cancel_commit_with_the_transaction(library, engine):
+    send, cancel = library.helper("send"), library.helper("cancel")
+    with library.transaction() as db:  # with no tables yet
+        send(db, "t", "plain")
+        for id_ in ("kept", "cancelled é"):
+            send(db, "t", id_, id=id_, at=datetime(2020, 1, 1, tzinfo=UTC))
+        send(db, "t", "now", delay=0)
+        send(db, "t", "later", delay=3600)
+    with library.transaction() as db:
+        send(db, "t", "undone", delay=0)
+        assert cancel(db, "t", "kept")
+        raise RolledBack
+    with library.transaction() as db:
+        assert [cancel(db, "t", "cancelled é") for _ in range(2)] == [True, False]
+    seen = []
+    onceward.messaging.Consumer(engine, "t", lambda db, m: seen.append(m.json()), group="g").drain()
+    assert seen == ["plain", "kept", "now"]
 
 
 @every

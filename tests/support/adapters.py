@@ -82,8 +82,8 @@ class Library:
         return functools.partial(self.decorated, onceward.atomic(key="key", **options))
 
     def helper(self, name):
-        """Give `send` or one of the versions helpers as a blocking callable."""
-        home = aio if self.is_async else messaging if name == "send" else versions
+        """Give `send`, `cancel` or one of the versions helpers as a blocking callable."""
+        home = aio if self.is_async else messaging if name in ("send", "cancel") else versions
         return lambda *args, **kwargs: self.wait(getattr(home, name)(*args, **kwargs))
 
     def closing(self, db):

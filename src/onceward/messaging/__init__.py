@@ -3,7 +3,17 @@
 from onceward.messaging.blocking import Consumer, Processor, Producer, Relay
 from onceward.messaging.bodies import TOMBSTONE
 from onceward.messaging.message import Message
-from onceward.messaging.outbox.sending import send
+from onceward.messaging.outbox.sending import cancel, send
 from onceward.messaging.processor import Outputs
 
-__all__ = ["TOMBSTONE", "Consumer", "Message", "Outputs", "Processor", "Producer", "Relay", "send"]
+__all__ = [
+    "TOMBSTONE",
+    "Consumer",
+    "Message",
+    "Outputs",
+    "Processor",
+    "Producer",
+    "Relay",
+    "cancel",
+    "send",
+]

@@ -1,14 +1,16 @@
-"""Messaging's classes and `send` for async code."""
+"""Messaging's classes, `send` and `cancel` for async code."""
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Self
 
 from onceward.messaging.consumer import BaseConsumer
 from onceward.messaging.message import compose
-from onceward.messaging.outbox.sending import write
+from onceward.messaging.outbox.sending import remove, schedule_of, write
 from onceward.messaging.processor import BaseProcessor
 from onceward.messaging.producer import BaseProducer
 from onceward.messaging.relay import BaseRelay
+from onceward.runtime.durations import Duration
 from onceward.runtime.flow import arun
 from onceward.runtime.service import AsyncService
 from onceward.storage.sql.adapters import AsyncDb, transaction_of
@@ -22,11 +24,22 @@ async def send(
     partition_key: object = None,
     id: object = None,
     headers: Mapping[str, str] | None = None,
+    delay: Duration | None = None,
+    at: datetime | None = None,
     notify: bool = True,
 ) -> str:
-    """Send a message if and only if `db` commits, and return its id."""
+    """Send a message if and only if `db` commits, and return its id.
+
+    With `delay`, in seconds or as a timedelta, or with `at`, the message waits until then.
+    """
     given, message = transaction_of(db), compose(topic, body, partition_key, id, headers)
-    return await given.awaited(write, given, message, notify)
+    return await given.awaited(write, given, message, schedule_of(message, id, delay, at), notify)
+
+
+async def cancel(db: AsyncDb, topic: str, id: object) -> bool:
+    """Remove every waiting copy of a delayed message if `db` commits. Return False if none is."""
+    given = transaction_of(db)
+    return await given.awaited(remove, given, topic, id)
 
 
 class Consumer(BaseConsumer, AsyncService):

@@ -21,7 +21,7 @@ from onceward.messaging.database import WritingPauses, executor_for_thread
 from onceward.messaging.dead_letters import DeadLetter
 from onceward.messaging.dispatch import Dispatcher
 from onceward.messaging.message import Message, broken_limit, check_name
-from onceward.messaging.outbox import log, readers
+from onceward.messaging.outbox import delayed, log, readers
 from onceward.messaging.outbox.readers import (
     DEFAULT_RETENTION,
     EVERY_TOPIC,
@@ -112,7 +112,7 @@ class _RelayLoop(Loop):
         self._topics: dict[str, _TopicRelay] = {}
         # The topics that may have rows to send, in the order of their turns.
         self._due: dict[str, None] = {}
-        self._must_poll = False
+        self._must_poll, self._patience = False, relay._patience
         self._broker_failure: BrokerUnavailable | None = None
         self._refresh_at, self._pauses = 0.0, WritingPauses(self._executor)
         self._outbox_upkeep = OutboxUpkeep(who, self._executor, relay._retention)
@@ -140,6 +140,7 @@ class _RelayLoop(Loop):
         if self._wanted is None:
             yield from self._follow(self._due)
         has_worked = yield from self._find_other_work()
+        has_worked |= yield from self._move_delayed()
         if self._must_poll:
             self._add_due((yield from self._executor.call(self._outbox.with_backlog, True)))
             self._must_poll = False
@@ -151,7 +152,7 @@ class _RelayLoop(Loop):
             ready = [*passed_over, *ready[len(some) :]]
             if self.until is not Until.ONE_PASS:
                 break
-        yield from self._outbox_upkeep.step(self._topics)
+        yield from self._outbox_upkeep.tidy(self._topics)
         # In a longer run each topic backs off by itself, so that it holds up no other.
         if self.until is Until.ONE_PASS and not has_worked:
             self._require_store()
@@ -164,6 +165,9 @@ class _RelayLoop(Loop):
         self._listen(0 if self._outbox_upkeep.has_more else _POLL_SECONDS)
 
     def is_drained(self) -> Flow[bool]:
+        # This comes first, since another reader may be moving such messages to the outbox.
+        if (yield from self._executor.call(delayed.due_topics, self._wanted, self._patience)):
+            return False
         yield from self._refresh()
         for upkeep in (self._retrying, self._checking, self._answering):
             upkeep.hasten()
@@ -175,9 +179,20 @@ class _RelayLoop(Loop):
 
     def _require_store(self) -> None:
         """Raise if a side task could not read the store, as a run must not end as if it had."""
-        for upkeep in (self._retrying, self._checking, self._answering):
-            if isinstance(upkeep.failure, StoreUnavailable):
-                raise upkeep.failure
+        for task in (self._retrying, self._checking, self._answering, self._outbox_upkeep.mover):
+            if isinstance(task.failure, StoreUnavailable):
+                raise task.failure
+
+    def _move_delayed(self) -> Flow[bool]:
+        """Move the delayed messages that are due to the outbox, and return whether any were."""
+        mover = self._outbox_upkeep.mover
+        if not (due := (yield from mover.find_due(self._wanted))):
+            return False
+        yield from self._follow(due)  # a topic may have had no other message yet
+        yield from self._pauses.begin()
+        self._add_due(moved := (yield from mover.move(due)))
+        self._pauses.end()
+        return bool(moved)
 
     def _listen(self, seconds: float) -> None:
         if (notified := self._wakeups.wait(seconds)) is None:

@@ -44,6 +44,12 @@ DELAYED = Table(
     Column("headers", Text),
     Column("body", BLOB),
     Column("due_at", Instant),
+    Column("created_at", Instant),
+    Column("copy_id", BLOB),  # what the copies that several schedulers send have in common
+)
+# The `copy_id` of each delayed message that has moved lately, so that no other copy follows it.
+MOVED = Table(
+    "onceward_moved", _TABLES, Column("id", BLOB, primary_key=True), Column("expires_at", Instant)
 )
 TOPICS = Table(
     "onceward_topics",

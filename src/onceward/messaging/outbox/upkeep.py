@@ -1,4 +1,4 @@
-"""What a reader of the outbox does beside reading: the sweep, and on PostgreSQL the settling."""
+"""What a reader of the outbox does beside reading: moving delayed messages, sweeping, settling."""
 
 import time
 from collections import defaultdict
@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy import BigInteger, Connection, bindparam, func, select
 
 from onceward.messaging.outbox import log
+from onceward.messaging.outbox.delayed import Mover
 from onceward.messaging.outbox.log import Span
 from onceward.messaging.outbox.readers import EVERY_TOPIC, backfills_of
 from onceward.messaging.statements import delete_each
@@ -24,13 +25,14 @@ _reader, _row, _topic = READERS.c, OUTBOX.c, TOPICS.c
 
 
 class OutboxUpkeep:
-    """The sweep and the settling of one reader's topics."""
+    """The delayed messages, the sweep and the settling of one reader's topics."""
 
     def __init__(self, who: str, executor: SqlExecutor, retention: float) -> None:
         self._sweep, self._settling = _Sweep(executor), _Settling(executor)
         self._sweeping = PeriodicUpkeep(f"{who}, sweeping the outbox,", sweep_interval(retention))
         self._settling_upkeep = PeriodicUpkeep(f"{who}, settling the outbox,", _SETTLE_SECONDS)
         self._checking = PeriodicUpkeep(f"{who}, checking the outbox,", _CHECK_SECONDS)
+        self.mover = Mover(who, executor, retention)
         self.has_more = False
         self.note_read = self._settling.note
 
@@ -38,9 +40,16 @@ class OutboxUpkeep:
         """End a short run. The next one starts with the first topic again, so visit them all."""
         deadline = time.monotonic() + _MAX_FINISHING_SECONDS
         while self.has_more and (self._sweep.has_unvisited or time.monotonic() < deadline):
-            yield from self.step(topics)
+            yield from self.tidy(topics)
 
-    def step(self, topics: Collection[str]) -> Flow[None]:
+    def step(self, topics: Collection[str]) -> Flow[list[str]]:
+        """Do all that is due, and return the topics that have got delayed messages to read."""
+        moved = yield from self.mover.move((yield from self.mover.find_due(topics)))
+        yield from self.tidy(topics)
+        return moved
+
+    def tidy(self, topics: Collection[str]) -> Flow[None]:
+        """Sweep and settle, if that is due."""
         self.has_more = yield from self._sweeping.run(self._sweep.step(topics))
         yield from self._settling_upkeep.run(self._settling.step())
         yield from self._checking.run(self._settling.check(topics))

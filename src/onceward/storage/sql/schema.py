@@ -40,7 +40,7 @@ _TABLES = {
         "onceward_config_events",
     ),
     PROGRESS: ("onceward_checkpoints", "onceward_relays"),
-    DELAYED: ("onceward_delayed",),
+    DELAYED: ("onceward_delayed", "onceward_moved"),
     HOLDS: ("onceward_holds", "onceward_parked"),
 }
 

@@ -81,6 +81,20 @@ def test_a_delayed_message_is_sent_and_cancelled_without_a_db(engine):
     assert [cancel("paid", id_), cancel("paid", id_), orders_received()] == [True, False, ["due"]]
 
 
+@only("sqlite")
+def test_in_a_handler_a_default_ttl_lasts_as_long_as_the_inbox(engine):
+    async def nothing(order):
+        pass
+
+    with stores.in_a_handler(days=14):
+        debit("alone")
+        with transaction.atomic():
+            debit("in a block")
+        async_to_sync(atomic(key="order")(nothing))("async")
+        atomic(key="order", name="n", ttl=86_400)(lambda order: None)("given")
+    assert stores.days_kept(engine) == {"alone": 14, "in a block": 14, "async": 14, "given": 1}
+
+
 def test_inside_one_it_commits_with_that(engine):
     onceward.migrate(engine)
     hooks = []

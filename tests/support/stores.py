@@ -7,6 +7,7 @@ from sqlalchemy.orm import DeclarativeBase
 
 from onceward.keys import admin
 from onceward.keys.registry import records_of
+from onceward.runtime.durations import DAY, redelivered_for
 from onceward.runtime.flow import run
 from onceward.storage.registry import open_store
 
@@ -77,3 +78,20 @@ def records(store, **filters):
 
 def states(store):
     return {record.identity.key: str(record.outcome) for record in records(store)}
+
+
+def days_kept(store):
+    return {
+        each.identity.key: each.expires_at and round((each.expires_at - each.updated_at) / DAY)
+        for each in records(store)
+    }
+
+
+@contextlib.contextmanager
+def in_a_handler(days):
+    """Run the block as a consumer whose inbox keeps an id for this long runs its handler."""
+    token = redelivered_for.set(days * DAY)
+    try:
+        yield
+    finally:
+        redelivered_for.reset(token)

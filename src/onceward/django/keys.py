@@ -12,7 +12,7 @@ from onceward.keys.atomic_claims import SavepointClaim, TransactionClaim
 from onceward.keys.claim import Claim
 from onceward.keys.decorators import KeyedFunction
 from onceward.keys.identity import Identity
-from onceward.keys.policy import DEFAULT_TTL, DEFAULT_WAIT, OnUnknown, Options
+from onceward.keys.policy import DEFAULT_TTL, DEFAULT_WAIT, OnUnknown, Options, Policy
 from onceward.keys.signature import KeySource
 from onceward.runtime.durations import Duration
 from onceward.runtime.flow import run
@@ -43,11 +43,13 @@ def atomic(
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         keyed = KeyedFunction(function, key, ignore, options, takes_db=False)
 
-        def claim(identity: Identity, _: dict[str, Any]) -> tuple[Claim, CallerTransaction]:
+        def claim(
+            policy: Policy, identity: Identity, _: dict[str, Any]
+        ) -> tuple[Claim, CallerTransaction]:
             if (db := of_alias(using)).wrapper.in_atomic_block:
-                return SavepointClaim(db, keyed.policy, identity), db
+                return SavepointClaim(db, policy, identity), db
             block = functools.partial(DjangoBlock, using, identity.name)
-            return TransactionClaim(block, keyed.policy, identity, identity.name), db
+            return TransactionClaim(block, policy, identity, identity.name), db
 
         if not inspect.iscoroutinefunction(function):
             return keyed.wrap(claim)

@@ -36,8 +36,8 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-# From a call's identity and arguments, to its claim and to its db if it is atomic.
-MakeClaim = Callable[[Identity, dict[str, Any]], tuple[Claim, "CallerTransaction | None"]]
+# From a call's policy, identity and arguments, to its claim and to its db if it is atomic.
+MakeClaim = Callable[[Policy, Identity, dict[str, Any]], tuple[Claim, "CallerTransaction | None"]]
 
 
 def idempotent(
@@ -64,6 +64,7 @@ def idempotent(
         name: What the keys belong to. The default is the function's module and name, and then the
             text, numbers and UUIDs that it captured as a closure count as arguments.
         ttl: How long a done key is replayed, in seconds or as a timedelta. None is for ever.
+            In a message's handler, the default is as long as the inbox keeps the message's id.
         wait: How long a duplicate waits for the first attempt's result.
         lease: How long after its process dies an attempt counts as unknown.
         on_unknown: What a repeat of an unknown attempt does: "hold", "retry", or a function.
@@ -87,9 +88,11 @@ def idempotent(
 
         fixed = given and checked(given)
 
-        def claim(identity: Identity, arguments: dict[str, Any]) -> tuple[Claim, None]:
+        def claim(
+            policy: Policy, identity: Identity, arguments: dict[str, Any]
+        ) -> tuple[Claim, None]:
             leases = (fixed or checked(open_store(None))).part(Leases)
-            return leased_calls.claim_for(leases, keyed.policy, identity, arguments.values()), None
+            return leased_calls.claim_for(leases, policy, identity, arguments.values()), None
 
         return keyed.wrap(claim)
 
@@ -119,6 +122,7 @@ def atomic(
             equal.
         name: What the keys belong to. The default is the function's module and name.
         ttl: How long a done key is replayed, in seconds or as a timedelta. None is for ever.
+            In a message's handler, the default is as long as the inbox keeps the message's id.
         wait: How long a duplicate waits for the first attempt's transaction to end.
         on_unknown: What a repeat does if the key is unknown, as after a write that MySQL could not
             roll back: "hold", "retry", or call this function.
@@ -136,7 +140,7 @@ def atomic(
         keyed = KeyedFunction(function, key, ignore, options, takes_db=True)
 
         def claim(
-            identity: Identity, arguments: dict[str, Any]
+            policy: Policy, identity: Identity, arguments: dict[str, Any]
         ) -> tuple[Claim, "CallerTransaction | None"]:
             db = transaction_of(arguments[keyed.db_name])
             if db.is_async and not keyed.is_async:
@@ -144,7 +148,7 @@ def atomic(
                     f"{function.__qualname__} got an async db: make it an async def, "
                     "or call it through `await db.run_sync(...)`"
                 )
-            return SavepointClaim(db, keyed.policy, identity), db
+            return SavepointClaim(db, policy, identity), db
 
         return keyed.wrap(claim)
 
@@ -202,7 +206,7 @@ class KeyedFunction:
         """`adapt` makes the function fit for the way in which this flow is run."""
         bound = self._signature.bind(args, kwargs)
         identity = self._signature.identify(self.policy.name, bound)
-        claim, db = make_claim(identity, bound.arguments)
+        claim, db = make_claim(self.policy.for_call(), identity, bound.arguments)
         session = db.session if db else None
         if identity.credentials:
             claim.compare = functools.partial(self._signature.compare, claim)

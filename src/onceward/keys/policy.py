@@ -1,5 +1,6 @@
 """Checks the options that the decorators and the middlewares share."""
 
+import copy
 import enum
 import math
 from collections.abc import Callable, Iterable
@@ -7,7 +8,7 @@ from typing import Any, Final, Literal, TypeAlias, TypedDict, Unpack
 
 from onceward.errors import ConfigurationError
 from onceward.keys.attempt import Attempt
-from onceward.runtime.durations import DAY, Duration, seconds
+from onceward.runtime.durations import DAY, Duration, redelivered_for, seconds
 from onceward.runtime.options import refuse_unknown
 from onceward.storage import risks
 
@@ -25,7 +26,12 @@ RETRY: Final = _Retry.RETRY
 OnUnknown: TypeAlias = Literal["hold", "retry"] | Callable[[Attempt], Any]
 Retryable: TypeAlias = type[BaseException] | int
 
-DEFAULT_TTL, DEFAULT_LEASE, DEFAULT_WAIT = DAY, 30, 5
+
+class _NotGiven(float):
+    """A default that `is` tells apart from the same number given by a user."""
+
+
+DEFAULT_TTL, DEFAULT_LEASE, DEFAULT_WAIT = _NotGiven(DAY), 30, 5
 _MAX_NAME_LENGTH = 500
 
 
@@ -56,6 +62,7 @@ class Policy:
         name, ttl = options.get("name"), options.get("ttl", DEFAULT_TTL)
         self.name = _name(default_name if name is None else name)
         self.ttl = math.inf if ttl is None else seconds("ttl", ttl, forever=True)
+        self._has_default_ttl = ttl is DEFAULT_TTL
         # An unknown key never expires, since its effect could then happen again.
         self.unknown_kept = math.inf
         self.lease = seconds("lease", options.get("lease", DEFAULT_LEASE))
@@ -72,6 +79,17 @@ class Policy:
         retry_on = _retry_on(options.get("retry_on", ()))
         self.retry_errors = tuple(each for each in retry_on if isinstance(each, type))
         self.retry_statuses = frozenset(each for each in retry_on if isinstance(each, int))
+
+    def for_call(self) -> "Policy":
+        """Return the policy of a function's call that starts now.
+
+        In a message's handler, a default ttl lasts as long as the message may come again.
+        """
+        if (needed := redelivered_for.get()) <= self.ttl or not self._has_default_ttl:
+            return self
+        longer = copy.copy(self)
+        longer.ttl = seconds("ttl", needed, forever=True)
+        return longer
 
 
 def _name(name: object) -> str:

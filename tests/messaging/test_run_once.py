@@ -8,7 +8,6 @@ import pytest
 import onceward
 from onceward import aio
 from tests.support.bus import down, on, record
-from tests.support.waiting import until
 
 
 @pytest.mark.thorough("cluster", "mysql", "kafka")
@@ -64,15 +63,6 @@ def test_an_outage_that_a_handler_meets_is_raised_and_uses_up_no_attempt(bus):
     with pytest.raises(onceward.StoreUnavailable, match="met InProgress"):
         bus.consumer(handler, attempts=1).run_once()
     assert (bus.consumer(attempts=1).run_once(), bus.effects) == (True, ["0"])
-
-
-@on("redis")
-def test_a_standby_has_no_work(bus):
-    failures = []
-    bus.send("k.0")
-    bus.start(bus.consumer(lambda db, message: failures.append(message) or 1 / 0, delay=600))
-    until(lambda: failures)
-    assert (bus.consumer().run_once(), bus.effects) == (False, [])
 
 
 @on("redis")

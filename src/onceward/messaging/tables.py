@@ -75,6 +75,7 @@ READERS = Table(
     Column("marked", BigInteger),  # the last position that a relay has noted in its broker
     Column("resend_through", BigInteger),  # the last position that its broker has forgotten
     Column("backfills", Text),  # JSON: see `Backfill` in outbox/readers.py
+    Column("members", Text),  # JSON: see `GroupLease` in brokers/leased.py
 )
 # Each relay's name has a random token, by which brokers and groups tell two outboxes apart.
 RELAYS = Table(
@@ -91,6 +92,7 @@ PENDING = Table(
     Column("position", BigInteger, primary_key=True),
     Column("owner", String),
     Column("lease_until", Instant),
+    Column("slot", Integer),  # see brokers/leased.py; null if version 0.5 took the row
 )
 # The groups that keep an inbox here.
 GROUPS = Table(

@@ -1,17 +1,30 @@
 """The outbox itself as a broker."""
 
 import functools
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, String, Update, bindparam, func, or_, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Integer,
+    String,
+    Update,
+    bindparam,
+    func,
+    literal_column,
+    or_,
+    select,
+)
 
-from onceward.errors import InvalidMessage, MessageRefused
+from onceward.errors import BrokerUnavailable, InvalidMessage, MessageRefused
 from onceward.messaging.brokers.base import Broker, Publisher, PublishResult, Source, Subscription
-from onceward.messaging.brokers.leased import Entry, LeasedSource
+from onceward.messaging.brokers.leased import SLOTS, GroupLease, LeasedSource, Request, Taken
 from onceward.messaging.database import executor_for_thread
 from onceward.messaging.message import Message
-from onceward.messaging.outbox import log, readers, sending
+from onceward.messaging.outbox import delayed, log, readers, sending
 from onceward.messaging.outbox.readers import (
     IS_FREE,
     IS_THE_READER,
@@ -21,32 +34,34 @@ from onceward.messaging.outbox.readers import (
 from onceward.messaging.outbox.upkeep import OutboxUpkeep
 from onceward.messaging.outbox.wakeups import Wakeups
 from onceward.messaging.statements import BulkStatement
-from onceward.messaging.tables import OUTBOX, PENDING, READERS
+from onceward.messaging.tables import OUTBOX, PENDING, READERS, AnyRow
 from onceward.runtime.flow import Flow, run
 from onceward.runtime.service import PeriodicUpkeep
 from onceward.storage.registry import StoreLike
+from onceward.storage.sql import dialects
 from onceward.storage.sql.columns import BLOB, clock
 from onceward.storage.sql.executor import SqlExecutor
 
-_MAX_ROWS_AT_ONCE = 500
 _FLOOR_SECONDS, _LOOKS_PER_FULL_ONE = 1.0, 60
+# The slot of a row's key, before the modulo. The rule is in leased.py.
+_KEY_HASHES = {
+    "postgresql": "get_byte(sha256(substr({key}, 0, length({key}))), 0) "
+    "+ get_byte(decode('00', 'hex') || {key}, length({key}))",
+    "mysql": "CRC32(LEFT({key}, LENGTH({key}) - 1)) + ASCII(RIGHT({key}, 1))",
+    "sqlite": "onceward_key_hash(CAST({key} AS BLOB))",
+}
 
-_p, _OWNER = PENDING.c, bindparam("p_owner", type_=String)
+_p, _r, _OWNER = PENDING.c, READERS.c, bindparam("p_owner", type_=String)
 _OF_READER = _p.reader == bindparam("p_reader")
 _LEASED = {"owner": _OWNER, "lease_until": LEASE_END}
-_TAKE_GROUP_LEASE = READERS.update().where(IS_THE_READER, IS_FREE).values(_LEASED)
-_RELEASE_GROUP_LEASE = (
-    READERS.update().where(IS_THE_READER, READERS.c.owner == _OWNER).values(owner=None)
+_READ_GROUP_LEASE = select(_r.owner, _r.members, _r.lease_until, clock()).where(IS_THE_READER)
+_REPLACE_GROUP_LEASE = (
+    READERS.update()
+    .where(IS_THE_READER, IS_FREE, func.coalesce(_r.members, "") == bindparam("p_members"))
+    .values(owner=bindparam("p_holder"), members=bindparam("p_new"), lease_until=LEASE_END)
 )
 _MOVE = READERS.update().where(IS_THE_READER).values(position=bindparam("p_position"))
-_LOCK = select(READERS.c.position, READERS.c.owner).where(IS_THE_READER).with_for_update()
-_JUST_READ = select(bindparam("p_reader", type_=BLOB), OUTBOX.c.position, _OWNER, LEASE_END).where(
-    OUTBOX.c.topic == bindparam("p_topic"),
-    OUTBOX.c.position.between(bindparam("p_first"), bindparam("p_position")),
-)
-_ADD_PENDING = PENDING.insert().from_select(
-    ["reader", "position", "owner", "lease_until"], _JUST_READ
-)
+_LOCK = select(_r.position, _r.owner).where(IS_THE_READER).with_for_update()
 _TAKE_OVER = BulkStatement(
     _p.position, lambda rows: PENDING.update().where(_OF_READER, rows).values(_LEASED)
 )
@@ -54,25 +69,57 @@ _OURS = PENDING.update().where(_OF_READER, _p.owner == _OWNER)
 _RENEW = BulkStatement(_p.position, lambda rows: _OURS.where(rows).values(lease_until=LEASE_END))
 _RELEASE_ENTRIES = _OURS.values(lease_until=clock())
 _REMOVE = BulkStatement(_p.position, lambda rows: PENDING.delete().where(_OF_READER, rows))
-# The pending rows that this consumer may take, by whether its group is ordered.
+# The pending rows that this consumer looks at, by whether its group is ordered.
 _IS_AFTER = _p.position > bindparam("p_after")
 _IS_TAKEABLE = {True: _IS_AFTER, False: _IS_AFTER & (_p.lease_until <= clock())}
 _FIND_TAKEABLE = {
-    ordered: select(_p.position)
+    ordered: select(_p.position, _p.slot)
     .where(_OF_READER, takeable)
     .order_by(_p.position)
     .limit(bindparam("p_limit"))
     for ordered, takeable in _IS_TAKEABLE.items()
 }
-_FIRST_PENDING = _FIND_TAKEABLE[True].limit(1).scalar_subquery()
-_FIND_FLOOR = select(func.coalesce(_FIRST_PENDING - 1, READERS.c.position)).where(IS_THE_READER)
+_FIRST_TAKEABLE = {
+    ordered: query.with_only_columns(_p.position).limit(1).scalar_subquery()
+    for ordered, query in _FIND_TAKEABLE.items()
+}
+_FIND_FLOOR = select(func.coalesce(_FIRST_TAKEABLE[True] - 1, _r.position)).where(IS_THE_READER)
 
 
 @functools.cache
 def _has_work(name: str, ordered: bool) -> Any:
-    takeable = _FIND_TAKEABLE[ordered].limit(1).scalar_subquery().is_not(None)
-    has_work = select(or_(readers.has_backlog(name), takeable))
-    return has_work.select_from(readers.WITH_TOPICS).where(IS_THE_READER)
+    has_work = or_(readers.has_backlog(name), _FIRST_TAKEABLE[ordered].is_not(None))
+    return select(has_work, _r.owner).select_from(readers.WITH_TOPICS).where(IS_THE_READER)
+
+
+@functools.cache
+def _slot(name: str) -> ColumnElement[int]:
+    """Return the slot of an outbox row."""
+    key_hash = literal_column(_KEY_HASHES[name].format(key="partition_key"), BigInteger)
+    slots = literal_column(str(SLOTS), Integer)
+    return (func.coalesce(key_hash, OUTBOX.c.position) % slots).label("slot")
+
+
+@functools.cache
+def _add_pending(name: str) -> Any:
+    values = bindparam("p_reader", type_=BLOB), OUTBOX.c.position, _OWNER, LEASE_END, _slot(name)
+    just_read = select(*values).where(
+        OUTBOX.c.topic == bindparam("p_topic"),
+        OUTBOX.c.position.between(bindparam("p_first"), bindparam("p_position")),
+    )
+    return PENDING.insert().from_select(
+        ["reader", "position", "owner", "lease_until", "slot"], just_read
+    )
+
+
+def _add_key_hash_to_sqlite(db: Connection) -> None:
+    def key_hash(key: bytes | None) -> int | None:
+        return None if key is None else zlib.crc32(key[:-1]) + sum(key[-1:])
+
+    if db.dialect.name == "sqlite" and "onceward_key_hash" not in db.connection.info:
+        driver: Any = db.connection.driver_connection
+        driver.create_function("onceward_key_hash", 1, key_hash)
+        db.connection.info["onceward_key_hash"] = True
 
 
 class Sql(Broker):
@@ -121,7 +168,7 @@ class _Source(LeasedSource):
             "p_lease": subscription.lease,
         }
         self._wakeups = Wakeups(executor.store)
-        self._expects_more = True
+        self._is_notified = False
         self._upkeep = OutboxUpkeep(str(subscription), executor, subscription.retention)
         self._upkeep.note_read([subscription.topic])
         # No row up to this position is pending. PostgreSQL may keep the deleted ones for long.
@@ -131,95 +178,141 @@ class _Source(LeasedSource):
         )
 
     def is_drained(self) -> bool:
-        return not self._has_work(True, 0)
+        topic, patience = self.subscription.topic, self.subscription.patience
+        is_due = run(self._executor.call(delayed.is_due_within, topic, patience))
+        return not is_due and super().is_drained()
 
     def close(self) -> None:
         self._wakeups.close()
         super().close()
 
+    def read_group_lease(self) -> GroupLease:
+        # This raises if the group was forgotten, so that it registers anew.
+        holder, members, end, now = run(self._read(_READ_GROUP_LEASE, 0))
+        return GroupLease(holder if holder and end > now else None, members or "", now)
+
+    def replace_group_lease(self, old: GroupLease, new: GroupLease, seconds: float) -> bool:
+        expected = {"p_owner": old.holder, "p_members": old.members}
+        written = {"p_holder": new.holder, "p_new": new.members, "p_lease": seconds}
+        return bool(self._write(_REPLACE_GROUP_LEASE, **expected, **written))
+
+    def renew_entries(self, positions: Sequence[int]) -> bool:
+        return not positions or self._write_each(_RENEW, positions) == len(positions)
+
+    def release_entries(self) -> None:
+        if not self.subscription.ordered:
+            self._write(_RELEASE_ENTRIES)
+
     def _wait(self, seconds: float) -> None:
-        self._expects_more |= self.subscription.topic in (self._wakeups.wait(seconds) or ())
+        self._is_notified |= self.subscription.topic in (self._wakeups.wait(seconds) or ())
 
-    def _take(self, limit: int, after: int | None, wait: float) -> list[Entry] | None:
-        subscription = self.subscription
-        after = max(after or 0, self._floor) if subscription.ordered else self._floor
-        notified = self._wakeups.wait(0 if self._expects_more else wait)
+    def _wait_for_entries(self, request: Request, seconds: float) -> bool:
+        notified = self._wakeups.wait(0 if self._is_notified else seconds)
+        self._is_notified |= self.subscription.topic in (notified or ())
+        if self._is_notified or notified is not None:
+            return self._is_notified
         # An idle consumer only reads, and so leaves SQLite's write lock to others.
-        if not (self._expects_more or subscription.topic in (notified or ())) and (
-            notified is not None or not self._has_work(subscription.ordered, after)
-        ):
-            return []
-        batch = run(self._executor.transact(self._take_rows, min(limit, _MAX_ROWS_AT_ONCE), after))
-        self._expects_more = bool(batch and not batch.is_last)
-        if batch is None:
-            return None
-        self._upkeep.note_read([subscription.topic] if batch.rows else [])
-        return [(row.position, log.message_of(subscription.topic, row)) for row in batch.rows]
+        ordered = self.subscription.ordered
+        has_work, holder = self._look(ordered, self._start_of(request))
+        return has_work or (ordered and holder != request.generation)
 
-    def _take_rows(self, db: Connection, limit: int, after: int) -> log.Batch | None:
-        subscription = self.subscription
+    def _take(self, request: Request) -> Taken | None:
+        self._wait(0)  # the server keeps notifications until every listener has read them
+        self._is_notified = False
+        taken = run(self._executor.transact(self._take_rows, request))
+        self._upkeep.note_read([self.subscription.topic] if taken else [])
+        return taken
+
+    def _take_rows(self, db: Connection, request: Request) -> Taken | None:
+        subscription, after = self.subscription, self._start_of(request)
+        limit = min(request.span, dialects.MAX_LISTED)
         given = self._parameters | {"p_limit": limit, "p_after": after}
-        position, owner = db.execute(_LOCK, given).one()
-        if subscription.ordered and owner != subscription.owner:
+        position, holder = db.execute(_LOCK, given).one()
+        if subscription.ordered and holder != request.generation:
             return None
+        if subscription.ordered and position < after:
+            raise BrokerUnavailable("the group's position has gone back, as after a failover")
+        _add_key_hash_to_sqlite(db)
         if position > after and (
-            takeable := db.scalars(_FIND_TAKEABLE[subscription.ordered], given).all()
+            takeable := db.execute(_FIND_TAKEABLE[subscription.ordered], given).all()
         ):
-            rows = log.read_at(db, subscription.topic, takeable)
-            found = [row.position for row in rows]
+            batch = self._read_pending(db, request, takeable)
+        else:
+            batch = self._read_new(db, position, limit)
+        rows = [row for row in batch.rows if row.slot in request.slots]
+        if len(rows) > request.limit and subscription.ordered:
+            rows = rows[: request.limit]
+            batch = log.Batch(rows, rows[-1].position, is_last=False)
+        entries = [(r.position, r.slot, log.message_of(subscription.topic, r)) for r in rows]
+        return Taken(entries, batch.through, batch.is_last)
+
+    def _read_pending(
+        self, db: Connection, request: Request, takeable: Sequence[AnyRow]
+    ) -> log.Batch:
+        wanted = [at for at, slot in takeable if slot is None or slot in request.slots]
+        through = takeable[-1].position
+        if len(wanted) > request.limit:
+            through = (wanted := wanted[: request.limit])[-1]
+        slot = _slot(self._executor.store.family)
+        rows = log.read_at(db, self.subscription.topic, wanted, slot) if wanted else []
+        found = [row.position for row in rows]
+        if found and found[-1] < wanted[-1]:
+            through = found[-1]
+        if not self.subscription.ordered:
             _TAKE_OVER(db, found, **self._parameters)
-            reached = (each for each in takeable if not found or each < found[-1])
-            deleted_by_hand = list({*reached} - {*found})
-            _REMOVE(db, deleted_by_hand, **self._parameters)
-            return log.Batch(rows, position, is_last=False)
-        batch = log.read(db, {subscription.topic: position}, limit)[subscription.topic]
-        span = {"p_topic": subscription.topic, "p_first": position + 1, "p_position": batch.through}
+        if deleted_by_hand := {at for at in wanted if at <= through} - {*found}:
+            _REMOVE(db, [*deleted_by_hand], **self._parameters)
+        return log.Batch(rows, through, is_last=False)
+
+    def _read_new(self, db: Connection, position: int, limit: int) -> log.Batch:
+        topic, name = self.subscription.topic, self._executor.store.family
+        batch = log.read(db, {topic: position}, limit, _slot(name))[topic]
+        span = {"p_topic": topic, "p_first": position + 1, "p_position": batch.through}
         if batch.rows:
-            db.execute(_ADD_PENDING, self._parameters | span)
+            db.execute(_add_pending(name), self._parameters | span)
         if batch.through > position:
             db.execute(_MOVE, self._parameters | span)
         return batch
 
-    def _has_work(self, ordered: bool, after: int) -> bool:
-        return bool(run(self._read(_has_work(self._executor.store.family, ordered), after)))
+    def _start_of(self, request: Request) -> int:
+        return (request.after or 0) if self.subscription.ordered else self._floor
 
-    def _read(self, query: Any, after: int) -> Flow[Any]:
+    def _has_entries(self, after: int | None) -> bool:
+        return self._look(True, after or 0)[0]
+
+    def _look(self, ordered: bool, after: int) -> tuple[bool, str | None]:
+        """Return whether there are rows to look at, and the holder of the group's lease."""
+        has_work, holder = run(self._read(_has_work(self._executor.store.family, ordered), after))
+        return bool(has_work), holder
+
+    def _read(self, query: Any, after: int) -> Flow[AnyRow]:
         given = self._parameters | {"p_after": after}
-        return self._executor.call(lambda db: db.execute(query, given).scalar_one())
+        return self._executor.call(lambda db: db.execute(query, given).one())
 
     def _raise_floor(self) -> Flow[bool]:
         # A failover can bring acknowledged rows back, so now and then it looks at all.
         self._looks += 1
         after = self._floor if self._looks % _LOOKS_PER_FULL_ONE else 0
-        self._floor = yield from self._read(_FIND_FLOOR, after)
+        (self._floor,) = yield from self._read(_FIND_FLOOR, after)
         return False
-
-    def _take_group_lease(self) -> bool:
-        if self._write(_TAKE_GROUP_LEASE):
-            return True
-        self._has_work(
-            True, self._floor
-        )  # raises if the group was forgotten, so that it registers anew
-        return False
-
-    def _renew_entries(self, positions: Sequence[int]) -> bool:
-        return not positions or self._write(_RENEW, positions) == len(positions)
 
     def _acknowledge(self, positions: Sequence[int], *, confirm: bool) -> int:
-        return self._write(_REMOVE, positions)
-
-    def _release(self) -> None:
-        self._write(_RELEASE_GROUP_LEASE if self.subscription.ordered else _RELEASE_ENTRIES)
+        return self._write_each(_REMOVE, positions)
 
     def _do_upkeep(self) -> None:
         run(self._upkeep.step([self.subscription.topic]))
-        if self._executor.store.family == "postgresql":
+        if self._executor.store.family == "postgresql" and not self.subscription.ordered:
             run(self._raising_floor.run(self._raise_floor()))
 
-    def _write(self, statement: Update | BulkStatement, positions: Sequence[int] = ()) -> int:
+    def _write(self, statement: Update, **values: object) -> int:
         def execute(db: Connection) -> int:
-            if isinstance(statement, BulkStatement):
-                return statement(db, positions, **self._parameters).rowcount
-            return db.execute(statement, self._parameters).rowcount
+            return db.execute(statement, self._parameters | values).rowcount
+
+        return run(self._executor.write(execute))
+
+    def _write_each(self, statement: BulkStatement, positions: Sequence[int]) -> int:
+        def execute(db: Connection) -> int:
+            lists = dialects.in_lists(positions)
+            return sum(statement(db, some, **self._parameters).rowcount for some in lists)
 
         return run(self._executor.write(execute))

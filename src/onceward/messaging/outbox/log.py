@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from sqlalchemy import BigInteger, Connection, Select, bindparam, func, select
+from sqlalchemy import BigInteger, ColumnElement, Connection, Select, bindparam, func, select
 
 from onceward.messaging.message import BATCH_BYTES, Message, count_that_fit, decode
 from onceward.messaging.statements import BulkStatement, by_index
@@ -53,10 +53,13 @@ class _Start(NamedTuple):
     settled: int
 
 
-def read(db: Connection, after: Mapping[str, int], limit: int) -> dict[str, Batch]:
+def read(
+    db: Connection, after: Mapping[str, int], limit: int, *columns: ColumnElement[Any]
+) -> dict[str, Batch]:
     """Give new rows positions, and return each topic's rows past `after`. It needs a transaction.
 
     The topics share one batch's bytes, in the order given, so the later ones may get no rows.
+    Each row ends with `columns`.
     """
     locked = {row.topic: row for row in db.execute(_LOCK_HEADS, {"p_topics": [*after]})}
     # MySQL takes a name that another program has padded with spaces for the same one.
@@ -72,7 +75,7 @@ def read(db: Connection, after: Mapping[str, int], limit: int) -> dict[str, Batc
     heads |= _give_positions(db, taken, heads)
     rows: dict[int, AnyRow] = {}
     if numbers := [row.number for each in taken.values() for row in each]:
-        rows = {row.number: row for row in _by_number(family(db.dialect))(db, numbers)}
+        rows = {row.number: row for row in _by_number(family(db.dialect), *columns)(db, numbers)}
     batches = {}
     for (topic, start, _), candidates in zip(starts, found, strict=True):
         ours = [rows[row.number] for row in taken[topic] if row.number in rows]
@@ -82,19 +85,21 @@ def read(db: Connection, after: Mapping[str, int], limit: int) -> dict[str, Batc
     return batches
 
 
-def read_at(db: Connection, topic: str, positions: Sequence[int]) -> Sequence[AnyRow]:
+def read_at(
+    db: Connection, topic: str, positions: Sequence[int], *columns: ColumnElement[Any]
+) -> Sequence[AnyRow]:
     """Return the rows at the first of these positions, as many as fit in one batch."""
     for probe in _probes(db, len(positions)):
         found = _SIZES_AT(db, positions[:probe], p_topic=topic).all()
         count, room = count_that_fit([row.size for row in found], BATCH_BYTES)
         if room <= 0:
             break
-    rows = _by_number(family(db.dialect))(db, [row.number for row in found[:count]])
+    rows = _by_number(family(db.dialect), *columns)(db, [row.number for row in found[:count]])
     return sorted(rows, key=lambda row: row.position)
 
 
 def message_of(topic: str, row: AnyRow) -> tuple[Message, str | None]:
-    _, _, id_, body, key, headers = row
+    id_, body, key, headers = row[2:6]
     return decode(topic, id_, _as_bytes(body), None if key is None else _as_bytes(key), headers)
 
 
@@ -224,10 +229,10 @@ def _numbered(each: Sequence[Span | _Start]) -> dict[str, Any]:
 
 
 @functools.cache
-def _by_number(name: str) -> BulkStatement:
+def _by_number(name: str, *columns: ColumnElement[Any]) -> BulkStatement:
     """Read whole rows. Text comes as UTF-8, since the connection's charset may lack a character."""
     content = texts.as_utf8(name, _c.id), _c.body, _c.partition_key, texts.as_utf8(name, _c.headers)
-    query = by_primary_key(select(_c.number, _c.position, *content))
+    query = by_primary_key(select(_c.number, _c.position, *content, *columns))
     return BulkStatement(_c.number, query.where)
 
 

@@ -15,8 +15,8 @@ from onceward.storage.sql import dialects, engines, faults, search_indexes
 
 # Each feature asks only for its own revision, so users of no new feature need no migration.
 NOTHING, KEYS, COORDINATION, OUTBOX, CONFIGS = "", "0001", "0002", "0003", "0004"
-PROGRESS, DELAYED, HOLDS = "0005", "0006", "0007"
-MESSAGES = HOLDS
+PROGRESS, DELAYED, HOLDS, SLOTS = "0005", "0006", "0007", "0008"
+MESSAGES = SLOTS
 """What consumers and relays need."""
 HEAD = "head"
 """What `migrate` asks for: every revision, and the indexes for searching keys."""
@@ -42,6 +42,7 @@ _TABLES = {
     PROGRESS: ("onceward_checkpoints", "onceward_relays"),
     DELAYED: ("onceward_delayed", "onceward_moved"),
     HOLDS: ("onceward_holds", "onceward_parked"),
+    SLOTS: (),
 }
 
 _MIGRATIONS = Path(__file__).with_name("migrations")

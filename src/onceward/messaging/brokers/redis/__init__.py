@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from onceward.messaging.brokers.base import (
     Source,
     Subscription,
 )
-from onceward.messaging.brokers.leased import Entry, LeasedSource
+from onceward.messaging.brokers.leased import SLOTS, GroupLease, LeasedSource, Request, Taken
 from onceward.messaging.checkpoints import Checkpoint
 from onceward.messaging.message import (
     BATCH_BYTES,
@@ -200,40 +201,59 @@ class _Source(LeasedSource):
         # For each relay, the last entry that was acknowledged ahead of a pending one.
         self._ahead: dict[str, tuple[str, int]] = {}
         self._saving = PeriodicUpkeep(f"{subscription}, saving its place,", _CHECKPOINT_SECONDS)
-        self._has_skipped = False
         self._call("join")
-
-    def is_drained(self) -> bool:
-        return bool(self._call("drained"))
-
-    def is_caught_up(self) -> bool:
-        return not self._has_skipped
 
     def close(self) -> None:
         with contextlib.suppress(Exception):  # then a resend repeats a little more
             run(self._save_checkpoints())
         super().close()
 
-    def _take(self, limit: int, after: str | None, wait: float) -> list[Entry] | None:
-        if wait and self._newest:
+    def read_group_lease(self) -> GroupLease:
+        value, seconds, microseconds = self._call("lease")
+        holder, _, members = value.decode().partition(" ")
+        return GroupLease(holder or None, members, int(seconds) + int(microseconds) / 1e6)
+
+    def replace_group_lease(self, old: GroupLease, new: GroupLease, seconds: float) -> bool:
+        values = (f"{each.holder} {each.members}" if each.holder else "" for each in (old, new))
+        return bool(self._call("replace", *values, math.ceil(seconds * 1000)))
+
+    def renew_entries(self, positions: Sequence[str]) -> bool:
+        return not positions or bool(self._call("keep", *positions) == len(positions))
+
+    def release_entries(self) -> None:
+        self._call("release")
+
+    def _has_entries(self, after: str | None) -> bool:
+        return bool(self._call("has_entries", _past(after)))
+
+    def _wait_for_entries(self, request: Request, seconds: float) -> bool:
+        if seconds and self._newest:
             # This only waits for an entry. Taking it must be one step with the check of the lease.
-            block = ("COUNT", 1, "BLOCK", max(int(wait * 1000), 1))
+            block = ("COUNT", 1, "BLOCK", max(int(seconds * 1000), 1))
             self._connection.execute(
                 "XREAD", *block, "STREAMS", self.subscription.topic, self._newest
             )
-        reply = self._call("take", limit, f"({after}" if after else "-", BATCH_BYTES)
-        self._has_skipped = False
+        return True
+
+    def _take(self, request: Request) -> Taken | None:
+        limit, span, after, slots, generation = request
+        ours = bytes(slot in slots for slot in range(SLOTS))
+        reply = self._call("take", limit, BATCH_BYTES, ours, span, _past(after), generation or "")
         if not reply:
             return None
-        self._newest, entries = reply
+        self._newest, through, entries, their_slots = reply
         taken = {id_.decode(): dict(zip(f[::2], f[1::2], strict=True)) for id_, f in entries}
-        if len(self._relayed) > len(self._held):
-            self._relayed = {id_: at for id_, at in self._relayed.items() if id_ in self._held}
+        if len(self._relayed) > len(self.held):
+            self._relayed = {id_: at for id_, at in self._relayed.items() if id_ in self.held}
         self._relayed |= {id_: at for id_, each in taken.items() if (at := _outbox_place(each))}
         if had := self._had_before([id_ for id_, each in taken.items() if b"resent" in each]):
-            self._has_skipped = True
             self._connection.execute("XACK", self.subscription.topic, self.subscription.group, *had)
-        return [(id_, self._decode(each)) for id_, each in taken.items() if id_ not in had]
+        found = [
+            (id_, slot, self._decode(fields))
+            for (id_, fields), slot in zip(taken.items(), their_slots, strict=True)
+            if id_ not in had
+        ]
+        return Taken(found, through.decode() or after, is_last=bool(self._newest))
 
     def _had_before(self, resent: list[str]) -> set[str]:
         """Return those of the entries that the group may have had before Redis forgot them."""
@@ -283,12 +303,6 @@ class _Source(LeasedSource):
         )
         return message, fault or other
 
-    def _take_group_lease(self) -> bool:
-        return bool(self._call("lead"))
-
-    def _renew_entries(self, positions: Sequence[str]) -> bool:
-        return not positions or bool(self._call("keep", *positions) == len(positions))
-
     def _acknowledge(self, positions: Sequence[str], *, confirm: bool) -> int:
         if confirm:
             return int(
@@ -302,9 +316,6 @@ class _Source(LeasedSource):
             self._note_finished(positions, oldest_pending)
         return int(count)
 
-    def _release(self) -> None:
-        self._call("release")
-
     def _do_upkeep(self) -> None:
         run(self._trimming.run(self._trim()))
         run(self._saving.run(self._save_checkpoints()))
@@ -317,6 +328,11 @@ class _Source(LeasedSource):
         return self._connection.evaluate(
             _GROUP, self._keys, action, *self._consumer_arguments, *arguments
         )
+
+
+def _past(id_: str | None) -> str:
+    """Return the start of a range of ids."""
+    return f"({id_}" if id_ else "-"
 
 
 def _outbox_place(fields: Mapping[bytes, bytes]) -> tuple[str, int] | None:

@@ -1,5 +1,5 @@
 -- One consumer's calls on its group. KEYS are the stream and the group's lease.
-local stream, leader = KEYS[1], KEYS[2]
+local stream, group_lease = KEYS[1], KEYS[2]
 local group, me, lease, ordered = ARGV[2], ARGV[3], tonumber(ARGV[4]), ARGV[5] == '1'
 local actions = {}
 
@@ -31,12 +31,17 @@ function actions.join()
   return 1
 end
 
-function actions.lead()
-  local holder = redis.call('GET', leader)
-  if holder and holder ~= me then return 0 end
+-- The group's lease is its holder's token. Members that hold it together add a space and their list.
+function actions.lease()
+  return {redis.call('GET', group_lease) or '', unpack(redis.call('TIME'))}
+end
+
+function actions.replace()
+  local old, new, milliseconds = ARGV[6], ARGV[7], ARGV[8]
+  if (redis.call('GET', group_lease) or '') ~= old then return 0 end
   -- A write that a full Redis allows, after which it lets the script go on.
-  redis.call('DEL', leader)
-  redis.call('SET', leader, me, 'PX', lease)
+  redis.call('DEL', group_lease)
+  if new ~= '' then redis.call('SET', group_lease, new, 'PX', milliseconds) end
   return 1
 end
 
@@ -51,41 +56,85 @@ function actions.keep()
   return kept
 end
 
--- Returns the id to wait after if there is nothing more, and the entries.
+-- The rule is in leased.py.
+local function slot_of(entry, slots)
+  local fields, key, is_empty = entry[2], '', false
+  for at = 1, #fields, 2 do
+    if fields[at] == 'partition_key' then key = fields[at + 1] end
+    is_empty = is_empty or fields[at] == 'empty_key'
+  end
+  if is_empty then return 0 end
+  if key == '' then
+    local time, count = entry[1]:match('(%d+)-(%d+)')
+    return (time:sub(-9) + count:sub(-9)) % slots
+  end
+  return (tonumber(redis.sha1hex(key:sub(1, -2)):sub(1, 7), 16) + key:byte(-1)) % slots
+end
+
+-- Returns the id to wait after if there is nothing more, the last id that it looked at, and the
+-- entries and their slots. `ours` has a byte for each slot.
 function actions.take()
-  local most, from, room, entries = tonumber(ARGV[6]), ARGV[7], tonumber(ARGV[8]), {}
-  local function add(entry)
-    entries[#entries + 1] = entry
+  local most, room, ours, span = tonumber(ARGV[6]), tonumber(ARGV[7]), ARGV[8], tonumber(ARGV[9])
+  local from, generation = ordered and ARGV[10] or '-', ARGV[11] .. ' '
+  if ordered and redis.call('GETRANGE', group_lease, 0, #generation - 1) ~= generation then
+    return false
+  end
+  local is_shared, through, entries, slots = ours:find('\0', 1, true), '', {}, {}
+
+  local function wanted() return room > 0 and math.min(most - #entries, span) or 0 end
+
+  local function add(entry, slot)
+    if not slot then
+      slot = ordered and slot_of(entry, #ours) or 0
+      -- By this name, the other members can pass the entry without reading it.
+      if is_shared then redis.call('XCLAIM', stream, group, 'slot:' .. slot, 0, entry[1], 'JUSTID') end
+    end
+    if ours:byte(slot + 1) == 0 then return end
+    entries[#entries + 1], slots[#slots + 1] = entry, slot
     for _, part in ipairs(entry[2]) do room = room - #part end
   end
-  if ordered and redis.call('GET', leader) ~= me then return false end
-  local left = ordered and redis.call('XPENDING', stream, group, from, '+', most)
-    or redis.call('XPENDING', stream, group, 'IDLE', lease, '-', '+', most)
-  for _, pending in ipairs(left) do
-    if room <= 0 then break end
-    local id = pending[1]
+
+  local function add_pending(id, consumer)
+    local slot = tonumber(consumer:match('^slot:(%d+)$'))
+    if slot and ours:byte(slot + 1) == 0 then return end
     local entry = redis.call('XRANGE', stream, id, id)[1]
-    if entry then
-      redis.call('XCLAIM', stream, group, me, 0, id, 'JUSTID')
-      add(entry)
-    else -- someone has deleted it
-      redis.call('XACK', stream, group, id)
-    end
+    if not entry then return redis.call('XACK', stream, group, id) end -- someone has deleted it
+    if not ordered then redis.call('XCLAIM', stream, group, me, 0, id, 'JUSTID') end
+    add(entry, slot)
   end
-  while not left[1] and #entries < most and room > 0 do
-    local few = math.min(most - #entries, 16)
+
+  repeat
+    local few = math.min(span, 100)
+    local left = ordered and redis.call('XPENDING', stream, group, from, '+', few)
+      or redis.call('XPENDING', stream, group, 'IDLE', lease, from, '+', few)
+    for _, pending in ipairs(left) do
+      add_pending(pending[1], pending[2])
+      through, from, span = pending[1], '(' .. pending[1], span - 1
+      if wanted() == 0 then return {'', through, entries, slots} end
+    end
+  until #left < few
+
+  while wanted() > 0 do
+    local few = math.min(wanted(), 16)
     local read = redis.call('XREADGROUP', 'GROUP', group, me, 'COUNT', few, 'STREAMS', stream, '>')
     if not read then
-      return {entries[1] and entries[#entries][1] or our_group()['last-delivered-id'], entries}
+      local newest = our_group()['last-delivered-id']
+      return {newest, newest, entries, slots}
     end
-    for _, entry in ipairs(read[1][2]) do add(entry) end
+    for _, entry in ipairs(read[1][2]) do
+      add(entry)
+      through, span = entry[1], span - 1
+    end
   end
-  return {'', entries}
+  return {'', through, entries, slots}
 end
 
 -- Returns how many of the entries were pending, and the oldest that still is.
 function actions.ack()
-  local count = redis.call('XACK', stream, group, unpack(ARGV, 6))
+  local count = 0
+  for at = 6, #ARGV, 1000 do -- Lua's stack is small
+    count = count + redis.call('XACK', stream, group, unpack(ARGV, at, math.min(at + 999, #ARGV)))
+  end
   return {count, count > 0 and redis.call('XPENDING', stream, group)[2] or ''}
 end
 
@@ -96,7 +145,6 @@ function actions.find()
 end
 
 function actions.release()
-  if redis.call('GET', leader) == me then redis.call('DEL', leader) end
   local held = redis.call('XPENDING', stream, group, '-', '+', 100000, me)
   for _, pending in ipairs(held) do
     redis.call('XCLAIM', stream, group, me, 0, pending[1], 'TIME', 1, 'JUSTID')
@@ -105,10 +153,9 @@ function actions.release()
   return 1
 end
 
-function actions.drained()
-  local info = our_group()
-  local later = redis.call('XRANGE', stream, '(' .. info['last-delivered-id'], '+', 'COUNT', 1)
-  return (info.pending == 0 and not later[1]) and 1 or 0
+function actions.has_entries()
+  local unread = redis.call('XRANGE', stream, '(' .. our_group()['last-delivered-id'], '+', 'COUNT', 1)
+  return #unread + #redis.call('XPENDING', stream, group, ARGV[6], '+', 1)
 end
 
 -- Returns 1 if there may be more to trim.

@@ -421,6 +421,15 @@ def test_live_messages_take_turns_with_many_that_are_due(bus):
 
 
 @on("sqlite")
+def test_live_messages_follow_a_full_batch_although_more_are_due(bus):
+    add_waiting(bus, 1000, 2020)
+    change(bus, "UPDATE onceward_delayed SET created_at = due_at")
+    bus.send("live")
+    move(bus)
+    assert in_outbox(bus)[500:] == ["live"]
+
+
+@on("sqlite")
 def test_a_move_takes_one_batch_of_bytes(bus):
     schedule(bus, *map(str, range(12)), body=bytes(900_000), delay=0)
     move(bus)

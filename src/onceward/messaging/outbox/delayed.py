@@ -10,7 +10,7 @@ A move skips the rows that an open `cancel` has locked, and `cancel` waits for t
 import collections
 import functools
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -74,7 +74,17 @@ def waiting_by_topic(db: Connection) -> dict[str, Waiting]:
 
 def already_moved(db: Connection, copy_ids: Collection[bytes]) -> set[bytes]:
     """Return those of these `copy_id`s of which a copy has gone to the outbox."""
-    return {id_ for some in in_lists([*copy_ids]) for id_ in _MOVED_AMONG(db, some).scalars()}
+    # `_RowsWrite` says why SQLite gets no lists.
+    lists = ([id_] for id_ in copy_ids) if db.dialect.name == "sqlite" else in_lists([*copy_ids])
+    return {id_ for some in lists for id_ in _MOVED_AMONG(db, some).scalars()}
+
+
+def delete(db: Connection, numbers: Sequence[int]) -> None:
+    """Delete delayed messages that this transaction has locked."""
+    if numbers and db.dialect.name == "sqlite":
+        db.execute(_DELETE_ONE, [{"p_number": number} for number in numbers])
+    else:
+        delete_each(db, _c.number, numbers)
 
 
 class _Move(NamedTuple):
@@ -175,11 +185,9 @@ def _move(
         is_whole = len(ours) == count
         moves[topic.topic] = _Move(topic.head, is_full and is_whole, is_full or not is_whole)
         heads[topic.topic] = {"head": topic.head + len(order)}
-    if new_positions:
-        _SET_POSITIONS(db, [*new_positions], p_positions=new_positions)
-    if firsts := _note_first_copies(db, taken, retention):
-        _ADD_TO_OUTBOX(db, firsts, p_positions=due_positions)
-    delete_each(db, _c.number, [*due_positions])
+    _SET_POSITIONS(db, new_positions)
+    _ADD_TO_OUTBOX(db, {n: due_positions[n] for n in _note_first_copies(db, taken, retention)})
+    delete(db, [*due_positions])
     update_each(db, _topic.topic, heads)
     if db.dialect.name == "postgresql":
         db.execute(_NOTIFY, {"p_topics": [*heads]}).close()
@@ -206,7 +214,7 @@ def _note_first_copies(db: Connection, rows: Sequence[AnyRow], retention: float)
     copies = {row.copy_id: row.number for row in reversed(rows) if row.copy_id}
     moved = already_moved(db, copies)
     if firsts := [number for copy_id, number in copies.items() if copy_id not in moved]:
-        _NOTE_MOVED(db, firsts, p_seconds=retention)
+        _NOTE_MOVED(db, dict.fromkeys(firsts, 0), p_seconds=retention)
         _SWEEPER.sweep_if_due(db, retention)
     return firsts + [row.number for row in rows if not row.copy_id]
 
@@ -253,6 +261,26 @@ def _new_rows(name: str, count: int) -> Any:
     return log._for_each_topic(make, count).order_by("number")
 
 
+class _RowsWrite:
+    """A write to the rows of some numbers. `make` gets their condition and each one's position.
+
+    Given a list, SQLite scans a table that was small at its last ANALYZE, however it has grown
+    since. It has no round trips to save, so it gets one row at a time.
+    """
+
+    def __init__(self, number: sa.Column[Any], make: Callable[[Any, Any], Any]) -> None:
+        each = bindparam("p_positions", type_=_Positions(), literal_execute=True)
+        self._all = BulkStatement(number, lambda rows: make(rows, each))
+        self._one = make(number == bindparam("p_number"), bindparam("p_at", type_=BigInteger))
+
+    def __call__(self, db: Connection, positions: Mapping[int, int], **given: object) -> None:
+        if positions and db.dialect.name == "sqlite":
+            rows = [given | {"p_number": number, "p_at": at} for number, at in positions.items()]
+            db.execute(self._one, rows)
+        elif positions:
+            self._all(db, [*positions], p_positions=positions, **given)
+
+
 class _Positions(UserDefinedType[Any]):
     """A mapping of rows' numbers to positions, as SQL text, so that its statement compiles once."""
 
@@ -293,24 +321,24 @@ _GROUPED_DUE = (
 _WAITING = select(_c.topic, func.count(), func.min(_c.due_at)).group_by(_c.topic)
 _FURTHEST_READERS = select(READERS.c.topic, func.max(READERS.c.position)).group_by(READERS.c.topic)
 _LIMIT = bindparam("p_limit", type_=sa.Integer)
-_POSITION = bindparam("p_positions", type_=_Positions(), literal_execute=True)
-_SET_POSITIONS = BulkStatement(
-    _row.number, lambda rows: by_primary_key(OUTBOX.update().where(rows).values(position=_POSITION))
+_SET_POSITIONS = _RowsWrite(
+    _row.number, lambda rows, at: by_primary_key(OUTBOX.update().where(rows).values(position=at))
 )
 _CONTENT = _c.topic, _c.id, _c.partition_key, _c.headers, _c.body
-_ADD_TO_OUTBOX = BulkStatement(
+_ADD_TO_OUTBOX = _RowsWrite(
     _c.number,
-    lambda rows: OUTBOX.insert().from_select(
+    lambda rows, at: OUTBOX.insert().from_select(
         [*(column.name for column in _CONTENT), "position"],
-        by_primary_key(select(*_CONTENT, _POSITION)).where(rows),
+        by_primary_key(select(*_CONTENT, at)).where(rows),
     ),
 )
-_NOTE_MOVED = BulkStatement(
+_NOTE_MOVED = _RowsWrite(
     _c.number,
-    lambda rows: MOVED.insert().from_select(
+    lambda rows, _: MOVED.insert().from_select(
         ["id", "expires_at"], by_primary_key(select(_c.copy_id, _HORIZON)).where(rows)
     ),
 )
+_DELETE_ONE = DELAYED.delete().where(_c.number == bindparam("p_number"))
 _MOVED_AMONG = BulkStatement(MOVED.c.id, select(MOVED.c.id).where)
 _SWEEPER = Sweeper(MOVED)
 _NOTIFY = select(func.pg_notify(CHANNEL, _topic.topic)).where(

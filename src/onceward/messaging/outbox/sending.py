@@ -22,7 +22,7 @@ from onceward.keys.identity import digest
 from onceward.messaging.message import Message, compose, fingerprint, headers_as_json, raw
 from onceward.messaging.outbox import delayed
 from onceward.messaging.outbox.wakeups import CHANNEL
-from onceward.messaging.statements import by_index, delete_each
+from onceward.messaging.statements import by_index
 from onceward.messaging.tables import DELAYED, OUTBOX, AnyRow
 from onceward.runtime.durations import Duration, seconds
 from onceward.storage.sql import dialects, faults, schema, texts
@@ -196,7 +196,7 @@ def _delete_copies(connection: Connection, message: Message) -> bool:
     """Delete a message's waiting copies, and return whether that has kept it from running."""
     with _refusing_characters():
         copies = _lock_copies(connection, message)
-    delete_each(connection, _c.number, [row.number for row in copies])
+    delayed.delete(connection, [row.number for row in copies])
     if not copies or not all(row.copy_id for row in copies):
         return bool(copies)
     # The locks have waited for any move that had another of the copies, so this sees its note.

@@ -41,6 +41,7 @@ class Checkpoints:
         self, executor: SqlExecutor, group_id: bytes, loop: asyncio.AbstractEventLoop | None
     ) -> None:
         self._executor, self._group_id, self._loop = executor, group_id, loop
+        self.store = executor.store
         self._lock = threading.Lock()
         self._unsaved: dict[str, Checkpoint] = {}
         self._saving: Future[None] | None = None

@@ -15,7 +15,7 @@ from onceward.storage.sql import dialects, schema
 from onceward.storage.sql.executor import SqlExecutor
 from onceward.storage.sql.store import PoolKind, SqlStore
 
-_POSTGRESQL_SETTINGS = {
+POSTGRESQL_SETTINGS = {
     # A host that vanishes must not keep a topic locked.
     "idle_in_transaction_session_timeout": "10s",
     # These tables grow a thousandfold between two ANALYZEs, and a plan made for a small one scans.
@@ -24,7 +24,7 @@ _POSTGRESQL_SETTINGS = {
     "jit": "off",
 }
 _APPLY_SETTINGS = "SELECT " + ", ".join(
-    f"set_config('{name}', '{value}', true)" for name, value in _POSTGRESQL_SETTINGS.items()
+    f"set_config('{name}', '{value}', true)" for name, value in POSTGRESQL_SETTINGS.items()
 )
 # SQLite's other writers look for the lock only every 0.1 s, and give up after five seconds.
 _WRITING_SECONDS, _PAUSE_SECONDS = 1.0, 0.12

@@ -66,6 +66,10 @@ class Request(NamedTuple):
     slots: Collection[int]
     generation: str | None
 
+    def byte_for_each_slot(self) -> bytes:
+        """Return 1 for each slot that is wanted, and 0 for each other."""
+        return bytes(map(self.slots.__contains__, range(SLOTS)))
+
 
 class Taken(NamedTuple):
     entries: Sequence[Entry]

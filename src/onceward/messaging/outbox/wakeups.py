@@ -7,6 +7,8 @@ import selectors
 import time
 from typing import Any
 
+from sqlalchemy import Connection
+
 from onceward.storage.sql import engines
 from onceward.storage.sql.store import SqlStore
 
@@ -21,6 +23,8 @@ class Wakeups:
     def __init__(self, store: SqlStore) -> None:
         self._store = store
         self._listening = contextlib.ExitStack()
+        self.connection: Connection | None = None
+        """The connection that listens, if one does. Between waits, its thread may use it too."""
         self._pgconn: Any = None
         self._connect_at = 0.0 if store.engine.dialect.driver == "psycopg" else math.inf
         self._poll_at = 0.0
@@ -43,7 +47,7 @@ class Wakeups:
         return None
 
     def close(self) -> None:
-        self._pgconn = None
+        self.connection = self._pgconn = None
         with contextlib.suppress(Exception):  # the connection has failed already
             self._listening.close()
 
@@ -54,11 +58,15 @@ class Wakeups:
         topics: set[str] = set()
         if not self._pgconn:
             time.sleep(seconds)
-        while self._pgconn and self._selector.select(seconds):
-            self._pgconn.consume_input()
+        while self._pgconn:
+            # Some may have come with the reply to a statement.
             while notice := self._pgconn.notifies():
+                seconds = 0
                 with contextlib.suppress(UnicodeError):  # then a poll finds the topic
                     topics.add(notice.extra.decode(self._encoding))
+            if not self._selector.select(seconds):
+                break
+            self._pgconn.consume_input()
             seconds = 0
         return topics
 
@@ -78,4 +86,4 @@ class Wakeups:
         driver: Any = connection.connection.driver_connection
         self._pgconn, self._encoding = driver.pgconn, driver.info.encoding
         self._selector.register(self._pgconn.socket, selectors.EVENT_READ)
-        self._poll_at = 0.0
+        self.connection, self._poll_at = connection, 0.0

@@ -21,7 +21,7 @@ from onceward.messaging.brokers.base import (
     Source,
     Subscription,
 )
-from onceward.messaging.brokers.leased import SLOTS, GroupLease, LeasedSource, Request, Taken
+from onceward.messaging.brokers.leased import GroupLease, LeasedSource, Request, Taken
 from onceward.messaging.checkpoints import Checkpoint
 from onceward.messaging.message import (
     BATCH_BYTES,
@@ -236,8 +236,8 @@ class _Source(LeasedSource):
         return True
 
     def _take(self, request: Request) -> Taken | None:
-        limit, span, after, slots, generation = request
-        ours = bytes(slot in slots for slot in range(SLOTS))
+        limit, span, after, _, generation = request
+        ours = request.byte_for_each_slot()
         reply = self._call("take", limit, BATCH_BYTES, ours, span, _past(after), generation or "")
         if not reply:
             return None

@@ -1,9 +1,10 @@
 """The outbox itself as a broker."""
 
 import functools
+import logging
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from sqlalchemy import (
     BigInteger,
@@ -20,8 +21,16 @@ from sqlalchemy import (
 )
 
 from onceward.errors import BrokerUnavailable, InvalidMessage, MessageRefused
-from onceward.messaging.brokers.base import Broker, Publisher, PublishResult, Source, Subscription
+from onceward.messaging.brokers.base import (
+    Broker,
+    Guarantee,
+    Publisher,
+    PublishResult,
+    Source,
+    Subscription,
+)
 from onceward.messaging.brokers.leased import SLOTS, GroupLease, LeasedSource, Request, Taken
+from onceward.messaging.brokers.sql import postgresql
 from onceward.messaging.database import executor_for_thread
 from onceward.messaging.message import Message
 from onceward.messaging.outbox import delayed, log, readers, sending
@@ -38,17 +47,21 @@ from onceward.messaging.tables import OUTBOX, PENDING, READERS, AnyRow
 from onceward.runtime.flow import Flow, run
 from onceward.runtime.service import PeriodicUpkeep
 from onceward.storage.registry import StoreLike
-from onceward.storage.sql import dialects
+from onceward.storage.sql import batches, dialects, engines
 from onceward.storage.sql.columns import BLOB, clock
 from onceward.storage.sql.executor import SqlExecutor
+
+T = TypeVar("T")
+
+logger = logging.getLogger("onceward")
 
 _FLOOR_SECONDS, _LOOKS_PER_FULL_ONE = 1.0, 60
 # The slot of a row's key, before the modulo. The rule is in leased.py.
 _KEY_HASHES = {
-    "postgresql": "get_byte(sha256(substr({key}, 0, length({key}))), 0) "
-    "+ get_byte(decode('00', 'hex') || {key}, length({key}))",
-    "mysql": "CRC32(LEFT({key}, LENGTH({key}) - 1)) + ASCII(RIGHT({key}, 1))",
-    "sqlite": "onceward_key_hash(CAST({key} AS BLOB))",
+    "postgresql": postgresql.KEY_HASH,
+    "mysql": "CRC32(LEFT(partition_key, LENGTH(partition_key) - 1)) "
+    "+ ASCII(RIGHT(partition_key, 1))",
+    "sqlite": "onceward_key_hash(CAST(partition_key AS BLOB))",
 }
 
 _p, _r, _OWNER = PENDING.c, READERS.c, bindparam("p_owner", type_=String)
@@ -95,7 +108,7 @@ def _has_work(name: str, ordered: bool) -> Any:
 @functools.cache
 def _slot(name: str) -> ColumnElement[int]:
     """Return the slot of an outbox row."""
-    key_hash = literal_column(_KEY_HASHES[name].format(key="partition_key"), BigInteger)
+    key_hash = literal_column(_KEY_HASHES[name], BigInteger)
     slots = literal_column(str(SLOTS), Integer)
     return (func.coalesce(key_hash, OUTBOX.c.position) % slots).label("slot")
 
@@ -169,6 +182,8 @@ class _Source(LeasedSource):
         }
         self._wakeups = Wakeups(executor.store)
         self._is_notified = False
+        self._reader = reader
+        self._pipeline: postgresql.Pipeline | None = None
         self._upkeep = OutboxUpkeep(str(subscription), executor, subscription.retention)
         self._upkeep.note_read([subscription.topic])
         # No row up to this position is pending. PostgreSQL may keep the deleted ones for long.
@@ -209,6 +224,7 @@ class _Source(LeasedSource):
     def _wait_for_entries(self, request: Request, seconds: float) -> bool:
         notified = self._wakeups.wait(0 if self._is_notified else seconds)
         self._is_notified |= self.subscription.topic in (notified or ())
+        self._follow_connection()
         if self._is_notified or notified is not None:
             return self._is_notified
         # An idle consumer only reads, and so leaves SQLite's write lock to others.
@@ -219,19 +235,62 @@ class _Source(LeasedSource):
     def _take(self, request: Request) -> Taken | None:
         self._wait(0)  # the server keeps notifications until every listener has read them
         self._is_notified = False
-        taken = run(self._executor.transact(self._take_rows, request))
-        self._upkeep.note_read([self.subscription.topic] if taken else [])
+        taken, position = self._in_pipeline(lambda pipeline: pipeline.take(request)) or run(
+            self._executor.transact(self._take_rows, request)
+        )
+        if taken and self.subscription.ordered and position < (request.after or 0):
+            raise BrokerUnavailable("the group's position has gone back, as after a failover")
+        if taken and taken.through > position:
+            self._upkeep.note_read([self.subscription.topic])
         return taken
 
-    def _take_rows(self, db: Connection, request: Request) -> Taken | None:
+    def _in_pipeline(self, work: Callable[[postgresql.Pipeline], T]) -> T | None:
+        """Do the work on the connection that listens. Return None to have it done on another."""
+        self._follow_connection()
+        if not self._pipeline:
+            return None
+        try:
+            return work(self._pipeline)
+        except Exception as error:
+            self._wakeups.close()
+            if isinstance(error, TimeoutError) or self._pipeline.may_be_undone:
+                raise
+            logger.info("Taking the slower way: %s", self._executor.store.describe(error))
+            return None
+
+    def _follow_connection(self) -> None:
+        """Keep a pipeline on the connection that listens now."""
+        connection, pipeline = self._wakeups.connection, self._pipeline
+        if pipeline and pipeline.connection is not connection:
+            if pipeline.may_be_undone:
+                raise ConnectionError("the connection is lost")
+            self._pipeline = None
+        is_wanted = self.subscription.ordered and not self._pipeline
+        if is_wanted and connection and batches.has_pipeline(connection):
+            self._pipeline = postgresql.Pipeline(
+                connection, self.subscription, self._reader, self._commits_effects_here()
+            )
+
+    def _commits_effects_here(self) -> bool:
+        """Return whether a crash that undoes a take also undoes all that came of its messages."""
+        checkpoints, ours = self.subscription.checkpoints, self._executor.store
+        if not checkpoints or self.subscription.guarantee is not Guarantee.EFFECTIVELY_ONCE:
+            return False
+        theirs = checkpoints.store
+        return theirs is ours or (
+            bool(ours.url.host and ours.url.database)
+            and engines.database_of(theirs.url) == engines.database_of(ours.url)
+            and theirs.url.query == ours.url.query
+        )
+
+    def _take_rows(self, db: Connection, request: Request) -> tuple[Taken | None, int]:
+        """Return what was taken, and the group's position before that."""
         subscription, after = self.subscription, self._start_of(request)
         limit = min(request.span, dialects.MAX_LISTED)
         given = self._parameters | {"p_limit": limit, "p_after": after}
         position, holder = db.execute(_LOCK, given).one()
         if subscription.ordered and holder != request.generation:
-            return None
-        if subscription.ordered and position < after:
-            raise BrokerUnavailable("the group's position has gone back, as after a failover")
+            return None, position
         _add_key_hash_to_sqlite(db)
         if position > after and (
             takeable := db.execute(_FIND_TAKEABLE[subscription.ordered], given).all()
@@ -244,7 +303,7 @@ class _Source(LeasedSource):
             rows = rows[: request.limit]
             batch = log.Batch(rows, rows[-1].position, is_last=False)
         entries = [(r.position, r.slot, log.message_of(subscription.topic, r)) for r in rows]
-        return Taken(entries, batch.through, batch.is_last)
+        return Taken(entries, batch.through, batch.is_last), position
 
     def _read_pending(
         self, db: Connection, request: Request, takeable: Sequence[AnyRow]
@@ -297,10 +356,11 @@ class _Source(LeasedSource):
         return False
 
     def _acknowledge(self, positions: Sequence[int], *, confirm: bool) -> int:
-        return self._write_each(_REMOVE, positions)
+        count = self._in_pipeline(lambda pipeline: pipeline.remove(positions, confirm=confirm))
+        return self._write_each(_REMOVE, positions) if count is None else count
 
     def _do_upkeep(self) -> None:
-        run(self._upkeep.step([self.subscription.topic]))
+        self._is_notified |= bool(run(self._upkeep.step([self.subscription.topic])))
         if self._executor.store.family == "postgresql" and not self.subscription.ordered:
             run(self._raising_floor.run(self._raise_floor()))
 

@@ -13,7 +13,10 @@ import pytest
 from onceward.messaging import Consumer, admin, send
 from onceward.messaging.brokers import leased, open_broker
 from onceward.messaging.brokers.base import Subscription
+from onceward.messaging.checkpoints import Checkpoints
+from onceward.messaging.database import executor_for_thread
 from onceward.messaging.tables import DELAYED
+from onceward.runtime.flow import run
 from onceward.storage.sql.columns import clock
 from tests.support import processes
 from tests.support.bus import by_key, on, record
@@ -181,6 +184,21 @@ def test_a_drain_waits_for_a_silent_member_and_not_for_a_live_one(bus):
         assert not draining.source.is_drained()
     fetch_until(draining.source.is_drained, busy, draining)
     assert busy.ids
+
+
+@on("redis")
+def test_a_slow_member_does_not_move_the_groups_checkpoint_back(bus):
+    both = [Checkpoints(executor_for_thread(bus.store), b"group", None) for _ in range(2)]
+    share_evenly(*(members := [Member(bus, checkpoints=each) for each in both]))
+    bus.send("key0.0", *["key1.0"] * 9)
+    fetch_until(lambda: all(member.ids for member in members), *members)
+    slow, quick = sorted(members, key=lambda member: member.ids)
+    quick.finish()
+    slow.finish()
+    for member in (quick, slow):
+        member.source.close()
+        run(member.source.subscription.checkpoints.flush())
+    assert [each.position for each in both[0].load().values()] == [10]
 
 
 @on("sqlite")

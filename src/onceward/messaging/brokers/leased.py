@@ -312,7 +312,8 @@ class _SlotLeases(_Leases):
             self._others_when_idle = None
 
     def poll(self) -> None:
-        self._update_at = min(self._update_at, self._poll_at)
+        if time.monotonic() >= self._poll_at:
+            self.hasten()
 
     def are_others_alive(self) -> bool:
         # A lease does not show that its holder is alive, but its renewal does.

@@ -200,6 +200,8 @@ class _Source(LeasedSource):
         self._trimming = PeriodicUpkeep(f"{subscription}, trimming its stream,", gap)
         # For each relay, the last entry that was acknowledged ahead of a pending one.
         self._ahead: dict[str, tuple[str, int]] = {}
+        # For each relay, the position that we have finished since the checkpoints were saved.
+        self._finished: dict[str, int] = {}
         self._saving = PeriodicUpkeep(f"{subscription}, saving its place,", _CHECKPOINT_SECONDS)
         self._call("join")
 
@@ -278,18 +280,23 @@ class _Source(LeasedSource):
         self._ahead = {r: at for r, at in self._ahead.items() if at[1] > latest.get(r, 0)}
         if checkpoints := self.subscription.checkpoints:
             checkpoints.note({relay: Checkpoint(position) for relay, position in latest.items()})
+            self._finished |= latest
 
     def _save_checkpoints(self) -> Flow[bool]:
         yield from ()
         if not (checkpoints := self.subscription.checkpoints):
             return False
-        latest: dict[str, Checkpoint] = {}
+        latest, self._finished = self._finished, {}
         for relay, (id_, position) in [*self._ahead.items()]:
             exists, oldest_pending = self._call("find", id_)
             if not exists or _precedes(id_, oldest_pending):
                 del self._ahead[relay]
-                latest |= {relay: Checkpoint(position)} if exists else {}
-        checkpoints.save(latest)
+                latest |= {relay: position} if exists else {}
+        # Other consumers may have finished later entries, and saved that already.
+        if latest and (last := _outbox_place({b"relay": self._call("last_finished")})):
+            relay, position = last
+            latest |= {relay: max(position, latest[relay])} if relay in latest else {}
+        checkpoints.save({relay: Checkpoint(position) for relay, position in latest.items()})
         return False
 
     def _decode(self, fields: dict[bytes, bytes]) -> tuple[Message, str | None]:

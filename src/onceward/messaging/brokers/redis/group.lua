@@ -56,6 +56,8 @@ function actions.keep()
   return kept
 end
 
+local hashes = {}
+
 -- The rule is in leased.py.
 local function slot_of(entry, slots)
   local fields, key, is_empty = entry[2], '', false
@@ -68,11 +70,13 @@ local function slot_of(entry, slots)
     local time, count = entry[1]:match('(%d+)-(%d+)')
     return (time:sub(-9) + count:sub(-9)) % slots
   end
-  return (tonumber(redis.sha1hex(key:sub(1, -2)):sub(1, 7), 16) + key:byte(-1)) % slots
+  local rest = key:sub(1, -2)
+  hashes[rest] = hashes[rest] or tonumber(redis.sha1hex(rest):sub(1, 7), 16)
+  return (hashes[rest] + key:byte(-1)) % slots
 end
 
 -- Returns the id to wait after if there is nothing more, the last id that it looked at, and the
--- entries and their slots. `ours` has a byte for each slot.
+-- entries with a byte for the slot of each. `ours` has a byte for each slot.
 function actions.take()
   local most, room, ours, span = tonumber(ARGV[6]), tonumber(ARGV[7]), ARGV[8], tonumber(ARGV[9])
   local from, generation = ordered and ARGV[10] or '-', ARGV[11] .. ' '
@@ -90,7 +94,7 @@ function actions.take()
       if is_shared then redis.call('XCLAIM', stream, group, 'slot:' .. slot, 0, entry[1], 'JUSTID') end
     end
     if ours:byte(slot + 1) == 0 then return end
-    entries[#entries + 1], slots[#slots + 1] = entry, slot
+    entries[#entries + 1], slots[#slots + 1] = entry, string.char(slot)
     for _, part in ipairs(entry[2]) do room = room - #part end
   end
 
@@ -110,7 +114,7 @@ function actions.take()
     for _, pending in ipairs(left) do
       add_pending(pending[1], pending[2])
       through, from, span = pending[1], '(' .. pending[1], span - 1
-      if wanted() == 0 then return {'', through, entries, slots} end
+      if wanted() == 0 then return {'', through, entries, table.concat(slots)} end
     end
   until #left < few
 
@@ -119,14 +123,14 @@ function actions.take()
     local read = redis.call('XREADGROUP', 'GROUP', group, me, 'COUNT', few, 'STREAMS', stream, '>')
     if not read then
       local newest = our_group()['last-delivered-id']
-      return {newest, newest, entries, slots}
+      return {newest, newest, entries, table.concat(slots)}
     end
     for _, entry in ipairs(read[1][2]) do
       add(entry)
       through, span = entry[1], span - 1
     end
   end
-  return {'', through, entries, slots}
+  return {'', through, entries, table.concat(slots)}
 end
 
 -- Returns how many of the entries were pending, and the oldest that still is.
@@ -142,6 +146,17 @@ end
 function actions.find()
   local found = redis.call('XRANGE', stream, ARGV[6], ARGV[6])
   return {#found, redis.call('XPENDING', stream, group)[2] or ''}
+end
+
+-- Returns the `relay` field of the last entry that the group has finished with all before it.
+function actions.last_finished()
+  local oldest = redis.call('XPENDING', stream, group)[2]
+  local last = oldest and '(' .. oldest or our_group()['last-delivered-id']
+  local entry = redis.call('XREVRANGE', stream, last, '-', 'COUNT', 1)[1]
+  for at = 1, entry and #entry[2] or 0, 2 do
+    if entry[2][at] == 'relay' then return entry[2][at + 1] end
+  end
+  return ''
 end
 
 function actions.release()

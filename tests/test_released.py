@@ -117,6 +117,25 @@ def test_messages_in_flight_have_one_effect(released, kind, new_store, server, c
     assert sorted(shop.consume(store, broker)) == list(map(_message, wanted))
 
 
+@pytest.mark.parametrize("kind", [*stores.SQL, "rabbitmq"])
+@pytest.mark.thorough("sqlite", "postgresql")
+def test_a_released_consumer_does_not_overtake_a_held_key(
+    released, kind, new_store, server, command
+):
+    store = new_store(kind if kind in stores.SQL else "sqlite")
+    broker = store if kind in stores.SQL else server(kind).url
+    released.call(shop.consume, store, broker, None, "held")
+    shop.send_messages(store, broker, ["dead"], topic="held")
+    shop.consume(store, broker, "dead", "held")
+    shop.send_messages(store, broker, ["later"], topic="held", key="k-dead")
+    handled, warning = released.call(shop.consume_until_a_warning, store, broker, "held")
+    assert (handled, "would overtake" in warning) == ([], True)
+    command("dead-letters", "drop", "dead", "--store", store)
+    assert [each[0] for each in released.call(shop.consume, store, broker, None, "held")] == [
+        "later"
+    ]
+
+
 def _message(id_):
     return [id_, f"k-{id_}", {"n": id_}, "é"]
 

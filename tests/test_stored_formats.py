@@ -78,7 +78,7 @@ def test_messages_keep_their_digests():
     consumer = Consumer("sqlite:///unused.db", "payments", lambda db, message: 0, group="billing")
     delivery = Delivery(Message("payments", "7c1d", b""), None, Ownership(None), None)
     assert [
-        consumer._config.identify(delivery).inbox_id.hex(),
+        consumer._configs[0].identify(delivery).inbox_id.hex(),
         readers.id_of(readers.ReaderKind.GROUP, "billing", "payments").hex(),
         readers.id_of(
             readers.ReaderKind.RELAY, Relay("sqlite:///unused.db", "kafka://127.0.0.1").name, "t"

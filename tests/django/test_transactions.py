@@ -3,12 +3,13 @@
 import contextlib
 import subprocess
 import sys
+import threading
 import uuid
 from datetime import UTC, datetime
 
 import pytest
 import sqlalchemy as sa
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.wsgi import WSGIHandler
 from django.db import IntegrityError, connection, connections, transaction
@@ -18,11 +19,14 @@ import onceward
 from onceward import TransactionMisuse, idempotent, on_commit, outside
 from onceward.coordination import Lock
 from onceward.django import Consumer, atomic, cancel, send
+from onceward.messaging import Message
 from onceward.storage.sql import batches
 from tests.shops.djangoshop import harness, project
 from tests.shops.djangoshop.harness import Entry
 from tests.support import processes, stores
+from tests.support.bus import by_key
 from tests.support.stores import entries, only, states
+from tests.support.waiting import PATIENCE
 from tests.support.web import keyed
 
 
@@ -206,6 +210,56 @@ def test_a_consumer_undoes_a_failed_message_alone(engine):
         send("t", None, id=id_)
     Consumer("t", handler, group="g", attempts=2, delay=0).drain()
     assert entries(engine) == hooks == ["0", "1"]
+
+
+@only("postgresql", "mysql")
+@pytest.mark.parametrize("is_async", [False, True])
+def test_concurrent_handlers_each_have_a_connection_which_is_closed_at_the_end(engine, is_async):
+    together, used = threading.Barrier(4, timeout=PATIENCE), set()
+
+    def handler(message: Message[int]):
+        add(message.id)
+        used.add(connections["default"])
+        together.wait()
+
+    async def awaited(message: Message[int]):
+        await sync_to_async(handler)(message)
+
+    for id_ in (ids := [f"{n % 4}.{n}" for n in range(12)]):
+        send("t", 1, id=id_, partition_key=id_[0])
+    Consumer({"t": awaited if is_async else handler}, group="g", concurrency=4).drain()
+    assert by_key(entries(engine)) == by_key(ids)
+    assert [each.connection for each in used] == [None] * 4
+
+
+def test_a_batch_is_split_and_its_dead_letter_compensated_through_the_orm(engine):
+    def handler(messages: list[Message]):
+        for message in messages:
+            add(message.id)
+            assert message.id != "k.2"
+
+    for number in range(4):
+        send("t", None, id=f"k.{number}", partition_key="k")
+    compensate = lambda message, error: add(f"undo {message.id}")  # noqa: E731
+    Consumer("t", handler, group="g", attempts=1, on_dead_letter=compensate).drain()
+    assert entries(engine) == ["k.0", "k.1", "undo k.2"]
+
+
+@only("postgresql")
+@pytest.mark.parametrize("scope", ["LOCAL", "SESSION"])
+def test_no_setting_outlasts_its_message(scope):
+    seen = []
+
+    def handler(message):
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT current_setting('app.tenant', true)")
+            seen.append(cursor.fetchone()[0] == "a")
+            cursor.execute(f"SET {scope} app.tenant = 'a'")
+
+    for _ in range(3):
+        send("t", None)
+    Consumer("t", handler, group="g").drain()
+    assert seen == [False] * 3
 
 
 @only("postgresql", "mysql")

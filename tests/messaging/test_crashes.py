@@ -1,7 +1,9 @@
 """Consumers and relays in processes of their own, which are killed, stopped and cut off."""
 
 import contextlib
+import functools
 import itertools
+import operator
 import os
 import random
 import signal
@@ -17,6 +19,9 @@ from tests.support.bus import by_key, on, record
 from tests.support.waiting import PATIENCE, until
 
 pytestmark = pytest.mark.thorough("cluster", "mysql")
+CONCURRENCIES = pytest.mark.parametrize(
+    "concurrency", [pytest.param(1, marks=pytest.mark.thorough), 16]
+)
 
 
 def die():
@@ -75,7 +80,8 @@ def relay_until_round(store, url, last_round):
 
 @pytest.mark.timeout(240)
 @pytest.mark.thorough("sqlite", "kafka", "postgresql", "rabbitmq")
-def test_kills_cuts_and_duplicates_leave_one_effect_for_each_id_in_each_group(bus):
+@CONCURRENCIES
+def test_kills_cuts_and_duplicates_leave_one_effect_for_each_id_in_each_group(bus, concurrency):
     chance, groups = random.Random(5), [bus.group, f"other-{bus.group}"]
     bus.join(groups[1])
     ids = [f"{n % 40}.{n}" for n in range(600)]
@@ -94,7 +100,7 @@ def test_kills_cuts_and_duplicates_leave_one_effect_for_each_id_in_each_group(bu
         if role[0] == "relay":
             last_round = chance.randint(1, 2) if is_doomed else 0
             return processes.child(relay_until_round, bus.store, bus.url, last_round)
-        settings = bus.options(group=role[0], lease=bus.short_lease)
+        settings = bus.options(group=role[0], lease=bus.short_lease, concurrency=concurrency)
         step = chance.randint(80, 300) if is_doomed else 0
         return processes.child(consume_to_a_step, bus.url, bus.topic, settings, step)
 
@@ -103,7 +109,7 @@ def test_kills_cuts_and_duplicates_leave_one_effect_for_each_id_in_each_group(bu
 
     def keep_going():
         nonlocal cut_at
-        for role in itertools.product(names, range(2)):
+        for role in itertools.product(names, range(2 if concurrency == 1 else 3)):
             if role not in running or not running[role].is_alive():
                 running[role] = stack.enter_context(start(role))
         if (count := len(bus.effects)) >= cut_at:
@@ -132,11 +138,13 @@ def poison(path, how, *given):
 
 
 @pytest.mark.thorough("kafka", "redis")
-def test_a_message_that_kills_the_process_gets_its_attempts_and_no_more(bus, tmp_path):
+@CONCURRENCIES
+def test_a_message_that_kills_the_process_gets_its_attempts_and_no_more(bus, concurrency, tmp_path):
     bus.send(*(ids := ["k.0", "k.1", "k.poison", "k.2", "k.3"]))
     path = tmp_path / "runs"
+    settings = {"attempts": 3, "concurrency": concurrency, "after_dead_letter": "continue"}
     deaths = restarting(
-        lambda: consuming(bus, poison, path, "kill", attempts=3), lambda: "k.3" in bus.effects
+        lambda: consuming(bus, poison, path, "kill", **settings), lambda: "k.3" in bus.effects
     )
     assert (deaths, noted(path).count("k.poison"), bus.effects) == (3, 3, ids[:2] + ids[3:])
     assert [(x.message_id, x.attempts, "died" in x.error) for x in bus.dead_letters] == [
@@ -156,6 +164,7 @@ def test_a_message_that_kills_the_process_gets_its_attempts_and_no_more(bus, tmp
 def test_other_deaths_are_counted_too(bus, how, attempts, delivery, tmp_path):
     bus.send("k.0", "k.poison", "k.1")
     path, settings = tmp_path / "runs", {"attempts": attempts, "delivery": delivery}
+    settings |= {"after_dead_letter": "continue"}
     restarting(lambda: consuming(bus, poison, path, how, **settings), lambda: "k.1" in noted(path))
     assert (noted(path).count("k.poison"), [x.message_id for x in bus.dead_letters]) == (
         attempts,
@@ -177,12 +186,17 @@ def test_at_most_once_loses_only_the_current_message(bus, tmp_path):
 def signalled_at_the_second(number, db, message):
     if message.id == "k.1":
         os.kill(os.getpid(), number)
+        if number == signal.SIGTERM:  # the main thread hears of it, and may be another
+            until(lambda: signal.getsignal(number) == signal.SIG_DFL)
     record(db, message)
 
 
-def test_sigterm_finishes_the_current_message_and_gives_back_the_rest(bus):
+@CONCURRENCIES
+def test_sigterm_finishes_the_current_message_and_gives_back_the_rest(bus, concurrency):
     bus.send(*(ids := [f"k.{n}" for n in range(5)]))
-    settings = bus.options(lease=bus.lease * 10 if bus.is_sql else bus.lease)
+    settings = bus.options(
+        lease=bus.lease * 10 if bus.is_sql else bus.lease, concurrency=concurrency
+    )
     given = (bus.url, bus.topic, settings, signalled_at_the_second, signal.SIGTERM)
     assert (processes.exit_code(consume, *given), bus.effects) == (0, ids[:2])
     later = []
@@ -194,12 +208,13 @@ def test_sigterm_finishes_the_current_message_and_gives_back_the_rest(bus):
 
 @on("redis", "rabbitmq", "kafka", "postgresql", "mysql")
 @pytest.mark.thorough("kafka", "rabbitmq")
-def test_a_frozen_consumer_loses_its_turn_and_doubles_nothing(bus):
+@CONCURRENCIES
+def test_a_frozen_consumer_loses_its_turn_and_doubles_nothing(bus, concurrency):
     bus.send("k.0", "k.1", "k.2")
-    with consuming(bus, signalled_at_the_second, signal.SIGSTOP) as frozen:
+    with consuming(bus, signalled_at_the_second, signal.SIGSTOP, concurrency=concurrency) as frozen:
         until(lambda: "State:\tT" in open(f"/proc/{frozen.pid}/status").read())  # noqa: SIM115
         bus.send("k.3", "other.0")
-        stop = bus.start(bus.consumer())
+        stop = bus.start(bus.consumer(concurrency=concurrency))
         assert "other.0" in until(lambda: "other.0" in bus.effects and bus.effects)
         assert "k.3" not in bus.effects
         os.kill(frozen.pid, signal.SIGCONT)
@@ -248,11 +263,76 @@ def commit_by_force_and_die(db, message):
 
 
 @on("sqlite", "mysql")
-def test_a_forced_commit_and_a_death_leave_the_batch_as_dead_letters(bus):
+def test_a_forced_commit_and_a_death_leave_that_message_as_a_dead_letter(bus):
     bus.send(0, 1, 2)
     with consuming(bus, commit_by_force_and_die) as doomed:
         doomed.join(PATIENCE)
     bus.consumer().drain()
     dead = {row.message_id for row in bus.dead_letters if "may stand" in row.error}
-    assert (bus.effects[:2], len({*bus.effects})) == (["0", "1"], len(bus.effects))
-    assert ("1" in dead, dead | {*bus.effects}) == (True, {"0", "1", "2"})
+    assert (bus.effects, dead) == (["0", "1", "2"], {"1"})
+
+
+@on("rabbitmq")
+def test_by_default_a_killer_stops_after_five_deaths_and_its_neighbours_live(bus, tmp_path):
+    others = [f"{n}.0" for n in range(30)]
+    bus.send(*others[:15], "k.poison", "k.later", *others[15:])
+    path = tmp_path / "runs"
+    deaths = restarting(
+        lambda: consuming(bus, poison, path, "kill", concurrency=16),
+        lambda: bus.count("parked") and len(bus.effects) == len(others),
+    )
+    assert (deaths, sorted(bus.effects)) == (5, sorted(others))
+    assert [(x.message_id, x.attempts) for x in bus.dead_letters] == [("k.poison", 5)]
+
+
+def fail_at_first(group, db, message):
+    record_for(group, db, message)
+    assert int(message.id.partition(".")[2]) % 7 or message.attempt > 1
+
+
+def consume_failing_to_a_step(url, topic, settings, step):
+    processes.die_at_step(step)
+    consume(url, topic, settings, fail_at_first, "g")
+
+
+@on("redis", "postgresql", "mysql", "kafka")
+@pytest.mark.thorough("redis", "kafka")
+@pytest.mark.timeout(240)
+def test_kills_while_messages_are_parked_and_run_keep_one_effect_and_the_order(bus):
+    chance, ids = random.Random(7), [f"{n % 10}.{n}" for n in range(300)]
+    bus.send(*ids, *ids[::9])
+    settings = bus.options(lease=bus.short_lease, concurrency=16, attempts=50)
+    running, lives = [], itertools.count()
+
+    def keep_going():
+        running[:] = [process for process in running if process.is_alive()]
+        while len(running) < 3:
+            step = chance.randint(60, 400) if next(lives) < 9 else 0
+            child = processes.child(consume_failing_to_a_step, bus.url, bus.topic, settings, step)
+            running.append(stack.enter_context(child))
+        return len(bus.effects) >= len(ids) and not bus.count("holds")
+
+    with contextlib.ExitStack() as stack:
+        until(keep_going, patience=200)
+    assert by_key(entry[2:] for entry in bus.effects) == by_key(ids)
+    assert (next(lives) > 5, bus.count("parked"), bus.dead_letters) == (True, 0, [])
+
+
+def compensate_and_die(path, db, message, error):
+    stores.write(db, "compensated")
+    note(path, message)
+    if len(noted(path)) <= int(message.json()):
+        die()
+
+
+@on("rabbitmq")
+@pytest.mark.parametrize("deaths", [1, pytest.param(100, marks=pytest.mark.thorough)])
+def test_a_death_in_on_dead_letter_commits_neither_half(bus, deaths, tmp_path):
+    bus.send("0", body=deaths)
+    hook = functools.partial(compensate_and_die, tmp_path / "runs")
+    restarting(
+        lambda: consuming(bus, operator.truediv, attempts=1, on_dead_letter=hook),
+        lambda: bus.dead_letters,
+    )
+    assert bus.effects == ["compensated"] * (deaths == 1)
+    assert ("on_dead_letter failed" in bus.dead_letters[0].error) == (deaths > 1)

@@ -265,7 +265,7 @@ def test_a_row_is_kept_for_retention_and_until_every_reader_has_finished(bus, ne
 
 @on("postgresql")
 def test_a_commit_wakes_readers_and_polling_finds_the_rest(bus, monkeypatch):
-    listeners = "FROM pg_stat_activity WHERE datname = current_database() AND query = 'COMMIT'"
+    listeners = "FROM pg_stat_activity WHERE datname = current_database()"
     monkeypatch.setattr(wakeups, "_POLL_SECONDS_WHILE_LISTENING", 600)
     bus.send("first")
     bus.start(bus.consumer())

@@ -33,11 +33,13 @@ def test_a_pass_takes_one_batch_and_leaves_the_rest_in_order(bus, delivery):
 def test_each_pass_makes_one_attempt_and_retries_dead_letters(bus, command):
     bus.send(0, 1)
     failing = bus.consumer(lambda db, message: 1 / 0, attempts=2, batch=1, delay=600)
-    assert [failing.run_once() for _ in range(5)] == [True] * 4 + [False]
+    for _ in range(2):
+        assert [failing.run_once() for _ in range(3)] == [True, True, False]
+        bus.make_due()
     assert [row.attempts for row in bus.dead_letters] == [2, 2]
     command("dead-letters", "retry", "--all", "--store", bus.store)
     consumer = bus.consumer(batch=1)
-    assert [consumer.run_once() for _ in range(3)] == [True, True, False]
+    assert [consumer.run_once() for _ in range(2)] == [True, False]
     assert (sorted(bus.effects), bus.dead_letters) == (["0", "1"], [])
 
 
@@ -63,6 +65,12 @@ def test_an_outage_that_a_handler_meets_is_raised_and_uses_up_no_attempt(bus):
     with pytest.raises(onceward.StoreUnavailable, match="met InProgress"):
         bus.consumer(handler, attempts=1).run_once()
     assert (bus.consumer(attempts=1).run_once(), bus.effects) == (True, ["0"])
+
+
+@on("postgresql")
+def test_a_pass_waits_for_its_concurrent_handlers(bus):
+    bus.send(*(ids := [f"{n % 4}.{n}" for n in range(12)]))
+    assert (bus.consumer(concurrency=4).run_once(), sorted(bus.effects)) == (True, sorted(ids))
 
 
 @on("redis")

@@ -9,7 +9,8 @@ import pytest
 import sqlalchemy as sa
 
 import onceward
-from onceward.messaging import Consumer, Relay, admin, send
+from onceward.messaging import Consumer, Relay, admin, send, tables
+from onceward.storage.sql.columns import clock
 from tests.support import stores
 from tests.support.relay import Relay as Wire
 from tests.support.waiting import KEPT_LEASE, PATIENCE, until
@@ -123,6 +124,13 @@ class Bus:
 
     def count(self, table):
         return self.ask(lambda db: db.scalar(sa.text(f"SELECT count(*) FROM onceward_{table}")))
+
+    def make_due(self):
+        """End the pauses of the messages that have failed."""
+        with self.engine.begin() as db:
+            for table in (tables.INBOX, tables.HOLDS):
+                waiting = table.update().where(table.c.due_at.is_not(None))
+                db.execute(waiting.values(due_at=clock(-1)))
 
     def wire_to_store(self):
         wire, self.store = self._wire(self.store)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import uuid
 from dataclasses import dataclass
@@ -134,7 +135,7 @@ def coordinate(store):
         return [stock.available(), held.token, Sequence(store, "prices").next()]
 
 
-def consume(store, broker, refused=None):
+def consume(store, broker, refused=None, topic="paid"):
     """The messages that had their effect. The one with the id `refused` becomes a dead letter."""
     handled = []
 
@@ -143,14 +144,31 @@ def consume(store, broker, refused=None):
             raise onceward.UnreadableMessage("refused")
         handled.append([message.id, message.partition_key, message.json(), message.headers["h"]])
 
-    Consumer(broker, "paid", handle, group="billing", store=store, lease=6).drain()
+    Consumer(broker, topic, handle, group="billing", store=store, lease=6).drain()
     return handled
 
 
-def send_messages(store, broker, ids, publish=True):
+def consume_until_a_warning(store, broker, topic):
+    """The ids that were handled before the first warning, and its text."""
+    handled, warnings = [], []
+
+    def handle(db, message):
+        handled.append(message.id)
+        consumer.stop()
+
+    def note(record):
+        warnings.append(record.getMessage())
+        consumer.stop()
+
+    logging.getLogger("onceward").addFilter(note)
+    (consumer := Consumer(broker, topic, handle, group="billing", store=store, lease=6)).run()
+    return handled, "".join(warnings)
+
+
+def send_messages(store, broker, ids, publish=True, topic="paid", key=None):
     with _engine(store).begin() as db:
         for id_ in ids:
-            send(db, "paid", {"n": id_}, id=id_, partition_key=f"k-{id_}", headers={"h": "é"})
+            send(db, topic, {"n": id_}, id=id_, partition_key=key or f"k-{id_}", headers={"h": "é"})
     if publish and broker != store:
         Relay(store, broker, name="main").drain()
 

@@ -1,6 +1,7 @@
 """Consuming messages in the transactions of Django's ORM."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,19 +11,17 @@ from django.db import DEFAULT_DB_ALIAS, connections
 
 from onceward import messaging
 from onceward.messaging.consumer import (
-    DEFAULT_ATTEMPTS,
     DEFAULT_BACKOFF,
     DEFAULT_BATCH,
     DEFAULT_DELAY,
     DEFAULT_GUARANTEE,
     DEFAULT_LEASE,
+    AfterDeadLetter,
+    Function,
     GuaranteeName,
-    check_handler,
-    is_async,
 )
-from onceward.messaging.consuming.config import PendingMessage
-from onceward.messaging.consuming.inbox import Inbox
-from onceward.messaging.consuming.stages import Stage, TransactionStage
+from onceward.messaging.consuming.stages import Invocation, Stage, TransactionStage
+from onceward.messaging.handlers import Handler, is_async
 from onceward.messaging.message import Message
 from onceward.messaging.outbox.readers import DEFAULT_RETENTION
 from onceward.runtime.backoff import Backoff
@@ -34,28 +33,31 @@ from onceward.storage.sql import schema
 from onceward.storage.sql.adapters.django import DjangoBlock, of_alias
 from onceward.storage.sql.adapters.sqlalchemy import check_other_sessions
 from onceward.storage.sql.guards import GuardedTransaction
-from onceward.storage.sql.store import SqlStore
+from onceward.storage.sql.pools import Pool
 
 
 class Consumer(messaging.Consumer):
     """Runs `handler(message)` on each message of a topic. Its ORM writes commit with the inbox."""
 
-    _handler_parameters = "message"
+    _db_parameter = ""
 
     def __init__(
         self,
-        topic: str,
-        handler: Callable[[Message], object],
+        topic: str | Mapping[str, Function],
+        handler: Function | None = None,
         *,
         group: str,
         broker: "StoreLike | None" = None,
         using: str = DEFAULT_DB_ALIAS,
         delivery: GuaranteeName = DEFAULT_GUARANTEE,
         ordered: bool = True,
-        attempts: int = DEFAULT_ATTEMPTS,
+        concurrency: int = 1,
+        attempts: int | None = None,
         backoff: Backoff = DEFAULT_BACKOFF,
         delay: Duration = DEFAULT_DELAY,
         max_delay: Duration | None = None,
+        on_dead_letter: Function | None = None,
+        after_dead_letter: AfterDeadLetter = "hold",
         lease: Duration = DEFAULT_LEASE,
         message_id: Callable[[Message], object] | None = None,
         retention: Duration = DEFAULT_RETENTION,
@@ -64,24 +66,26 @@ class Consumer(messaging.Consumer):
     ) -> None:
         """`using` is the alias of the inbox's database, which is also the default `broker`.
 
-        The other options are those of `onceward.messaging.Consumer`.
+        `on_dead_letter` is a function of `(message, error)`. The other options are those of
+        `onceward.messaging.Consumer`.
         """
-        check_handler(handler, "message")
         self._using, self._given_broker, self._broker_options = using, broker, options
         engine = of_alias(using).engine
         super().__init__(
             engine if broker is None else broker,
             topic,
-            # A transaction belongs to one thread, to which Django brings the handler's queries.
-            async_to_sync(handler) if is_async(handler) else handler,  # type: ignore[arg-type]
+            handler,
             group=group,
             store=engine,
             delivery=delivery,
             ordered=ordered,
+            concurrency=concurrency,
             attempts=attempts,
             backoff=backoff,
             delay=delay,
             max_delay=max_delay,
+            on_dead_letter=on_dead_letter,
+            after_dead_letter=after_dead_letter,
             lease=lease,
             message_id=message_id,
             retention=retention,
@@ -97,12 +101,34 @@ class Consumer(messaging.Consumer):
         self._executor = self._open_store(engine, engine, None)
         return super()._serve(until)
 
-    def _stage(self, store: SqlStore, inbox: Inbox) -> Stage:
+    def _handler_of(self, function: Function, parameters: str) -> Handler:
+        handler = super()._handler_of(function, parameters)
+        return dataclasses.replace(handler, function=_blocking(function), is_async=False)
+
+    def _hook_of(self, function: Function) -> Function:
+        super()._hook_of(function)
+        return _blocking(function)
+
+    def _own_pool(self) -> None:
+        """Each thread has a connection of Django's."""
+
+    def _stage(self, token: str, pool: Pool | None) -> Stage:
         _close_dead_connections()
-        if not self._config.is_atomic:
-            return Stage(self._config)
-        block = DjangoBlock(self._using, "effectively-once", schema.MESSAGES)
-        return _OrmStage(self._config, block, inbox)
+        return super()._stage(token, pool)
+
+    def _transaction_stage(self, token: str, pool: Pool | None) -> Stage:
+        return _OrmStage(DjangoBlock(self._using, "effectively-once", schema.MESSAGES), token)
+
+    def _leave_thread(self) -> None:
+        for wrapper in connections.all(initialized_only=True):
+            wrapper.close()
+            del connections[wrapper.alias]  # the thread is pooled, and may serve another consumer
+
+
+def _blocking(function: Any) -> Function:
+    """A transaction belongs to one thread, to which Django brings an async function's queries."""
+    blocking: Function = async_to_sync(function) if is_async(function) else function
+    return blocking
 
 
 def _close_dead_connections() -> None:
@@ -115,20 +141,17 @@ def _close_dead_connections() -> None:
 
 
 class _OrmStage(TransactionStage):
-    def _run_handler(self, guard: GuardedTransaction, pending: PendingMessage) -> Flow[object]:
-        db, savepoint, handler = self._own.db, self._savepoint, self._config.handler
+    def _run_function(self, guard: GuardedTransaction, call: Invocation) -> Flow[object]:
+        db, savepoint = self._own.db, self._savepoint
         savepoint.nested = None
         db.call(savepoint.set)
         db.enter(savepoint)
-        result = yield Step(handler, handler, (pending.lend(),))
+        result = yield Step(call.function, call.function, call.arguments)
         guard.check()
         check_other_sessions(guard)
         db.prepare_to_leave(savepoint)
+        db.leave(savepoint)
         return result
-
-    def _keep(self) -> None:
-        super()._keep()
-        self._own.db.leave(self._savepoint)
 
     def _undo(self) -> None:
         if self._savepoint.nested is not None:

@@ -23,6 +23,7 @@ from sqlalchemy import (
 from onceward.errors import ConfigurationError
 from onceward.messaging import dead_letters
 from onceward.messaging.database import planned_by_index, transaction
+from onceward.messaging.holds import place_of
 from onceward.messaging.outbox import delayed, log
 from onceward.messaging.outbox.readers import EVERY_TOPIC
 from onceward.messaging.statements import by_index, delete_each
@@ -342,7 +343,7 @@ def forget_holds(db: Connection, group_ids: Sequence[bytes], may_lose_messages: 
         emptied = []
         for hold in holds:
             end = min(hold.tail, hold.head + _FORGOTTEN_AT_ONCE - len(places))
-            places += (hold.id + position.to_bytes(8) for position in range(hold.head, end))
+            places += (place_of(hold.id, position) for position in range(hold.head, end))
             if end < hold.tail:
                 db.execute(HOLDS.update().where(_hold.id == hold.id).values(head=end))
                 break

@@ -6,9 +6,10 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, Connection, Double, case, func, literal, select
+from sqlalchemy import ColumnElement, Connection, Double, bindparam, case, func, literal, select
 
 from onceward.errors import ConfigurationError
+from onceward.messaging import holds
 from onceward.messaging.database import transaction
 from onceward.messaging.lifecycle import Event, rows_permitting, state_after
 from onceward.messaging.message import (
@@ -26,6 +27,8 @@ from onceward.storage.sql.bulk import by_primary_key
 from onceward.storage.sql.columns import blob_in, clock
 
 RETRIED_AT_ONCE = 20
+FRESH_COUNTS = {"runs": 0, "deaths": 0, "suspicions": 0, "due_at": None}
+"""The columns of an inbox row whose message has all its attempts."""
 _MAX_ERROR_CHARS, _MAX_TRACEBACK_CHARS = 2000, 20_000
 # An allowance for a row's small columns, and for the SQL around its values.
 _ROW_BYTES = 1000
@@ -45,6 +48,12 @@ class DeadLetter(msgspec.Struct):
     """The id that the group knows it by, which a consumer's `message_id` may have chosen."""
     error: BaseException | str
     attempts: int
+    hold_id: bytes | None = None
+    """The hold of its key, if it holds that."""
+    is_handled: bool = False
+    """Whether `on_dead_letter` has committed for its message."""
+    hook_error: BaseException | None = None
+    """What `on_dead_letter` raised, if it did."""
 
 
 def save(db: Connection, dead_letter: DeadLetter) -> None:
@@ -68,8 +77,10 @@ def save_all(db: Connection, letters: Sequence[DeadLetter]) -> None:
         row |= {name: writer.value(row[name]) for name in _TEXTS}
         # They are retried oldest first, so one statement's rows must not share a time.
         row["failed_at"] = clock(literal(place / 1e6, Double)) if place else clock()
-    delete_all(db, list(latest))
+    delete_each(db, _c.id, list(latest))
     dialects.insert_all(db, DEAD_LETTERS, rows, sizes)
+    if holding := {x.hold_id: (x.id, x.message) for x in reversed(letters) if x.hold_id}:
+        holds.block(db, letters[0].group_id, holding)
 
 
 def _row_of(letter: DeadLetter, writer: texts.TextWriter) -> dict[str, Any]:
@@ -77,6 +88,9 @@ def _row_of(letter: DeadLetter, writer: texts.TextWriter) -> dict[str, Any]:
     if isinstance(error, BaseException):
         trace = "".join(traceback.format_exception(error)).rstrip("\n")
         error = f"{type(error).__name__}: {_text_of(error)}"
+    if letter.hook_error is not None:
+        error = f"on_dead_letter failed with {type(letter.hook_error).__name__}, after {error}"
+        trace += "\n\nIn on_dead_letter:\n" + "".join(traceback.format_exception(letter.hook_error))
     if (topic := writer.fitted(message.topic)) != message.topic:
         message = replace(message, headers=message.headers | {_WHOLE_TOPIC: message.topic})
     return {
@@ -92,6 +106,8 @@ def _row_of(letter: DeadLetter, writer: texts.TextWriter) -> dict[str, Any]:
         "error": error[:_MAX_ERROR_CHARS],
         "traceback": trace[-_MAX_TRACEBACK_CHARS:],
         "attempts": letter.attempts,
+        "hold_id": letter.hold_id,
+        "is_handled": letter.is_handled,
     }
 
 
@@ -113,8 +129,16 @@ def delete(db: Connection, id_: bytes) -> bool:
     return bool(db.execute(DEAD_LETTERS.delete().where(_c.id == id_)).rowcount)
 
 
-def delete_all(db: Connection, ids: Sequence[bytes]) -> None:
-    delete_each(db, _c.id, ids)
+def remove(db: Connection, ids: Sequence[bytes]) -> int:
+    """Delete dead letters in a transaction, free the keys that they held, and return how many."""
+    found = _LOCK(db, ids).all() if ids else []
+    delete_each(db, _c.id, [row.id for row in found])
+    holds.unblock(db, {row.hold_id: row.id for row in found if row.hold_id})
+    return len(found)
+
+
+def is_handled(db: Connection, id_: bytes) -> bool:
+    return bool(db.scalar(select(_c.is_handled).where(_c.id == id_)))
 
 
 def make_due(db: Connection, ids: Sequence[bytes]) -> int:
@@ -124,7 +148,7 @@ def make_due(db: Connection, ids: Sequence[bytes]) -> int:
     """
     if resting := [row.id for row in _LOCK(db, ids) if row.due_at is None]:
         _MAKE_DUE(db, resting)
-        _REOPEN_ROWS(db, resting, state=state_after(Event.RETRY), runs=0, token="")
+        _REOPEN_ROWS(db, resting, state=state_after(Event.RETRY), token="", **FRESH_COUNTS)
     return len(resting)
 
 
@@ -134,8 +158,7 @@ def drop(db: Connection, ids: Sequence[bytes]) -> int:
     Call it in a transaction.
     """
     _CLOSE_ROWS(db, ids, state=state_after(Event.DROP))
-    delete_all(db, found := [row.id for row in _LOCK(db, ids)])
-    return len(found)
+    return remove(db, ids)
 
 
 def find_due(db: Connection, group_ids: Collection[bytes]) -> Sequence[bytes]:
@@ -193,9 +216,13 @@ def _updating_inbox(event: Event) -> BulkStatement:
 # A letter is due since it failed, so the index gives the oldest first however many are due.
 _SINCE_FAILURE = case((_c.failed_at < clock(), _c.failed_at), else_=clock())
 _DUE = by_index(select(_c.id), DEAD_LETTERS, "onceward_dead_letters_due_at")
+NEXT_DUE = _DUE.with_only_columns(_c.due_at).order_by(_c.due_at).limit(1)
+NEXT_DUE = NEXT_DUE.where(_c.group_id == bindparam("p_group"), _c.due_at.is_not(None))
+"""When the first dead letter of the group `p_group` is to be retried."""
 _DUE = _DUE.where(_c.due_at <= clock()).order_by(_c.group_id, _c.due_at)
 _LOCK = BulkStatement(
-    _c.id, lambda rows: by_primary_key(select(_c.id, _c.due_at).where(rows)).with_for_update()
+    _c.id,
+    lambda rows: by_primary_key(select(_c.id, _c.due_at, _c.hold_id).where(rows)).with_for_update(),
 )
 _SIZES = select(_c.id, func.length(_c.body).label("size"))
 _SIZES_OF_DUE = by_primary_key(_SIZES.where(_c.due_at <= clock()))

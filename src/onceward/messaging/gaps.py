@@ -3,11 +3,6 @@
 It reaches the consumer with a fault, and so becomes a dead letter.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
-from onceward.errors import UnreadableMessage
 from onceward.messaging.message import OUR_HEADERS, Message
 
 _GAP = f"{OUR_HEADERS}gap"
@@ -23,13 +18,6 @@ def gap(topic: str, partition: int, first: int, last: int, log: str) -> tuple[Me
     return Message(topic, id_, b"", None, {_GAP: fault}, partition, first), fault
 
 
-def refusing_gaps(function: Callable[..., object]) -> Callable[..., object]:
-    """Keep a gap from a user's function. A dead letter that is retried has lost its fault."""
-
-    @functools.wraps(function)
-    def wrapper(*args: Any) -> object:
-        if fault := args[-1].headers.get(_GAP):
-            raise UnreadableMessage(fault)
-        return function(*args)
-
-    return wrapper
+def fault_of(message: Message) -> str | None:
+    """Return the fault of a gap, which it has lost if it is a dead letter that is retried."""
+    return message.headers.get(_GAP)

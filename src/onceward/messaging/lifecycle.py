@@ -1,9 +1,10 @@
 """The life of a message's row in a group's inbox, in one table.
 
-Before a handler runs, its row is marked in a commit of its own. The handlers' transaction then
-claims the row, which locks it, and records how the attempt ended. So a worker that finds another's
-old mark on an unlocked row knows that a process died there. A death in a batch only makes each of
-its messages a suspect, to be run alone. It counts as an attempt of the one that then kills again.
+Before a handler runs, its row is marked in a commit of its own. The handler's transaction then
+claims the row, which locks it, and finishes it. So a worker that finds another's old mark on an
+unlocked row knows that a process died there. Many messages are marked together, so a death only
+makes each of them a suspect. A suspect is marked again just before it runs, by itself, and the
+deaths count as attempts of the one that then kills again.
 
 On PostgreSQL a handler cannot commit by force, so a claim stores FINISH's state at once, which
 saves a second write. A row counts as claimed there until its transaction ends.
@@ -21,9 +22,9 @@ from onceward.messaging.tables import INBOX
 
 class State(StrEnum):
     OPEN = "open"  # the message may run
-    BATCHED = "batched"  # marked: a worker is running it, with others
+    BATCHED = "batched"  # marked: a worker is running it, or is about to
     ALONE = "alone"  # marked: a worker is running it by itself
-    CLAIMED = "claimed"  # in the handlers' transaction; others see this only after a forced commit
+    CLAIMED = "claimed"  # in the handler's transaction; others see this only after a forced commit
     DONE = "done"  # its effect has committed, and duplicates are ignored
     DEAD = "dead"  # it is or was a dead letter, and duplicates are ignored
 
@@ -31,7 +32,9 @@ class State(StrEnum):
 class Event(Enum):
     MARK_BATCH = auto()  # a worker is about to run it with others
     MARK_ALONE = auto()  # a worker is about to run it by itself
-    CLAIM = auto()  # the handlers' transaction begins
+    PARK = auto()  # it is copied to the store, to wait there
+    CLAIM = auto()  # the handler's transaction begins
+    UNCLAIM = auto()  # the handler raised, and its writes are undone
     FINISH = auto()  # the handler returned, and its writes commit with this
     REOPEN = auto()  # it failed with attempts left, or did not run, or ran with no transaction
     GIVE_UP = auto()  # it becomes a dead letter
@@ -49,8 +52,10 @@ _UNSETTLED = (State.OPEN, *MARKED, State.CLAIMED)
 
 TRANSITIONS = {
     Event.MARK_BATCH: Transition(_UNSETTLED, State.BATCHED),
-    Event.MARK_ALONE: Transition(_UNSETTLED, State.ALONE),
-    Event.CLAIM: Transition(_UNSETTLED, State.CLAIMED),
+    Event.MARK_ALONE: Transition(MARKED, State.ALONE),
+    Event.PARK: Transition((State.OPEN, *MARKED), State.OPEN),
+    Event.CLAIM: Transition(MARKED, State.CLAIMED),
+    Event.UNCLAIM: Transition((State.CLAIMED,), State.BATCHED),
     Event.FINISH: Transition((State.CLAIMED,), State.DONE),
     Event.REOPEN: Transition(_UNSETTLED, State.OPEN),
     Event.GIVE_UP: Transition(_UNSETTLED, State.DEAD),

@@ -5,9 +5,10 @@ import json
 import re
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 import msgspec
+from typing_extensions import TypeVar
 
 from onceward import telemetry
 from onceward.errors import InvalidKey, InvalidMessage, OncewardError, UnreadableMessage
@@ -27,7 +28,12 @@ _TOMBSTONE, _ORIGIN, _PLACE = (f"{OUR_HEADERS}{name}" for name in ("tombstone", 
 _ROUTING_HEADERS = ("CC", "BCC")  # RabbitMQ routes a message by these
 
 
-class Message(msgspec.Struct, frozen=True):
+T = TypeVar("T", default=Any)
+
+
+class Message(msgspec.Struct, Generic[T], frozen=True):
+    """A message as a handler gets it. In `Message[Paid]`, its `value` is a `Paid`."""
+
     topic: str
     id: str
     body: bytes
@@ -40,8 +46,17 @@ class Message(msgspec.Struct, frozen=True):
     """On Kafka, its offset in that partition."""
     origin: int | None = None
     """If a `Processor` derived its id, the fingerprint of the input that it came from."""
+    attempt: int = 1
+    """Which attempt of the handler this is."""
+    decoded: Any = msgspec.UNSET
     # A duplicate may differ in these, and is still the same argument to a guarded function.
-    _onceward_uncompared: ClassVar = ("partition", "offset", "origin")
+    _onceward_uncompared: ClassVar = ("partition", "offset", "origin", "attempt", "decoded")
+
+    @property
+    def value(self) -> T:
+        """The body as the type that the handler's annotation names, or else `json()`."""
+        value: T = self.json() if self.decoded is msgspec.UNSET else self.decoded
+        return value
 
     @property
     def is_tombstone(self) -> bool:

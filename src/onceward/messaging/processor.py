@@ -1,5 +1,7 @@
 """The processor, which reads, handles and writes messages in Kafka transactions."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,15 +12,15 @@ from onceward.keys.identity import digest
 from onceward.messaging.brokers import require
 from onceward.messaging.brokers.base import Broker
 from onceward.messaging.consumer import (
-    DEFAULT_ATTEMPTS,
     DEFAULT_BACKOFF,
     DEFAULT_BATCH,
     DEFAULT_DELAY,
     DEFAULT_LEASE,
+    AfterDeadLetter,
     BaseConsumer,
-    check_handler,
-    is_async,
+    Function,
 )
+from onceward.messaging.handlers import Handler, handler_of
 from onceward.messaging.message import Message, compose, fingerprint
 from onceward.messaging.outbox.readers import DEFAULT_RETENTION
 from onceward.runtime.backoff import Backoff
@@ -64,19 +66,24 @@ def _as_uuid(data: bytes) -> str:
 
 
 class BaseProcessor(BaseConsumer):
+    _has_outputs = True
+
     def __init__(
         self,
         broker: str,
-        topic: str,
-        handler: Callable[[Outputs, Message], object],
+        topic: str | Mapping[str, Function],
+        handler: Callable[[Outputs, Message], object] | None = None,
         *,
         group: str,
         store: "StoreLike | None" = None,
         ordered: bool = True,
-        attempts: int = DEFAULT_ATTEMPTS,
+        concurrency: int = 1,
+        attempts: int | None = None,
         backoff: Backoff = DEFAULT_BACKOFF,
         delay: Duration = DEFAULT_DELAY,
         max_delay: Duration | None = None,
+        on_dead_letter: Function | None = None,
+        after_dead_letter: AfterDeadLetter = "hold",
         lease: Duration = DEFAULT_LEASE,
         message_id: Callable[[Message], object] | None = None,
         retention: Duration = DEFAULT_RETENTION,
@@ -91,39 +98,48 @@ class BaseProcessor(BaseConsumer):
                 the message's offset.
             store: The SQL database that counts attempts and keeps dead letters.
         """
-        check_handler(handler, "out, message")
         # With `message_id`, inputs of one id are duplicates whatever their bodies.
-        origin = None if message_id is None else 0
-
-        def collect(message: Message) -> list[Message]:
-            refuse_coroutine(handler, handler(out := Outputs(group, message, origin), message))
-            return out.messages
-
-        async def collect_awaiting(message: Message) -> list[Message]:
-            pending: Any = handler(out := Outputs(group, message, origin), message)
-            await pending
-            return out.messages
-
-        collector = collect_awaiting if is_async(handler) else collect
+        self._outputs_of = functools.partial(
+            Outputs, group, origin=None if message_id is None else 0
+        )
         super().__init__(
             broker,
             topic,
-            collector,
+            handler,
             group=group,
             store=store,
             delivery="at-least-once",
             ordered=ordered,
+            concurrency=concurrency,
             attempts=attempts,
             backoff=backoff,
             delay=delay,
             max_delay=max_delay,
+            on_dead_letter=on_dead_letter,
+            after_dead_letter=after_dead_letter,
             lease=lease,
             message_id=message_id,
             retention=retention,
             batch=batch,
             options=options,
         )
-        self._config.has_outputs = True
+
+    def _handler_of(self, function: Function, parameters: str) -> Handler:
+        handler = handler_of(function, "out, message")
+        if handler.takes_batch:
+            raise ConfigurationError("a Processor's handler takes one message, not a list")
+
+        def collect(message: Message) -> list[Message]:
+            refuse_coroutine(function, function(out := self._outputs_of(message), message))
+            return out.messages
+
+        async def collect_awaiting(message: Message) -> list[Message]:
+            await handler.function(out := self._outputs_of(message), message)
+            return out.messages
+
+        return dataclasses.replace(
+            handler, function=collect_awaiting if handler.is_async else collect
+        )
 
     def _open_broker(self, broker: "StoreLike", options: Mapping[str, Any] | None) -> Broker:
         if not (isinstance(broker, str) and broker.strip().startswith("kafka://")):

@@ -147,6 +147,7 @@ DEAD_LETTERS = Table(
     Column("failed_at", Instant),
     Column("due_at", Instant),  # when to retry it; null until an operator asks for that
     Column("hold_id", BLOB),  # the key that it holds, if it holds one
+    Column("is_handled", Boolean),  # whether `on_dead_letter` has committed for its message
 )
 # The keys whose messages wait in the store. See holds.py.
 HOLDS = Table(
@@ -171,5 +172,6 @@ PARKED = Table(
     Column("partition_key", BLOB),
     Column("headers", Text),
     Column("body", BLOB),
+    Column("size", Integer),  # of the body, which MySQL would have to read to tell
     Column("fault", BLOB),  # why the broker's fields were unreadable, if they were
 )

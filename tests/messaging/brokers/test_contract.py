@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 
 import onceward
-from onceward.messaging import Producer, dead_letters, send
+from onceward.messaging import Consumer, Producer, dead_letters, send
 from onceward.messaging.consuming.config import ConsumerConfig
 from onceward.messaging.message import MAX_MESSAGE_BYTES
 from tests.support import stores
@@ -71,17 +71,57 @@ def test_a_failing_message_holds_back_only_its_key(bus):
     assert {runs[id_] for id_ in runs if id_ != "a.1"} == {1}
 
 
-def test_nothing_is_acknowledged_past_a_failed_message(bus):
-    def handler(db, message):
-        assert message.id != "bad"
-        record(db, message)
+def test_a_restart_neither_forgets_a_pause_nor_spends_an_attempt(bus):
+    attempts = []
 
-    bus.send("first", "bad", "later", key="one partition")
-    stop = bus.start(bus.consumer(handler, delay=600, ordered=bus.kind != "kafka"))
-    bus.until_effects(2 if bus.kind == "kafka" else 1)
-    stop()
-    bus.consumer().drain()
-    assert sorted(bus.effects) == ["bad", "first", "later"]
+    def handler(db, message):
+        attempts.append((message.id, message.attempt))
+        record(db, message)
+        assert message.id != "k.bad" or message.attempt > 1
+
+    bus.send("k.first", "k.bad", "k.later", "other.0")
+    for _ in range(2):
+        bus.consumer(handler, delay=3600, attempts=2).drain()
+    assert (sorted(bus.effects), bus.count("parked")) == (["k.first", "other.0"], 2)
+    bus.make_due()
+    bus.consumer(handler, delay=3600, attempts=2).drain()
+    assert bus.effects[2:] == ["k.bad", "k.later"]
+    assert [number for id_, number in attempts if id_ == "k.bad"] == [1, 2]
+    assert (bus.count("parked"), bus.count("holds")) == (0, 0)
+
+
+@pytest.mark.parametrize("delivery", ["effectively-once", "at-least-once", "at-most-once"])
+@pytest.mark.thorough("kafka-at", "postgresql-at", "rabbitmq-at")
+def test_keys_run_at_once_and_each_in_order(bus, delivery):
+    is_serial = bus.kind == "sqlite" and delivery == "effectively-once"
+    together = threading.Barrier(1 if is_serial else 8, timeout=PATIENCE)
+    running, seen = set(), []
+
+    def handler(*given):
+        message = given[-1]
+        assert message.partition_key not in running
+        running.add(message.partition_key)
+        if int(message.id.partition(".")[2]) < 8:
+            together.wait()
+        seen.append(message.id)
+        running.remove(message.partition_key)
+
+    bus.send(*(ids := [f"{n % 8}.{n}" for n in range(80)]))
+    bus.consumer(handler, delivery=delivery, concurrency=8).drain()
+    assert (by_key(seen), bus.dead_letters) == (by_key(ids), [])
+
+
+def test_one_consumer_reads_several_topics(bus):
+    first, seen = bus.topic, []
+    bus.send("a.0", "a.1")
+    bus.topic += "-more"
+    if bus.kind == "kafka":
+        bus.server.create(bus.topic)
+    bus.join(bus.group)
+    bus.send("a.0")
+    handlers = {first: record, bus.topic: lambda db, message: seen.append(message.topic)}
+    Consumer(bus.url, handlers, **bus.options(concurrency=2)).drain()
+    assert (bus.effects, seen) == (["a.0", "a.1"], [bus.topic])
 
 
 def test_what_is_finished_is_acknowledged(bus):
@@ -92,7 +132,7 @@ def test_what_is_finished_is_acknowledged(bus):
     assert sorted(message.id for message in seen) == list("01234")
 
 
-def test_a_dead_letter_frees_its_key_and_can_be_retried(bus, command):
+def test_a_dead_letter_can_let_its_key_go_on_and_be_retried(bus, command):
     runs = []
 
     def handler(db, message):
@@ -104,7 +144,7 @@ def test_a_dead_letter_frees_its_key_and_can_be_retried(bus, command):
     with bus.engine.begin() as db:
         send(db, bus.topic, b"\xff", id="a.0", partition_key="a", headers={"h": "1"})
     bus.send("a.1", "a.0", body=b"\xff")
-    bus.start(bus.consumer(handler, attempts=3))
+    bus.start(bus.consumer(handler, attempts=3, after_dead_letter="continue"))
     assert bus.until_effects(1) == ["a.1"]
     (row,) = bus.dead_letters
     stored = dead_letters.message_of(row)
@@ -273,5 +313,5 @@ def test_an_async_handler_gets_an_async_session(bus):
         assert message.id != "1"
 
     bus.send(0, 1, 2, 0, key="k")
-    bus.consumer(handler, attempts=2).drain()
+    bus.consumer(handler, attempts=2, after_dead_letter="continue").drain()
     assert (bus.effects, bus.count("outbox WHERE topic = 'next'")) == (["0", "2"], 2)

@@ -18,6 +18,7 @@ from onceward.keys.identity import digest
 from onceward.messaging import Consumer, Message, Processor
 from onceward.messaging.brokers.base import Subscription
 from onceward.messaging.brokers.kafka import transactions
+from onceward.messaging.consuming import fetcher
 from tests.support import processes
 from tests.support.bus import faults, on, record
 from tests.support.kafka import (
@@ -51,7 +52,13 @@ def doubling(bus):
         found = records(bus, outputs, count, **options)
         return [each.value().decode() for each in found], {r.headers()[0][1] for r in found}
 
-    return Processor(bus.url, bus.topic, handler, **bus.options(attempts=2)), runs, read
+    return (
+        Processor(
+            bus.url, bus.topic, handler, **bus.options(attempts=2, after_dead_letter="continue")
+        ),
+        runs,
+        read,
+    )
 
 
 @on("kafka")
@@ -64,6 +71,43 @@ def test_a_processor_publishes_only_what_a_handler_that_returned_sent(bus, doubl
     bus.start(processor)
     until(lambda: not bus.dead_letters)
     assert (read(6)[0][4:], runs["bad"]) == (["bada", "badb"], 3)
+
+
+@on("kafka")
+@pytest.mark.parametrize(
+    "why", ["a pause", pytest.param("a dead letter", marks=pytest.mark.thorough)]
+)
+def test_a_message_that_has_to_wait_pauses_only_its_partition(bus, why, command, monkeypatch):
+    monkeypatch.setattr(fetcher, "_MAX_BUFFERED_MESSAGES", 300)
+    bus.topic += "-in"
+    bus.server.create(bus.topic, 2)
+    bus.server.create(outputs := f"{bus.topic}-out", 1)
+    is_mended, partitions = False, {}
+
+    def handler(out, message: Message[None]):
+        partitions[message.partition_key] = message.partition
+        out.send(outputs, message.id.encode())
+        assert is_mended or message.id != "a.0"
+
+    def sent(count):
+        return [each.value().decode() for each in records(bus, outputs, count)]
+
+    options = {"attempts": 2, "delay": 3600} if why == "a pause" else {"attempts": 1}
+    processor = Processor(bus.url, bus.topic, handler, **bus.options(batch=50, **options))
+    bus.send(*(held := [f"a.{n}" for n in range(1000)]))
+    stop = bus.start(processor)
+    until(lambda: bus.count("inbox WHERE runs = 1"))
+    bus.send(*(others := [f"d.{n}" for n in range(400)]))
+    assert (sent(400), partitions["a"] != partitions["d"]) == (others, True)
+    stop()
+    is_mended = True
+    processor.drain()  # which neither forgets the pause nor waits for it
+    assert (bus.count("parked"), bus.count("inbox WHERE runs = 1")) == (0, 1)
+    bus.make_due()
+    if why == "a dead letter":
+        command("dead-letters", "retry", "a.0", "--store", bus.store)
+    processor.drain()
+    assert sent(1400)[400:] == held
 
 
 @on("kafka-mock")
@@ -255,7 +299,7 @@ def test_an_output_that_kafka_refuses_for_good_makes_its_input_a_dead_letter(bus
     bus.send("k.0", "k.1", "k.2")
     bus.server.create(f"{bus.topic}-out", 1, max_message_bytes=2000)
     bus.url += "?message.max.bytes=2000" if refuser == "client" else ""
-    processor = Processor(bus.url, bus.topic, handler, **bus.options())
+    processor = Processor(bus.url, bus.topic, handler, **bus.options(after_dead_letter="continue"))
     processor.drain()
     assert len(records(bus, f"{bus.topic}-out", 2)) == 2
     assert (faults(bus), bus.dead_letters[0].message_id) == (

@@ -3,6 +3,7 @@
 import pytest
 import sqlalchemy as sa
 
+from onceward import InProgress
 from onceward.messaging import Producer, Relay, aio, send
 from tests.support import stores
 from tests.support.bus import on
@@ -103,16 +104,18 @@ def test_a_group_without_an_inbox_runs_only_what_it_had_not_finished(bus, ordere
 
 
 @on("redis")
-def test_a_message_that_waits_for_a_retry_is_not_taken_for_finished(bus):
+def test_a_message_that_waits_for_a_retry_is_not_taken_for_finished(bus, monkeypatch):
     def fail_on_a(message):
         seen.append(message.id)
-        assert message.id != "a.0"
+        if message.id == "a.0":
+            raise InProgress
 
+    monkeypatch.setattr("onceward.messaging.consuming.failures._SHORT_OUTAGES", 1000)  # not parked
     seen = []
     bus.send("z.0", "a.0", "b.0")
-    stop = bus.start(bus.consumer(fail_on_a, delivery="at-least-once", delay=600))
+    stop = bus.start(bus.consumer(fail_on_a, delivery="at-least-once"))
     until(
-        lambda: len(seen) == 3 and bus.server.client.xpending(bus.topic, bus.group)["pending"] == 1
+        lambda: "b.0" in seen and bus.server.client.xpending(bus.topic, bus.group)["pending"] == 1
     )
     stop()
     bus.server.client.flushall()

@@ -2,12 +2,11 @@
 
 import pytest
 
-from onceward.messaging.consuming import batch, worker
+from onceward.messaging.consuming import runners
 from tests.support.waiting import PATIENCE
 
 
 @pytest.fixture(autouse=True)
 def whole_batches(monkeypatch):
-    """Lift the time limit of a batch, so that a busy machine cuts none short."""
-    for module in (batch, worker):
-        monkeypatch.setattr(module, "MAX_BATCH_SECONDS", PATIENCE)
+    """Lift the time limit of a job, so that a busy machine cuts none short."""
+    monkeypatch.setattr(runners, "MAX_JOB_SECONDS", PATIENCE)

@@ -4,7 +4,10 @@ import pytest
 import sqlalchemy as sa
 
 from onceward.messaging import dead_letters
-from onceward.messaging.consuming.inbox import AttemptResult, Inbox
+from onceward.messaging.consuming.claims import claims_on
+from onceward.messaging.consuming.inbox import Inbox
+from onceward.storage.sql.adapters import transaction_of
+from onceward.storage.sql.transactions import Savepoint
 from tests.support import stores
 from tests.support.bus import on
 from tests.support.waiting import PATIENCE, until
@@ -17,7 +20,7 @@ def test_a_rival_between_mark_and_claim_neither_doubles_nor_makes_a_dead_letter(
 ):
     mark_in_flight, plans = Inbox.mark_in_flight, []
 
-    def mark_and_stall(inbox, db, messages):
+    def mark_and_stall(inbox, db, messages, is_probe):
         plan = mark_in_flight(inbox, db, messages)
         monkeypatch.setattr(Inbox, "mark_in_flight", mark_in_flight)
         db.commit()  # SQLite has one writer
@@ -26,15 +29,15 @@ def test_a_rival_between_mark_and_claim_neither_doubles_nor_makes_a_dead_letter(
                 other.execute(
                     sa.text("UPDATE onceward_inbox SET marked_at = '2001-01-01 00:00:00'")
                 )
-        rival = Inbox(inbox._config, "rival")
+        rival = Inbox(inbox._config, "wrival")
         rival.expires = inbox.expires
         plans.append(theirs := rival.mark_in_flight(db, messages))
         db.commit()
         with bus.engine.begin() as other:
-            if theirs.attempts and rival.claim(other, theirs.attempts):
+            claims = claims_on(other, "wrival", Savepoint(transaction_of(other), "rival"))
+            if theirs.attempts and claims.open([messages[0].inbox_id]):
                 stores.write(other, "the rival's")
-                theirs.attempts[0].result = AttemptResult.SUCCEEDED
-                rival.seal(other, theirs.attempts)
+                claims.finish([], [], has_succeeded=True)
         return plan
 
     monkeypatch.setattr(Inbox, "mark_in_flight", mark_and_stall)

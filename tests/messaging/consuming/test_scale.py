@@ -11,7 +11,8 @@ import sqlalchemy as sa
 from onceward.cli import message_admin
 from onceward.messaging import Message, admin, dead_letters
 from onceward.messaging.brokers.base import Delivery, Ownership
-from onceward.messaging.consuming.inbox import AttemptResult, Inbox
+from onceward.messaging.consuming.failures import AttemptResult
+from onceward.messaging.consuming.inbox import Inbox
 from onceward.messaging.database import transaction
 from onceward.messaging.outbox import readers
 from onceward.messaging.tables import DEAD_LETTERS, INBOX, OUTBOX, READERS
@@ -94,7 +95,7 @@ def new_ids(bus):
 @far
 @pytest.mark.parametrize("fate", ["runs", "is given up"])
 def test_marking_recording_and_sweeping_take_no_statement_for_each_message(bus, fate):
-    config = bus.consumer()._config
+    config = bus.consumer()._configs[0]
     inbox, wire = Inbox(config, "ours"), bus.wire_to_store()
     fault = "unreadable" if fate == "is given up" else None
     deliveries = (
@@ -106,11 +107,11 @@ def test_marking_recording_and_sweeping_take_no_statement_for_each_message(bus, 
     with connected(bus) as db:
         before = trips(wire)
         inbox.mark_in_flight(db, messages[:1])  # so that not all of the rest are new
-        attempts = inbox.mark_in_flight(db, messages).attempts
-        for number, attempt in enumerate(attempts):
+        plan = inbox.mark_in_flight(db, messages)
+        for number, attempt in enumerate(plan.attempts):
             attempt.result, attempt.runs = [AttemptResult.DEAD, AttemptResult.FAILED][number % 2], 1
         with transaction(db):
-            inbox.record(db, attempts)
+            inbox.record(db, [*plan.attempts, *plan.given_up])
         assert [row.message_id for row in bus.dead_letters] == [
             str(number) for number in range(0, MANY, 1 if fault else 2)
         ]
@@ -124,7 +125,7 @@ def test_marking_recording_and_sweeping_take_no_statement_for_each_message(bus, 
 
 @far
 def test_the_commands_take_no_statement_for_each_dead_letter(bus, command):
-    group_id = bus.consumer()._config.group_id
+    group_id = bus.consumer()._configs[0].group_id
     save(bus, [letter(number, group_id) for number in range(MANY)])
     wire = bus.wire_to_store()
     command("dead-letters", "list", "--store", bus.store)  # this connects
@@ -169,7 +170,7 @@ def test_polls_sweeps_and_the_status_read_no_history(bus):
     bus.send(0, 1)
     consumer = bus.consumer()
     consumer.drain()
-    inbox, group_id = Inbox(consumer._config, "ours"), consumer._config.group_id
+    inbox, group_id = Inbox(consumer._configs[0], "ours"), consumer._configs[0].group_id
     save(bus, [letter(0, group_id), letter(1, group_id)])
 
     def sweep():
@@ -225,7 +226,7 @@ def test_upkeep_that_fails_blocks_no_delivery(bus, table, caplog):
     change = {"inbox": "DELETE", "groups": "UPDATE", "dead_letters": "UPDATE"}[table]
     bus.send("old")
     bus.consumer().drain()
-    save(bus, [letter(0, bus.consumer()._config.group_id)])
+    save(bus, [letter(0, bus.consumer()._configs[0].group_id)])
     with bus.engine.begin() as db:
         db.execute(INBOX.update().values(expires=-1))
         db.execute(
@@ -244,7 +245,7 @@ def test_upkeep_that_fails_blocks_no_delivery(bus, table, caplog):
 
 @on("sqlite")
 def test_a_row_is_kept_long_enough_although_the_uptime_cannot_be_read(bus, monkeypatch):
-    config = bus.consumer()._config
+    config = bus.consumer()._configs[0]
     inbox, later = Inbox(config, "ours"), time.monotonic() + 1000
     pending = config.identify(Delivery(Message("t", "0", b""), None, Ownership(None), None))
     with connected(bus) as db, monkeypatch.context() as patch:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 import onceward
 from onceward.messaging import Producer, send
-from onceward.messaging.consuming import batch, worker
+from onceward.messaging.consuming import failures
 from tests.support import stores
 from tests.support.bus import on, record
 from tests.support.waiting import PATIENCE, until
@@ -78,25 +78,6 @@ def test_one_that_fails_touches_none_of_its_neighbours(bus):
 
 
 @on("postgresql")
-def test_waiting_messages_share_a_transaction_whose_inbox_rows_come_first(bus, monkeypatch):
-    monkeypatch.setattr(worker, "_PREFETCH_SECONDS", PATIENCE)
-    seen = []
-
-    def handler(db, message):
-        done = "SELECT count(*) FROM onceward_inbox WHERE state = 'done'"
-        seen.append(
-            (
-                *db.execute(sa.text(f"SELECT txid_current(), ({done})")).one(),
-                bus.count("inbox WHERE state = 'done'"),
-            )
-        )
-
-    bus.send(*range(30))
-    bus.consumer(handler, batch=20).drain()
-    assert [(n, *row[1:]) for row, n in Counter(seen).items()] == [(20, 20, 0), (10, 30, 20)]
-
-
-@on("postgresql")
 def test_a_swallowed_error_and_a_refused_commit_are_their_own_messages(bus):
     with bus.engine.begin() as db:
         db.execute(sa.text("ALTER TABLE ledger ADD UNIQUE (entry) DEFERRABLE INITIALLY DEFERRED"))
@@ -147,7 +128,7 @@ def test_a_handler_that_rolls_back_by_force_and_commits_anew_is_not_retried(bus)
 
 @on("postgresql")
 def test_a_message_that_always_loses_the_connection_ends_as_a_dead_letter(bus, monkeypatch):
-    monkeypatch.setattr(batch, "_MAX_LOST_CONNECTIONS", 2)
+    monkeypatch.setattr(failures, "_MAX_LOST_CONNECTIONS", 2)
     runs = Counter()
 
     def handler(db, message):
@@ -158,7 +139,7 @@ def test_a_message_that_always_loses_the_connection_ends_as_a_dead_letter(bus, m
 
     bus.send("0", "cutter", "1")
     bus.consumer(handler, attempts=2).drain()
-    assert (sorted(bus.effects), runs["cutter"], len(bus.dead_letters)) == (["0", "1"], 4, 1)
+    assert (sorted(bus.effects), runs["cutter"], len(bus.dead_letters)) == (["0", "1"], 6, 1)
 
 
 @on("redis")

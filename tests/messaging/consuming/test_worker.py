@@ -38,7 +38,7 @@ async def test_on_a_users_loop_and_engine_a_cancellation_finishes_the_current_me
 
     async with engine.begin() as db:
         for n in range(4):
-            await aio.send(db, "t", n, id=n, partition_key="k")
+            await aio.send(db, "t", n, id=n, partition_key=n)
     task = asyncio.create_task(aio.Consumer(engine, "t", handler, group="g", attempts=1).run())
     await inside.wait()
     task.cancel()
@@ -138,7 +138,14 @@ def test_what_cannot_work_is_refused(bus):
         (r"function of \(message\)", lambda: bus.consumer(delivery="at-least-once")),
         (r"function of \(db, message\)", lambda: bus.consumer(lambda message: None)),
         ("generator", lambda: bus.consumer(generator)),
-        ("attempts", lambda: bus.consumer(attempts=None)),
+        ("attempts", lambda: bus.consumer(attempts=0)),
+        ("concurrency", lambda: bus.consumer(concurrency=0)),
+        ("after_dead_letter", lambda: bus.consumer(after_dead_letter="skip")),
+        (r"\(db, message, error\)", lambda: bus.consumer(on_dead_letter=record)),
+        ("a topic and its handler", lambda: Consumer(bus.url, "t", group="g")),
+        ("a topic and its handler", lambda: Consumer(bus.url, {}, group="g")),
+        ("a topic and its handler", lambda: Consumer(bus.url, {"t": record}, record, group="g")),
+        ("all be `async def`", lambda: Consumer(bus.url, {"a": record, "b": awaited}, group="g")),
         ("batch", lambda: bus.consumer(batch=0)),
         ("lease", lambda: bus.consumer(lease=0)),
         ("group is printable", lambda: bus.consumer(group="a\n")),

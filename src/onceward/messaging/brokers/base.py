@@ -51,7 +51,15 @@ class Ownership:
 
     def __init__(self, source: "Source | None", until: float = math.inf) -> None:
         self.source = source
-        self._until = until
+        self._until, self._paused_until = until, 0.0
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether a delivery has to wait in memory, so that no more should be fetched."""
+        return time.monotonic() < self._paused_until
+
+    def pause_until(self, moment: float) -> None:
+        self._paused_until = max(self._paused_until, moment)
 
     @property
     def is_over(self) -> bool:
@@ -98,6 +106,9 @@ class Subscription:
 
     Once an ownership has ended and this has said no, no handler starts on any of its deliveries.
     """
+    concurrency: int = 1
+    is_one_of_several: bool = False
+    """Whether its consumer reads other topics too."""
     patience: float = 0.0
     """A drain waits for the delayed messages that are due within so many seconds."""
     owner: str = field(default_factory=new_token)
@@ -108,6 +119,8 @@ class Subscription:
 
 class Source(ABC):
     is_closed = False
+    confirms_in_sequence = False
+    """Whether it can confirm an ACK only for the oldest delivery of an ownership."""
 
     @abstractmethod
     def fetch(self, room: int, wait: float) -> list[Delivery]:

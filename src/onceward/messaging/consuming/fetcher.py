@@ -25,20 +25,45 @@ from onceward.runtime.service import FATAL, Loop, Until
 
 logger = logging.getLogger("onceward")
 
-# This much can gather behind a key that is held back, before the other keys have to wait too.
+# This much can gather behind a key that is running, before the other keys have to wait too.
 _MAX_BUFFERED_MESSAGES, _MAX_BUFFERED_BYTES = 5000, 64 << 20
 _IDLE_POLL_SECONDS, _BUSY_POLL_SECONDS = 0.1, 0.05
+
+
+class Wakeup:
+    """An event that any thread may set, and that the worker waits for in a thread or on a loop."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._is_set = False
+        self._waiter: Future[None] | None = None
+
+    def set(self) -> None:
+        with self._lock:
+            waiter, self._waiter, self._is_set = self._waiter, None, True
+        if waiter:
+            waiter.set_result(None)
+
+    def wait(self, seconds: float) -> Flow[None]:
+        """Wait for at most `seconds`, unless it has been set since the last wait."""
+        with self._lock:
+            waiter = self._waiter = None if self._is_set else Future()
+        if waiter:
+            yield background.finished(waiter, seconds)
+        self._is_set = False
 
 
 class DeliveryBuffer:
     """Passes deliveries from the fetcher to the worker, and acknowledgements back."""
 
-    def __init__(self, wanted: int) -> None:
+    def __init__(self, wanted: int, worker_wakeup: Wakeup) -> None:
         # The worker sets these.
         self.wanted = wanted
         """How many runnable deliveries the worker would like to have."""
         self.held_back = 0
-        """How many deliveries wait for a retry, or behind one."""
+        """How many deliveries do not count as runnable."""
+        self.late = 0
+        """How many deliveries wait for longer than a drain does."""
         self.in_progress: Sequence[Delivery] = ()
         # The fetcher sets these.
         self.is_connected = False
@@ -47,8 +72,7 @@ class DeliveryBuffer:
         self.failure: BaseException | None = None
         """The error that ended the fetcher, for the worker to raise."""
 
-        self.fetcher_wakeup = threading.Event()
-        self._worker_wakeup: Future[None] | None = None
+        self.fetcher_wakeup, self.worker_wakeup = threading.Event(), worker_wakeup
         self._lock = threading.Lock()
         self._arrivals: list[Delivery] = []
         self._acks: list[Delivery] = []
@@ -57,14 +81,15 @@ class DeliveryBuffer:
 
     @property
     def is_empty(self) -> bool:
+        """Whether it has nothing that a drain would wait for."""
         with self._lock:
-            return not (self._count or self._acks)
+            return not (self._count > self.late or self._acks)
 
     @property
     def is_busy(self) -> bool:
         """Whether acknowledgements are waiting, or can be expected soon."""
         with self._lock:
-            return self._count > self.held_back or bool(self._acks)
+            return self._count > self.held_back or bool(self._acks or self.in_progress)
 
     # The fetcher calls these.
 
@@ -89,13 +114,7 @@ class DeliveryBuffer:
             self._count += len(deliveries)
             self._bytes += size
             self._average_bytes = size // len(deliveries)
-        self.wake_worker()
-
-    def wake_worker(self) -> None:
-        with self._lock:
-            wakeup, self._worker_wakeup = self._worker_wakeup, None
-        if wakeup:
-            wakeup.set_result(None)
+        self.worker_wakeup.set()
 
     def take_acks(self) -> tuple[list[Delivery], list[tuple[Delivery, Future[bool]]]]:
         with self._lock:
@@ -109,19 +128,11 @@ class DeliveryBuffer:
             taken, self._arrivals = self._arrivals, []
         return taken
 
-    def wait(self, seconds: float) -> Flow[None]:
-        """Wait until a delivery arrives or the fetcher has other news, for at most `seconds`."""
-        with self._lock:
-            if self._arrivals:
-                return
-            wakeup = self._worker_wakeup = Future()
-        yield background.finished(wakeup, seconds)
-
     def release(self, deliveries: Sequence[Delivery], *, ack: bool) -> None:
         """Free the room that these deliveries took, and have them acknowledged if `ack`."""
         with self._lock:
             self._acks += deliveries if ack else ()
-            self._count -= len(deliveries)
+            self._count, self.late = self._count - len(deliveries), 0
             self._bytes -= sum(len(delivery.message.body) for delivery in deliveries)
         self.fetcher_wakeup.set()
 
@@ -166,7 +177,7 @@ class Fetcher(Loop):
                 if buffer.is_connected:  # a standby
                     return
                 raise self._broker.unavailable(f"no answer within {seconds:.0f} s")
-            yield from buffer.wait(_IDLE_POLL_SECONDS)
+            yield from buffer.worker_wakeup.wait(_IDLE_POLL_SECONDS)
 
     def run(self) -> Flow[bool]:
         try:
@@ -174,7 +185,7 @@ class Fetcher(Loop):
         except Exception as error:
             is_fatal = isinstance(error, FATAL)
             self._buffer.failure = error if is_fatal else self._broker.unavailable(error)
-            self._buffer.wake_worker()
+            self._buffer.worker_wakeup.set()
             return False
         finally:
             try:
@@ -197,9 +208,10 @@ class Fetcher(Loop):
         if deliveries:
             buffer.is_drained = False
             buffer.deliver(deliveries)
-        elif self._has_waited and self._has_fetched_all(source):
-            buffer.is_drained = True
-            buffer.wake_worker()
+        elif self._has_waited:
+            was_drained, buffer.is_drained = buffer.is_drained, self._has_fetched_all(source)
+            if buffer.is_drained and not was_drained:
+                buffer.worker_wakeup.set()
         return bool(deliveries)
 
     def wait_for_work(self) -> Flow[None]:

@@ -1,20 +1,24 @@
 """The inbox, which records what has become of each message of a group.
 
-`messaging/lifecycle.py` has the states of a row. A worker calls `mark_in_flight`, then `claim` and
-`seal` at the two ends of the handlers' transaction, and `record` for attempts that were not sealed.
+`messaging/lifecycle.py` has the states of a row. A worker calls `mark_in_flight`, which decides
+what may run and parks what must wait. A handler's transaction then uses `claims.py`, and `record`
+saves the results that no such transaction has committed.
 """
 
-import enum
+import math
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy import Connection, bindparam, exc, func, select
 
-from onceward.messaging import dead_letters
+from onceward.keys.records import new_token
+from onceward.messaging import dead_letters, holds
 from onceward.messaging.consuming.config import ConsumerConfig, PendingMessage
+from onceward.messaging.consuming.failures import MAX_DEATHS, AttemptResult, MessageAttempt
 from onceward.messaging.database import transaction
 from onceward.messaging.lifecycle import MARKED, Event, State, permits, rows_permitting, state_after
 from onceward.messaging.statements import (
@@ -25,42 +29,38 @@ from onceward.messaging.statements import (
     delete_each,
     listed_rows,
 )
-from onceward.messaging.tables import GROUPS, INBOX, AnyRow
+from onceward.messaging.tables import GROUPS, HOLDS, INBOX, AnyRow
 from onceward.storage.sql import dialects, faults, texts
 from onceward.storage.sql.bulk import by_primary_key, upserting
 from onceward.storage.sql.columns import clock
-from onceward.storage.sql.sweep import SWEPT_AT_ONCE
+from onceward.storage.sql.sweep import SWEPT_AT_ONCE, sweep_interval
 
 # A mark that is younger than this shows no death: its worker is about to lock the row.
 _CLAIM_GRACE_SECONDS = 0.5
 # A handler with no transaction locks no row, so its mark is renewed, and lasts this long.
 MARK_LEASE_SECONDS = 2.0
+# The row of a parked message never expires, which also tells a duplicate that it is parked.
+_NEVER = 2**63 - 1
+_MAX_TRIES = 20
 
 _KILLED = "the process died while handling it"
 _COMMITTED = "its handler committed the transaction, so part of its effect may stand"
-_IN_DOUBT = "a handler committed its batch's transaction and was cut short, so its effect may stand"
 
 
-class AttemptResult(enum.Enum):
-    NOT_RUN = enum.auto()  # the handler did not run, or its run does not count
-    SUCCEEDED = enum.auto()
-    FAILED = enum.auto()  # and the message has attempts left
-    DEAD = enum.auto()
+class _Row(NamedTuple):
+    """An inbox row as it was read, or the one that stands for none."""
 
-
-@dataclass(slots=True)
-class MessageAttempt:
-    """One attempt at a message, from the mark on its row until its result is recorded."""
-
-    pending: PendingMessage
+    id: bytes = b""
+    state: str = State.OPEN
+    token: str = ""
     runs: int = 0
-    """How many attempts the message has used up."""
-    is_suspect: bool = False
-    """Whether a process died in a batch that had this message."""
-    result: AttemptResult = AttemptResult.NOT_RUN
-    error: BaseException | str = ""
-    was_interrupted: bool = False
-    """Whether the transaction ended while the handler was running."""
+    deaths: int | None = 0
+    suspicions: int | None = 0
+    fingerprint: int | None = None
+    expires: int = 0
+    due_at: float | None = None
+    marked_at: float = 0.0
+    now: float = 0.0
 
 
 @dataclass
@@ -70,15 +70,19 @@ class Plan:
     attempts: list[MessageAttempt] = field(default_factory=list)
     """These are marked, and run now."""
     given_up: list[MessageAttempt] = field(default_factory=list)
-    """These have just become dead letters, without running."""
+    """These are marked, and become dead letters without running."""
+    parked: list[MessageAttempt] = field(default_factory=list)
+    """These have just been parked."""
     done: list[PendingMessage] = field(default_factory=list)
-    """These are duplicates of messages that are done."""
+    """These are duplicates of messages that are done or parked."""
     dead: list[PendingMessage] = field(default_factory=list)
     """These are duplicates of dead letters."""
     reused: list[PendingMessage] = field(default_factory=list)
-    """These have the id of a message that is done or dead, but another body."""
+    """These have the id of such a message, but another body."""
     busy: list[PendingMessage] = field(default_factory=list)
     """Another worker is running these."""
+    waiting: list[tuple[PendingMessage, float]] = field(default_factory=list)
+    """These cannot be parked, and wait for so many seconds: for ever, behind a dead letter."""
 
 
 class Inbox:
@@ -90,59 +94,76 @@ class Inbox:
         """The uptime at which rows expire, as of the last `count_uptime`, or 0 before any."""
         self._uptime, self._counted_at = 0, time.monotonic()
 
-    def mark_in_flight(self, db: Connection, messages: Sequence[PendingMessage]) -> Plan:
-        """Decide which of these messages run now, and mark their rows in a commit of its own."""
+    def mark_in_flight(
+        self, db: Connection, messages: Sequence[PendingMessage], is_probe: bool = False
+    ) -> Plan:
+        """Decide which of these messages run now, and mark their rows in a commit of its own.
+
+        For a probe only one of them runs, and the other keys' messages are parked.
+        """
+        # On SQLite there is no race, and what was written before the error is not undone here.
+        tries = 1 if db.dialect.name == "sqlite" else _MAX_TRIES
         while True:
             try:
-                return self._mark_if_all_new(db, messages) or self._mark_any(db, messages)
+                plan = None if is_probe else self._mark_if_all_new(db, messages)
+                return plan or self._mark_any(db, messages, is_probe)
             except exc.IntegrityError as error:  # another consumer has just marked a duplicate
-                if faults.fault_of(error) is not faults.Fault.DUPLICATE:
+                tries -= 1
+                if faults.fault_of(error) is not faults.Fault.DUPLICATE or not tries:
                     raise
 
-    def claim(self, db: Connection, attempts: Sequence[MessageAttempt]) -> bool:
-        """Lock the rows, first in the handlers' transaction. Roll that back if this is False."""
-        ids = _ids(attempts)
-        if db.dialect.name == "postgresql":
-            db.exec_driver_sql(_FORBID_COMMIT)
-            values = {"state": state_after(Event.FINISH), "token": self._token}
-            return db.execute(_UPDATE_CLAIMABLE, values | as_array(ids)).rowcount == len(ids)
-        return len(_LOCK_CLAIMABLE(db, ids).all()) == len(ids) and bool(
-            _UPDATE(db, ids, state=state_after(Event.CLAIM), token=self._token).rowcount
-        )
+    def mark_alone(self, db: Connection, attempt: MessageAttempt, is_alone: bool) -> None:
+        """Have a death from now on count against this message, or no longer."""
+        state = state_after(Event.MARK_ALONE if is_alone else Event.MARK_BATCH)
+        _MARK_OURS(db, _ids([attempt]), p_token=self._token, state=state)
 
-    def seal(self, db: Connection, attempts: Sequence[MessageAttempt]) -> None:
-        """Write the attempts' results, last in the handlers' transaction."""
-        if db.dialect.name == "postgresql":
-            db.exec_driver_sql(_ALLOW_COMMIT)
-        else:
-            succeeded = _ids(each for each in attempts if each.result is AttemptResult.SUCCEEDED)
-            _UPDATE(db, succeeded, state=state_after(Event.FINISH))
-        self._unmark(db, [each for each in attempts if each.result is not AttemptResult.SUCCEEDED])
+    def forget(self, db: Connection, attempts: Sequence[MessageAttempt]) -> None:
+        """Record successes at least once, where a row only counts attempts, in one statement."""
+        for ids in dialects.in_lists(_ids(attempts)):
+            _UPDATE_OURS(db, ids, p_token=self._token, **self._values_after(attempts[0]))
 
-    def record(self, db: Connection, attempts: Sequence[MessageAttempt]) -> set[bytes]:
-        """Write results that no transaction sealed. Return the ids of locked rows, to try again."""
-        if not self._config.is_atomic and all(
-            a.result is AttemptResult.SUCCEEDED for a in attempts
-        ):
-            # The usual case needs one statement, as such a group keeps no row locked for long.
-            values = self._values_after(attempts[0])
-            _UPDATE_OURS(db, _ids(attempts), p_token=self._token, **values)
-            return set()
-        ours = [row.id for row in _READ(db, _ids(attempts)) if self._is_ours(row)]
-        locked, committed, others = _lock_free_rows(db, ours), [], []
+    def record(self, db: Connection, attempts: Sequence[MessageAttempt]) -> set[MessageAttempt]:
+        """Save results in a transaction, and return the attempts that must be tried again.
+
+        Those are the ones whose rows are locked, or that have yet to go through `on_dead_letter`.
+        An attempt whose row is done has succeeded, whatever its worker thought.
+        """
+        rows = _read(_READ, db, _ids(attempts))
+        wanted = {id_ for id_, row in rows.items() if self._is_ours(row) or _may_be_undone(db, row)}
+        rows |= (locked := _read(_LOCK, db, wanted))
+        later, ours = set(), []
         for attempt in attempts:
-            if not ((row := locked.get(attempt.pending.inbox_id)) and self._is_ours(row)):
-                continue
-            # A claim outlives its transaction only if a handler has committed that by force.
-            if permits(Event.FINISH, row.state) and attempt.was_interrupted:
-                others.append(_given_up(attempt.pending, row.runs + 1, _COMMITTED))
-            elif permits(Event.FINISH, row.state) and attempt.result is AttemptResult.SUCCEEDED:
-                committed.append(row.id)
-            else:
-                others.append(attempt)
-        _UPDATE(db, committed, state=state_after(Event.FINISH))
-        self._unmark(db, others)
-        return {*ours} - {*locked}
+            row = rows.get(attempt.pending.inbox_id, _NO_ROW)
+            attempt.is_confirmed = False
+            if row.id in wanted and row.id not in locked:
+                later.add(attempt)
+            elif row.state == State.DONE:
+                attempt.result, attempt.is_confirmed = AttemptResult.SUCCEEDED, True
+            elif self._is_ours(row):
+                # A claim outlives its transaction only if a handler has committed that by force.
+                if row.state == State.CLAIMED and attempt.result is not AttemptResult.DEAD:
+                    attempt.result, attempt.error = AttemptResult.DEAD, _COMMITTED
+                    attempt.runs = row.runs + 1
+                if attempt.needs_hook(self._config):
+                    later.add(attempt)
+                else:
+                    ours.append(attempt)
+        self._unmark(db, ours)
+        return later
+
+    def give_up(self, db: Connection, attempt: MessageAttempt) -> bool:
+        """Make a dead letter in `on_dead_letter`'s transaction, and return whether that may run."""
+        row = _read(_LOCK, db, _ids([attempt])).get(attempt.pending.inbox_id, _NO_ROW)
+        # While its dead letter waits for a retry, a duplicate from the broker may have run.
+        attempt.pending.was_handled = dead_letters.is_handled(db, attempt.pending.inbox_id)
+        if is_ours := self._is_ours(row) and not attempt.pending.was_handled:
+            self._unmark(db, [attempt])
+        return is_ours
+
+    def unpark(self, db: Connection, ids: Sequence[bytes]) -> None:
+        """Let the rows of messages expire that are no longer parked."""
+        for some in dialects.in_lists(ids):
+            _UNPARK(db, some, expires=self._expiry())
 
     def count_uptime(self, db: Connection, interval: float, is_connected: bool) -> None:
         """Read the group's uptime and advance it. Call it about every `interval` seconds.
@@ -165,8 +186,7 @@ class Inbox:
             found = db.execute(times).one()
         self._uptime, seen_at, now = found
         later = self._uptime + int(min(max(now - seen_at, 0), 2 * interval) * 1000) * is_connected
-        # A relay resends a message for up to `retention` after its first try.
-        self.expires = later + int(2 * (config.retention + interval) * 1000)
+        self.expires = later + int(kept_for(config.retention) * 1000)
         self._counted_at = time.monotonic()
         if is_connected:
             dialects.acquire_sqlite_write_lock(db)
@@ -182,175 +202,304 @@ class Inbox:
         return len(ids) == SWEPT_AT_ONCE
 
     def _mark_if_all_new(self, db: Connection, messages: Sequence[PendingMessage]) -> Plan | None:
-        """On PostgreSQL, do the usual case in one statement: none of the messages has a row."""
-        if db.dialect.name != "postgresql" or (plan := self._plan(messages, {}, ())).given_up:
+        """On PostgreSQL, do the usual case in one statement: no message has a row or a hold."""
+        if db.dialect.name != "postgresql" or not all(each.is_from_broker for each in messages):
             return None
-        bodies = {each.pending.inbox_id: each.pending.fingerprint for each in plan.attempts}
-        given = _as_arrays(bodies) | _as_parameters(self._mark_for(plan.attempts))
+        plan = self._plan(messages, {}, (), {})
+        marked = [*plan.attempts, *plan.given_up]
+        given = _as_arrays(marked) | _as_parameters(self._new_row(Event.MARK_BATCH))
+        given["p_holds"] = as_array([*{m.hold_id for m in messages if m.hold_id}])["p_among"]
         return plan if db.execute(_INSERT_IF_ALL_NEW, given).rowcount else None
 
-    def _mark_any(self, db: Connection, messages: Sequence[PendingMessage]) -> Plan:
+    def _mark_any(self, db: Connection, messages: Sequence[PendingMessage], is_probe: bool) -> Plan:
         with transaction(db):
-            rows = {row.id: row for row in _READ(db, [each.inbox_id for each in messages])}
-            unsettled = [id_ for id_, row in rows.items() if permits(Event.MARK_ALONE, row.state)]
-            rows |= (locked := _lock_free_rows(db, unsettled))
-            plan = self._plan(messages, rows, {*unsettled} - {*locked})
-            for attempts in filter(None, (plan.attempts, plan.given_up)):
-                mark = self._mark_for(attempts)
-                bodies = {each.pending.inbox_id: each.pending.fingerprint for each in attempts}
-                if new := {id_: body for id_, body in bodies.items() if id_ not in rows}:
-                    _insert(db, new, mark)
-                if known := [id_ for id_ in bodies if id_ in rows]:
-                    _MARK(db, known, **mark)
-                # A row stands for the body that is about to run.
-                if other := [id_ for id_ in known if rows[id_].fingerprint != bodies[id_]]:
-                    each = sa.case(*((_c.id == id_, bodies[id_]) for id_ in other))
-                    setting = INBOX.update().where(_c.id.in_(other))
-                    db.execute(
-                        by_primary_key(setting.values(fingerprint=sa.cast(each, sa.BigInteger)))
-                    )
-            self._unmark(db, plan.given_up)
+            rows = _read(_READ, db, [each.inbox_id for each in messages])
+            wanted = {
+                id_
+                for id_, row in rows.items()
+                if permits(Event.MARK_BATCH, row.state) or _may_be_undone(db, row)
+            }
+            rows |= (locked := _read(_LOCK, db, wanted))
+            # After the inbox, so that a message which is parked or dead there has its hold here.
+            held = holds.find(db, {*map(_hold_id_of, messages)}, lock=True)
+            plan = self._plan(messages, rows, wanted - {*locked}, held)
+            if is_probe:
+                self._keep_one_attempt(plan)
+            self._write(db, [*plan.attempts, *plan.given_up], rows, Event.MARK_BATCH)
+            self._write(db, plan.parked, rows, Event.PARK)
+            holds.park(db, self._config.group_id, [*map(_parking, plan.parked)], held)
             return plan
 
     def _plan(
         self,
         messages: Sequence[PendingMessage],
-        rows: dict[bytes, AnyRow],
+        rows: Mapping[bytes, _Row],
         locked_by_others: Collection[bytes],
+        held: Mapping[bytes, AnyRow],
     ) -> Plan:
-        config, plan, is_full = self._config, Plan(), False
-        held_keys: set[object] = set()
+        config, plan = self._config, Plan()
         grace = _CLAIM_GRACE_SECONDS if config.is_atomic else MARK_LEASE_SECONDS
+        # The keys whose earlier messages here are waiting, have been parked, or will run.
+        stopped: set[object] = set()
+        parked: set[object] = set()
+        running: set[object] = set()
         for pending in messages:
-            row = rows.get(pending.inbox_id, _NO_ROW)
-            _, state, token, runs, is_suspect, body, marked_at, now = row
-            if not permits(Event.MARK_ALONE, state):
-                is_reused = len({body, pending.fingerprint} - {None}) > 1
-                duplicates = plan.done if state == State.DONE else plan.dead
+            row, key = rows.get(pending.inbox_id, _NO_ROW), pending.order_key
+            if key is not None and key in stopped:
+                continue
+            is_settled = not permits(Event.MARK_BATCH, row.state)
+            is_parked = row.expires == _NEVER and pending.is_from_broker
+            is_fresh = self._has_others_mark(row) and row.now < row.marked_at + grace
+            if not is_parked and (is_fresh or row.id in locked_by_others):
+                plan.busy.append(pending)
+                stopped.add(key)
+                continue
+            if is_settled or is_parked:
+                is_reused = len({row.fingerprint, pending.fingerprint} - {None}) > 1
+                duplicates = plan.dead if row.state == State.DEAD else plan.done
                 (plan.reused if is_reused else duplicates).append(pending)
                 continue
-            key, has_others_mark = pending.order_key, state in MARKED and token != self._token
-            is_fresh = has_others_mark and now < marked_at + grace
-            if is_fresh or pending.inbox_id in locked_by_others:
-                plan.busy.append(pending)
-                held_keys.add(key)
+            attempt, hold = self._attempt_at(pending, row), held.get(_hold_id_of(pending))
+            attempt.pause = max((row.due_at or 0) - row.now, 0)
+            must_wait = hold or row.due_at or (key is not None and key in parked)
+            is_blocked = hold and hold.dead_letter_id and not pending.dead_letter_id
+            may_park = pending.is_from_broker and not config.has_outputs
+            if must_wait and may_park and row.state != State.CLAIMED:
+                if key is None or key not in running:
+                    plan.parked.append(attempt)
+                    parked.add(key)
+                    continue
+            elif is_blocked or attempt.pause:
+                plan.waiting.append((pending, math.inf if is_blocked else attempt.pause))
+            elif (cause := self._cause_to_give_up(attempt, row)) is None:
+                plan.attempts.append(attempt)
+                running.add(key)
                 continue
-            if has_others_mark and state == State.ALONE:
-                # It killed its process, so the earlier death that made it a suspect counts too.
-                runs, is_suspect = runs + 1 + is_suspect, False
-            is_suspect = bool(is_suspect or (has_others_mark and state == State.BATCHED))
-            cause = _KILLED if runs >= config.attempts else pending.fault
-            if (cause := _IN_DOUBT if state == State.CLAIMED else cause) is not None:
-                plan.given_up.append(_given_up(pending, runs, cause))
-            elif not is_full and (key is None or key not in held_keys):
-                # A message that must run alone ends the plan. With one attempt each must, as a
-                # suspect's second run would be one too many.
-                is_full = bool(runs or is_suspect or pending.must_run_alone or config.attempts == 1)
-                if not (is_full and plan.attempts):
-                    plan.attempts.append(MessageAttempt(pending, runs, is_suspect))
+            elif not (pending.hold_id and key in running):  # or it would hold the earlier ones
+                attempt.result, attempt.error = AttemptResult.DEAD, cause
+                plan.given_up.append(attempt)
+                if not pending.hold_id:
+                    continue
+            stopped.add(key)
         return plan
 
-    def _mark_for(self, attempts: Sequence[MessageAttempt]) -> dict[str, object]:
+    def _attempt_at(self, pending: PendingMessage, row: _Row) -> MessageAttempt:
+        """Return the next attempt, after counting the death that another worker's mark shows."""
+        attempt = MessageAttempt(pending, row.runs, row.deaths or 0, row.suspicions or 0)
+        if row.state == State.OPEN or row.token == self._token:
+            return attempt
+        if row.state != State.BATCHED:
+            # It killed its process, so the earlier deaths that made it a suspect count too.
+            deaths, attempt.suspicions = 1 + attempt.suspicions, 0
+            attempt.runs, attempt.deaths = attempt.runs + deaths, attempt.deaths + deaths
+        elif not attempt.is_suspect(self._config):
+            attempt.suspicions += 1
+        return attempt
+
+    def _cause_to_give_up(self, attempt: MessageAttempt, row: _Row) -> BaseException | str | None:
+        if row.state == State.CLAIMED:
+            return _COMMITTED
+        is_spent = attempt.runs >= self._config.attempts or attempt.deaths >= MAX_DEATHS
+        # Without a death, its attempts can be spent only if a deploy has lowered their number.
+        return _KILLED if is_spent and attempt.deaths else attempt.pending.fault
+
+    def _keep_one_attempt(self, plan: Plan) -> None:
+        """Keep the first message of the last key, since bad messages tend to come in a row."""
+        if not plan.attempts:
+            return
+        key = plan.attempts[-1].pending.order_key
+        its_own = [each for each in plan.attempts if each.pending.order_key == key]
+        probe = plan.attempts[-1] if key is None else its_own[0]
+        if not self._config.has_outputs:
+            others = {*plan.attempts} - {probe, *(() if key is None else its_own)}
+            plan.parked += (a for a in plan.attempts if a in others and a.pending.is_from_broker)
+        plan.attempts = [probe]
+
+    def _write(
+        self,
+        db: Connection,
+        attempts: Sequence[MessageAttempt],
+        rows: Mapping[bytes, _Row],
+        event: Event,
+    ) -> None:
+        """Mark or park rows that are new, or that this transaction has locked."""
+        usual = self._new_row(event)
+        if new := [each for each in attempts if each.pending.inbox_id not in rows]:
+            _insert(db, new, usual)
+        changes, bodies = {}, {}
+        for each in attempts:
+            if not (row := rows.get(each.pending.inbox_id)):
+                continue
+            changes[row.id] = usual | _counts_of(each)
+            changes[row.id]["expires"] = _NEVER if row.expires == _NEVER else usual["expires"]
+            if row.state == State.CLAIMED:  # which must not be forgotten before its dead letter
+                changes[row.id]["state"] = row.state
+            if row.fingerprint != each.pending.fingerprint:
+                bodies[row.id] = each.pending.fingerprint
+        _update_alike(db, _MARK, changes)
+        if bodies:  # a row stands for the body that is about to run
+            each_body = sa.case(*((_c.id == id_, body) for id_, body in bodies.items()))
+            setting = INBOX.update().where(_c.id.in_(bodies))
+            db.execute(
+                by_primary_key(setting.values(fingerprint=sa.cast(each_body, sa.BigInteger)))
+            )
+
+    def _new_row(self, event: Event) -> dict[str, object]:
         return {
             "group_id": self._config.group_id,
-            "state": state_after(Event.MARK_ALONE if len(attempts) == 1 else Event.MARK_BATCH),
+            "state": state_after(event),
             "token": self._token,
-            "runs": attempts[0].runs,
-            "suspect": attempts[0].is_suspect,
-            # Others may have counted uptime since we did, but no faster than time passes.
-            "expires": self.expires + int((time.monotonic() - self._counted_at) * 1000),
+            "runs": 0,
+            "suspect": False,
+            "expires": _NEVER if event is Event.PARK else self._expiry(),
         }
 
-    def _is_ours(self, row: AnyRow) -> bool:
-        return row.token == self._token and permits(Event.REOPEN, row.state)
+    def _expiry(self) -> int:
+        # Others may have counted uptime since we did, but no faster than time passes.
+        return self.expires + int((time.monotonic() - self._counted_at) * 1000)
+
+    def _is_ours(self, row: _Row) -> bool:
+        return row.token == self._token and row.state in (*MARKED, State.CLAIMED)
+
+    def _has_others_mark(self, row: _Row) -> bool:
+        return row.state in MARKED and row.token != self._token
 
     def _unmark(self, db: Connection, attempts: Sequence[MessageAttempt]) -> None:
         """Reopen or give up on rows that this transaction has locked, as their results say."""
-        alike: dict[tuple[tuple[str, object], ...], list[MessageAttempt]] = {}
+        config = self._config
+        failed: dict[bytes, dict[str, object]] = {}
+        others: dict[bytes, dict[str, object]] = {}
         for each in attempts:
-            alike.setdefault(tuple(self._values_after(each).items()), []).append(each)
-        for values, some in alike.items():
-            _UPDATE(db, _ids(some), **dict(values))
+            values = self._values_after(each)
+            (failed if "p_pause" in values else others)[each.pending.inbox_id] = values
+        _update_alike(db, _POSTPONE, failed)
+        _update_alike(db, _UPDATE, others)
         if dead := [each for each in attempts if each.result is AttemptResult.DEAD]:
-            letter_of = self._config.dead_letter_of
-            dead_letters.save_all(db, [letter_of(a.pending, a.error, a.runs) for a in dead])
+            letters = [each.dead_letter(config, holds=config.dead_letter_holds) for each in dead]
+            dead_letters.save_all(db, letters)
 
     def _values_after(self, attempt: MessageAttempt) -> dict[str, object]:
         result = attempt.result
-        state = state_after(Event.GIVE_UP if result is AttemptResult.DEAD else Event.REOPEN)
-        if result in (AttemptResult.FAILED, AttemptResult.DEAD):
-            return {"state": state, "runs": attempt.runs, "suspect": False}
+        if result is AttemptResult.DEAD:
+            return {"state": state_after(Event.GIVE_UP), **_counts_of(attempt)}
+        reopened: dict[str, object] = {"state": state_after(Event.REOPEN)}
+        if result is AttemptResult.FAILED:
+            pause = holds.rounded_up(attempt.pause)
+            return reopened | _counts_of(attempt) | {"suspicions": 0, "p_pause": pause}
         if result is AttemptResult.SUCCEEDED and not self._config.is_atomic:
             # At least once, the row only counted attempts, so the next sweep may delete it.
-            return {"state": state, "runs": 0, "suspect": False, "expires": 0}
-        return {"state": state}
+            return reopened | dead_letters.FRESH_COUNTS | {"expires": 0}
+        return reopened
+
+
+def worker_token() -> str:
+    """Return a token by which the database tells our marks from version 0.5's (migration 0007)."""
+    return f"w{new_token()}"
+
+
+def kept_for(retention: float) -> float:
+    """Return how long a row is kept. A relay resends for up to `retention` after its first try."""
+    return 2 * (retention + sweep_interval(retention))
 
 
 def renew_marks(db: Connection, ids: Sequence[bytes]) -> None:
-    if ids:
-        _MARK(db, ids)
+    for some in dialects.in_lists(ids):
+        _MARK(db, some)
 
 
-def _insert(db: Connection, bodies: dict[bytes, int | None], mark: dict[str, object]) -> None:
-    """Add marked rows with these ids and fingerprints, in one round trip with any driver."""
+def _may_be_undone(db: Connection, row: _Row) -> bool:
+    """Whether a row may be done by a commit that is not on disk yet (see claims.py).
+
+    A transaction that locks such a row flushes that commit with its own.
+    """
+    return row.state == State.DONE and db.dialect.name == "postgresql"
+
+
+def _read(query: BulkStatement, db: Connection, ids: Collection[bytes]) -> dict[bytes, _Row]:
+    lists = dialects.in_lists([*ids])
+    return {row.id: _Row(*row) for some in lists for row in query(db, some)}
+
+
+def _update_alike(
+    db: Connection, update: BulkStatement, changes: Mapping[bytes, Mapping[str, object]]
+) -> None:
+    """Update rows with a statement for each different set of values."""
+    alike = defaultdict(list)
+    for id_, values in changes.items():
+        alike[tuple(values.items())].append(id_)
+    for items, ids in alike.items():
+        for some in dialects.in_lists(ids):
+            update(db, some, **dict(items))
+
+
+def _insert(db: Connection, attempts: Sequence[MessageAttempt], row: dict[str, object]) -> None:
+    """Add rows for these messages, in one round trip with any driver."""
+    bodies = [(each.pending.inbox_id, each.pending.fingerprint) for each in attempts]
     match dialects.family(db.dialect):
         case "postgresql":
-            db.execute(_INSERT_FROM_ARRAYS, _as_arrays(bodies) | _as_parameters(mark))
+            db.execute(_INSERT_FROM_ARRAYS, _as_arrays(attempts) | _as_parameters(row))
         case "mysql":
-            db.execute(_INSERT_FROM_LIST, {"p_rows": [*bodies.items()]} | _as_parameters(mark))
+            db.execute(_INSERT_FROM_LIST, {"p_rows": bodies} | _as_parameters(row))
         case _:
-            db.execute(_INSERT, [{"id": id_, "fingerprint": bodies[id_]} | mark for id_ in bodies])
+            db.execute(_INSERT, [{"id": id_, "fingerprint": body} | row for id_, body in bodies])
 
 
-def _as_arrays(bodies: dict[bytes, int | None]) -> dict[str, object]:
-    numbers = ",".join("NULL" if body is None else f"{body:d}" for body in bodies.values())
-    return {"p_bodies": f"{{{numbers}}}", **as_array(list(bodies))}
+def _as_arrays(attempts: Sequence[MessageAttempt]) -> dict[str, object]:
+    bodies = (each.pending.fingerprint for each in attempts)
+    numbers = ",".join("NULL" if body is None else f"{body:d}" for body in bodies)
+    return {"p_bodies": f"{{{numbers}}}", **as_array(_ids(attempts))}
 
 
-def _as_parameters(mark: dict[str, object]) -> dict[str, object]:
-    return {f"p_{name}": value for name, value in mark.items()}
+def _as_parameters(row: dict[str, object]) -> dict[str, object]:
+    return {f"p_{name}": value for name, value in row.items()}
 
 
-def _lock_free_rows(db: Connection, ids: Sequence[bytes]) -> dict[bytes, AnyRow]:
-    """Lock and return those of the rows that nobody else has locked."""
-    return {row.id: row for row in _LOCK(db, ids)} if ids else {}
+def _counts_of(attempt: MessageAttempt) -> dict[str, object]:
+    return {"runs": attempt.runs, "deaths": attempt.deaths, "suspicions": attempt.suspicions}
 
 
-def _given_up(pending: PendingMessage, runs: int, cause: BaseException | str) -> MessageAttempt:
-    return MessageAttempt(pending, runs, result=AttemptResult.DEAD, error=cause)
+def _parking(attempt: MessageAttempt) -> holds.Parking:
+    pending = attempt.pending
+    delivery, key = pending.delivery, pending.message.partition_key if pending.hold_id else None
+    hold_id = _hold_id_of(pending)
+    return holds.Parking(
+        hold_id, key, pending.inbox_id, delivery.message, delivery.fault, attempt.pause
+    )
 
 
 def _ids(attempts: Iterable[MessageAttempt]) -> list[bytes]:
     return [attempt.pending.inbox_id for attempt in attempts]
 
 
-_c = INBOX.c
-_ROW = select(_c.id, _c.state, _c.token, _c.runs, _c.suspect, _c.fingerprint, _c.marked_at, clock())
-_NO_ROW = (None, State.OPEN, "", 0, False, None, 0.0, 0.0)
-_IS_CLAIMABLE = rows_permitting(Event.CLAIM)
+def _hold_id_of(pending: PendingMessage) -> bytes:
+    """A message that can hold no key waits under a hold of its own."""
+    return pending.hold_id or pending.inbox_id
 
 
-def _skipping_locked(query: Any) -> Any:
-    return by_primary_key(query).with_for_update(skip_locked=True)
+def _updating(*conditions: Any, **values: Any) -> BulkStatement:
+    update = INBOX.update().where(*conditions)
+    update = update.values(values) if values else update
+    return BulkStatement(_c.id, lambda rows: by_primary_key(update.where(rows)))
 
 
+_c, _NO_ROW = INBOX.c, _Row()
+_ROW = select(*_c[_Row._fields[:-1]], clock())
 _READ = BulkStatement(_c.id, _ROW.where)
-_LOCK = BulkStatement(_c.id, lambda rows: _skipping_locked(_ROW.where(rows)))
-_LOCK_CLAIMABLE = BulkStatement(
-    _c.id, lambda rows: _skipping_locked(select(_c.id).where(rows, _IS_CLAIMABLE))
+_LOCK = BulkStatement(
+    _c.id, lambda rows: by_primary_key(_ROW.where(rows)).with_for_update(skip_locked=True)
 )
-_UPDATE = BulkStatement(_c.id, lambda rows: by_primary_key(INBOX.update().where(rows)))
-_OURS = INBOX.update().where(_c.token == bindparam("p_token"), rows_permitting(Event.REOPEN))
-_UPDATE_OURS = BulkStatement(_c.id, lambda rows: by_primary_key(_OURS.where(rows)))
-_MARK = BulkStatement(
-    _c.id, lambda rows: by_primary_key(INBOX.update().where(rows)).values(marked_at=clock())
-)
+_IS_OURS = _c.token == bindparam("p_token")
+_UPDATE, _MARK = _updating(), _updating(marked_at=clock())
+_UPDATE_OURS = _updating(_IS_OURS, rows_permitting(Event.REOPEN))
+_MARK_OURS = _updating(_IS_OURS, rows_permitting(Event.MARK_ALONE), marked_at=clock())
+_POSTPONE = _updating(due_at=clock(bindparam("p_pause", type_=sa.Double)))
+_UNPARK = _updating(_c.expires == sa.literal_column(str(_NEVER)))
 _INSERT = INBOX.insert().values(marked_at=clock())
-_MARK_COLUMNS = ("group_id", "state", "token", "runs", "suspect", "expires")
-_MARK_VALUES = clock(), *(bindparam(f"p_{name}", type_=_c[name].type) for name in _MARK_COLUMNS)
-_NEW_COLUMNS = ["id", "fingerprint", "marked_at", *_MARK_COLUMNS]
+_NEW_ROW = ("group_id", "state", "token", "runs", "suspect", "expires")
+_NEW_VALUES = clock(), *(bindparam(f"p_{name}", type_=_c[name].type) for name in _NEW_ROW)
+_NEW_COLUMNS = ["id", "fingerprint", "marked_at", *_NEW_ROW]
 _LISTED = listed_rows("id", "fingerprint")
-_INSERT_FROM_LIST = INBOX.insert().from_select(_NEW_COLUMNS, select(*_LISTED.c, *_MARK_VALUES))
+_INSERT_FROM_LIST = INBOX.insert().from_select(_NEW_COLUMNS, select(*_LISTED.c, *_NEW_VALUES))
 _LOCK_EXPIRED = (
     by_index(select(_c.id), INBOX, "onceward_inbox_expires")
     .where(_c.group_id == bindparam("p_group"), _c.expires < bindparam("p_now"))
@@ -359,19 +508,23 @@ _LOCK_EXPIRED = (
     .with_for_update(skip_locked=True)
 )
 
-# PostgreSQL's most frequent statements look each id up by itself. Given a list, it would scan a
-# table of up to ten thousand rows.
-_EACH_ID = func.unnest(array_of(_c.id)).table_valued("id").render_derived()
-_CTID: sa.ColumnElement[object] = sa.literal_column("ctid")
-_FIND_CTID = select(_CTID).select_from(INBOX).where(_c.id == _EACH_ID.c.id).correlate(_EACH_ID)
+
+def _has_none_of(ids: sa.ColumnElement[Any], table: sa.Table) -> sa.ColumnElement[bool]:
+    """Look each id up by itself. Given a list, PostgreSQL would scan up to ten thousand rows."""
+    each = func.unnest(ids).table_valued("id").render_derived()
+    found = select(sa.true()).where(table.c.id == each.c.id).correlate(each).scalar_subquery()
+    return ~sa.exists().select_from(each).where(found)
+
+
 _NEW_ROWS = select(
     func.unnest(array_of(_c.id)),
     func.unnest(sa.cast(bindparam("p_bodies", type_=sa.String), sa.ARRAY(sa.BigInteger))),
-    *_MARK_VALUES,
+    *_NEW_VALUES,
 )
 _INSERT_FROM_ARRAYS = INBOX.insert().from_select(_NEW_COLUMNS, _NEW_ROWS)
 _ROWS_IF_ALL_NEW = _NEW_ROWS.where(
-    ~sa.exists().select_from(_EACH_ID).where(_FIND_CTID.scalar_subquery().is_not(None)),
+    _has_none_of(array_of(_c.id), INBOX),
+    _has_none_of(sa.cast(bindparam("p_holds", type_=sa.String), sa.ARRAY(sa.LargeBinary)), HOLDS),
     # A mark need only outlive this process, and not the server.
     func.set_config("synchronous_commit", "off", sa.true()) == "off",
 )
@@ -380,12 +533,3 @@ _INSERT_IF_ALL_NEW = (
     .from_select(_NEW_COLUMNS, _ROWS_IF_ALL_NEW)
     .execution_options(preserve_rowcount=True)
 )
-_LOCK_CTID = _FIND_CTID.where(_IS_CLAIMABLE).with_for_update(skip_locked=True).scalar_subquery()
-_LOCKED_CTIDS = func.array(select(_LOCK_CTID).select_from(_EACH_ID).scalar_subquery())
-_UPDATE_CLAIMABLE = INBOX.update().where(sa.any_(_LOCKED_CTIDS) == _CTID)
-# A commit reads this cursor to its end, and fails on the unknown setting.
-_FORBID_COMMIT = (
-    "DECLARE onceward_guard CURSOR WITH HOLD FOR "
-    "SELECT current_setting('onceward: a handler must not commit its transaction')"
-)
-_ALLOW_COMMIT = "CLOSE onceward_guard"

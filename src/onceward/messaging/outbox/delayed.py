@@ -165,7 +165,7 @@ def _move(
     db: Connection, names: Sequence[str], limit: int, retention: float
 ) -> tuple[dict[str, _Move], int]:
     """Move about `limit` rows. Return the topics that changed, and the limit that would fit."""
-    topics = db.execute(log._LOCK_HEADS, {"p_topics": names}).all()
+    topics = db.execute(log.LOCK_HEADS, {"p_topics": names}).all()
     share = min(max(limit // len(names), 1), _MAX_ROWS_OF_A_TOPIC)
     new_share = min(MAX_LISTED // len(names), _MAX_ROWS_OF_A_TOPIC)
     if not (topics and any(all_due := _rows_of(db, _due_rows(len(topics)), topics, share))):
@@ -243,7 +243,7 @@ def _due_rows(count: int) -> Any:
         first = due.order_by(_c.due_at, _c.number).limit(_LIMIT)
         return [first.with_for_update(skip_locked=True)]
 
-    joined = log._for_each_topic(make, count).subquery()
+    joined = log.for_each_topic(make, count).subquery()
     # Another program may have written a `due_at` that the driver cannot read, such as -infinity.
     readable = (column for column in joined.c if column.name != "due_at")
     return select(*readable).order_by(joined.c.due_at, joined.c.number)
@@ -256,9 +256,9 @@ def _new_rows(name: str, count: int) -> Any:
     def make(at: int) -> list[Any]:
         topic = bindparam(f"p_topic{at}", type_=String)
         settled = bindparam(f"p_settled{at}", type_=BigInteger)
-        return [log._new_rows(name, rows, topic, settled).limit(_LIMIT)]
+        return [log.new_rows(name, rows, topic, settled).limit(_LIMIT)]
 
-    return log._for_each_topic(make, count).order_by("number")
+    return log.for_each_topic(make, count).order_by("number")
 
 
 class _RowsWrite:

@@ -61,7 +61,7 @@ def read(
     The topics share one batch's bytes, in the order given, so the later ones may get no rows.
     Each row ends with `columns`.
     """
-    locked = {row.topic: row for row in db.execute(_LOCK_HEADS, {"p_topics": [*after]})}
+    locked = {row.topic: row for row in db.execute(LOCK_HEADS, {"p_topics": [*after]})}
     # MySQL takes a name that another program has padded with spaces for the same one.
     unpadded = {topic.rstrip(" "): row for topic, row in locked.items()}
     locked = {topic: locked.get(topic) or unpadded[topic.rstrip(" ")] for topic in after}
@@ -136,10 +136,10 @@ def last_older_than(db: Connection, through: Mapping[str, int], seconds: float) 
 
 def first_new_number(name: str, topic: Any, settled: Any) -> Any:
     """Return the SQL, for this family of database, of a topic's first row with no position."""
-    return _new_rows(name, select(_c.number), topic, settled).limit(1).scalar_subquery()
+    return new_rows(name, select(_c.number), topic, settled).limit(1).scalar_subquery()
 
 
-def _for_each_topic(make: Callable[[int], Sequence[Select[*tuple[Any, ...]]]], count: int) -> Any:
+def for_each_topic(make: Callable[[int], Sequence[Select[*tuple[Any, ...]]]], count: int) -> Any:
     """Join the queries that `make` gives for each index. Their rows begin with that index."""
     parts = [part.subquery() for index in range(count) for part in make(index)]
     indexes = [index for index in range(count) for _ in range(len(parts) // count)]
@@ -188,7 +188,7 @@ def _give_positions(
     return moved
 
 
-def _new_rows(name: str, query: Any, topic: Any, settled: Any) -> Any:
+def new_rows(name: str, query: Any, topic: Any, settled: Any) -> Any:
     query = by_position(query.where(_c.topic == topic).correlate_except(OUTBOX))
     if name != "postgresql":  # in a correlated query, MariaDB uses an index only for equalities
         return query.where(_c.position == 0).order_by(_c.number)
@@ -203,10 +203,10 @@ def _next_rows(name: str, count: int) -> Any:
         topic = bindparam(f"p_topic{at}", type_=sa.String)
         limit = bindparam("p_limit", type_=sa.Integer)
         old = by_position(_SIZES).where(_c.topic == topic, _c.position > bindparam(f"p_after{at}"))
-        new = _new_rows(name, _SIZES, topic, bindparam(f"p_settled{at}", type_=BigInteger))
+        new = new_rows(name, _SIZES, topic, bindparam(f"p_settled{at}", type_=BigInteger))
         return [old.order_by(_c.position).limit(limit), new.limit(limit)]
 
-    return _for_each_topic(make, count)
+    return for_each_topic(make, count)
 
 
 @functools.lru_cache(maxsize=2 * MAX_TOPICS_AT_ONCE)
@@ -220,11 +220,11 @@ def _ages(count: int) -> Any:
         )
         return [rows.order_by(_c.position).limit(bindparam("p_limit"))]
 
-    return _for_each_topic(make, count)
+    return for_each_topic(make, count)
 
 
 def _numbered(each: Sequence[Span | _Start]) -> dict[str, Any]:
-    """Return the parameters of a query that `_for_each_topic` made."""
+    """Return the parameters of a query that `for_each_topic` made."""
     return {f"p_{k}{at}": v for at, one in enumerate(each) for k, v in one._asdict().items()}
 
 
@@ -250,7 +250,7 @@ def _stepped_topics() -> Any:
 
 
 _ZERO = sa.literal_column("0", BigInteger)
-_LOCK_HEADS = (
+LOCK_HEADS = (
     by_primary_key(select(TOPICS))
     .where(_topic.topic.in_(bindparam("p_topics", expanding=True)))
     .order_by(_topic.topic)

@@ -194,13 +194,13 @@ def capacity(pool: Pool, *, overflow: bool) -> int:
     return _CAPACITY_IF_UNLIMITED if isinstance(pool, QueuePool | NullPool) else 1
 
 
-def one_kept_connection(engine: Engine) -> Pool:
-    """Return a pool that connects as the engine's does, and keeps its one connection open.
+def kept_connections(engine: Engine, size: int) -> Pool:
+    """Return a pool that connects as the engine's does, and keeps its connections open.
 
-    It is kept under NullPool and pool_recycle too, since the server may refuse a new one.
+    They are kept under NullPool and pool_recycle too, since the server may refuse a new one.
     """
     kind = AsyncAdaptedQueuePool if engine.dialect.is_async else QueuePool
-    return kind(pool_size=1, max_overflow=0, **internals.settings_of_pool(engine.pool))
+    return kind(pool_size=size, max_overflow=0, **internals.settings_of_pool(engine.pool))
 
 
 def joins_transaction(bind: Engine | Connection, pool: Pool) -> bool:

@@ -137,6 +137,8 @@ class GuardedTransaction:
         self.is_open = True
         self.has_lasting_writes = False
         """Whether a write went to a table that MySQL cannot roll back."""
+        self.session_settings: set[str] | None = None
+        """Collects what the code has set for longer than the transaction, if it is not None."""
         self.leased_calls: dict[object, Any] = {}
         """What `keys.leased_calls` knows of this attempt."""
         around = self._around = _open.get().setdefault(id(self.driver), [])
@@ -173,6 +175,11 @@ class GuardedTransaction:
             self._around.remove(self)
             if not self._around:
                 _open.get().pop(id(self.driver), None)
+
+    def note_statement(self, statement: str, values: object) -> None:
+        """Call this for each statement on the guard's own connection."""
+        if self.session_settings is not None:
+            self.session_settings |= writes.session_settings(statement, values)
 
     def note_mysql_write(self, cursor: Callable[[], Any]) -> None:
         """Find out whether the write that has just run went to a table such as MyISAM's."""
@@ -265,6 +272,8 @@ def watch_django() -> None:
 def _on_django_statement(execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
     observer, wrapper = write_observer.get(), context["connection"]
     others = [guard for guard in watching_guards() if guard.driver is not wrapper.connection]
+    for guard in guards_on(wrapper.connection):
+        guard.note_statement(str(sql), params)
     on_mysql = wrapper.vendor == "mysql" and guards_on(wrapper.connection)
     if not ((observer or others or on_mysql) and writes.may_write(str(sql))):
         return execute(sql, params, many, context)

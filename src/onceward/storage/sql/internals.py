@@ -159,6 +159,10 @@ def wrap_commit_hooks(wrapper: Any, wrap: Callable[[Any], Any]) -> None:
     entries[:] = [(savepoints, wrap(hook), robust) for savepoints, hook, robust in entries]
 
 
+def has_commit_hooks(wrapper: Any) -> bool:
+    return bool(private(wrapper, "run_on_commit"))
+
+
 def drop_commit_hooks(wrapper: Any, keep: int) -> None:
     del private(wrapper, "run_on_commit")[keep:]
 

@@ -71,6 +71,8 @@ class Checkout:
         self._has_given_up = False
         self._lock = threading.Lock()
         self.answered_at = -math.inf
+        self.is_spent = False
+        """Whether to close the connection when it is returned, as it has a user's settings."""
 
     @property
     def must_queue(self) -> bool:
@@ -234,7 +236,7 @@ class Checkout:
         with self._lock:
             self._connection = self._driver = None
         with contextlib.suppress(Exception):
-            if self._has_given_up and not self._is_sqlite:
+            if self.is_spent or (self._has_given_up and not self._is_sqlite):
                 connection.invalidate()
             connection.close()
 

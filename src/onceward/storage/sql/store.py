@@ -117,6 +117,12 @@ class SqlStore(Store):
             return Checkout((yield Step(self._blocking_pool, self._loop_pool, (kind,))), revision)
         return Checkout(self._blocking_pool(kind), revision)
 
+    def own_pool(self, size: int) -> Pool:
+        """Return a new pool for so many transactions at once. The caller disposes of it."""
+        start = _in_task if self.is_async else background.in_thread
+        connections = engines.kept_connections(self.engine, size)
+        return Pool(self, self.engine, connections, start, FairSemaphore(size), autocommit=False)
+
     def call(
         self,
         work: Callable[[Connection], T],
@@ -191,14 +197,12 @@ class SqlStore(Store):
     async def _loop_pool(self, kind: PoolKind) -> Pool:
         pools = self._on_loop.get()
         if kind not in pools:
-            pools[kind] = self._pool(
-                kind, self.engine, lambda w: background.in_task(greenlet_spawn(w))
-            )
+            pools[kind] = self._pool(kind, self.engine, _in_task)
         return pools[kind]
 
     def _pool(self, kind: PoolKind, engine: Engine, start: Start) -> Pool:
         if kind is PoolKind.RENEWALS:
-            connections = engines.one_kept_connection(engine)
+            connections = engines.kept_connections(engine, 1)
             start = _with_spare_descriptors(start) if self.file else start
         else:
             connections = engine.pool if self.in_memory else engine.pool.recreate()
@@ -244,6 +248,10 @@ class SqlStore(Store):
             with contextlib.suppress(RuntimeError):  # no loop is running, so it has no pools
                 pools = self._on_loop.get()
         _dispose_pools(pools)
+
+
+def _in_task(work: Callable[[], T]) -> background.Job[T]:
+    return background.in_task(greenlet_spawn(work))
 
 
 def _on_own_loop(work: Callable[[], T]) -> background.Job[T]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection
 
-_NAMES = ("search_path", "role")
-SETTINGS = ", ".join(f"quote_literal(current_setting('{name}'))" for name in _NAMES)
+NAMES = ("search_path", "role")
+SETTINGS = ", ".join(f"quote_literal(current_setting('{name}'))" for name in NAMES)
 """The columns that read those settings, each as a SQL literal."""
 _OF_THE_SESSION = "onceward_settings"
 
@@ -23,14 +23,18 @@ def note_session(connection: Connection) -> None:
         connection.info[_OF_THE_SESSION] = settings
 
 
+def are(values: Sequence[str]) -> str:
+    """Return the condition that these settings have the values that `SETTINGS` gave."""
+    pairs = zip(NAMES, values, strict=True)
+    return " AND ".join(f"current_setting('{name}') = {value}" for name, value in pairs)
+
+
 def restoring(connection: Connection, usual: Sequence[str]) -> list[str]:
     """Return the statements that bring these settings back, if a handler has changed them."""
     changes = (
         f"CASE WHEN current_setting('{name}') <> {value} THEN set_config('{name}', {lasting}, "
         f"false) || set_config('{name}', {value}, true) END"
-        for name, value, lasting in zip(
-            _NAMES, usual, connection.info[_OF_THE_SESSION], strict=True
-        )
+        for name, value, lasting in zip(NAMES, usual, connection.info[_OF_THE_SESSION], strict=True)
     )
     # Deferred triggers run first, under the settings that their handler chose.
     return ["SET CONSTRAINTS ALL IMMEDIATE", f"SELECT {', '.join(changes)}"]

@@ -224,6 +224,8 @@ class OwnTransaction(ABC):
     """Set once `begin` has a connection."""
     is_pooled = False
     """Whether its connection comes from the store's pool."""
+    restored_settings: frozenset[str] = frozenset()
+    """The session's settings that its commit brings back, if a handler has changed them."""
 
     def __init__(self, store: SqlStore, owner: str) -> None:
         """`owner` is what errors call the feature that needs the transaction."""
@@ -293,6 +295,14 @@ class OwnTransaction(ABC):
 
     def is_disconnected(self) -> bool:
         return self.db.connection().invalidated
+
+    @abstractmethod
+    def may_chain(self) -> bool:
+        """Whether a commit by plain SQL would go unnoticed, as nothing waits for one."""
+
+    @abstractmethod
+    def discard_connection(self) -> None:
+        """Have the connection closed when the transaction has ended."""
 
     def note_settings(self, settings: Sequence[str]) -> None:  # noqa: B027
         """Take note of the values of `tenancy.SETTINGS` from before the handler."""

@@ -3,7 +3,7 @@
 import os
 import re
 from contextvars import ContextVar
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 _COMMENTS_AND_STRINGS = re.compile(r"--[^\n]*|/\*.*?\*/|'[^']*'", re.DOTALL)
 _WRITE = re.compile(
@@ -18,6 +18,16 @@ _MAY_WRITE = re.compile(
     r"|set_config|current_\w+|pg_\w*advisory\w+)\b)[\w.\"`]+\s*\()",
     re.IGNORECASE,
 )
+# What changes a connection beyond its transaction. A group has the setting's name.
+_SETS_SESSION = re.compile(
+    r"(?:^|;)\s*(?:(?:re)?set\s+(?!(?:local|constraints|transaction|statement)\s|@onceward)"
+    r"(?:session\s+)?([^\s=]+)|(use)\s|pragma\s+(?!busy_timeout)(\w+)\s*=)",
+    re.IGNORECASE,
+)
+_MAY_SET = re.compile(r"(?:^|[;/\n])\s*(?:(?:re)?set|use|pragma)\s|set_config", re.IGNORECASE)
+_SET_CONFIG = re.compile(r"\bset_config\s*\(", re.IGNORECASE)
+_PARENTHESIS = re.compile(r"%\(\w+\)s|[()]")
+_IS_LOCAL = re.compile(r",\s*(?:(true)|%\((\w+)\)s|\$(\d+)|(%s))(?:::\w+)?\s*$", re.IGNORECASE)
 # For other statements, some drivers count no rows although some were written.
 _COUNTS_ITS_ROWS = re.compile(r"\s*(?:update|delete)\b(?!.*(?:\breturning\b|;))", re.I | re.DOTALL)
 SAVEPOINT = re.compile(r"\s*(?:(release|rollback)\s+(?:to\s+)?)?savepoint\s+(\S+)", re.IGNORECASE)
@@ -65,6 +75,33 @@ def is_write(statement: str) -> bool:
 
 def may_write(statement: str) -> bool:
     return bool(_MAY_WRITE.match(statement)) or is_write(statement)
+
+
+def session_settings(statement: str, values: object) -> set[str]:
+    """Return the names of what a statement sets for longer than its transaction."""
+    if not _MAY_SET.search(statement):
+        return set()
+    text = _COMMENTS_AND_STRINGS.sub(" ", statement)
+    names = {"".join(found).lower() for found in _SETS_SESSION.findall(text)}
+    is_local = all(_is_local(text, call.end(), values) for call in _SET_CONFIG.finditer(text))
+    return names if is_local else names | {"set_config"}
+
+
+def _is_local(text: str, start: int, values: Any) -> bool:
+    """Whether the `set_config` whose arguments begin at `start` surely has true as its last."""
+    depth = 1
+    for found in _PARENTHESIS.finditer(text, start):
+        depth += {"(": 1, ")": -1}.get(found[0], 0)
+        if not depth:
+            break
+    if depth or not (last := _IS_LOCAL.search(text, start, found.start())):
+        return False
+    literal, name, number, _ = last.groups()
+    place = int(number) - 1 if number else text.count("%s", 0, last.start())
+    try:
+        return bool(literal) or values[name or place] is True
+    except (LookupError, TypeError):
+        return False
 
 
 class WriteTracker:

@@ -77,6 +77,11 @@ class Partition:
     def is_settled(self) -> bool:
         return self.is_committed and not self._unfinished
 
+    @property
+    def is_held_up(self) -> bool:
+        """Whether it is paused for a message that has to wait."""
+        return self.ownership.is_paused and bool(self._unfinished)
+
     def expects(self, offset: int) -> bool:
         """Return whether a record is new. librdkafka may fetch some again after it has paused."""
         return offset >= self.next_offset and not self.is_stopped

@@ -39,16 +39,22 @@ _TRUNCATION = re.compile(r"log truncation detected.*broker end offset is (\d+)")
 
 
 class KafkaSource(Source):
+    confirms_in_sequence = True
+
     def __init__(self, broker: KafkaBase, subscription: Subscription) -> None:
         self.broker, self.subscription = broker, subscription
         self.outage = Outage(str(subscription))
         self.partitions: dict[int, Partition] = {}
+        self._paused: set[int] = set()
         self._is_paused = self._is_leaving = self._is_closing = False
         self._assigned_at = math.inf
         self._polled_at = self._commit_at = self._save_at = self._resave_at = time.monotonic()
         self._saved: dict[str, Checkpoint] = {}
         self._fatal: Any = None
         settings = broker.settings.for_consumer(subscription.group, subscription.lease)
+        if subscription.is_one_of_several and "group.instance.id" in settings:
+            # Each topic is a member of its own, and two of one name would fence each other.
+            settings["group.instance.id"] += f"-{subscription.topic}"
         self._longest_rebalance = int(settings["max.poll.interval.ms"]) / 1000
         self.consumer = broker.make_client(Consumer, settings, self.note_error)
         may_create = broker.settings.creates_topics(by_default=False)
@@ -91,7 +97,7 @@ class KafkaSource(Source):
         # In the consumer protocol, a member's first assignment may be empty, with another to come.
         patience = 0 if ours or self.broker.settings.has_generations else self.subscription.lease
         is_member = not self._is_leaving and time.monotonic() >= self._assigned_at + patience
-        return is_member and all(p.is_at_end and p.is_committed for p in ours)
+        return is_member and all((p.is_at_end or p.is_held_up) and p.is_committed for p in ours)
 
     def close(self) -> None:
         self._is_closing = True
@@ -281,9 +287,18 @@ class KafkaSource(Source):
         )
 
     def _pause(self, wanted: bool) -> None:
-        if wanted or self._is_paused:
-            (self.consumer.pause if wanted else self.consumer.resume)(self.consumer.assignment())
+        """Pause all partitions, or else only those in which a message has to wait."""
+        self._set_paused({n for n, p in self.partitions.items() if wanted or p.is_held_up})
         self._is_paused = wanted
+
+    def _set_paused(self, numbers: set[int]) -> None:
+        for change, changed in (
+            (self.consumer.pause, numbers - self._paused),
+            (self.consumer.resume, self._paused - numbers),
+        ):
+            if changed:
+                change([TopicPartition(self.subscription.topic, number) for number in changed])
+        self._paused = numbers
 
     def _assigned(self, consumer: Any, given: list[TopicPartition]) -> None:
         if given and not self._is_closing:
@@ -309,7 +324,8 @@ class KafkaSource(Source):
         self._lost(consumer, taken)
 
     def _lost(self, _: object, taken: list[TopicPartition]) -> None:
-        self._pause(False)  # a partition would come back paused
+        self._is_paused = False
+        self._set_paused(set())  # a partition would come back paused
         self._save_checkpoints()
         for each in taken:
             if partition := self.partitions.pop(each.partition, None):

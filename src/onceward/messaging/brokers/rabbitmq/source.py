@@ -40,7 +40,7 @@ class RabbitSource(Source):
 
     def fetch(self, room: int, wait: float) -> list[Delivery]:
         if self._subscription.ordered:
-            self._subscribe(_ORDERED_PREFETCH)
+            self._subscribe(max(_ORDERED_PREFETCH, 8 * self._subscription.concurrency))
         elif room and not self._prefetch // 4 < self._unacknowledged + room <= self._prefetch:
             # Take no more than the handler can soon finish, so that other consumers get the rest.
             self._subscribe(1 << (self._unacknowledged + room - 1).bit_length())

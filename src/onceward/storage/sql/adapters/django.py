@@ -215,7 +215,7 @@ class DjangoBlock(OwnTransaction):
         self._write_lock = contextlib.ExitStack()
         self._block = contextlib.ExitStack()
         self._driver: object = None
-        self._is_outermost = False
+        self._is_outermost = self._is_spent = False
 
     def begin(self, first: Callable[[Connection], T]) -> Flow[T]:
         wrapper = self._wrapper
@@ -274,6 +274,24 @@ class DjangoBlock(OwnTransaction):
                 finish(self._is_outermost)
             finally:
                 self.on_end()
+        self._close_if_spent()
+
+    def may_chain(self) -> bool:
+        wrapper = self._wrapper
+        # Another backend, such as django-tenants, keeps settings of its own on the connection.
+        is_plain = self._is_outermost and type(wrapper).__module__.startswith("django.")
+        return is_plain and not (self.db.hooks_in_use() or internals.has_commit_hooks(wrapper))
+
+    def discard_connection(self) -> None:
+        self._is_spent = self._is_outermost
+
+    def _close_if_spent(self) -> None:
+        if self._is_spent:
+            self._is_spent = False
+            with contextlib.suppress(django_db.Error):
+                if self._wrapper.vendor == "postgresql":  # or Django's pool would keep it
+                    self._wrapper.connection.close()
+                self._wrapper.close()
 
     def rollback(self) -> Flow[None]:
         yield from ()
@@ -283,6 +301,7 @@ class DjangoBlock(OwnTransaction):
         self.on_end()
         with self._write_lock, contextlib.suppress(django_db.Error):
             self._block.__exit__(RuntimeError, RuntimeError("the transaction is rolled back"), None)
+        self._close_if_spent()
 
     release = abandon
 

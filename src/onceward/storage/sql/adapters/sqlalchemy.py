@@ -18,9 +18,19 @@ from onceward.runtime import background
 from onceward.runtime.background import TIMEOUT
 from onceward.runtime.flow import Flow, Step
 from onceward.runtime.scoped import PerProcess
-from onceward.storage.sql import dialects, engines, guards, hooks, schema, sessions, tenancy, writes
+from onceward.storage.sql import (
+    dialects,
+    engines,
+    guards,
+    hooks,
+    internals,
+    schema,
+    sessions,
+    tenancy,
+    writes,
+)
 from onceward.storage.sql.hooks import Callback, Listener, TransactionHooks
-from onceward.storage.sql.pools import Checkout
+from onceward.storage.sql.pools import Checkout, Pool
 from onceward.storage.sql.store import PoolKind, SqlStore
 from onceward.storage.sql.transactions import (
     CallerTransaction,
@@ -161,11 +171,15 @@ class PooledTransaction(OwnTransaction):
     """Our own transaction, on a connection from the store's pool."""
 
     is_pooled = True
+    restored_settings = frozenset(tenancy.NAMES)
 
-    def __init__(self, store: SqlStore, owner: str, revision: str = schema.KEYS) -> None:
+    def __init__(
+        self, store: SqlStore, owner: str, revision: str = schema.KEYS, pool: Pool | None = None
+    ) -> None:
+        """`pool` takes the place of the store's."""
         super().__init__(store, owner)
         self._revision = revision
-        self._checkout: Checkout | None = None
+        self._checkout = Checkout(pool, revision) if pool else None
 
     def begin(self, first: Callable[[Connection], T]) -> Flow[T]:
         def begin(connection: Connection) -> T:
@@ -177,6 +191,7 @@ class PooledTransaction(OwnTransaction):
             self._translation = connection.get_execution_options().get("schema_translate_map")
             result = first(connection)
             connection.execution_options(**{engines.OUTSIDE: False})  # it is the handler's now
+            self._options = connection.get_execution_options()
             return result
 
         return (yield from (yield from self._checked_out()).open(begin))
@@ -197,6 +212,15 @@ class PooledTransaction(OwnTransaction):
 
     def note_settings(self, settings: Sequence[str]) -> None:
         self.closing = tenancy.restoring(self.db.connection(), settings)
+
+    def may_chain(self) -> bool:
+        connection = self.db.connection()
+        is_as_given = connection.get_execution_options() == self._options
+        return is_as_given and not (self.db.hooks_in_use() or _has_transaction_hooks(connection))
+
+    def discard_connection(self) -> None:
+        if self._checkout and not self.store.in_memory:
+            self._checkout.is_spent = True
 
     def _take_back(self) -> None:
         ours = {"schema_translate_map": self._translation, engines.OUTSIDE: True}
@@ -251,6 +275,12 @@ class PooledTransaction(OwnTransaction):
         if hasattr(self, "db"):  # a handler that is still at work must not commit before this
             vars(self.db.connection())["commit"] = _refuse_late_commit
         return checkout.close(self.on_end)  # again, since a claim may still be running
+
+
+def _has_transaction_hooks(connection: Connection) -> bool:
+    """Whether a user's listener waits for each transaction, perhaps to give it a setting."""
+    events = (connection, "begin"), (connection, "commit"), (connection.engine.pool, "checkout")
+    return any(internals.listeners_of(*each) for each in events)
 
 
 def _refuse_late_commit() -> None:
@@ -396,12 +426,13 @@ def _do_rollback_to_savepoint(
 
 @event.listens_for(Engine, "before_cursor_execute")
 def _check_statement(
-    connection: Connection, _: object, statement: str, __: object, context: Any, ___: object
+    connection: Connection, _: object, statement: str, values: object, context: Any, __: object
 ) -> None:
     for guard in guards.watching_guards():
-        if is_within(guard, connection) or (
-            context and context.execution_options.get(engines.OUTSIDE)
-        ):
+        if is_within(guard, connection):
+            guard.note_statement(statement, values)
+            continue
+        if context and context.execution_options.get(engines.OUTSIDE):
             continue
         # Our statements on Django's connection pass its execute wrappers by.
         wrapper = getattr(_borrowed_from(connection), "wrapper", None)

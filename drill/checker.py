@@ -30,7 +30,7 @@ def violations(folder):
     for order_id, order in history.items():
         found += _of_order(order, *(effects[stage].get(order_id, []) for stage in STAGES))
     found += _of_service(read(folder, "plan")[0], history) + _of_sequence(folder, effects)
-    return found + _of_money(folder, history, effects) + _of_unknowns(folder, effects)
+    return found + _of_money(folder, history, effects) + _of_unknowns(folder)
 
 
 def _of_service(plan, history):
@@ -41,9 +41,9 @@ def _of_service(plan, history):
 
 
 def _of_sequence(folder, effects):
-    """Apart from those that waited for the operator, an account's orders settle as they came."""
+    """An account's orders settle as they came, also those that were dead letters."""
     latest, found = {}, []
-    for settlement in sorted(read(folder, "settled-unaided"), key=lambda each: each["id"]):
+    for settlement in sorted(read(folder, "settlements"), key=lambda each: each["id"]):
         for debit in effects["debits"].get(settlement["order_id"], [])[:1]:
             if debit["id"] < latest.get(debit["account"], 0):
                 found.append(("reordered", debit["order_id"]))
@@ -92,11 +92,11 @@ def _of_money(folder, history, effects):
     return found
 
 
-def _of_unknowns(folder, effects):
-    """Each order that the shop could not finish by itself was on the operator's list."""
-    finished = {each["order_id"] for each in read(folder, "settled-unaided")}
+def _of_unknowns(folder):
+    """Each order that the shop gave up on as unknown was on the operator's list of keys."""
+    given_up = {each["unknown_order"] for each in read(folder, "dead-letters")} - {None}
     listed = {each["key"] for each in read(folder, "unknowns")}
-    return [("unlisted", order_id) for order_id in effects["debits"].keys() - finished - listed]
+    return [("unlisted", order_id) for order_id in given_up - listed]
 
 
 if __name__ == "__main__":

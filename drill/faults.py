@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from multiprocessing.connection import wait
 
-_WORKERS = [f"{role} {number}" for role in ("api", "relay", "consumer") for number in (1, 2)]
+_WORKERS = ["consumer 1", "api 1", "relay 1", "consumer 2", "api 2", "relay 2", "consumer 3"]
 _SERVERS = ["postgresql", "redis", "broker"]
 # The request whose reply is lost.
 _TRAPS = {

@@ -14,6 +14,8 @@ from onceward.retry import retrying
 
 ACCOUNTS, OPENING_BALANCE = 1000, 10**9
 _BUYERS, _MOST_AHEAD = 8, 50
+# Neighbouring orders share an account, so that a consumer has the chance to reorder them.
+_ORDERS_IN_A_ROW = 4
 
 
 def run_client(url, folder, seed, orders, placed, charged):
@@ -38,9 +40,9 @@ def run_client(url, folder, seed, orders, placed, charged):
     def buy():
         for number in itertools.takewhile(lambda number: number < orders, numbers):
             _wait_for_the_consumer(number, charged)
-            chance = random.Random(f"{seed} {number}")
-            order = {"order_id": f"O-{number}", "account": chance.randrange(ACCOUNTS)}
-            order["cents"] = chance.randint(1, 9999)
+            account = random.Random(f"{seed} row {number // _ORDERS_IN_A_ROW}").randrange(ACCOUNTS)
+            order = {"order_id": f"O-{number}", "account": account}
+            order["cents"] = random.Random(f"{seed} {number}").randint(1, 9999)
             insists = number % 50 != 49
             try:
                 answer = (insist if insists else try_once)(order).json()

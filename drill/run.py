@@ -3,18 +3,18 @@
 import dataclasses
 import json
 import time
-from collections import Counter, deque
+from collections import deque
 from pathlib import Path
 
 import sqlalchemy as sa
-from typer.testing import CliRunner
 
 from drill import checker, faults, outside, shop
+from drill.operating import Operator, run_operator
 from drill.stage import Stage
-from onceward.cli import app
 from tests.support import processes
 
 _LONGEST_STANDSTILL, _LONGEST_DRAIN = 120, 1800
+_MAX_RETRY_ROUNDS = 10
 
 
 @dataclasses.dataclass
@@ -30,13 +30,15 @@ def run(folder, *, orders, kills, guard="onceward", broker="rabbitmq", seed=1, s
         stage.set_up()
         Path(folder, "plan.jsonl").write_text(json.dumps({"orders": orders}))
         _dump(stage, folder, "opening", shop.ACCOUNTS)
-        inflicted = _trade(stage, folder, orders, faults.schedule(seed, orders, kills), seed, say)
-        if guard == "onceward":
-            _let_them_finish(stage)
+        schedule = faults.schedule(seed, orders, kills)
+        with processes.child(run_operator, folder, stage.database, stage.keys) as operator:
+            inflicted = _trade(stage, folder, orders, schedule, seed, say)
+            if guard == "onceward":
+                _let_them_finish(stage)
+            if not operator.is_alive():
+                raise RuntimeError("the operator failed")
         stage.end_workers()
-        _drain(stage)
-        _dump(stage, folder, "settled-unaided", shop.SETTLEMENTS)
-        unknowns = _settle_unknowns(stage, folder)
+        _clear_dead_letters(stage, folder)
         for table in (shop.ACCOUNTS, shop.DEBITS, shop.SETTLEMENTS):
             _dump(stage, folder, table.name, table)
     history = checker.read(folder, "history")
@@ -48,7 +50,7 @@ def run(folder, *, orders, kills, guard="onceward", broker="rabbitmq", seed=1, s
         "cuts": inflicted["cut"],
         "traps for a reply": inflicted["lose a reply"],
         "server restarts": inflicted["restart"],
-        **unknowns,
+        **_operators_facts(folder),
         "seconds": round(time.monotonic() - began),
     }
     crashes = [("crashed", f"{name} {count} times") for name, count in stage.deaths.items()]
@@ -88,6 +90,8 @@ def _let_them_finish(stage):
     left = sa.text(
         "SELECT (SELECT count(*) FROM debits) - (SELECT count(*) FROM settlements)"
         " - (SELECT count(*) FROM onceward_dead_letters)"
+        " - (SELECT coalesce(sum(tail - head), 0) FROM onceward_holds"
+        " WHERE dead_letter_id IS NOT NULL)"
     )
     deadline = time.monotonic() + _LONGEST_STANDSTILL
     stage.engine.dispose()  # its connections are from before the restarts
@@ -109,27 +113,24 @@ def _drain(stage):
                 raise RuntimeError(f"the shop did not catch up: see {calm.folder}")
 
 
-def _settle_unknowns(stage, folder):
-    """As an operator would: list them, ask the provider, tell onceward, and retry the messages."""
-
-    def command(*words):
-        result = CliRunner().invoke(app, list(words), catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return result.stdout
-
-    keys, found = ("--store", stage.keys), Counter()
-    listed = json.loads(command("keys", "list", "--state", "unknown", "--json", *keys))
-    Path(folder, "unknowns.jsonl").write_text("".join(f"{json.dumps(its)}\n" for its in listed))
-    charges = {each["order_id"]: each["charge"] for each in checker.read(folder, "charges")}
-    for unknown in listed:
-        charge = charges.get(unknown["key"])
-        found[charge is not None] += 1
-        how = ("release",) if charge is None else ("resolve", "--result", str(charge))
-        command("keys", *how, "--id", unknown["id"], *keys)
-    if json.loads(command("dead-letters", "list", "--json", "--store", stage.database)):
-        command("dead-letters", "retry", "--all", "--store", stage.database)
+def _clear_dead_letters(stage, folder):
+    """Retry until none is left. An order that was parked behind one may become the next."""
+    operator = Operator(folder, stage.database, stage.keys, release_after=0)
+    for _ in range(_MAX_RETRY_ROUNDS):
         _drain(stage)
-    return {"unknowns that were charged": found[True], "unknowns that were not": found[False]}
+        if not operator.retry_dead_letters():
+            return
+
+
+def _operators_facts(folder):
+    charged = {each["key"]: each["was_charged"] for each in checker.read(folder, "unknowns")}
+    letters = checker.read(folder, "dead-letters")
+    return {
+        "unknowns that were charged": sum(charged.values()),
+        "unknowns that were not": len(charged) - sum(charged.values()),
+        "dead letters": len({each["id"] for each in letters}),
+        "dead letters with orders behind them": len({e["id"] for e in letters if e["parked"]}),
+    }
 
 
 def _dump(stage, folder, name, table):

@@ -26,7 +26,10 @@ from onceward.http.asgi import IdempotencyMiddleware
 from onceward.messaging import Consumer, Relay, send
 from onceward.versions import update_versioned
 
-LEASE = 2
+LEASE, CONCURRENCY = 2, 16
+# An order's id and one of these make the errors that the operator acts on.
+UNAPPROVED, UNKNOWN = "needs the operator's approval", "may have been charged"
+_NEEDS_APPROVAL_EVERY = 40
 TABLES = sa.MetaData()
 ACCOUNTS = sa.Table(
     "accounts",
@@ -48,6 +51,7 @@ DEBITS, SETTLEMENTS = (
     )
     for name in ("debits", "settlements")
 )
+APPROVALS = sa.Table("approvals", TABLES, sa.Column("order_id", sa.Text))
 
 
 @dataclass
@@ -85,6 +89,13 @@ class Fate:
 def write(db, table, order, **more):
     db.connection().info["has_effect"] = True
     return db.execute(table.insert(), order | more).inserted_primary_key.id
+
+
+def require_approval(db, order_id):
+    """Fail some orders until the operator approves them, so that they use up their attempts."""
+    is_checked = int(order_id.removeprefix("O-")) % _NEEDS_APPROVAL_EVERY == 0
+    if is_checked and not db.scalar(sa.select(APPROVALS).filter_by(order_id=order_id)):
+        raise PermissionError(f"{order_id} {UNAPPROVED}")
 
 
 def lock_run_store(client, key, work):
@@ -165,10 +176,11 @@ def run_consumer(setup, seed, drains=False):
 
     def settle(db, message):
         order = message.json()
+        require_approval(db, order["order_id"])
         try:
             charge = leased_pay(order["order_id"], order["cents"])
         except onceward.OutcomeUnknown as error:
-            raise onceward.UnreadableMessage("an operator must ask the provider") from error
+            raise onceward.UnreadableMessage(f"{order['order_id']} {UNKNOWN}") from error
         write(db, SETTLEMENTS, order, charge=charge)
 
     def settle_plainly(message):
@@ -179,6 +191,8 @@ def run_consumer(setup, seed, drains=False):
                 write(db, SETTLEMENTS, order, charge=charge)
 
         order = message.json()
+        with Session(engine) as db:
+            require_approval(db, order["order_id"])
         guard(message.id, work)
 
     is_guarded = setup.guard == "onceward"
@@ -190,7 +204,8 @@ def run_consumer(setup, seed, drains=False):
         store=setup.database,
         delivery="effectively-once" if is_guarded else "at-least-once",
         lease=LEASE,
-        attempts=50,
+        concurrency=CONCURRENCY,
+        attempts=5,
         delay=0.05,
         max_delay=1,
     )

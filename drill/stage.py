@@ -70,10 +70,9 @@ class Stage(contextlib.ExitStack):
         self.callback(self.end_workers)
         for name in ("api 1", "api 2"):
             self._start(name, shop.run_api, api)
-        # Each has a standby.
-        for name in ("relay 1", "relay 2"):
+        for name in ("relay 1", "relay 2"):  # one is a standby
             self._start(name, shop.run_relay)
-        for name in ("consumer 1", "consumer 2"):
+        for name in ("consumer 1", "consumer 2", "consumer 3"):
             self._start(name, shop.run_consumer)
 
     def revive(self):

@@ -21,6 +21,7 @@ def test_a_short_drill(server, tmp_path, broker):
         True,
         True,
     )
+    assert result.facts["dead letters with orders behind them"] > 0
 
 
 @pytest.mark.parametrize("guard", ["none", "classic"])
@@ -43,8 +44,8 @@ def books():
         "accounts": [{"id": 1, "balance": 85, "version": 4}],
         "debits": [order | {"id": 7}, *early],
         "charges": [order | {"charge": 3}, *early],
-        "settlements": [order | {"charge": 3}, *early],
-        "settled-unaided": early,
+        "settlements": [order | {"id": 3, "charge": 3}, *early],
+        "dead-letters": [{"unknown_order": "O-0"}, {"unknown_order": None}],
         "unknowns": [{"key": "O-0"}],
     }
 
@@ -66,7 +67,8 @@ def books():
         ("settlements", lambda rows: [rows[0] | {"cents": 6}, *rows[1:]], {"altered"}),
         ("debits", lambda rows: [rows[0] | {"id": 8}, *rows[1:]], {"altered"}),
         ("settlements", lambda rows: [rows[0] | {"account": 2}, *rows[1:]], {"altered"}),
-        ("settled-unaided", lambda rows: [rows[0] | {"id": 9}, rows[1]], {"reordered"}),
+        ("settlements", lambda rows: [rows[0], rows[1] | {"id": 9}, rows[2]], {"reordered"}),
+        ("settlements", lambda rows: [rows[0] | {"id": 0}, *rows[1:]], {"reordered"}),
         ("plan", lambda rows: [{"orders": 4}], {"unplaced"}),
         ("history", lambda rows: [row | {"insisted": True} for row in rows], {"refused"}),
         ("accounts", lambda rows: [rows[0] | {"version": 5}], {"money"}),

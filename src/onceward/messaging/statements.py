@@ -53,6 +53,18 @@ def as_array(keys: Sequence[bytes] | Sequence[int]) -> dict[str, str]:
     return {"p_among": f"{{{','.join(items)}}}"}
 
 
+def each_row_of(table: str, ids: Sequence[bytes]) -> str:
+    """Return PostgreSQL's condition for the rows with these ids, as text.
+
+    Each id is looked up by itself. Given a list, it would scan up to ten thousand rows.
+    """
+    if len(ids) == 1:
+        return rf"id = E'\\x{ids[0].hex()}'"
+    array = as_array(ids)["p_among"].replace("\\", "\\\\")
+    found = f"(SELECT ctid FROM {table} WHERE id = each.id)"
+    return f"ctid = ANY(ARRAY(SELECT {found} FROM unnest(E'{array}'::bytea[]) AS each(id)))"
+
+
 def listed_rows(*names: str) -> Subquery:
     """Return a table for MySQL of the digests and numbers in `p_rows`, which are sent as text."""
     rows = bindparam("p_rows", type_=_Rows(names), literal_execute=True)

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from sqlalchemy import Connection, bindparam, exc
 
 from onceward.messaging.lifecycle import MARKED, Event, rows_permitting, state_after
-from onceward.messaging.statements import BulkStatement, as_array
+from onceward.messaging.statements import BulkStatement, each_row_of
 from onceward.messaging.tables import INBOX
 from onceward.storage.sql import batches, dialects, tenancy
 from onceward.storage.sql.bulk import by_primary_key
@@ -115,14 +115,7 @@ class PostgresClaims(Claims):
         return row
 
     def _setting(self, state: str, ids: Sequence[bytes], condition: str) -> str:
-        if len(ids) == 1:
-            rows = rf"id = E'\\x{ids[0].hex()}'"
-        else:  # each id is looked up by itself, since a list would have a small table scanned
-            array = as_array(ids)["p_among"].replace("\\", "\\\\")
-            rows = (
-                f"ctid = ANY(ARRAY(SELECT (SELECT ctid FROM {self._table} WHERE id = each.id) "
-                f"FROM unnest(E'{array}'::bytea[]) AS each(id)))"
-            )
+        rows = each_row_of(self._table, ids)
         return f"UPDATE {self._table} SET state = '{state}' WHERE {rows} AND {condition}"
 
 

@@ -27,10 +27,11 @@ from onceward.messaging.statements import (
     as_array,
     by_index,
     delete_each,
+    each_row_of,
     listed_rows,
 )
 from onceward.messaging.tables import GROUPS, HOLDS, INBOX, AnyRow
-from onceward.storage.sql import dialects, faults, texts
+from onceward.storage.sql import batches, dialects, faults, texts
 from onceward.storage.sql.bulk import by_primary_key, upserting
 from onceward.storage.sql.columns import clock
 from onceward.storage.sql.sweep import SWEPT_AT_ONCE, sweep_interval
@@ -121,6 +122,20 @@ class Inbox:
         """Record successes at least once, where a row only counts attempts, in one statement."""
         for ids in dialects.in_lists(_ids(attempts)):
             _UPDATE_OURS(db, ids, p_token=self._token, **self._values_after(attempts[0]))
+
+    def may_confirm(self, attempts: Sequence[MessageAttempt]) -> bool:
+        return self._config.is_atomic and all(a.result is AttemptResult.SUCCEEDED for a in attempts)
+
+    def confirm(self, db: Connection, attempts: Sequence[MessageAttempt]) -> bool:
+        """On PostgreSQL, do as `record` in one statement if all are done. Return whether they are."""
+        if db.dialect.name != "postgresql":
+            return False
+        rows = each_row_of(table := dialects.quoted_name(db, INBOX), _ids(attempts))
+        locking = f"SELECT FROM {table} WHERE {rows} AND state = 'done' FOR SHARE SKIP LOCKED"
+        (count,) = batches.send(db, [f"SELECT count(*)::text FROM ({locking}) AS done"], fetch=True)
+        for attempt in attempts:
+            attempt.is_confirmed = int(count) == len(attempts)
+        return attempts[0].is_confirmed
 
     def record(self, db: Connection, attempts: Sequence[MessageAttempt]) -> set[MessageAttempt]:
         """Save results in a transaction, and return the attempts that must be tried again.

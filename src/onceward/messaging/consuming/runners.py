@@ -24,7 +24,7 @@ from onceward.runtime.service import FATAL, Outage
 # A job starts no further call after this long, so that its messages are soon acknowledged.
 MAX_JOB_SECONDS = 0.1
 # The worker keeps enough jobs ready for this long, so that no runner waits for its next pass.
-_READY_SECONDS, _MAX_READY_JOBS = 0.03, 250
+_READY_SECONDS, _MAX_READY_JOBS = 0.04, 250
 _CLOSING_POLL_SECONDS = 0.1
 
 

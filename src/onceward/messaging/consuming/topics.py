@@ -401,13 +401,13 @@ class AckLast(Topic):
         later: set[MessageAttempt] = set()
         if all(attempt.is_finished for attempt in attempts):
             yield from self.executor.write(inbox.forget, attempts)
-        else:
+        elif not (inbox.may_confirm(attempts) and (yield from self.executor.call(inbox.confirm, attempts))):
             later = yield from self.executor.transact(inbox.record, attempts)
         self._unrecorded = {attempt: None for attempt in attempts if attempt in later}
         # A failure is acknowledged in a later pass, when its mark finds it parked or dead.
         saved = [each for each in attempts if not (each.is_finished or each in later)]
         self.scheduler.land(each.pending for each in saved)
-        if saved:
+        if not all(each.is_confirmed for each in saved):
             self.buffer.worker_wakeup.set()
         yield from self._finish_successes([each.pending for each in saved if each.is_confirmed])
 

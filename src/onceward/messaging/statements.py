@@ -53,16 +53,24 @@ def as_array(keys: Sequence[bytes] | Sequence[int]) -> dict[str, str]:
     return {"p_among": f"{{{','.join(items)}}}"}
 
 
+def bytes_literal(value: bytes) -> str:
+    return rf"E'\\x{value.hex()}'::bytea"
+
+
+def array_literal(values: Sequence[bytes]) -> str:
+    items = ",".join(rf"\\\\x{value.hex()}" for value in values)
+    return f"E'{{{items}}}'::bytea[]"
+
+
 def each_row_of(table: str, ids: Sequence[bytes]) -> str:
     """Return PostgreSQL's condition for the rows with these ids, as text.
 
     Each id is looked up by itself. Given a list, it would scan up to ten thousand rows.
     """
     if len(ids) == 1:
-        return rf"id = E'\\x{ids[0].hex()}'"
-    array = as_array(ids)["p_among"].replace("\\", "\\\\")
+        return f"id = {bytes_literal(ids[0])}"
     found = f"(SELECT ctid FROM {table} WHERE id = each.id)"
-    return f"ctid = ANY(ARRAY(SELECT {found} FROM unnest(E'{array}'::bytea[]) AS each(id)))"
+    return f"ctid = ANY(ARRAY(SELECT {found} FROM unnest({array_literal(ids)}) AS each(id)))"
 
 
 def listed_rows(*names: str) -> Subquery:

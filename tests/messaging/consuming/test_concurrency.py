@@ -7,8 +7,11 @@ from collections import Counter
 import pytest
 import sqlalchemy as sa
 
+import onceward
+from onceward.keys.identity import digest
 from onceward.messaging.consuming import claims
 from onceward.messaging.consuming.scheduler import Scheduler
+from onceward.messaging.tables import INBOX
 from onceward.storage.sql.writes import session_settings
 from tests.support import stores
 from tests.support.bus import by_key, on, record
@@ -73,12 +76,12 @@ def test_no_handler_holds_the_locks_of_the_one_before_it(bus):
         with bus.engine.begin() as other:
             are_free.append(bool(other.execute(locking).all()))
         db.execute(stores.LEDGER.update().values(entry=message.id))
-        assert message.id != "2"
+        assert message.id != "2" or message.attempt > 1
 
     are_free = []
-    bus.send(*range(5))
-    bus.consumer(handler, delay=600).drain()
-    assert are_free == [True] * 5
+    bus.send(*range(5), key="k")
+    bus.consumer(handler, attempts=3).drain()
+    assert are_free == [True] * 6
 
 
 SETTINGS = {
@@ -199,8 +202,8 @@ def test_a_commit_that_the_server_has_lost_is_not_acknowledged(bus, concurrency,
     """A crash undoes the commits that were not flushed, and cuts the connection."""
     chain, runs = claims.PostgresClaims.chain, Counter()
 
-    def chain_and_crash(self, ids):
-        is_claimed = chain(self, ids)
+    def chain_and_crash(self, ids, may_overlap):
+        is_claimed = chain(self, ids, may_overlap=False)
         if runs["k.1"] == 1 and not runs["k.2"]:
             runs["k.2"] = 1
             with bus.engine.begin() as db:
@@ -218,6 +221,33 @@ def test_a_commit_that_the_server_has_lost_is_not_acknowledged(bus, concurrency,
     bus.send(*(ids := [f"k.{n}" for n in range(4)]))
     bus.consumer(handler, concurrency=concurrency).drain()
     assert (bus.effects, runs["k.0"]) == (ids, 2)
+
+
+@on("postgresql", "mysql")
+@pytest.mark.parametrize("key", [None, "k"])
+def test_a_chained_message_that_a_rival_has_finished_has_no_second_effect(bus, key):
+    def handler(db, message):
+        record(db, message)
+        if message.id == "0":
+            with onceward.outside(), bus.engine.begin() as rival:
+                rival.execute(INBOX.update().filter_by(id=taken).values(state="done", token="wr"))
+
+    consumer = bus.consumer(handler)
+    taken = digest(consumer._configs[0].group_id, "1")
+    bus.send(0, 1, 2, key=key)
+    consumer.drain()
+    assert bus.effects == ["0", "2"]
+
+
+@on("postgresql")
+def test_the_drivers_own_cursor_waits_for_the_chain_before_it(bus):
+    def handler(db, message):
+        driver = db.connection().connection.driver_connection
+        driver.execute("INSERT INTO ledger (entry) VALUES (%s)", [message.id])
+
+    bus.send(*range(20))
+    bus.consumer(handler, attempts=2).drain()
+    assert (bus.effects, bus.count("inbox WHERE runs > 0")) == ([*map(str, range(20))], 0)
 
 
 @on("postgresql")

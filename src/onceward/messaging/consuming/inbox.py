@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from sqlalchemy import Connection, bindparam, exc, func, select
+from sqlalchemy import Connection, bindparam, exc, select
 
 from onceward.keys.records import new_token
 from onceward.messaging import dead_letters, holds
@@ -23,9 +23,9 @@ from onceward.messaging.database import transaction
 from onceward.messaging.lifecycle import MARKED, Event, State, permits, rows_permitting, state_after
 from onceward.messaging.statements import (
     BulkStatement,
-    array_of,
-    as_array,
+    array_literal,
     by_index,
+    bytes_literal,
     delete_each,
     each_row_of,
     listed_rows,
@@ -127,15 +127,15 @@ class Inbox:
         return self._config.is_atomic and all(a.result is AttemptResult.SUCCEEDED for a in attempts)
 
     def confirm(self, db: Connection, attempts: Sequence[MessageAttempt]) -> bool:
-        """On PostgreSQL, do as `record` in one statement if all are done. Return whether they are."""
+        """On PostgreSQL, do as `record` in one statement if all are done, and say whether so."""
         if db.dialect.name != "postgresql":
             return False
         rows = each_row_of(table := dialects.quoted_name(db, INBOX), _ids(attempts))
         locking = f"SELECT FROM {table} WHERE {rows} AND state = 'done' FOR SHARE SKIP LOCKED"
-        (count,) = batches.send(db, [f"SELECT count(*)::text FROM ({locking}) AS done"], fetch=True)
+        are_done = _count(db, locking) == len(attempts)
         for attempt in attempts:
-            attempt.is_confirmed = int(count) == len(attempts)
-        return attempts[0].is_confirmed
+            attempt.is_confirmed = are_done
+        return are_done
 
     def record(self, db: Connection, attempts: Sequence[MessageAttempt]) -> set[MessageAttempt]:
         """Save results in a transaction, and return the attempts that must be tried again.
@@ -222,9 +222,22 @@ class Inbox:
             return None
         plan = self._plan(messages, {}, (), {})
         marked = [*plan.attempts, *plan.given_up]
-        given = _as_arrays(marked) | _as_parameters(self._new_row(Event.MARK_BATCH))
-        given["p_holds"] = as_array([*{m.hold_id for m in messages if m.hold_id}])["p_among"]
-        return plan if db.execute(_INSERT_IF_ALL_NEW, given).rowcount else None
+        absent = {
+            INBOX: [m.inbox_id for m in messages],
+            HOLDS: [*{m.hold_id for m in messages if m.hold_id}],
+        }
+        names = {dialects.quoted_name(db, table): ids for table, ids in absent.items() if ids}
+        conditions = [
+            f"NOT EXISTS (SELECT FROM {t} WHERE {each_row_of(t, names[t])})" for t in names
+        ]
+        # A mark need only outlive this process, and not the server.
+        conditions.append("set_config('synchronous_commit', 'off', true) = 'off'")
+        inserting = _inserting(db, marked, self._new_row(Event.MARK_BATCH))
+        return (
+            plan
+            if _count(db, f"{inserting} WHERE {' AND '.join(conditions)} RETURNING 1")
+            else None
+        )
 
     def _mark_any(self, db: Connection, messages: Sequence[PendingMessage], is_probe: bool) -> Plan:
         with transaction(db):
@@ -452,17 +465,28 @@ def _insert(db: Connection, attempts: Sequence[MessageAttempt], row: dict[str, o
     bodies = [(each.pending.inbox_id, each.pending.fingerprint) for each in attempts]
     match dialects.family(db.dialect):
         case "postgresql":
-            db.execute(_INSERT_FROM_ARRAYS, _as_arrays(attempts) | _as_parameters(row))
+            batches.send(db, [_inserting(db, attempts, row)])
         case "mysql":
             db.execute(_INSERT_FROM_LIST, {"p_rows": bodies} | _as_parameters(row))
         case _:
             db.execute(_INSERT, [{"id": id_, "fingerprint": body} | row for id_, body in bodies])
 
 
-def _as_arrays(attempts: Sequence[MessageAttempt]) -> dict[str, object]:
+def _inserting(db: Connection, attempts: Sequence[MessageAttempt], row: dict[str, Any]) -> str:
+    """Return PostgreSQL's statement for `_insert`."""
     bodies = (each.pending.fingerprint for each in attempts)
     numbers = ",".join("NULL" if body is None else f"{body:d}" for body in bodies)
-    return {"p_bodies": f"{{{numbers}}}", **as_array(_ids(attempts))}
+    return (
+        f"INSERT INTO {dialects.quoted_name(db, INBOX)} ({', '.join(_NEW_COLUMNS)}) "
+        f"SELECT unnest({array_literal(_ids(attempts))}), unnest('{{{numbers}}}'::bigint[]), "
+        f"statement_timestamp(), {bytes_literal(row['group_id'])}, '{row['state']}', "
+        f"'{row['token']}', 0, false, {row['expires']:d}"
+    )
+
+
+def _count(db: Connection, query: str) -> int:
+    counting = f"WITH found AS ({query}) SELECT count(*)::text FROM found"
+    return int(batches.send(db, [counting], fetch=True)[0])
 
 
 def _as_parameters(row: dict[str, object]) -> dict[str, object]:
@@ -521,30 +545,4 @@ _LOCK_EXPIRED = (
     .order_by(_c.expires)
     .limit(bindparam("p_limit"))
     .with_for_update(skip_locked=True)
-)
-
-
-def _has_none_of(ids: sa.ColumnElement[Any], table: sa.Table) -> sa.ColumnElement[bool]:
-    """Look each id up by itself. Given a list, PostgreSQL would scan up to ten thousand rows."""
-    each = func.unnest(ids).table_valued("id").render_derived()
-    found = select(sa.true()).where(table.c.id == each.c.id).correlate(each).scalar_subquery()
-    return ~sa.exists().select_from(each).where(found)
-
-
-_NEW_ROWS = select(
-    func.unnest(array_of(_c.id)),
-    func.unnest(sa.cast(bindparam("p_bodies", type_=sa.String), sa.ARRAY(sa.BigInteger))),
-    *_NEW_VALUES,
-)
-_INSERT_FROM_ARRAYS = INBOX.insert().from_select(_NEW_COLUMNS, _NEW_ROWS)
-_ROWS_IF_ALL_NEW = _NEW_ROWS.where(
-    _has_none_of(array_of(_c.id), INBOX),
-    _has_none_of(sa.cast(bindparam("p_holds", type_=sa.String), sa.ARRAY(sa.LargeBinary)), HOLDS),
-    # A mark need only outlive this process, and not the server.
-    func.set_config("synchronous_commit", "off", sa.true()) == "off",
-)
-_INSERT_IF_ALL_NEW = (
-    INBOX.insert()
-    .from_select(_NEW_COLUMNS, _ROWS_IF_ALL_NEW)
-    .execution_options(preserve_rowcount=True)
 )

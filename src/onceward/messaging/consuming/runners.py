@@ -15,14 +15,14 @@ from onceward.errors import StoreUnavailable, UnreadableMessage
 from onceward.messaging.brokers.base import Guarantee
 from onceward.messaging.consuming.config import ConsumerConfig
 from onceward.messaging.consuming.failures import OUTAGES, AttemptResult, Ending, MessageAttempt
-from onceward.messaging.consuming.stages import CallLost, Invocation, Stage
+from onceward.messaging.consuming.stages import CallLost, ChainLost, Invocation, Stage
 from onceward.messaging.database import WritingPauses
 from onceward.runtime import background
 from onceward.runtime.flow import Flow, arun, pause, run
 from onceward.runtime.service import FATAL, Outage
 
 # A job starts no further call after this long, so that its messages are soon acknowledged.
-MAX_JOB_SECONDS = 0.1
+MAX_JOB_SECONDS = 0.15
 # The worker keeps enough jobs ready for this long, so that no runner waits for its next pass.
 _READY_SECONDS, _MAX_READY_JOBS = 0.04, 250
 _CLOSING_POLL_SECONDS = 0.1
@@ -39,6 +39,10 @@ class Call(NamedTuple):
     @property
     def ids(self) -> list[bytes]:
         return [each.pending.inbox_id for each in self.attempts]
+
+    @property
+    def keys(self) -> set[object]:
+        return {each.pending.order_key for each in self.attempts} - {None}
 
     @property
     def may_chain(self) -> bool:
@@ -118,6 +122,11 @@ class Job:
             self._stop(attempts)
         if isinstance(error, OUTAGES):  # trying the rest would only add to the trouble
             self.cancel()
+
+    def void(self, call: Call) -> None:
+        """After `finish`, take note that a call's run does not count."""
+        for attempt in call.attempts:
+            attempt.result = AttemptResult.NOT_RUN
 
     def cancel(self) -> None:
         """Leave the rest to a later pass."""
@@ -325,9 +334,10 @@ class Runner:
             if self._pauses:
                 self._pauses.note_wait(time.monotonic() - began)
                 must_give_way = self._pauses.is_due()
-            following = None if must_give_way else call
-            while following:
-                following = yield from self._run_call(stage, following)
+            previous, following = call, None if must_give_way else call
+            while current := following:
+                following = yield from self._run_call(stage, current, previous)
+                previous = current
         finally:
             yield from stage.close()
         if call.is_watched and not call.job.config.is_atomic:  # a transaction has done this
@@ -336,7 +346,7 @@ class Runner:
             yield from self._pauses.pause()
         return None
 
-    def _run_call(self, stage: Stage, call: Call) -> Flow[Call | None]:
+    def _run_call(self, stage: Stage, call: Call, previous: Call) -> Flow[Call | None]:
         """Run a call that the stage has claimed, and return the next one if it is claimed too."""
         job, error = call.job, None
         try:
@@ -348,7 +358,16 @@ class Runner:
                 yield from stage.commit(has_succeeded=error is None)
                 self._note_durable(call.attempts if error is None else ())
                 return None
-            is_claimed = yield from stage.chain(following.ids)
+            # A key's next message must find the last one committed, and a job that is handed back
+            # must know its results.
+            may_overlap = self._queue.concurrency == 1 and call.keys.isdisjoint(following.keys)
+            is_claimed = yield from stage.chain(following.ids, may_overlap=may_overlap)
+        except ChainLost as chain:
+            job.void(call)
+            if chain.lost:
+                job.fail(previous, chain.lost.cause, chain.lost.ending)
+            job.cancel()
+            return None
         except CallLost as lost:
             # The earlier calls may be undone too, so their keys must not go on yet.
             if error is None:
@@ -377,12 +396,11 @@ class Runner:
             finally:
                 job.finish(call)
         except UnreadableMessage as unreadable:  # a validator has changed its mind
-            return unreadable
-        except CallLost:
+            raise CallLost(unreadable, Ending.REFUSED) from None
+        except (CallLost, ChainLost):
             raise
         except FATAL:
-            for attempt in call.attempts:
-                attempt.result = AttemptResult.NOT_RUN
+            job.void(call)
             raise
         except BaseException as fatal:
             job.fail(call, fatal)

@@ -16,6 +16,8 @@ from onceward.storage.sql.dialects import MAX_LISTED
 # A worker fetches as many messages ahead as it can handle in this time.
 _PREFETCH_SECONDS, _MAX_PREFETCH_MESSAGES = 0.25, 500
 _MAX_PARKED_AT_ONCE = 500
+# What a job leaves undone must be marked again, so it is planned to end well within its time.
+_SHARE_OF_A_JOB = 2 / 3
 # Messages from the store go first in all but one of so many picks, so that a key can catch up.
 _PICKS_PER_BROKERS_TURN = 4
 
@@ -207,7 +209,7 @@ class Scheduler:
         config = self._config
         if config.concurrency > 1 and not self._seconds_per_message:
             return 1
-        return min(self._messages_in(runners.MAX_JOB_SECONDS), config.batch)
+        return min(self._messages_in(_SHARE_OF_A_JOB * runners.MAX_JOB_SECONDS), config.batch)
 
     def _messages_in(self, seconds: float) -> int:
         each = max(self._seconds_per_message, seconds / _MAX_PREFETCH_MESSAGES)

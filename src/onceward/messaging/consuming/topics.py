@@ -401,7 +401,9 @@ class AckLast(Topic):
         later: set[MessageAttempt] = set()
         if all(attempt.is_finished for attempt in attempts):
             yield from self.executor.write(inbox.forget, attempts)
-        elif not (inbox.may_confirm(attempts) and (yield from self.executor.call(inbox.confirm, attempts))):
+        elif not (
+            inbox.may_confirm(attempts) and (yield from self.executor.call(inbox.confirm, attempts))
+        ):
             later = yield from self.executor.transact(inbox.record, attempts)
         self._unrecorded = {attempt: None for attempt in attempts if attempt in later}
         # A failure is acknowledged in a later pass, when its mark finds it parked or dead.

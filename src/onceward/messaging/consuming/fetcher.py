@@ -28,6 +28,7 @@ logger = logging.getLogger("onceward")
 # This much can gather behind a key that is running, before the other keys have to wait too.
 _MAX_BUFFERED_MESSAGES, _MAX_BUFFERED_BYTES = 5000, 64 << 20
 _IDLE_POLL_SECONDS, _BUSY_POLL_SECONDS = 0.1, 0.05
+_HEAD_START_SECONDS = 0.004
 
 
 class Wakeup:
@@ -208,6 +209,8 @@ class Fetcher(Loop):
         if deliveries:
             buffer.is_drained = False
             buffer.deliver(deliveries)
+            if self._has_waited:  # the worker was idle, and starts sooner if it has the GIL
+                buffer.fetcher_wakeup.wait(_HEAD_START_SECONDS)
         elif self._has_waited:
             was_drained, buffer.is_drained = buffer.is_drained, self._has_fetched_all(source)
             if buffer.is_drained and not was_drained:

@@ -8,12 +8,14 @@ import os
 import random
 import signal
 import sys
+import threading
 from collections import Counter
 
 import pytest
 
 from onceward.messaging import Consumer, Relay, dispatch
 from onceward.messaging.outbox import relaying
+from onceward.runtime import background
 from tests.support import processes, stores
 from tests.support.bus import by_key, on, record
 from tests.support.waiting import PATIENCE, until
@@ -204,6 +206,30 @@ def test_sigterm_finishes_the_current_message_and_gives_back_the_rest(bus, concu
         lambda message: later.append(message.id), delivery="at-least-once", attempts=1
     ).drain()
     assert (later, bus.dead_letters) == (ids[2:], [])
+
+
+def interrupted_twice(url, topic, settings, is_async):
+    def handler(message):
+        first = signal.getsignal(signal.SIGINT)
+        os.kill(os.getpid(), signal.SIGINT)
+        until(lambda: signal.getsignal(signal.SIGINT) != first)
+        os.kill(os.getpid(), signal.SIGINT)
+        threading.Event().wait()
+
+    async def awaited(message):
+        await background.off_loop(handler, message)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        Consumer(url, topic, awaited if is_async else handler, **settings).run()
+
+
+@on("sqlite")
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_second_signal_does_not_wait_for_a_concurrent_handler(bus, is_async):
+    bus.send(0)
+    settings = bus.options(delivery="at-least-once", concurrency=2)
+    assert processes.exit_code(interrupted_twice, bus.url, bus.topic, settings, is_async) == 0
 
 
 @on("redis", "rabbitmq", "kafka", "postgresql", "mysql")

@@ -25,7 +25,8 @@ from onceward.storage.sql.columns import clock
 
 # An allowance for a row's small columns, and for the SQL around its values.
 _ROW_BYTES = 500
-_MAX_CHECKED_FOR_ORPHANS = 5000
+_MAX_CHECKED_FOR_ORPHANS, _BLOCKED_AT_ONCE = 5000, 100
+_MAX_SHOWN_KEY_BYTES = 1000
 
 _c, _parked = HOLDS.c, PARKED.c
 
@@ -80,7 +81,7 @@ def park(
         if id_ in locked:
             longer[len(some)].append(id_)
         else:
-            row = {"id": id_, "partition_key": raw(some[0].key), "tail": len(some)}
+            row = {"id": id_, "partition_key": _shown(some[0].key), "tail": len(some)}
             new[rounded_up(some[0].pause)].append(row | {"group_id": group_id, "head": 0})
     for count, ids in longer.items():
         _LENGTHEN(db, ids, p_count=count)
@@ -93,11 +94,16 @@ def block(db: Connection, group_id: bytes, letters: Mapping[bytes, tuple[bytes, 
     """Have dead letters hold their keys. `letters` gives one's id and message by the hold's id."""
     empty = {"group_id": group_id, "head": 0, "tail": 0, "held_at": clock()}
     rows = [
-        {"id": id_, "dead_letter_id": letter, "partition_key": raw(message.partition_key), **empty}
+        {
+            "id": id_,
+            "dead_letter_id": letter,
+            "partition_key": _shown(message.partition_key),
+            **empty,
+        }
         for id_, (letter, message) in sorted(letters.items())
     ]
-    for start in range(0, len(rows), 100):  # a key may have 32 kB
-        db.execute(upserting(db, HOLDS, rows[start : start + 100], ["dead_letter_id"]))
+    for start in range(0, len(rows), _BLOCKED_AT_ONCE):
+        db.execute(upserting(db, HOLDS, rows[start : start + _BLOCKED_AT_ONCE], ["dead_letter_id"]))
 
 
 def unblock(db: Connection, letters: Mapping[bytes, bytes]) -> None:
@@ -186,6 +192,11 @@ def rounded_up(pause: float) -> float:
 
 def place_of(hold_id: bytes, position: int) -> bytes:
     return hold_id + position.to_bytes(8)
+
+
+def _shown(key: str | bytes | None) -> bytes | None:
+    """Return what operators see of a key. Another producer's may have a megabyte."""
+    return None if (data := raw(key)) is None else data[:_MAX_SHOWN_KEY_BYTES]
 
 
 def _row_of(parking: Parking, position: int) -> dict[str, Any]:

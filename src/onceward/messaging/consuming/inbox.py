@@ -85,6 +85,10 @@ class Plan:
     waiting: list[tuple[PendingMessage, float]] = field(default_factory=list)
     """These cannot be parked, and wait for so many seconds: for ever, behind a dead letter."""
 
+    @property
+    def makes_progress(self) -> bool:
+        return any((self.attempts, self.given_up, self.parked, self.done, self.dead, self.reused))
+
 
 class Inbox:
     """The inbox as one worker uses it. A mark with its own `token` never counts as a death."""

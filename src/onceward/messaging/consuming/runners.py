@@ -209,13 +209,16 @@ class Runners:
             self._wanted_ready = min(int(wanted), _MAX_READY_JOBS)
         return jobs
 
-    def close(self, meanwhile: Callable[[], Flow[object]]) -> Flow[None]:
-        """Wait until every job has been handed back. The runners must be stopping."""
+    def close(self) -> None:
+        """Have each runner end when no job is ready."""
         with self._lock:
             self._is_closing = True
             idle, self._idle = self._idle, []
         for each in idle:
             each.set_result(None)
+
+    def wait(self, meanwhile: Callable[[], Flow[object]]) -> Flow[None]:
+        """After `close`, wait until every job has been handed back."""
         for started in self._started:
             while not (yield background.finished(started, _CLOSING_POLL_SECONDS)):
                 yield from meanwhile()

@@ -10,7 +10,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
@@ -39,21 +39,20 @@ _MAX_DEATHS_WITH_HOOK = failures.MAX_DEATHS + 2
 _MAX_HOOK_OUTAGES = 10
 
 
+@dataclass(eq=False)
 class Topic(ABC):
-    def __init__(
-        self,
-        config: ConsumerConfig,
-        executor: SqlExecutor | None,
-        buffer: DeliveryBuffer,
-        token: str,
-        is_stopping: Callable[[], bool],
-        make_hook_stage: Callable[[], Stage],
-    ) -> None:
-        self.config, self.executor, self.buffer = config, executor, buffer
-        self._is_stopping, self._make_hook_stage = is_stopping, make_hook_stage
-        self._inbox, self.judge = Inbox(config, token), Judge(config)
+    config: ConsumerConfig
+    executor: SqlExecutor | None
+    buffer: DeliveryBuffer
+    _token: str
+    _is_stopping: Callable[[], bool]
+    _make_hook_stage: Callable[[], Stage]
+
+    def __post_init__(self) -> None:
+        config, executor = self.config, self.executor
+        self._inbox, self.judge = Inbox(config, self._token), Judge(config)
         self.stored = executor and StoredWork(config, executor, self._inbox.unpark)
-        self.scheduler = Scheduler(config, buffer, self._note_stored_removal)
+        self.scheduler = Scheduler(config, self.buffer, self._note_stored_removal)
         self._passed_at = 0.0
         self.finished = 0
         """How many messages have succeeded."""
@@ -169,8 +168,8 @@ class Topic(ABC):
 class AckFirst(Topic):
     """Gives at most once. It takes only what can start at once, so a death loses no more."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._unrecorded: list[MessageAttempt] = []
 
     def admit(self, queue: Runners, jobs: list[Job]) -> Flow[bool]:
@@ -267,8 +266,8 @@ class AckLast(Topic):
     executor: SqlExecutor
     stored: StoredWork
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._sweep_at, self._has_counted_uptime, self._has_expired_rows = 0.0, False, False
         self._sweeping = Upkeep(f"{self.config}, sweeping its inbox,")
         # Attempts whose rows hold our mark: those in jobs, and those whose results are not saved.
@@ -311,7 +310,7 @@ class AckLast(Topic):
         self._unrecorded |= dict.fromkeys(plan.given_up)
         scheduler.land({*picked} - {each.pending for each in (*plan.attempts, *plan.given_up)})
         yield from self._follow(plan)
-        return any(some for name, some in vars(plan).items() if name not in ("busy", "waiting"))
+        return plan.makes_progress
 
     def note_results(self, job: Job) -> None:
         self._running.difference_update(job.attempts)

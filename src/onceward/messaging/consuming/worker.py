@@ -4,6 +4,7 @@ On each pass, and for each topic, it settles the jobs that have ended, takes in 
 admits those that may run as jobs for the runners. Only the runners' work is concurrent.
 """
 
+import asyncio
 import logging
 import math
 import time
@@ -60,7 +61,7 @@ class Worker(Loop):
         )
 
     def run(self) -> Flow[bool]:
-        config, renewer = self._config, None
+        config, renewer, waits_for_handlers = self._config, None, True
         if self._executor and not self._executor.store.in_memory:
             renewer = renewers_of(_WorkerLeases(self._executor)).get()[None]
             renewer.hold("worker", min(MARK_LEASE_SECONDS, config.lease), self._topics.copy())
@@ -69,9 +70,12 @@ class Worker(Loop):
             if renewer:
                 yield from renewer.connect()
             return (yield from super().run())
+        except (KeyboardInterrupt, asyncio.CancelledError):  # a second signal
+            waits_for_handlers = False
+            raise
         finally:
             try:
-                yield from self._end()
+                yield from self._end(waits_for_handlers)
             finally:
                 restore(token)
                 if renewer:
@@ -159,10 +163,12 @@ class Worker(Loop):
                 raise StoreUnavailable(topic.judge.last_outage)
         return has_worked
 
-    def _end(self) -> Flow[None]:
+    def _end(self, waits_for_handlers: bool) -> Flow[None]:
         """Let the running handlers finish, save their results, and give back what is leased."""
         self._is_ending = True
-        yield from self._runners.close(self._settle_all)
+        self._runners.close()
+        if waits_for_handlers:
+            yield from self._runners.wait(self._settle_all)
         if failure := (yield from self._settle_all()):
             group = self._config.group
             logger.warning("The last attempts of %s are not recorded: %s", group, failure)

@@ -183,6 +183,18 @@ def test_a_message_takes_the_place_of_its_time_although_no_reader_ran(bus, earli
     assert seen[earlier:] == ["b", "c", "d", "e", "late"]
 
 
+@on("sqlite")
+def test_a_message_that_is_sent_after_its_time_takes_no_others_place(bus):
+    schedule(bus, "due", "sent late")
+    bus.send("live", publish=False)
+    change(bus, "UPDATE onceward_outbox SET created_at = '2003-01-01 00:00:00'")
+    dating = "UPDATE onceward_delayed SET due_at = '{}', created_at = '{}' WHERE id = '{}'"
+    change(bus, dating.format("2002-01-01 00:00:00", "2000-01-01 00:00:00", "due"))
+    change(bus, dating.format("2001-01-01 00:00:00", "2004-01-01 00:00:00", "sent late"))
+    bus.consumer().drain()
+    assert bus.effects.index("due") < bus.effects.index("live")
+
+
 @on_sql
 def test_readers_that_race_move_each_message_once_and_in_order(bus):
     def move_all(mover):

@@ -101,11 +101,13 @@ def test_a_slot_stays_while_it_is_in_use_and_holds_up_no_other(bus):
     bus.send(*numbered(20, 1))
     first, second = Member(bus), Member(bus)
     running = first.fetch()
-    first.in_use.update(each.ownership for each in running)
+    busy = {each.ownership for each in running}
+    spare = [each for each in first.source._leases.ownerships.values() if each not in busy]
+    first.in_use.update(busy, spare[::2], spare[-30:])  # so that too few are idle
     fetch_until(lambda: len(first.slots) < leased.SLOTS and second.slots, first, second)
     leaving = [each for each in running if each.ownership.is_over]
     bus.send(*(later := [f"{each.message.partition_key}.1" for each in leaving]))
-    bus.send(*(f"other{n}.0" for n in range(20)))
+    bus.send(*(f"other{n}.0" for n in range(100)))
     fetch_until(lambda: second.ids, first, second)
     assert later
     assert all(id_.startswith("other") for id_ in second.ids)
@@ -113,6 +115,18 @@ def test_a_slot_stays_while_it_is_in_use_and_holds_up_no_other(bus):
     first.in_use.clear()
     fetch_until(lambda: {*later} <= {*second.ids}, first, second)
     assert [id_ for id_ in second.ids if id_.startswith("key")] == later
+
+
+@on("redis", "sqlite")
+def test_idle_slots_are_handed_over_first_and_a_closed_source_keeps_those_in_use(bus):
+    first = Member(bus)
+    share_evenly(first)
+    busy = {*range(1, 200, 2)}
+    first.in_use.update(first.source._leases.ownerships[slot] for slot in busy)
+    share_evenly(first, second := Member(bus))
+    assert busy <= first.slots
+    first.source.close()
+    fetch_until(lambda: leased._slots_of(second.source._leases._others.values()) == busy, second)
 
 
 @on("sqlite")

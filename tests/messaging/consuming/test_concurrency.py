@@ -79,7 +79,7 @@ def test_no_handler_holds_the_locks_of_the_one_before_it(bus):
         assert message.id != "2" or message.attempt > 1
 
     are_free = []
-    bus.send(*range(5), key="k")
+    bus.send(*range(5))
     bus.consumer(handler, attempts=3).drain()
     assert are_free == [True] * 6
 
@@ -202,8 +202,8 @@ def test_a_commit_that_the_server_has_lost_is_not_acknowledged(bus, concurrency,
     """A crash undoes the commits that were not flushed, and cuts the connection."""
     chain, runs = claims.PostgresClaims.chain, Counter()
 
-    def chain_and_crash(self, ids, may_overlap):
-        is_claimed = chain(self, ids, may_overlap=False)
+    def chain_and_crash(self, ids):
+        is_claimed = chain(self, ids)
         if runs["k.1"] == 1 and not runs["k.2"]:
             runs["k.2"] = 1
             with bus.engine.begin() as db:
@@ -224,8 +224,7 @@ def test_a_commit_that_the_server_has_lost_is_not_acknowledged(bus, concurrency,
 
 
 @on("postgresql", "mysql")
-@pytest.mark.parametrize("key", [None, "k"])
-def test_a_chained_message_that_a_rival_has_finished_has_no_second_effect(bus, key):
+def test_a_chained_message_that_a_rival_has_finished_has_no_second_effect(bus):
     def handler(db, message):
         record(db, message)
         if message.id == "0":
@@ -234,20 +233,25 @@ def test_a_chained_message_that_a_rival_has_finished_has_no_second_effect(bus, k
 
     consumer = bus.consumer(handler)
     taken = digest(consumer._configs[0].group_id, "1")
-    bus.send(0, 1, 2, key=key)
+    bus.send(0, 1, 2)
     consumer.drain()
     assert bus.effects == ["0", "2"]
 
 
 @on("postgresql")
-def test_the_drivers_own_cursor_waits_for_the_chain_before_it(bus):
-    def handler(db, message):
-        driver = db.connection().connection.driver_connection
-        driver.execute("INSERT INTO ledger (entry) VALUES (%s)", [message.id])
+def test_a_refused_commit_never_reaches_the_next_handler(bus):
+    with bus.engine.begin() as db:
+        db.execute(sa.text("ALTER TABLE ledger ADD UNIQUE (entry) DEFERRABLE INITIALLY DEFERRED"))
+    runs = Counter()
 
-    bus.send(*range(20))
+    def handler(db, message):
+        runs[message.id] += 1
+        for _ in range(2 if message.id == "twice" else 1):
+            record(db, message)
+
+    bus.send("0", "twice", "1")
     bus.consumer(handler, attempts=2).drain()
-    assert (bus.effects, bus.count("inbox WHERE runs > 0")) == ([*map(str, range(20))], 0)
+    assert (bus.effects, runs["0"], runs["1"]) == (["0", "1"], 1, 1)
 
 
 @on("postgresql")

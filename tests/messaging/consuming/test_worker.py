@@ -9,8 +9,9 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from onceward import ConfigurationError, aio
-from onceward.messaging import Consumer, Processor, Producer, Relay, database
+from onceward import ConfigurationError, RetryLater, aio
+from onceward.messaging import Consumer, Processor, Producer, Relay, database, send
+from onceward.messaging.consuming.config import ConsumerConfig
 from onceward.messaging.consuming.stages import TransactionStage
 from onceward.runtime.flow import pause
 from tests.support import stores
@@ -187,3 +188,41 @@ def test_options_are_keywords_whose_defaults_agree():
         assert all(f" {name}: " in kind.__init__.__doc__ for name in defaults(kind))
     with pytest.raises(TypeError, match="'retries'"):
         Consumer("sqlite:///unused.db", "t", record, group="g", retries=3)
+
+
+@on("sqlite")
+def test_a_drain_waits_for_what_its_own_handlers_send(bus):
+    def handler(db, message):
+        record(db, message)
+        if message.id == "first":
+            if not waited:
+                waited.append(1)
+                raise RetryLater(0.4)
+            send(db, bus.topic, None, id="second")
+        elif message.id == "second":
+            send(db, "other", None, id="third", delay=0.3)
+
+    waited = []
+    bus.send("first")
+    Consumer(bus.url, {bus.topic: handler, "other": record}, **bus.options()).drain()
+    assert bus.effects == ["first", "second", "third"]
+
+
+@on("sqlite")
+def test_a_message_that_ends_after_its_handover_does_not_stand_for_a_new_one_of_its_id(
+    bus, monkeypatch
+):
+    deliveries, identify, seen = [], ConsumerConfig.identify, []
+    monkeypatch.setattr(
+        ConsumerConfig, "identify", lambda *given: deliveries.append(given[1]) or identify(*given)
+    )
+
+    def handler(message):
+        seen.append(message.json())
+        if len(seen) == 1:
+            deliveries[0].ownership.end()
+            bus.send("k.0", body="new")
+
+    bus.send("k.0", body="old")
+    bus.consumer(handler, delivery="at-least-once", lease=1).drain()
+    assert seen == ["old", "new"]

@@ -333,9 +333,17 @@ class _SlotLeases(_Leases):
         return False
 
     def release(self) -> None:
+        me, is_in_use = self._subscription.owner, self._subscription.is_in_use
+        # After a broker's error, handlers may still be running. Our next source takes those slots.
+        kept = {slot for slot, each in (self.ownerships | self._leaving).items() if is_in_use(each)}
         for _ in range(_MAX_REPLACEMENT_TRIES):
             members = self._members_in(lease := self._source.read_group_lease())
-            if not members.pop(self._subscription.owner, None) or self._replace(lease, members):
+            if not (member := members.get(me)):
+                break
+            members[me] = _Member.having(still := kept & _slots_of([member]), member.until)
+            if not still:
+                del members[me]
+            if self._replace(lease, members):
                 break
         self._source.release_entries()
 
@@ -354,8 +362,11 @@ class _SlotLeases(_Leases):
             return False
 
         share = SLOTS // len(members) + ([*members].index(me) < SLOTS % len(members))
-        self._give_up(_spread(owned, len(owned) - share))
         is_in_use = self._subscription.is_in_use
+        if len(owned) > share:  # idle ones first, as a slot's keys wait for its running handlers
+            idle = [slot for slot in owned if not is_in_use(owned[slot])]
+            self._give_up(_spread(idle, len(owned) - share))
+            self._give_up(_spread(owned, len(owned) - share))
         self._leaving = {slot: each for slot, each in self._leaving.items() if is_in_use(each)}
         others = {token: each for token, each in members.items() if token != me}
         theirs = _slots_of(others.values())

@@ -13,11 +13,11 @@ on the same connection.
 Nothing is acknowledged, and no hook runs, before it is durable. A chain is on one connection, so a
 crash of the server can undo only its last calls, and those run again in order.
 
-Where one thread runs all calls on psycopg, another key's handler starts while the server is still
-at the chain, and its first statement waits for that. If the chain has failed, its run is void.
+The next handler waits for the chain's answer. Starting it meanwhile would be a fifth faster, but a
+refused commit would then reach it as its own error, and could make a key that it holds unknown.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from sqlalchemy import Connection, bindparam, exc
 
@@ -30,8 +30,6 @@ from onceward.storage.sql.transactions import Savepoint, forbidding_commit
 
 _TAKEN = "onceward: the message cannot be claimed "
 _FORBID_COMMIT, _ALLOW_COMMIT = forbidding_commit("onceward_guard"), "CLOSE onceward_guard"
-_COMMITTING = (_ALLOW_COMMIT, "SET LOCAL synchronous_commit = off", "COMMIT AND CHAIN")
-_DONE = state_after(Event.FINISH)
 _MARKS = ", ".join(f"'{state}'" for state in MARKED)
 
 
@@ -56,23 +54,12 @@ class Claims:
         self._savepoint.set()
         return True
 
-    def chain(self, ids: Sequence[bytes], *, may_overlap: bool) -> bool:
-        """Keep the work of the current call, and do as `open` for the next one.
-
-        With `may_overlap`, the server may still be at it while the next handler starts.
-        """
+    def chain(self, ids: Sequence[bytes]) -> bool:
+        """Keep the work of the current call, and do as `open` for the next one."""
         self.finish([], [], has_succeeded=True)
         if self.is_chain_durable:
             batches.send(self._db, ["COMMIT AND CHAIN"])
         return self.open(ids)
-
-    @property
-    def is_overlapping(self) -> bool:
-        return False
-
-    def end_overlap(self) -> bool:
-        """Return or raise what `chain` would have, had it waited."""
-        return True
 
     def finish(self, before: list[str], after: list[str], *, has_succeeded: bool) -> None:
         """Write the call's result, last in the transaction. This raises if that has ended."""
@@ -93,58 +80,42 @@ class PostgresClaims(Claims):
         self.settings: Sequence[str] = ()
         """The values of `tenancy.SETTINGS` before the first handler."""
         self._is_as_before = "true"
-        self._wait: Callable[[], None] | None = None
 
     def open(self, ids: Sequence[bytes]) -> bool:
-        statements = [*self._claiming(ids), f"SELECT {tenancy.SETTINGS}"]
+        if (row := self._claim(ids, [], [f"SELECT {tenancy.SETTINGS}"])) is not None:
+            self.settings, self._is_as_before = row, tenancy.are(row)
+        return row is not None
 
-        def send() -> None:
-            self.settings = batches.send(self._db, statements, fetch=True)
-            self._is_as_before = tenancy.are(self.settings)
-
-        return self._is_claimed(send)
-
-    def chain(self, ids: Sequence[bytes], *, may_overlap: bool) -> bool:
-        statements = [*_COMMITTING, *self._claiming(ids)]
-        if not (may_overlap and batches.can_send_ahead(self._db)):
-            return self._is_claimed(lambda: batches.send(self._db, statements))
-        self._wait = batches.send_ahead(self._db, statements)
-        return True
-
-    @property
-    def is_overlapping(self) -> bool:
-        return self._wait is not None
-
-    def end_overlap(self) -> bool:
-        wait, self._wait = self._wait, None
-        return wait is None or self._is_claimed(wait)
+    def chain(self, ids: Sequence[bytes]) -> bool:
+        ending = [_ALLOW_COMMIT, "SET LOCAL synchronous_commit = off", "COMMIT AND CHAIN"]
+        return self._claim(ids, ending, []) is not None
 
     def finish(self, before: list[str], after: list[str], *, has_succeeded: bool) -> None:
         ids, state = self._ids, state_after(Event.UNCLAIM)
         undoing = [] if has_succeeded or not ids else [self._setting(state, ids, "true")]
         batches.send(self._db, [_ALLOW_COMMIT, *before, *undoing, *after])
 
-    def _claiming(self, ids: Sequence[bytes]) -> list[str]:
-        self._ids, claim = ids, []
+    def _claim(
+        self, ids: Sequence[bytes], before: list[str], after: list[str]
+    ) -> Sequence[str] | None:
+        self._ids, claiming = ids, []
         if ids:
             # A handler's function may have set the session's schema or role for good.
             is_ours = f"token = '{self._token}' AND state IN ({_MARKS}) AND {self._is_as_before}"
-            claim.append(
-                f"WITH claimed AS ({self._setting(_DONE, ids, is_ours)} RETURNING 1) "
-                f"SELECT ('{_TAKEN}' || count(*))::int FROM claimed HAVING count(*) <> {len(ids)}"
+            claiming.append(
+                f"WITH claimed AS ({self._setting(state_after(Event.FINISH), ids, is_ours)} "
+                f"RETURNING 1) SELECT ('{_TAKEN}' || count(*))::int FROM claimed "
+                f"HAVING count(*) <> {len(ids)}"
             )
-        self._savepoint.note_set()
-        return [_FORBID_COMMIT, *claim, self._savepoint.setting]
-
-    @staticmethod
-    def _is_claimed(sending: Callable[[], object]) -> bool:
+        statements = [*before, _FORBID_COMMIT, *claiming, self._savepoint.setting, *after]
         try:
-            sending()
+            row = batches.send(self._db, statements, fetch=bool(after))
         except exc.DBAPIError as error:
             if _TAKEN in str(error.orig):
-                return False
+                return None
             raise
-        return True
+        self._savepoint.note_set()
+        return row
 
     def _setting(self, state: str, ids: Sequence[bytes], condition: str) -> str:
         rows = each_row_of(self._table, ids)

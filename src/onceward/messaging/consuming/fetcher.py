@@ -68,8 +68,8 @@ class DeliveryBuffer:
         self.in_progress: Sequence[Delivery] = ()
         # The fetcher sets these.
         self.is_connected = False
-        self.is_drained = False
-        """Whether the broker has said that it has nothing more for this run."""
+        self.drained_at: float | None = None
+        """When the broker was last asked, if it said that it has nothing more for this run."""
         self.failure: BaseException | None = None
         """The error that ended the fetcher, for the worker to raise."""
 
@@ -173,7 +173,7 @@ class Fetcher(Loop):
         # Kafka assigns no partition until a dead member's session, which is its lease, has ended.
         buffer, seconds = self._buffer, TIMEOUT + self._subscription.lease
         deadline = time.monotonic() + seconds
-        while buffer.is_empty and not (buffer.is_drained or buffer.failure or is_stopping()):
+        while buffer.is_empty and not (buffer.drained_at or buffer.failure or is_stopping()):
             if time.monotonic() >= deadline:
                 if buffer.is_connected:  # a standby
                     return
@@ -207,13 +207,14 @@ class Fetcher(Loop):
         deliveries = source.fetch(buffer.room(), _IDLE_POLL_SECONDS if self._has_waited else 0)
         buffer.is_connected = source.is_connected
         if deliveries:
-            buffer.is_drained = False
+            buffer.drained_at = None
             buffer.deliver(deliveries)
             if self._has_waited:  # the worker was idle, and starts sooner if it has the GIL
                 buffer.fetcher_wakeup.wait(_HEAD_START_SECONDS)
         elif self._has_waited:
-            was_drained, buffer.is_drained = buffer.is_drained, self._has_fetched_all(source)
-            if buffer.is_drained and not was_drained:
+            asked_at = time.monotonic()
+            buffer.drained_at = asked_at if self._has_fetched_all(source) else None
+            if buffer.drained_at:
                 buffer.worker_wakeup.set()
         return bool(deliveries)
 

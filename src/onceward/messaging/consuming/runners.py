@@ -15,7 +15,7 @@ from onceward.errors import StoreUnavailable, UnreadableMessage
 from onceward.messaging.brokers.base import Guarantee
 from onceward.messaging.consuming.config import ConsumerConfig
 from onceward.messaging.consuming.failures import OUTAGES, AttemptResult, Ending, MessageAttempt
-from onceward.messaging.consuming.stages import CallLost, ChainLost, Invocation, Stage
+from onceward.messaging.consuming.stages import CallLost, Invocation, Stage
 from onceward.messaging.database import WritingPauses
 from onceward.runtime import background
 from onceward.runtime.flow import Flow, arun, pause, run
@@ -39,10 +39,6 @@ class Call(NamedTuple):
     @property
     def ids(self) -> list[bytes]:
         return [each.pending.inbox_id for each in self.attempts]
-
-    @property
-    def keys(self) -> set[object]:
-        return {each.pending.order_key for each in self.attempts} - {None}
 
     @property
     def may_chain(self) -> bool:
@@ -337,10 +333,9 @@ class Runner:
             if self._pauses:
                 self._pauses.note_wait(time.monotonic() - began)
                 must_give_way = self._pauses.is_due()
-            previous, following = call, None if must_give_way else call
-            while current := following:
-                following = yield from self._run_call(stage, current, previous)
-                previous = current
+            following = None if must_give_way else call
+            while following:
+                following = yield from self._run_call(stage, following)
         finally:
             yield from stage.close()
         if call.is_watched and not call.job.config.is_atomic:  # a transaction has done this
@@ -349,7 +344,7 @@ class Runner:
             yield from self._pauses.pause()
         return None
 
-    def _run_call(self, stage: Stage, call: Call, previous: Call) -> Flow[Call | None]:
+    def _run_call(self, stage: Stage, call: Call) -> Flow[Call | None]:
         """Run a call that the stage has claimed, and return the next one if it is claimed too."""
         job, error = call.job, None
         try:
@@ -361,16 +356,7 @@ class Runner:
                 yield from stage.commit(has_succeeded=error is None)
                 self._note_durable(call.attempts if error is None else ())
                 return None
-            # A key's next message must find the last one committed, and a job that is handed back
-            # must know its results.
-            may_overlap = self._queue.concurrency == 1 and call.keys.isdisjoint(following.keys)
-            is_claimed = yield from stage.chain(following.ids, may_overlap=may_overlap)
-        except ChainLost as chain:
-            job.void(call)
-            if chain.lost:
-                job.fail(previous, chain.lost.cause, chain.lost.ending)
-            job.cancel()
-            return None
+            is_claimed = yield from stage.chain(following.ids)
         except CallLost as lost:
             # The earlier calls may be undone too, so their keys must not go on yet.
             if error is None:
@@ -400,7 +386,7 @@ class Runner:
                 job.finish(call)
         except UnreadableMessage as unreadable:  # a validator has changed its mind
             raise CallLost(unreadable, Ending.REFUSED) from None
-        except (CallLost, ChainLost):
+        except CallLost:
             raise
         except FATAL:
             job.void(call)

@@ -47,14 +47,6 @@ class CallLost(Exception):
         self.cause, self.ending = cause, ending
 
 
-class ChainLost(Exception):
-    """The chain that led to a call has failed, so that call's run is void."""
-
-    def __init__(self, lost: CallLost | None) -> None:
-        self.lost = lost
-        """What has become of the call before it, unless only the claim was refused."""
-
-
 class Stage:
     """Runs calls with no transaction of ours.
 
@@ -85,11 +77,8 @@ class Stage:
         refuse_coroutine(call.function, self.result)
         return None
 
-    def chain(self, ids: Sequence[bytes], *, may_overlap: bool) -> Flow[bool]:
-        """Keep the last call's work, and return whether the next one's rows are ours.
-
-        With `may_overlap`, it may be the next `run` that tells of a failure, by `ChainLost`.
-        """
+    def chain(self, ids: Sequence[bytes]) -> Flow[bool]:
+        """Keep the last call's work, and return whether the next one's rows are ours."""
         yield from ()
         return True
 
@@ -129,14 +118,8 @@ class TransactionStage(Stage):
         )
         guard.session_settings = settings = set[str]()
         try:
-            try:
-                with guard:
-                    result = yield from self._run_function(guard, call)
-            finally:
-                if self._claims.is_overlapping:
-                    self._end_overlap()
-        except ChainLost:
-            raise
+            with guard:
+                result = yield from self._run_function(guard, call)
         except Exception as error:
             guard.close()
             return (yield from self._after_failure(guard, error))
@@ -149,12 +132,14 @@ class TransactionStage(Stage):
         self.may_chain = not settings and own.may_chain()
         return None
 
-    def chain(self, ids: Sequence[bytes], *, may_overlap: bool) -> Flow[bool]:
+    def chain(self, ids: Sequence[bytes]) -> Flow[bool]:
         try:
-            chain = functools.partial(self._claims.chain, may_overlap=may_overlap)
-            is_claimed = yield self._own.step(chain, ids)
+            is_claimed = yield self._own.step(self._claims.chain, ids)
         except Exception as error:
-            raise self._lost_in_chain(error) from None
+            self._own.discard_connection()  # a function's setting may be the cause
+            ending = _ending_of(error, is_shared=True)
+            is_cut = ending is Ending.UNCLEAR and self._own.is_disconnected()
+            raise CallLost(error, Ending.CUT if is_cut else ending) from None
         if not is_claimed:
             self._own.discard_connection()
         self._has_chained = True
@@ -171,25 +156,7 @@ class TransactionStage(Stage):
             raise CallLost(error.with_traceback(None), _ending_of(error, is_shared)) from None
 
     def close(self) -> Flow[None]:
-        if hasattr(self, "_claims"):
-            with contextlib.suppress(Exception):  # the inbox shows what has become of it
-                self._claims.end_overlap()
         return self._own.rollback()
-
-    def _end_overlap(self) -> None:
-        try:
-            is_claimed = self._claims.end_overlap()
-        except Exception as error:
-            raise ChainLost(self._lost_in_chain(error)) from None
-        if not is_claimed:
-            self._own.discard_connection()
-            raise ChainLost(None)
-
-    def _lost_in_chain(self, error: Exception) -> CallLost:
-        self._own.discard_connection()  # a function's setting may be the cause
-        ending = _ending_of(error, is_shared=True)
-        is_cut = ending is Ending.UNCLEAR and self._own.is_disconnected()
-        return CallLost(error, Ending.CUT if is_cut else ending)
 
     def _after_failure(self, guard: GuardedTransaction, error: Exception) -> Flow[Exception]:
         own = self._own

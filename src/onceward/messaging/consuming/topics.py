@@ -53,6 +53,8 @@ class Topic(ABC):
         self._inbox, self.judge = Inbox(config, self._token), Judge(config)
         self.stored = executor and StoredWork(config, executor, self._inbox.unpark)
         self.scheduler = Scheduler(config, self.buffer, self._note_stored_removal)
+        self._unrecorded: dict[MessageAttempt, None] = {}
+        """The attempts whose results the store does not have yet."""
         self._passed_at = 0.0
         self.finished = 0
         """How many messages have succeeded."""
@@ -69,6 +71,10 @@ class Topic(ABC):
     def running_ids(self) -> list[bytes]:
         """The inbox rows whose marks must be renewed. Any thread may ask."""
         return []
+
+    @property
+    def has_unsaved_results(self) -> bool:
+        return bool(self._unrecorded)
 
     def take_work(self, *, now: bool) -> Flow[None]:
         """Schedule what has come from the broker, and what is due in the store."""
@@ -168,10 +174,6 @@ class Topic(ABC):
 class AckFirst(Topic):
     """Gives at most once. It takes only what can start at once, so a death loses no more."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._unrecorded: list[MessageAttempt] = []
-
     def admit(self, queue: Runners, jobs: list[Job]) -> Flow[bool]:
         picked, ours = self.scheduler.pick(queue), list[MessageAttempt]()
         try:
@@ -206,13 +208,13 @@ class AckFirst(Topic):
             elif attempt.result is AttemptResult.FAILED:
                 attempt.result, attempt.runs = AttemptResult.DEAD, 1
                 self._log(attempt)
-                self._unrecorded.append(attempt)
+                self._unrecorded[attempt] = None
         self._remove([attempt.pending for attempt in job.attempts])
 
     def settle(self) -> Flow[None]:
-        while self._unrecorded:
-            yield from self._save(self._unrecorded[0])
-            del self._unrecorded[0]
+        for attempt in [*self._unrecorded]:
+            yield from self._save(attempt)
+            del self._unrecorded[attempt]
         if self.stored:
             yield from self.stored.give_back()
 
@@ -270,13 +272,11 @@ class AckLast(Topic):
         super().__post_init__()
         self._sweep_at, self._has_counted_uptime, self._has_expired_rows = 0.0, False, False
         self._sweeping = Upkeep(f"{self.config}, sweeping its inbox,")
-        # Attempts whose rows hold our mark: those in jobs, and those whose results are not saved.
         self._running: set[MessageAttempt] = set()
-        self._unrecorded: dict[MessageAttempt, None] = {}
         self._durable: list[PendingMessage] = []
         # Messages that finished too late for their ACK, and will come again. At least once, no
         # inbox row says that they are done, so a slow handler would get them for ever.
-        self._unacknowledged: dict[bytes, None] = {}
+        self._unacknowledged: dict[object, None] = {}
 
     @property
     def running_ids(self) -> list[bytes]:
@@ -289,9 +289,11 @@ class AckLast(Topic):
         if breaker.is_open and (self._running or time.monotonic() < breaker.probe_at):
             return False
         picked = scheduler.pick(queue, is_probe=breaker.is_open)
-        if returned := [each for each in picked if each.inbox_id in self._unacknowledged]:
+        if self._unacknowledged and (
+            returned := [each for each in picked if _copy_id(each) in self._unacknowledged]
+        ):
             for pending in returned:
-                del self._unacknowledged[pending.inbox_id]
+                del self._unacknowledged[_copy_id(pending)]
             scheduler.land(picked)
             yield from self._finish(returned)
             return True
@@ -417,7 +419,7 @@ class AckLast(Topic):
         self.finished += len(messages)
         config.telemetry.count("done", len(messages))
         if not (config.is_atomic or config.has_outputs):
-            late = (each.inbox_id for each in messages if each.delivery.ownership.is_over)
+            late = (_copy_id(each) for each in messages if each.delivery.ownership.is_over)
             self._unacknowledged |= dict.fromkeys(late)
         while len(self._unacknowledged) > _MAX_UNACKNOWLEDGED_IDS:
             del self._unacknowledged[next(iter(self._unacknowledged))]
@@ -440,3 +442,8 @@ class AckLast(Topic):
                 pending.delivery.outputs, pending.fault = (), pending.delivery.fault
                 pending.not_before = time.monotonic() + _BLOCKED_POLL_SECONDS
                 self.scheduler.land([pending])
+
+
+def _copy_id(pending: PendingMessage) -> object:
+    """Return what a redelivery of this message has too, and a new message of its id has not."""
+    return pending.inbox_id, pending.fingerprint, pending.delivery.location

@@ -49,7 +49,7 @@ class Worker(Loop):
         self._executor = topics[0].executor
         self._pauses = WritingPauses(self._executor)
         self._is_ending = False
-        self._handler_seconds = 0.0
+        self._handler_seconds = self._worked_at = 0.0
         self._were_drained: set[Topic] = set()
 
         def make_runner(queue: Runners) -> Runner:
@@ -83,7 +83,7 @@ class Worker(Loop):
 
     def run_pass(self) -> Flow[bool]:
         # Read first, so that a drain ends only after a whole pass that began with nothing left.
-        self._were_drained = {t for t in self._topics if t.buffer.is_drained and t.buffer.is_empty}
+        self._were_drained = {*filter(self._is_broker_drained, self._topics)}
         is_last_look = len(self._were_drained) == len(self._topics) and not self._runners.is_busy
         for topic in self._topics:
             yield from self._settle(topic)
@@ -104,13 +104,17 @@ class Worker(Loop):
         for topic in self._topics:
             if not topic.is_paused_for(self._patience):
                 is_drained &= yield from topic.is_drained(self._patience)
-                is_drained &= topic in self._were_drained
+                is_drained &= topic in self._were_drained and self._is_broker_drained(topic)
         return is_drained
 
     def wait_for_work(self) -> Flow[None]:
         longest = _BUSY_POLL_SECONDS if self._runners.has_ready else POLL_SECONDS
         due = min((topic.next_due for topic in self._topics), default=math.inf)
         return self._wakeup.wait(min(due - time.monotonic(), longest))
+
+    def _is_broker_drained(self, topic: Topic) -> bool:
+        """Whether it has said so since the last handler, which may have sent a message."""
+        return (topic.buffer.drained_at or 0) > self._worked_at and topic.buffer.is_empty
 
     def _must_stop(self) -> bool:
         return self._is_ending or bool(self._runners.failure) or self.is_stopping()
@@ -132,7 +136,7 @@ class Worker(Loop):
             finally:
                 yield from self._runners.submit(jobs)
             if is_admitted:
-                has_worked = True
+                has_worked, self._worked_at = True, time.monotonic()
                 if self._config.concurrency == 1:
                     yield from self._settle(topic)
                 was_writing = time.monotonic() - began > 2 * self._handler_seconds
@@ -140,13 +144,16 @@ class Worker(Loop):
         return has_worked
 
     def _settle(self, topic: Topic) -> Flow[None]:
-        for job in self._runners.take_finished():
+        for job in (jobs := self._runners.take_finished()):
             its_topic = self._by_name[job.config.topic]
             if job.runs:
                 its_topic.scheduler.note_speed(job.runs, job.seconds)
                 self._handler_seconds += job.seconds
             its_topic.note_results(job)
-        return topic.settle()
+        may_run_hook = topic.has_unsaved_results
+        yield from topic.settle()
+        if jobs or may_run_hook:
+            self._worked_at = time.monotonic()
 
     def _finish_pass(self, has_worked: bool) -> Flow[bool]:
         """Go on with the messages of a single pass, until each is finished or has to wait."""

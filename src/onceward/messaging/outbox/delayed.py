@@ -9,6 +9,7 @@ A move skips the rows that an open `cancel` has locked, and `cancel` waits for t
 
 import collections
 import functools
+import itertools
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -199,8 +200,10 @@ def _merged(
 ) -> list[AnyRow]:
     """Return the next of a topic's due rows and new rows, in the order of their times."""
     order, rest = [], collections.deque(new)
-    for row in due:
-        while rest and rest[0].since <= row.since:
+    # A row that was sent after its time must not let new rows pass the due ones behind it.
+    earliest = [*itertools.accumulate((row.since for row in reversed(due)), min)]
+    for row, since in zip(due, reversed(earliest), strict=True):
+        while rest and rest[0].since <= since:
             order.append(rest.popleft())
         if has_more_new and not rest:  # the next new rows may be earlier than this one too
             return order

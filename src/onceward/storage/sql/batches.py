@@ -13,7 +13,7 @@ import functools
 import itertools
 import re
 import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, exc
@@ -22,7 +22,7 @@ from sqlalchemy.util import await_only
 from onceward.storage.sql import internals
 from onceward.storage.sql.writes import TRACKER
 
-_IDLE, _IN_TRANSACTION, _COMMAND_OK, _FATAL_ERROR = 0, 2, 1, 7  # libpq's
+_IDLE, _COMMAND_OK, _FATAL_ERROR = 0, 1, 7  # libpq's
 _NO_SUCH_STATEMENT = "26000"
 _ASKING_FOR_PID = "SELECT pg_backend_pid()"
 _MAX_PREPARED = 100
@@ -65,49 +65,6 @@ def send(connection: Connection, statements: Sequence[Statement], *, fetch: bool
         for statement in statements:
             tracker.note(statement if isinstance(statement, str) else statement.sql)
     return row
-
-
-def can_send_ahead(connection: Connection) -> bool:
-    """Whether `send_ahead` works here, and the transaction is open and has met no error."""
-    if connection.dialect.driver != "psycopg" or connection.dialect.is_async:
-        return False
-    driver: Any = connection.connection.driver_connection
-    return bool(driver.pgconn.transaction_status == _IN_TRANSACTION)
-
-
-def send_ahead(connection: Connection, statements: Sequence[str]) -> Callable[[], None]:
-    """Start the statements, and return the function that waits for them and raises their error.
-
-    Whoever uses the connection before that waits for them too, and gets their error.
-    """
-    driver: Any = connection.connection.driver_connection
-    pipeline: _Pipeline = vars(driver).get(_PIPELINE) or _Pipeline(driver)
-    usual, outcome = driver.wait, list[Exception | None]()
-
-    def finish() -> None:
-        if not outcome:
-            try:
-                usual(pipeline.results(fetch=False))
-            except Exception as error:
-                outcome.append(error)
-            else:
-                outcome.append(None)
-        if outcome[0]:
-            raise outcome[0]
-
-    def wait_behind(*args: Any, **options: Any) -> Any:
-        finish()
-        return usual(*args, **options)
-
-    def wait() -> None:
-        vars(driver).pop("wait", None)
-        with sqlalchemys_errors(connection):
-            finish()
-
-    with sqlalchemys_errors(connection), driver.lock:
-        usual(pipeline.start(statements))
-    vars(driver)["wait"] = wait_behind  # which all of psycopg's I/O goes through
-    return wait
 
 
 def has_pipeline(connection: Connection) -> bool:
@@ -324,20 +281,13 @@ class _Pipeline:
 
     def exchange(self, statements: Sequence[Statement], fetch: bool) -> Generator[Any, Any, Row]:
         """Write the statements and read their results, as a generator for psycopg's `wait`."""
+        libpq, encoding = self._libpq, self._encoding
         if Bound in map(type, statements):
-            return self._row_of((yield from self._in_pipeline_mode(statements)), fetch)
-        yield from self.start(statements)  # type: ignore[arg-type]
-        return (yield from self.results(fetch))
-
-    def start(self, statements: Sequence[str]) -> Generator[Any, Any, None]:
-        self._libpq.send_query("; ".join(statements).encode(self._encoding))
-        yield from self._flush(self._libpq)
-
-    def results(self, fetch: bool) -> Generator[Any, Any, Row]:
-        return self._row_of((yield from self._read(self._libpq)), fetch)
-
-    def _row_of(self, results: Sequence[Any], fetch: bool) -> Row:
-        encoding = self._encoding
+            results = yield from self._in_pipeline_mode(statements)
+        else:
+            libpq.send_query("; ".join(statements).encode(encoding))  # type: ignore[arg-type]
+            yield from self._flush(libpq)
+            results = yield from self._read(libpq)
         for result in results:
             if result.status == _FATAL_ERROR:
                 error = self._error_from(result, encoding)

@@ -219,7 +219,8 @@ class _Source(LeasedSource):
             self._write(_RELEASE_ENTRIES)
 
     def _wait(self, seconds: float) -> None:
-        self._is_notified |= self.subscription.topic in (self._wakeups.wait(seconds) or ())
+        notified = self._wakeups.wait(seconds)  # None stands for a poll, which the next take makes
+        self._is_notified |= notified is None or self.subscription.topic in notified
 
     def _wait_for_entries(self, request: Request, seconds: float) -> bool:
         notified = self._wakeups.wait(0 if self._is_notified else seconds)

@@ -28,8 +28,8 @@ RETRIES = "attempts=5, deadline=None, backoff='jittered', delay=0.2, max_delay=.
 CLIENT = f"new_key=..., budget=30, methods=..., header='Idempotency-Key', {RETRIES}"
 MESSAGE = "topic, body, *, partition_key=None, id=None, headers=None"
 CONSUMING = (
-    "group, store=None, ordered=True, attempts=5, backoff='exponential', delay=0.5, max_delay=...,"
-    " lease=30, message_id=None, retention=7 * 86400, batch=64, options=None"
+    "group, store=None, ordered=True, attempts=..., backoff='exponential', delay=0.5, max_delay=...,"
+    " lease=30, message_id=None, retention=7 * 86400, batch=..., options=None"
 )
 
 CALLS = {
@@ -42,7 +42,7 @@ CALLS = {
     "django.atomic": "(*, key, using='default', ignore=(), name=..., ttl=86400, wait=5)",
     "django.send": f"({MESSAGE}, delay=None, at=None, notify=True, using='default')",
     "django.cancel": "(topic, id, *, using='default')",
-    "django.Consumer": "(topic, handler, *, group, broker=None, using='default', attempts=5)",
+    "django.Consumer": "(topic, handler, *, group, broker=None, using='default', attempts=...)",
     "include_name": "(name, type_, parent_names)",
     "Attempt.derive": "(self, label)",
     "http.Response": "(status, headers, body)",

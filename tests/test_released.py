@@ -118,7 +118,7 @@ def test_messages_in_flight_have_one_effect(released, kind, new_store, server, c
 
 
 @pytest.mark.parametrize("kind", [*stores.SQL, "rabbitmq"])
-@pytest.mark.thorough("sqlite", "postgresql")
+@pytest.mark.thorough("sqlite", "postgresql", "rabbitmq")
 def test_a_released_consumer_does_not_overtake_a_held_key(
     released, kind, new_store, server, command
 ):

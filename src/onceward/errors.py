@@ -1,6 +1,6 @@
 """Every error that onceward raises, and the one that a handler raises to wait."""
 
-from datetime import timedelta
+import datetime
 
 
 class OncewardError(Exception):
@@ -122,7 +122,7 @@ class UnreadableMessage(OncewardError, ValueError):
 class RetryLater(OncewardError):
     """Raise this in a message's handler to run it again after `delay`. It uses up no attempt."""
 
-    def __init__(self, delay: float | timedelta) -> None:
+    def __init__(self, delay: float | datetime.timedelta) -> None:
         super().__init__(delay)
         self.delay = delay
 

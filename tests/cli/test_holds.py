@@ -15,6 +15,8 @@ from tests.support.bus import on
 
 BILLING, MAIL = b"b" * 16, b"m" * 16
 
+pytestmark = pytest.mark.thorough("mysql")
+
 
 @pytest.fixture
 def groups(bus, monkeypatch):

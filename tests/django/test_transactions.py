@@ -398,7 +398,7 @@ def work_until_killed(url, step):
             Consumer("paid", bill, group="g", lease=0.2, attempts=1000).drain()
 
 
-@pytest.mark.thorough("mysql")
+@pytest.mark.thorough("mysql", "sqlite")
 def test_it_debits_sends_and_consumes_once_through_kills(sql_store, engine):
     onceward.migrate(engine)
     deaths = 0

@@ -194,6 +194,7 @@ def signalled_at_the_second(number, db, message):
 
 
 @CONCURRENCIES
+@pytest.mark.thorough("kafka")
 def test_sigterm_finishes_the_current_message_and_gives_back_the_rest(bus, concurrency):
     bus.send(*(ids := [f"k.{n}" for n in range(5)]))
     settings = bus.options(

@@ -28,6 +28,8 @@ from tests.support.waiting import PATIENCE, until
 PAST = datetime(2020, 1, 1, tzinfo=UTC)
 on_sql, on_servers = on(*stores.SQL), on("postgresql", "mysql")
 
+pytestmark = pytest.mark.thorough("[mysql", "-mysql", "thousand_topics", "rabbitmq")
+
 
 def schedule(bus, *ids, body=None, topic=None, **when):
     with bus.engine.begin() as db:

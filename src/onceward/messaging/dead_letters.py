@@ -73,10 +73,11 @@ def save_all(db: Connection, letters: Sequence[DeadLetter]) -> None:
             f"a dead letter of {largest:,} bytes is too large for this database: "
             "raise its max_allowed_packet"
         )
+    tick = 1e-3 if db.dialect.name == "sqlite" else 1e-6
     for place, row in enumerate(rows):
         row |= {name: writer.value(row[name]) for name in _TEXTS}
         # They are retried oldest first, so one statement's rows must not share a time.
-        row["failed_at"] = clock(literal(place / 1e6, Double)) if place else clock()
+        row["failed_at"] = clock(literal(place * tick, Double)) if place else clock()
     delete_each(db, _c.id, list(latest))
     dialects.insert_all(db, DEAD_LETTERS, rows, sizes)
     if holding := {x.hold_id: (x.id, x.message) for x in reversed(letters) if x.hold_id}:

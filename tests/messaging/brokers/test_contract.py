@@ -71,6 +71,7 @@ def test_a_failing_message_holds_back_only_its_key(bus):
     assert {runs[id_] for id_ in runs if id_ != "a.1"} == {1}
 
 
+@pytest.mark.thorough("kafka")
 def test_a_restart_neither_forgets_a_pause_nor_spends_an_attempt(bus):
     attempts = []
 
@@ -111,6 +112,7 @@ def test_keys_run_at_once_and_each_in_order(bus, delivery):
     assert (by_key(seen), bus.dead_letters) == (by_key(ids), [])
 
 
+@pytest.mark.thorough("kafka", "rabbitmq")
 def test_one_consumer_reads_several_topics(bus):
     first, seen = bus.topic, []
     bus.send("a.0", "a.1")

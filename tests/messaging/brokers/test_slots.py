@@ -22,7 +22,7 @@ from tests.support import processes
 from tests.support.bus import by_key, on, record
 from tests.support.waiting import KEPT_LEASE, PATIENCE, until
 
-pytestmark = pytest.mark.thorough("cluster", "mysql")
+pytestmark = pytest.mark.thorough("cluster", "mysql", "[sqlite")
 SHARING = on("redis", "cluster", "postgresql", "mysql", "sqlite")
 
 

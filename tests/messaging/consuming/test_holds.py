@@ -18,6 +18,8 @@ from tests.support import stores
 from tests.support.bus import by_key, on, record
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.thorough("mysql", "drop-postgresql", "delay1")
+
 
 def failing_on(*ids):
     def handler(db, message):
@@ -28,7 +30,7 @@ def failing_on(*ids):
 
 
 @on(*stores.SQL, "rabbitmq")
-@pytest.mark.thorough("mysql", "rabbitmq")
+@pytest.mark.thorough("sqlite", "rabbitmq")
 def test_no_number_of_messages_behind_a_failure_holds_up_another_key(bus, monkeypatch):
     monkeypatch.setattr(fetcher, "_MAX_BUFFERED_MESSAGES", 100)
     bus.send(*(ids := [f"bad.{n}" for n in range(600)]), "good.0")

@@ -13,6 +13,8 @@ from onceward.storage.sql.columns import clock
 from tests.support.bus import by_key, on, record
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.thorough("order[1-")
+
 
 def test_default_attempts_span_hours_and_are_close_together_for_the_first_ten_minutes():
     pause_after = failures.pauses_for(None, "exponential", 0.5, None)

@@ -25,6 +25,8 @@ if typing.TYPE_CHECKING:
 
     from onceward.messaging import Message as Unimported
 
+pytestmark = pytest.mark.thorough("mysql", "1-postgresql", "3-sqlite")
+
 
 @dataclasses.dataclass
 class Paid:

@@ -339,7 +339,12 @@ class Runner:
         finally:
             yield from stage.close()
         if call.is_watched and not call.job.config.is_atomic:  # a transaction has done this
-            yield from call.job.mark_alone(call.attempts[0], False)
+            try:
+                yield from call.job.mark_alone(call.attempts[0], False)
+            except StoreUnavailable:
+                if call.attempts[0].result is AttemptResult.FAILED:  # most likely of this outage
+                    call.job.void(call)
+                raise
         if self._pauses and must_give_way:
             yield from self._pauses.pause()
         return None

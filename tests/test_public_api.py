@@ -28,8 +28,8 @@ RETRIES = "attempts=5, deadline=None, backoff='jittered', delay=0.2, max_delay=.
 CLIENT = f"new_key=..., budget=30, methods=..., header='Idempotency-Key', {RETRIES}"
 MESSAGE = "topic, body, *, partition_key=None, id=None, headers=None"
 CONSUMING = (
-    "group, store=None, ordered=True, attempts=..., backoff='exponential', delay=0.5, max_delay=...,"
-    " lease=30, message_id=None, retention=7 * 86400, batch=..., options=None"
+    "group, store=None, ordered=True, attempts=..., backoff='exponential', delay=0.5,"
+    " max_delay=..., lease=30, message_id=None, retention=7 * 86400, batch=..., options=None"
 )
 
 CALLS = {

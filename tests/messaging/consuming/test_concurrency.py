@@ -9,7 +9,11 @@ import sqlalchemy as sa
 
 import onceward
 from onceward.keys.identity import digest
+from onceward.messaging import Message
+from onceward.messaging.brokers.base import Delivery, Ownership
 from onceward.messaging.consuming import claims
+from onceward.messaging.consuming.failures import MessageAttempt
+from onceward.messaging.consuming.inbox import Inbox
 from onceward.messaging.consuming.scheduler import Scheduler
 from onceward.messaging.tables import INBOX
 from onceward.storage.sql.writes import session_settings
@@ -252,6 +256,21 @@ def test_a_refused_commit_never_reaches_the_next_handler(bus):
     bus.send("0", "twice", "1")
     bus.consumer(handler, attempts=2).drain()
     assert (bus.effects, runs["0"], runs["1"]) == (["0", "1"], 1, 1)
+
+
+@on("postgresql")
+def test_a_success_is_confirmed_only_if_its_row_is_still_done(bus):
+    bus.send("kept")
+    (consumer := bus.consumer()).drain()
+    (config,) = consumer._configs
+    kept, undone = (
+        MessageAttempt(
+            config.identify(Delivery(Message("t", id_, b""), None, Ownership(None), None))
+        )
+        for id_ in ("kept", "undone")
+    )
+    inbox = Inbox(config, "wours")
+    assert [bus.ask(inbox.confirm, some) for some in ([kept], [kept, undone])] == [True, False]
 
 
 @on("postgresql")

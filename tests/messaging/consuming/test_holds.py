@@ -46,8 +46,9 @@ def test_no_number_of_messages_behind_a_failure_holds_up_another_key(bus, monkey
 def test_a_dead_letter_holds_its_key_until_it_is_retried_or_dropped(bus, verb, command):
     bus.send("k.0", "k.1", "k.2", "other.0")
     bus.consumer(failing_on("k.1"), attempts=2).drain()
-    bus.send("k.3", "k.2", "k.1", "other.1")
-    bus.consumer().drain()
+    for later in (["k.3", "other.1"], ["k.2", "k.1"]):  # new ones, and duplicates
+        bus.send(*later)
+        bus.consumer().drain()
     assert (bus.effects, bus.count("parked")) == (["k.0", "other.0", "other.1"], 2)
     command("dead-letters", verb, "k.1", "--store", bus.store)
     bus.consumer().drain()

@@ -104,7 +104,7 @@ def test_a_bad_message_in_every_key_pauses_a_topic_only_for_hours(bus, monkeypat
         assert message.id.endswith(".good")
         record(db, message)
 
-    monkeypatch.setattr(failures, "DEFAULT_ATTEMPTS", 2)
+    monkeypatch.setattr(failures, "DEFAULT_ATTEMPTS", 3)
     bus.send(*(f"{key}.{kind}" for kind in ("bad", "good") for key in range(12)))
     consumer = bus.consumer(handler, delay=0.2, after_dead_letter="continue")
     consumer.drain(patience=0.5)

@@ -101,9 +101,7 @@ def test_a_slot_stays_while_it_is_in_use_and_holds_up_no_other(bus):
     bus.send(*numbered(20, 1))
     first, second = Member(bus), Member(bus)
     running = first.fetch()
-    busy = {each.ownership for each in running}
-    spare = [each for each in first.source._leases.ownerships.values() if each not in busy]
-    first.in_use.update(busy, spare[::2], spare[-30:])  # so that too few are idle
+    first.in_use.update(each.ownership for each in running)
     fetch_until(lambda: len(first.slots) < leased.SLOTS and second.slots, first, second)
     leaving = [each for each in running if each.ownership.is_over]
     bus.send(*(later := [f"{each.message.partition_key}.1" for each in leaving]))
@@ -118,13 +116,11 @@ def test_a_slot_stays_while_it_is_in_use_and_holds_up_no_other(bus):
 
 
 @on("redis", "sqlite")
-def test_idle_slots_are_handed_over_first_and_a_closed_source_keeps_those_in_use(bus):
+def test_a_closed_source_keeps_the_slots_that_are_in_use(bus):
     first = Member(bus)
-    share_evenly(first)
-    busy = {*range(1, 200, 2)}
-    first.in_use.update(first.source._leases.ownerships[slot] for slot in busy)
     share_evenly(first, second := Member(bus))
-    assert busy <= first.slots
+    busy = {*sorted(first.slots)[:10]}
+    first.in_use.update(first.source._leases.ownerships[slot] for slot in busy)
     first.source.close()
     fetch_until(lambda: leased._slots_of(second.source._leases._others.values()) == busy, second)
 

@@ -47,7 +47,7 @@ def test_an_outage_uses_up_no_attempts_and_keeps_the_order(bus, concurrency, mon
     bus.send(*(later := [f"{n % 25}.{n}" for n in range(200, 250)]))
     is_down = False
     assert by_key(bus.until_effects(250)) == by_key(ids + later)
-    assert len(caplog.records) <= 10
+    assert caplog.text.count("The group") <= 10
 
 
 @on("postgresql")

@@ -362,11 +362,9 @@ class _SlotLeases(_Leases):
             return False
 
         share = SLOTS // len(members) + ([*members].index(me) < SLOTS % len(members))
+        # Busy slots go too, or a new member would get none of the work.
+        self._give_up(_spread(owned, len(owned) - share))
         is_in_use = self._subscription.is_in_use
-        if len(owned) > share:  # idle ones first, as a slot's keys wait for its running handlers
-            idle = [slot for slot in owned if not is_in_use(owned[slot])]
-            self._give_up(_spread(idle, len(owned) - share))
-            self._give_up(_spread(owned, len(owned) - share))
         self._leaving = {slot: each for slot, each in self._leaving.items() if is_in_use(each)}
         others = {token: each for token, each in members.items() if token != me}
         theirs = _slots_of(others.values())

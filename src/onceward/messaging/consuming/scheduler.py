@@ -15,7 +15,7 @@ from onceward.storage.sql.dialects import MAX_LISTED
 
 # A worker fetches as many messages ahead as it can handle in this time.
 _PREFETCH_SECONDS, _MAX_PREFETCH_MESSAGES = 0.25, 500
-_MAX_PARKED_AT_ONCE = 500
+_MAX_PARKED_AT_ONCE, _MAX_KEYS_IN_A_ROUND = 500, 2000
 # What a job leaves undone must be marked again, so it is planned to end well within its time.
 _SHARE_OF_A_JOB = 2 / 3
 # Messages from the store go first in all but one of so many picks, so that a key can catch up.
@@ -34,6 +34,11 @@ class Scheduler:
         self._from_broker: dict[PendingMessage, None] = {}
         self._from_store: dict[PendingMessage, None] = {}
         self._in_flight: set[PendingMessage] = set()
+        # Keys take turns. A broker may deliver a few keys' backlog at a time, and if the oldest
+        # always went first, the last keys would be left with too few others to run beside them.
+        is_plain = not (config.handler.takes_batch or config.guarantee is Guarantee.AT_MOST_ONCE)
+        self._takes_turns = config.concurrency > 1 and is_plain
+        self._served: set[object] = set()
         self._seconds_per_message = 0.0
         self._picks = self._parking = 0
         self._prefetch = buffer.wanted
@@ -73,6 +78,15 @@ class Scheduler:
         limit, keys, per_key = (min(each + extra, MAX_LISTED) for each in self._limits(queue))
         picked, held_back = self._choose(itertools.chain(*sources), limit, keys, per_key)
         self._in_flight.update(picked)
+        if self._served:
+            limit, keys = limit - len(picked), keys - len(self.jobs_of(picked, 0))
+            if (limit and keys) or len(self._served) > _MAX_KEYS_IN_A_ROUND:
+                self._served = set()
+                more, held_back = self._choose(itertools.chain(*sources), limit, keys, per_key)
+                self._in_flight.update(more)
+                picked += more
+        if self._takes_turns:
+            self._served |= {each.order_key for each in picked} - {None}
         self._note_in_flight()
         # Those that cannot run must not keep the fetcher from finding others that can.
         if self._config.concurrency > 1:
@@ -170,6 +184,7 @@ class Scheduler:
         counts: Counter[object] = Counter()
         held_ids = {each.inbox_id for each in self._in_flight}
         held_keys: set[object] = {each.order_key for each in self._in_flight} - {None}
+        held_keys |= self._served
         acks_first = config.guarantee is Guarantee.AT_MOST_ONCE
         lost, held_back = [], 0
         for pending in waiting if limit and keys else ():

@@ -15,7 +15,6 @@ from benchmarks.figures import Figure
 from benchmarks.harness import Clock, Samples
 from onceward.messaging import Processor
 from onceward.messaging.brokers.kafka import transactions
-from onceward.messaging.consumer import DEFAULT_BATCH
 from tests.support.kafka import Kafka
 from tests.support.servers import Postgres
 
@@ -79,10 +78,8 @@ def figures():
             rate, batch = ours(broker, store, f"ours-{round_}")
             samples.add("ours", value=rate)
             samples.add("batch", value=batch)
-            for name, size in (("small", DEFAULT_BATCH), ("same", batch)):
-                samples.add(name, value=by_hand(broker, f"{name}-{round_}", size))
-            for group in ("ours", "small", "same"):
+            samples.add("theirs", value=by_hand(broker, f"theirs-{round_}", batch))
+            for group in ("ours", "theirs"):
                 assert sum(broker.offsets(f"{group}-{round_}", "orders").values()) == MESSAGES
-    for name, size in (("small", DEFAULT_BATCH), ("same", samples.median("batch"))):
-        peer = f"a hand-written loop, {size:.0f} to a transaction"
-        yield Figure("Processor", samples.median("ours"), peer, samples.median(name), target=0.7)
+    peer = f"a hand-written loop, {samples.median('batch'):.0f} to a transaction"
+    yield Figure("Processor", samples.median("ours"), peer, samples.median("theirs"), target=0.7)

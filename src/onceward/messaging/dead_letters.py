@@ -20,7 +20,7 @@ from onceward.messaging.message import (
     headers_as_json,
     raw,
 )
-from onceward.messaging.statements import BulkStatement, by_index, delete_each
+from onceward.messaging.statements import BulkStatement, by_index, delete_each, updating
 from onceward.messaging.tables import DEAD_LETTERS, INBOX, AnyRow
 from onceward.storage.sql import dialects, texts
 from onceward.storage.sql.bulk import by_primary_key
@@ -209,11 +209,6 @@ def message_of(row: AnyRow) -> Message:
     return message
 
 
-def _updating_inbox(event: Event) -> BulkStatement:
-    permitted = INBOX.update().where(rows_permitting(event))
-    return BulkStatement(INBOX.c.id, lambda rows: by_primary_key(permitted.where(rows)))
-
-
 # A letter is due since it failed, so the index gives the oldest first however many are due.
 _SINCE_FAILURE = case((_c.failed_at < clock(), _c.failed_at), else_=clock())
 _DUE = by_index(select(_c.id), DEAD_LETTERS, "onceward_dead_letters_due_at")
@@ -230,8 +225,6 @@ _SIZES_OF_DUE = by_primary_key(_SIZES.where(_c.due_at <= clock()))
 _LOCK_DUE = BulkStatement(
     _c.id, lambda rows: _SIZES_OF_DUE.where(rows).with_for_update(skip_locked=True)
 )
-_MAKE_DUE = BulkStatement(
-    _c.id,
-    lambda rows: by_primary_key(DEAD_LETTERS.update().where(rows).values(due_at=_SINCE_FAILURE)),
-)
-_REOPEN_ROWS, _CLOSE_ROWS = _updating_inbox(Event.RETRY), _updating_inbox(Event.DROP)
+_MAKE_DUE = updating(_c.id, due_at=_SINCE_FAILURE)
+_REOPEN_ROWS = updating(INBOX.c.id, rows_permitting(Event.RETRY))
+_CLOSE_ROWS = updating(INBOX.c.id, rows_permitting(Event.DROP))

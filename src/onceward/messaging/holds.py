@@ -17,7 +17,7 @@ from sqlalchemy import BigInteger, Connection, Double, Table, bindparam, case, e
 
 from onceward.errors import ConfigurationError
 from onceward.messaging.message import Message, count_that_fit, decode, headers_as_json, raw
-from onceward.messaging.statements import BulkStatement, by_index, delete_each
+from onceward.messaging.statements import BulkStatement, by_index, delete_each, updating
 from onceward.messaging.tables import DEAD_LETTERS, HOLDS, PARKED, AnyRow
 from onceward.storage.sql import dialects
 from onceward.storage.sql.bulk import by_primary_key, upserting
@@ -231,12 +231,6 @@ def _insert(db: Connection, table: Table, rows: Sequence[dict[str, Any]], **shar
     dialects.insert_all(db, table, [row | shared for row in rows], sizes)
 
 
-def _updating(**values: Any) -> BulkStatement:
-    return BulkStatement(
-        _c.id, lambda rows: by_primary_key(HOLDS.update().where(rows).values(values))
-    )
-
-
 def _reading_parked(*columns: Any) -> BulkStatement:
     return BulkStatement(_parked.place, lambda rows: by_primary_key(select(*columns).where(rows)))
 
@@ -252,12 +246,12 @@ _LETTERS = BulkStatement(
     _letter.hold_id,
     lambda rows: select(_letter.hold_id, _letter.id).where(rows).order_by(_letter.failed_at.desc()),
 )
-_PASS_ON = BulkStatement(_c.id, lambda rows: by_primary_key(HOLDS.update().where(rows)))
-_LENGTHEN = _updating(tail=_c.tail + _COUNT)
-_LEASE = _updating(due_at=_LATER)
-_GIVE_BACK = _updating(head=_c.head + _COUNT, owner=null(), due_at=_LATER)
-_UNBLOCK = _updating(
-    dead_letter_id=null(), due_at=case((_c.owner.is_(None), clock()), else_=_c.due_at)
+_PASS_ON = updating(_c.id)
+_LENGTHEN = updating(_c.id, tail=_c.tail + _COUNT)
+_LEASE = updating(_c.id, due_at=_LATER)
+_GIVE_BACK = updating(_c.id, head=_c.head + _COUNT, owner=null(), due_at=_LATER)
+_UNBLOCK = updating(
+    _c.id, dead_letter_id=null(), due_at=case((_c.owner.is_(None), clock()), else_=_c.due_at)
 )
 _SIZES, _READ_PARKED = _reading_parked(_parked.place, _parked.size), _reading_parked(*_parked)
 

@@ -23,6 +23,7 @@ from sqlalchemy import (
 from sqlalchemy.types import NullType, UserDefinedType
 
 from onceward.storage.sql import dialects
+from onceward.storage.sql.bulk import by_primary_key
 
 
 class BulkStatement:
@@ -40,6 +41,13 @@ class BulkStatement:
         if db.dialect.name == "postgresql":
             return db.execute(self._array, given | as_array(keys))
         return db.execute(self._listed if keys else self._none, given | {"p_among": keys})
+
+
+def updating(key: Column[Any], *conditions: Any, **values: Any) -> BulkStatement:
+    """Return an UPDATE of rows by their primary key. A call may give further columns' values."""
+    update = key.table.update().where(*conditions)
+    update = update.values(values) if values else update
+    return BulkStatement(key, lambda rows: by_primary_key(update.where(rows)))
 
 
 def array_of(column: Column[Any]) -> ColumnElement[Any]:

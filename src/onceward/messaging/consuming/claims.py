@@ -22,10 +22,9 @@ from collections.abc import Sequence
 from sqlalchemy import Connection, bindparam, exc
 
 from onceward.messaging.lifecycle import MARKED, Event, rows_permitting, state_after
-from onceward.messaging.statements import BulkStatement, each_row_of
+from onceward.messaging.statements import each_row_of, updating
 from onceward.messaging.tables import INBOX
 from onceward.storage.sql import batches, dialects, tenancy
-from onceward.storage.sql.bulk import by_primary_key
 from onceward.storage.sql.transactions import Savepoint, forbidding_commit
 
 _TAKEN = "onceward: the message cannot be claimed "
@@ -126,9 +125,8 @@ def claims_on(db: Connection, token: str, savepoint: Savepoint) -> Claims:
     return (PostgresClaims if db.dialect.name == "postgresql" else Claims)(db, token, savepoint)
 
 
-def _updating(event: Event) -> BulkStatement:
-    ours = INBOX.update().where(INBOX.c.token == bindparam("p_token"), rows_permitting(event))
-    return BulkStatement(INBOX.c.id, lambda rows: by_primary_key(ours.where(rows)))
-
-
-_UPDATES = {event: _updating(event) for event in (Event.CLAIM, Event.FINISH, Event.UNCLAIM)}
+_IS_OURS = INBOX.c.token == bindparam("p_token")
+_UPDATES = {
+    event: updating(INBOX.c.id, _IS_OURS, rows_permitting(event))
+    for event in (Event.CLAIM, Event.FINISH, Event.UNCLAIM)
+}

@@ -29,6 +29,7 @@ from onceward.messaging.statements import (
     delete_each,
     each_row_of,
     listed_rows,
+    updating,
 )
 from onceward.messaging.tables import GROUPS, HOLDS, INBOX, AnyRow
 from onceward.storage.sql import batches, dialects, faults, texts
@@ -519,12 +520,6 @@ def _hold_id_of(pending: PendingMessage) -> bytes:
     return pending.hold_id or pending.inbox_id
 
 
-def _updating(*conditions: Any, **values: Any) -> BulkStatement:
-    update = INBOX.update().where(*conditions)
-    update = update.values(values) if values else update
-    return BulkStatement(_c.id, lambda rows: by_primary_key(update.where(rows)))
-
-
 _c, _NO_ROW = INBOX.c, _Row()
 _ROW = select(*_c[_Row._fields[:-1]], clock())
 _READ = BulkStatement(_c.id, _ROW.where)
@@ -532,11 +527,11 @@ _LOCK = BulkStatement(
     _c.id, lambda rows: by_primary_key(_ROW.where(rows)).with_for_update(skip_locked=True)
 )
 _IS_OURS = _c.token == bindparam("p_token")
-_UPDATE, _MARK = _updating(), _updating(marked_at=clock())
-_UPDATE_OURS = _updating(_IS_OURS, rows_permitting(Event.REOPEN))
-_MARK_OURS = _updating(_IS_OURS, rows_permitting(Event.MARK_ALONE), marked_at=clock())
-_POSTPONE = _updating(due_at=clock(bindparam("p_pause", type_=sa.Double)))
-_UNPARK = _updating(_c.expires == sa.literal_column(str(_NEVER)))
+_UPDATE, _MARK = updating(_c.id), updating(_c.id, marked_at=clock())
+_UPDATE_OURS = updating(_c.id, _IS_OURS, rows_permitting(Event.REOPEN))
+_MARK_OURS = updating(_c.id, _IS_OURS, rows_permitting(Event.MARK_ALONE), marked_at=clock())
+_POSTPONE = updating(_c.id, due_at=clock(bindparam("p_pause", type_=sa.Double)))
+_UNPARK = updating(_c.id, _c.expires == sa.literal_column(str(_NEVER)))
 _INSERT = INBOX.insert().values(marked_at=clock())
 _NEW_ROW = ("group_id", "state", "token", "runs", "suspect", "expires")
 _NEW_VALUES = clock(), *(bindparam(f"p_{name}", type_=_c[name].type) for name in _NEW_ROW)

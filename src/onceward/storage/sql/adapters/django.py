@@ -88,9 +88,13 @@ class DjangoTransaction(bridge.BridgedTransaction):
 
         return bridge.spare_engine(url, connect, poolclass=QueuePool)
 
+    @property
+    def has_djangos_backend(self) -> bool:
+        return type(self.wrapper).__module__.startswith("django.")
+
     def connection(self) -> Connection:
         # A cursor connects, and lets a backend such as django-tenants set its search_path.
-        if self.wrapper.connection is None or type(self.wrapper).__module__[:7] != "django.":
+        if self.wrapper.connection is None or not self.has_djangos_backend:
             try:
                 self.wrapper.cursor().close()
             except django_db.Error as error:
@@ -279,7 +283,7 @@ class DjangoBlock(OwnTransaction):
     def may_chain(self) -> bool:
         wrapper = self._wrapper
         # Another backend, such as django-tenants, keeps settings of its own on the connection.
-        is_plain = self._is_outermost and type(wrapper).__module__.startswith("django.")
+        is_plain = self._is_outermost and self.db.has_djangos_backend
         return is_plain and not (self.db.hooks_in_use() or internals.has_commit_hooks(wrapper))
 
     def discard_connection(self) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from msgspec import Struct
+
 from onceward.errors import InvalidConfig
 
 Files: TypeAlias = Mapping[str, bytes]
@@ -19,6 +21,30 @@ _MAX_PATH_BYTES, _MAX_NAME_BYTES, _MAX_FOLDER_DEPTH = 1024, 255, 32
 _FORBIDDEN_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
+class Layout(Struct, frozen=True, omit_defaults=True):
+    """What a version has beside its files' contents.
+
+    It is no part of the version's hash, so an agent that knows nothing of it can still check that.
+    """
+
+    id: str = ""
+    """A digest of the rest, which a node reports. It is empty if the rest is."""
+    executable: tuple[str, ...] = ()
+    """The files that are executable."""
+    folders: tuple[str, ...] = ()
+    """The folders that are empty."""
+
+    @classmethod
+    def of(cls, executable: Collection[str], folders: Collection[str]) -> "Layout":
+        if not (executable or folders):
+            return NO_LAYOUT
+        listed = tuple(sorted(set(executable))), tuple(sorted(set(folders)))
+        return cls(sha256(ascii(listed).encode()), *listed)
+
+
+NO_LAYOUT = Layout()
+
+
 @dataclass(frozen=True)
 class Config:
     """One version of a config."""
@@ -27,6 +53,7 @@ class Config:
     hash: str
     files: Files = field(repr=False)
     """A read-only mapping from each path to its content."""
+    layout: Layout = field(default=NO_LAYOUT, repr=False)
 
 
 NO_CONFIG = Config(0, "", {})
@@ -78,16 +105,18 @@ def check_size(count: int, size: int) -> None:
         raise InvalidConfig(f"the files are too large: the limit is {MAX_BYTES >> 20} MiB in all")
 
 
-def check(files: Files) -> None:
+def check(files: Files, layout: Layout = NO_LAYOUT) -> None:
     """Raise unless the files are a valid config. The center and each node both check this."""
     if not files:
         raise InvalidConfig("there are no files, and an empty config would wipe every node")
-    check_size(len(files), sum(map(len, files.values())))
-    for path in files:
+    check_size(len(files) + len(layout.folders), sum(map(len, files.values())))
+    for path in (*files, *layout.folders):
         if problem := _problem_with(path):
             raise InvalidConfig(f"the path {path[:200]!r} {problem}")
-    if both := folders_of(files) & files.keys():
+    if both := folders_of([*files, *(f"{each}/" for each in layout.folders)]) & files.keys():
         raise InvalidConfig(f"the path {min(both)!r} is both a file and a folder")
+    if unknown := set(layout.executable) - files.keys():
+        raise InvalidConfig(f"the path {min(unknown)[:200]!r} is executable, but is no file")
 
 
 def _problem_with(path: str) -> str | None:

@@ -1,25 +1,28 @@
 """The messages between a node and the center. docs/config-protocol.md specifies them."""
 
 from types import MappingProxyType
-from typing import Annotated, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
 
 from onceward.config import bundle, patches
-from onceward.config.bundle import Config, Files
+from onceward.config.bundle import NO_LAYOUT, Config, Files, Layout
 from onceward.errors import InvalidConfig
 
 Version: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Hash: TypeAlias = Annotated[str, Meta(pattern=r"\A([0-9a-f]{64})?\Z")]
 OfferId: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f.]{0,120}\Z")]
 Remark: TypeAlias = Annotated[str, Meta(max_length=2000)]
+Health: TypeAlias = Literal["", "waiting", "passing", "failing"]
 
 DEFAULT_HEARTBEAT, MIN_HEARTBEAT, MAX_HEARTBEAT = 4.0, 0.05, 300.0
 # A larger update is fetched over HTTP, where a slow node cannot make the center hold a copy for it.
 MAX_PUSH_BYTES = 64 << 10
 # This fits the largest config in base64, with its paths.
 MAX_BODY_BYTES = 64 << 20
+# The answer to a long poll has `Heartbeat.purged` in this header, unless it is 0.
+PURGED_HEADER = "Onceward-Purged"
 
 
 def silence_limit(heartbeat: float) -> float:
@@ -43,6 +46,10 @@ class Report(Struct, omit_defaults=True, frozen=True, gc=False):
     applying: OfferId = ""
     full: bool = False
     heartbeat: bool = False
+    layout: Hash | None = None
+    """The id of the applied version's layout. None is from an agent that ignores layouts."""
+    health: Health = ""
+    """What the health hook last said of the applied version. It is empty if there is no hook."""
 
     def checked(self) -> "Report":
         if bool(self.version) != bool(self.hash):
@@ -55,13 +62,14 @@ class Change(Struct, omit_defaults=True):
     patch: list[patches.Piece] | None = None
 
 
-class Update(Struct, tag="update"):
+class Update(Struct, tag="update", omit_defaults=True):
     version: Version
     hash: Hash
     offer: OfferId
     base: Hash
     files: dict[str, Change]
     deleted: list[str]
+    layout: Layout = NO_LAYOUT
 
 
 class Fetch(Struct, tag="fetch"):
@@ -71,8 +79,9 @@ class Fetch(Struct, tag="fetch"):
     offer: OfferId
 
 
-class Heartbeat(Struct, tag="heartbeat"):
-    pass
+class Heartbeat(Struct, tag="heartbeat", omit_defaults=True):
+    purged: Version = 0
+    """The highest version that has been purged. A node keeps no old copy of it or a lower one."""
 
 
 # In msgspec 0.19, DecodeError is not a subclass of ValueError.
@@ -94,7 +103,8 @@ def update_to(config: Config, offer: str, base: Config | None) -> Update:
         if old.get(path) != data
     }
     deleted = sorted(old.keys() - config.files.keys())
-    return Update(config.version, config.hash, offer, base.hash if base else "", changes, deleted)
+    since = base.hash if base else ""
+    return Update(config.version, config.hash, offer, since, changes, deleted, config.layout)
 
 
 def _change(old: bytes | None, new: bytes) -> Change:
@@ -116,10 +126,12 @@ def result_of(update: Update, held: Files) -> Config:
         else:
             files[path] = change.data
         room -= len(files[path])
-    if old and old.keys() == files.keys():  # the old paths have been checked already
+    # The old paths have been checked already.
+    if old and old.keys() == files.keys() and update.layout == NO_LAYOUT:
         bundle.check_size(len(files), sum(map(len, files.values())))
     else:
-        bundle.check(files)
+        bundle.check(files, update.layout)
     if bundle.hash_of(files) != update.hash:
         raise InvalidConfig("the files do not match their hash")
-    return Config(update.version, update.hash, MappingProxyType(dict(sorted(files.items()))))
+    in_order = MappingProxyType(dict(sorted(files.items())))
+    return Config(update.version, update.hash, in_order, update.layout)

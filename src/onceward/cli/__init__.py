@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from onceward.cli import center, config, demo, keys, messages, proxy, runs
+from onceward.cli import agent, center, config, demo, keys, messages, proxy, runs
 from onceward.cli.options import Failure, Store, fail, without_passwords
 from onceward.errors import OncewardError
 
@@ -39,7 +39,7 @@ app.command()(messages.relay)
 app.add_typer(messages.app, name="messages")
 app.add_typer(messages.dead_letters_app, name="dead-letters")
 app.command()(center.center)
-app.command()(center.agent)
+app.command()(agent.agent)
 app.add_typer(config.app, name="config")
 app.add_typer(demo.app, name="demo")
 

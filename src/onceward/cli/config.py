@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from onceward.cli.config_files import PublishCommand, read_files
 from onceward.cli.options import Center, Json, option, span
 
 app = typer.Typer(
@@ -40,7 +41,7 @@ def _percentage(text: str) -> float:
     raise typer.BadParameter("give a percentage over 0, up to 100", param_hint="--canary")
 
 
-@app.command()
+@app.command(cls=PublishCommand)
 def publish(
     name: Name,
     paths: Annotated[list[Path], typer.Argument(metavar="PATH", help="Files and folders.")],
@@ -52,8 +53,13 @@ def publish(
     timeout: Timeout = "120",
     message: Message = "",
     no_check: Annotated[
-        bool, typer.Option("--no-check", help="Do not parse JSON, YAML and TOML files.")
-    ] = False,
+        list[str] | None,
+        typer.Option(
+            "--no-check",
+            metavar="[=FILE]",
+            help="Do not parse this file, folder or glob; may be repeated. Alone, parse no file.",
+        ),
+    ] = None,
     follow_links: Annotated[
         bool, typer.Option("--follow-links", help="Follow links that lead out of a folder too.")
     ] = False,
@@ -71,8 +77,10 @@ def publish(
         None if canary is None else _percentage(canary),
         _wait_timeout(wait, timeout),
     )
-    files = admin.read_files(paths, check=not no_check, follow_links=follow_links)
-    command = Publish(files=files, expect=expect, canary=share, message=admin.history_text(message))
+    sources = read_files(paths, no_check=no_check or (), follow_links=follow_links)
+    command = Publish(
+        files=sources.files, expect=expect, canary=share, message=admin.history_text(message)
+    )
     admin.change(center, name, command, wait_timeout, as_json=json)
 
 

@@ -6,7 +6,6 @@ import os
 import socket
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -32,12 +31,10 @@ from onceward.config.answers import (
     Status,
     visible,
 )
-from onceward.config.publishing import checks, waiting
+from onceward.config.publishing import waiting
 from onceward.config.publishing.client import AdminClient
-from onceward.config.publishing.sources import Sources
 from onceward.config.publishing.waiting import Progress
 from onceward.errors import CenterUnavailable, InvalidConfig
-from onceward.keys.identity import readable
 from onceward.runtime import hints
 
 T = TypeVar("T")
@@ -59,19 +56,6 @@ def history_text(text: str) -> str:
     if len(text) > _MAX_MESSAGE_LENGTH:
         raise InvalidConfig(f"the message is over {_MAX_MESSAGE_LENGTH:,} characters long")
     return os.fsencode(text).decode(errors="replace")
-
-
-def read_files(paths: Sequence[Path], *, check: bool, follow_links: bool) -> dict[str, bytes]:
-    """Read and check the files to publish, and say which were left out."""
-    try:
-        sources = Sources(paths, follow_links=follow_links)
-        if check:
-            checks.check(sources.files, sources.origins)
-    except InvalidConfig as error:
-        raise InvalidConfig(readable(os.fsencode(str(error)))) from None
-    for path in sources.left_out:
-        typer.echo(f"Left out {readable(os.fsencode(path))}", err=True)
-    return sources.files
 
 
 def change(

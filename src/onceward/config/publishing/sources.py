@@ -18,6 +18,10 @@ class Sources:
         self.files: dict[str, bytes] = {}
         self.origins: dict[str, Path] = {}
         self.left_out: list[Path] = []
+        self.names_files = False
+        """Whether any of the paths was a file, and not a folder."""
+        self._executable: list[str] = []
+        self._folders: list[str] = []
         self._follow_links = follow_links
         self._size = self._entries = 0
         try:
@@ -25,10 +29,13 @@ class Sources:
                 if path.is_dir():
                     self._add_folder(path, "", [path.resolve()])
                 else:
+                    self.names_files = True
                     self._add_file(path, path.name)
         except OSError as error:
             raise InvalidConfig(f"cannot read {error.filename}: {error.strerror}") from None
-        bundle.check(self.files)
+        filled = bundle.folders_of([*self.files, *self._folders])
+        self.layout = bundle.Layout.of(self._executable, set(self._folders) - filled)
+        bundle.check(self.files, self.layout)
 
     def _add_folder(self, folder: Path, prefix: str, above: list[Path]) -> None:
         for entry in sorted(folder.iterdir()):
@@ -49,6 +56,7 @@ class Sources:
             elif real in above:
                 raise InvalidConfig(f"{entry} is a link to a folder that it is in")
             else:
+                self._folders.append(prefix + entry.name)
                 self._add_folder(entry, f"{prefix}{entry.name}/", [*above, real])
 
     def _add_file(self, file: Path, path: str) -> None:
@@ -64,6 +72,8 @@ class Sources:
         bundle.check_size(len(self.files) + 1, self._size + found.st_size)
         self.origins[path], self.files[path] = file, file.read_bytes()
         self._size += len(self.files[path])
+        if found.st_mode & stat.S_IXUSR:
+            self._executable.append(path)
 
 
 def _is_emacs_lock(entry: Path) -> bool:

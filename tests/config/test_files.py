@@ -1,17 +1,23 @@
 """What may be published, how it is checked, and how it is patched and compared."""
 
+import contextlib
 import hashlib
 import json
 import os
 import random
 import re
+import shutil
+import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
 from onceward import InvalidConfig
+from onceward.cli import app, config_admin
 from onceward.config import Config, bundle, patches, wire
 from onceward.config.center import diffs
 from onceward.config.publishing import checks
@@ -30,18 +36,30 @@ GOOD = {
     "empty.toml": "",
     "not-checked.conf": "{",
     "._a.json": "\0\5\x16\7",
+    "package.json": '{"//": 1, "//": 2, "a": {"a": "a"}, "b": [{"a": 1}, {"a": "\\"a\\":"}]}',
+    "tsconfig.app.json": '// a\n{"a": ["//", "/*", ",]",], /* "b\n */ "b": 1, // c\n}// d',
+    ".vscode/settings.json": "// nothing yet\n",
+    ".devcontainer/go/devcontainer.json": "{/**/}",
+    "appsettings.Production.json": "[1,]",
+    ".eslintrc.json": "[1,]",
+    "a.jsonc": "[1,]",
+    "keys.yaml": (
+        'a: &a {k: k}\n1: x\n"1": x\n<<: *a\n<<: *a\nb: [k, k, {k: 1}, {k: 1}]\n'
+        '"\\ud83d\\ude00": x\n"\\ud83d\\udf00": x\n---\na: "{{ x }}"\n'
+    ),
+    "dots.toml": f'a = "{"." * 300}" # {"." * 300}\nb = [{"1.5," * 300}]\n',
 }
 
 
 def check(files):
-    checks.check(files, {path: path for path in files})
+    return checks.check(files, {path: Path(path) for path in files})
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_pass_as_editors_save_them(encoding, ending):
     files = {path: text.replace("\n", ending).encode(encoding) for path, text in GOOD.items()}
-    assert check(files) is None
+    assert check(files) == {}
 
 
 @pytest.mark.parametrize(
@@ -49,12 +67,41 @@ def test_files_pass_as_editors_save_them(encoding, ending):
     [
         ("a.json", b'{\n"a": 1,\n"b": s3cret\n}', "line 3: it is not valid JSON"),
         ("a.json", b"", "line 1: it is not valid JSON .it is empty"),
-        ("a.json", b'{"s3cret": 1\n"b": 2}', "line 2: .*expecting ',' delimiter"),
+        ("a.json", b'{"s3cret": 1\n"b": 2}', "line 2: .*a comma or a closing bracket"),
+        ("a.json", b'{\n// s3cret\n"a": 1}', "line 2: .*it has a comment"),
+        ("a.json", b'{"a": 1,\n"s3cret": 2,\n\n}', "line 2: .*a trailing comma"),
+        ("a.json", b"{\n's3cret': 1}", "line 2: .*double quotes"),
+        ("a.json", b'{\n"a": "C:\\s3cret"}', "line 2: .*a backslash"),
+        ("a.json", b'{\n"a": ["s3cret",\n\n', "line 2: .*ends too soon"),
+        ("a.json", b'{\n"a": {{ s3cret }}\n}', "line 2: it has a template tag"),
+        ("a.json", b"<!DOCTYPE html>s3cret", "it is HTML"),
+        ("a.json", b"version https://git-lfs s3cret", "Git LFS pointer"),
+        ("a.json", b"[\n1,\n>>>>>>> s3cret\n]", "line 3: it has a merge conflict"),
+        ("a.json", b'{"s3cret": {"}": 1},\n"s3cre\\u0074": 2}', "line 2: a key is .*line 1"),
+        ("a.jsonc", b'/*\n*/{"s3cret": 1,\n"s3cret": 2,}', "line 3: a key is .*line 2"),
+        ("tsconfig.json", b'/*\n*/{"a": 1\n"s3cret": 2}', "line 3: it is not valid JSONC"),
+        ("a.jsonc", b"{}\n/* s3cret", "line 2: .*a comment starts with"),
+        *(("a.jsonc", text, "not valid JSONC") for text in (b"[,]", b"[1,,]", b"[1/**/2]")),
+        ("a.yml", b"a:\n  s3cret: [1]\n  b: 2\n  's3cret': 3", "line 4: a key is .*line 2"),
+        ("a.yml", b"&k s3cret: 1\n*k : 2", "line 2: a key is repeated"),
+        ("a.yml", b"{1: s3cret, 1: b}", "line 1: a key is repeated"),
+        ("a.yml", b"<<<<<<< a\n- s3cret\n=======\n- b\n>>>>>>> b\n", "line 1: .*merge conflict"),
+        ("a.yml", b"#\xe9\n<<<<<<< a\n=======\n>>>>>>> s3cret\n", "line 2: .*merge conflict"),
+        ("a.yml", b'{\n\t"a": "s3cret"\n\t"b": 1\n}', "line 3: .*a comma"),
+        ("a.yml", b"```yaml\ns3cret: 1\n```", "line 1: .*Markdown"),
+        ("a.yml", b"a: 1\ns3cret\n\nb: 2\n", "line 2: .*no colon"),
+        ("a.yml", b"a:\n  - b\n s3cret: 1\n", "line 3: .*indentation"),
+        ("a.yml", b'a: "{{ x }}"\nb: |\n  {{ end }}\n  c\nd: s3cret: 1', "line 5: .*a colon"),
+        ("a.yml", b'a: "{{ x }}"\na: ${s3cret}\n', "line 2: a key is repeated"),
+        ("a.toml", b"s3cret = 1\ns3cret = [\n'[',\n]\n", "line 2: a key is repeated"),
+        ("a.toml", b"a = [\n{s3cret = 1, s3cret = 2}]\n", "line 2: a key is repeated"),
+        ("a.toml", b"a = 1\nb = s3cret\n", "line 2: .*lacks its quotes"),
+        ("a.toml", b"'s3cret'." * 1000 + b"a = 1", "nested too deeply"),
         ("a.toml", "a = 1\ns3cret =\xa02".encode(), "line 2 has a no-break space"),
         ("a.toml", b"a = 1\rs3cret = 2\r", "bare CR"),
-        ("a.JSON", b'{\n"s3cret": "\xe9"}', "line 2: it is not Unicode"),
+        ("a.TOML", b'\ns3cret = "\xe9"', "line 2: it is not UTF-8"),
         ("a.json", b"[" * 100_000, "nested too deeply"),
-        ("a.yml", b"a: 1\nb: 2\n\ts3cret: 3\n", "line 3: it is not valid YAML"),
+        ("a.yml", b"a: 1\nb: 2\n\ts3cret: 3\n", "line 3: it is not valid YAML.*a tab"),
         (
             "a.yml",
             b"a: 1\nb: 's3cret\nc: 3\n",
@@ -64,7 +111,7 @@ def test_files_pass_as_editors_save_them(encoding, ending):
         ("a.yaml", b"a: 1\nb: s3cret\0\n", "line 2: YAML does not allow"),
         ("a.yaml", b"[\n" * 500, "nested too deeply"),
         ("a.yaml", b"a: !%ed%a0%80 s3cret", "YAML"),
-        ("a.toml", b"[s3cret]\na = 1\n[s3cret]\n", "line 3: it is not valid TOML"),
+        ("a.toml", b"[s3cret]\na = 1\n[s3cret]\n", "line 3: a key is repeated"),
         ("a.toml", b"a = 1\nb = [\n's3cret',\n", "line 3: it is not valid TOML"),
         ("a.toml", b"a = " + b"[" * 100_000, "nested too deeply"),
     ],
@@ -92,6 +139,207 @@ def test_a_folder_gives_its_files_and_a_file_its_base_name(tmp_path):
     assert [path.name for path in sources.left_out] == [".#site", ".git"]
 
 
+def test_the_layout_has_the_owners_executable_bit_and_the_empty_folders(tmp_path):
+    write(tmp_path, {"bin/run": "", "bin/others": "", "module/.git/HEAD": ""})
+    (tmp_path / "bin/run").chmod(0o700)
+    (tmp_path / "bin/others").chmod(0o655)
+    (tmp_path / "var/log").mkdir(parents=True)
+    sources = Sources([tmp_path])
+    assert sources.layout == bundle.Layout.of(["bin/run"], ["module", "var/log"])
+    assert not sources.names_files
+    assert Sources([tmp_path / "var", tmp_path / "bin/run"]).names_files
+
+
+@pytest.mark.parametrize(
+    ("path", "content", "reason"),
+    [
+        ("a.yaml", "名: 表\n".encode("gbk"), "not UTF-8"),
+        ("a.json", '{"a": "表"}'.encode("shift_jis"), "not UTF-8"),
+        ("a.yaml", b"{{- if .a }}\na: 1\n{{- else }}\na: 2\n{{- end }}\n", "template"),
+        ("a.yaml", b'a: "{{ include "b" . }}"\n', "template"),
+        ("a.yaml", b"a:\r\n{% for b in c %}\r\n  - {{ b }}\r\n{% endfor %}\r\n", "template"),
+        ("a.yaml", b"{{/*\na: {{ b }}\n*/}}\n", "template"),
+        ("a.yaml", b"a: <%= b ? 1 : 2 %>\n", "template"),
+        ("a.yaml", b"version: @project.version@\n", "template"),
+        ("templates/a.json", b'{"port": {{ port }}}', "template"),
+    ],
+)
+def test_a_file_that_cannot_be_judged_passes_with_the_reason(path, content, reason):
+    assert check({path: content}) == {reason: [Path(path)]}
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Run the command up to its request, and return its files and what it printed."""
+    sent = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(config_admin, "change", lambda *args, **_: sent.append(args[2]))
+
+    def run(line):
+        result = CliRunner().invoke(app, ["config", "publish", *line.split()])
+        if result.exception:
+            raise result.exception
+        return sent.pop().files, result.output
+
+    return run
+
+
+def test_a_charts_templates_are_named_briefly_and_its_values_are_checked(publish):
+    templates = {f"templates/{n:03}.yaml": "a: {{ .b }}" for n in range(300)}
+    write(Path("c"), {"Chart.yaml": "", **templates})
+    (line,) = publish("app c")[1].splitlines()
+    assert re.fullmatch(r"Not checked .template.: c/templates/000.yaml, .{,99} and 295 more", line)
+    write(Path("c"), {"values.yaml": "a: ["})
+    with pytest.raises(InvalidConfig, match=r"--no-check=c/values\.yaml skips"):
+        publish("app c")
+
+
+def test_a_file_named_alone_is_still_known_by_its_folder(publish):
+    write(Path(".vscode"), {"settings.json": "[1,]"})
+    assert publish("app .vscode/settings.json") == ({"settings.json": b"[1,]"}, "")
+
+
+def test_a_link_to_dev_null_is_an_empty_file(publish):
+    write(Path("src"), {"a": "1"})
+    Path("src/b.json").symlink_to(os.devnull)
+    Path("src/c").symlink_to("b.json")
+    assert publish("app src") == ({"a": b"1", "b.json": b"", "c": b""}, "")
+    assert publish("app src/b.json") == ({"b.json": b""}, "")
+
+
+BROKEN = {"sub/t.json": "{", "sub/u.json": "{", "other.yml": "["}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "app src --no-check",
+        "app --no-check src",
+        "--no-check app src",
+        "app --no-check -- src",
+        "app --no-check -m hi src",
+        "app src --no-check=sub --no-check",
+    ],
+)
+def test_a_bare_no_check_skips_every_file_wherever_it_stands(publish, line):
+    write(Path("src"), BROKEN)
+    assert publish(line)[0].keys() == BROKEN.keys()
+
+
+def test_paths_after_a_bare_no_check_are_still_published(publish):
+    write(Path(), {"a.json": "{", "src/sub/b.json": "{"})
+    assert set(publish("app a.json --no-check src")[0]) == {"a.json", "sub/b.json"}
+    assert set(publish("app --no-check src src/sub/b.json")[0]) == {"b.json", "sub/b.json"}
+    with pytest.raises(InvalidConfig, match="not valid JSON"):
+        publish("app a.json -m --no-check")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "app src --no-check=sub/t.json --no-check=./src/sub/u.json",
+        "app src --no-check=sub/",
+        "app src --no-check=src/sub",
+        "app src --no-check=*.json",
+        "app src --no-check=src/**/sub/?.json",
+        "app src --no-check src/sub/t.json src/sub/u.json",
+        "app src --no-check sub/t.json --no-check src/sub/u.json",
+        "app src --no-check sub/*",
+        "app --no-check src/sub src",
+    ],
+)
+def test_no_check_skips_only_the_files_that_it_names(publish, line):
+    write(Path("src"), BROKEN)
+    with pytest.raises(InvalidConfig, match=r"^src/other.yml[^;]*Nothing was"):
+        publish(line)
+    Path("src/other.yml").write_text("[]")
+    assert publish(line)[0].keys() == BROKEN.keys()
+
+
+@pytest.mark.parametrize(
+    ("option", "said"),
+    [
+        ("=t.json", "did you mean --no-check=sub/t.json"),
+        ("=*.toml", "names no file"),
+        ("=", "names no file"),
+        (" typo", "names no file"),
+    ],
+)
+def test_a_no_check_that_names_nothing_is_an_error(publish, option, said):
+    write(Path("src"), BROKEN)
+    with pytest.raises(InvalidConfig, match=said):
+        publish(f"app src --no-check{option}")
+
+
+def swap(volume, number, files, *, links=True):
+    """Write a generation as the kubelet does. Without `links`, the visible ones lag behind."""
+    write(volume / (name := f"..2027_01_02_03_04_05.{number}"), files)
+    old = (volume / "..data").resolve()
+    (volume / "..data_tmp").symlink_to(name)
+    (volume / "..data_tmp").replace(volume / "..data")
+    for top in {path.split("/")[0] for path in files if links} - set(os.listdir(volume)):
+        (volume / top).symlink_to(f"..data/{top}")
+    if number:
+        shutil.rmtree(old)
+
+
+def test_a_kubernetes_volume_is_published_once_though_its_links_lag(tmp_path):
+    (volume := tmp_path / "cm").mkdir()
+    swap(volume, 0, {"a": "0", "gone": "0", "deep/er/b": "0"})
+    swap(volume, 1, {"a": "1", "new": "1", "deep/er/b": "1"}, links=False)
+    sources = Sources([tmp_path])
+    assert sources.files == {"cm/a": b"1", "cm/new": b"1", "cm/deep/er/b": b"1"}
+    assert (sources.layout, sources.origins["cm/a"]) == (bundle.NO_LAYOUT, volume / "a")
+    assert Sources([volume / "deep"]).files == {"er/b": b"1"}
+
+
+@pytest.mark.parametrize("paths", [["."], ["a", "deep", "z"], ["a", "z"]], ids=str)
+@pytest.mark.parametrize("swaps", [1, 2, 1000])
+def test_a_volume_that_is_swapped_while_it_is_read_gives_one_generation(
+    tmp_path, monkeypatch, paths, swaps
+):
+    def read_and_swap(file):
+        data = read(file)
+        if number := next(numbers, None):
+            swap(tmp_path, number, dict.fromkeys(keys, str(number)))
+        return data
+
+    keys, read, numbers = ["a", "deep/b", "z"], Path.read_bytes, iter(range(1, swaps + 1))
+    swap(tmp_path, 0, dict.fromkeys(keys, "0"))
+    monkeypatch.setattr(Path, "read_bytes", read_and_swap)
+    if swaps > 2:
+        with pytest.raises(InvalidConfig, match="keeps changing"):
+            Sources([tmp_path / path for path in paths])
+    else:
+        files = Sources([tmp_path / path for path in paths]).files
+        assert list(files.values()) == [b"%d" % swaps] * (2 if len(paths) == 2 else 3)
+
+
+def test_a_data_link_that_leaves_the_folder_is_not_followed(tmp_path):
+    write(tmp_path, {"outside/secret": "s", "conf/a": "1"})
+    (tmp_path / "conf/..data").symlink_to("../outside")
+    assert Sources([tmp_path / "conf"]).files == {"a": b"1"}
+
+
+@pytest.mark.thorough
+def test_an_agents_folder_gives_its_live_version_and_the_nodes_own_files(edge):
+    edge.publish({"a": "1", "sub/b": "1"})
+    agent = edge.agent()
+    edge.publish({"a": "2", "sub/b": "2"}, "--wait")
+    write(agent.dir, {"sub/own": "o"})
+    (agent.dir / "next").mkdir()
+    (agent.dir / "next/c").symlink_to("../.onceward/current/next/c")
+    sources = Sources([agent.dir])
+    assert sources.files == {"a": b"2", "sub/b": b"2", "sub/own": b"o"}
+    assert sources.layout == bundle.NO_LAYOUT
+    assert Sources([agent.dir / "sub"]).files == {"b": b"2", "own": b"o"}
+
+
+def bind_socket(folder):
+    with socket.socket(socket.AF_UNIX) as listener, contextlib.chdir(folder):
+        listener.bind("s")
+
+
 def sparse(folder):
     with open(folder / "huge", "wb") as file:
         file.truncate(1 << 40)
@@ -101,9 +349,13 @@ def sparse(folder):
     ("prepare", "cause"),
     [
         (lambda folder: (folder / "a").unlink(), "no files"),
-        (lambda folder: os.mkfifo(folder / "pipe"), "neither a file nor a folder"),
-        (lambda folder: (folder / "b").symlink_to("nothing"), "cannot read .*b: No such file"),
-        (lambda folder: (folder / "b").symlink_to("b"), "cannot read .*b: Too many"),
+        (lambda folder: os.mkfifo(folder / "pipe"), "pipe is a pipe"),
+        (bind_socket, "s is a socket"),
+        (
+            lambda folder: (folder / "b").symlink_to("../nothing"),
+            "b is a link that leads to nothing",
+        ),
+        (lambda folder: (folder / "b").symlink_to("b"), "b is a link that leads in a loop"),
         (lambda folder: (folder / "b").symlink_to("."), "a folder that it is in"),
         (lambda folder: (folder / "b").symlink_to(__file__), "--follow-links"),
         (lambda folder: (folder / "a\nb").touch(), "control character"),

@@ -1,116 +1,174 @@
-"""Checks that JSON, YAML and TOML files parse.
+"""Decides which syntax a file must have, and whether a failure to parse is the file's fault."""
 
-An error must not quote the file, so of the parsers' own messages only JSON's are passed on.
-"""
-
+import fnmatch
+import itertools
 import json
+import os
 import re
-import tomllib
+import shlex
 from collections.abc import Callable, Mapping
-from pathlib import Path, PurePosixPath
-from typing import Any
-
-import yaml
+from pathlib import Path
 
 from onceward.config.bundle import Files
+from onceward.config.publishing import syntax
+from onceward.config.publishing.syntax import Mistake
 from onceward.errors import InvalidConfig
 
-_MAX_YAML_DEPTH = 200
+_Parser = Callable[[str], None]
+
 _MAX_LISTED_ERRORS = 10
-_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-# JSON and Java tools escape an emoji as a surrogate pair, which libyaml refuses.
-_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_TOML_LINE = re.compile(r"\(at line (\d+), column \d+\)\Z")
-
-
-class _ParseError(Exception):
-    def __init__(self, line: int | None, what: str) -> None:
-        super().__init__(f"{f', line {line}' if line else ''}: {what}")
-
-
-def check(files: Files, origins: Mapping[str, Path]) -> None:
-    errors = []
-    for path, data in files.items():
-        name = PurePosixPath(path)
-        # macOS keeps a file's attributes beside it as ._NAME, which is binary.
-        if (parse := _PARSERS.get(name.suffix.lower())) and not name.name.startswith("._"):
-            try:
-                parse(_text_of(data))
-            except RecursionError:
-                errors.append(f"{origins[path]}: it is nested too deeply")
-            except _ParseError as error:
-                errors.append(f"{origins[path]}{error}{_hint_for(data)}")
-    if errors:
-        more = [f"and {len(errors) - _MAX_LISTED_ERRORS} more"] * (len(errors) > _MAX_LISTED_ERRORS)
-        listed = "; ".join(errors[:_MAX_LISTED_ERRORS] + more)
-        raise InvalidConfig(f"{listed}. Nothing was published; --no-check skips this check")
-
-
-def _hint_for(data: bytes) -> str:
-    """Return a hint about a likely cause that an editor does not show, or empty text."""
-    if (at := data.find("\N{NO-BREAK SPACE}".encode())) >= 0:
-        return ", and line {} has a no-break space".format(data.count(b"\n", 0, at) + 1)
-    return ", and its lines end in a bare CR" if b"\r" in data and b"\n" not in data else ""
-
-
-def _text_of(data: bytes) -> str:
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise _ParseError(line, "it is not Unicode text, so save it as UTF-8") from None
-
-
-def _json(text: str) -> None:
-    try:
-        json.loads(text, parse_int=str)
-    except json.JSONDecodeError as error:
-        what = error.msg.removesuffix(" at").lower() if text.strip() else "it is empty"
-        raise _ParseError(error.lineno, f"it is not valid JSON ({what})") from None
-
-
-def _toml(text: str) -> None:
-    try:
-        tomllib.loads(text)
-    except ValueError as error:
-        at = _TOML_LINE.search(str(error))
-        raise _ParseError(int(at[1]) if at else _last_line(text), "it is not valid TOML") from None
-
-
-def _yaml(text: str) -> None:
-    """Parse to events only, so that no tag is refused or run, and no alias is expanded."""
-    anchors, depth = set(), 0
-    try:
-        for event in yaml.parse(_SURROGATE.sub(r"\\u00", text), _YAML_LOADER):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MAX_YAML_DEPTH:
-                raise RecursionError
-            if isinstance(event, yaml.AliasEvent) and event.anchor not in anchors:
-                raise _ParseError(_line_at(event.start_mark), "this YAML alias has no anchor")
-            anchors.add(getattr(event, "anchor", None))
-    except yaml.MarkedYAMLError as error:
-        found, began = _line_at(error.problem_mark), _line_at(error.context_mark)
-        line = min(found or 1, _last_line(text))
-        since = f", in what begins at line {began}" if began and began < line else ""
-        raise _ParseError(line, f"it is not valid YAML{since}") from None
-    except (yaml.YAMLError, ValueError):
-        forbidden = yaml.reader.Reader.NON_PRINTABLE.search(text)
-        line_of = forbidden and text.count("\n", 0, forbidden.start()) + 1
-        raise _ParseError(line_of, "YAML does not allow a character there") from None
-
-
-def _line_at(mark: Any) -> int:
-    return mark.line + 1 if mark else 0
-
-
-def _last_line(text: str) -> int:
-    return text.rstrip().count("\n") + 1
-
-
-_PARSERS: dict[str, Callable[[str], None]] = {
-    ".json": _json,
-    ".toml": _toml,
-    ".yaml": _yaml,
-    ".yml": _yaml,
+_PARSERS: dict[str, _Parser] = {
+    ".json": syntax.check_json,
+    ".jsonc": syntax.check_jsonc,
+    ".toml": syntax.check_toml,
+    ".yaml": syntax.check_yaml,
+    ".yml": syntax.check_yaml,
 }
+# The programs that read these .json files allow comments. Each may also start with a dot.
+_JSONC_NAMES = """
+    tsconfig* *.tsconfig jsconfig* tslint tsdoc typedoc api-extractor* api-documenter
+    eslintrc* oxlintrc oxfmtrc babelrc babel.config swcrc jshintrc mocharc markdownlint
+    deno biome dprint turbo nx rush angular wrangler renovate renovaterc cspell cspell.config
+    devcontainer devcontainer-feature language-configuration *color-theme *icon-theme
+    appsettings* launchsettings *.runtimeconfig ocelot* omnisharp
+    pyrightconfig coc-settings luarc keybindings
+""".split()  # noqa: SIM905
+_JSONC_NAME = re.compile(rf"\.?(?:{'|'.join(map(fnmatch.translate, _JSONC_NAMES))})")
+_JSONC_FOLDER = re.compile(
+    r"/(\.vscode(-server)?|\.devcontainer|\.cursor|\.zed|\.config/zed|(Code|VSCodium|Cursor)/User)"
+    r"(/[^/]+){1,2}\Z"
+)
+
+# A Go comment, then Go's and Jinja's tags, ERB's, and those of envsubst and Maven. A tag's length
+# is bounded, and it cannot hold the start of another of its kind, which keeps the search linear.
+_TEMPLATE_TAG = re.compile(
+    r"\{\{-? ?/\*(?:(?!\{\{-? ?/\*).){0,20000}?\*/ ?-?\}\}"
+    r"|(?<!\$)\{([{%#])(?:(?!\{\1).){0,2000}?[}%#]\}|<%(?:(?!<%).){0,2000}?%>"
+    r"|\$\{[^{}\n]+\}|@[\w.-]+@",
+    re.DOTALL,
+)
+_PLACEHOLDER = "\U000f0000"
+_CONFLICT_MARKERS = [
+    re.compile(rf"^{marker}(?: |\r?$)", re.MULTILINE) for marker in ("<{7}", "={7}", ">{7}")
+]
+_CONFLICT = "it has a merge conflict marker"
+_INVISIBLE = {
+    "\N{NO-BREAK SPACE}": "a no-break space",
+    "\N{IDEOGRAPHIC SPACE}": "a full-width space",
+    "\N{ZERO WIDTH SPACE}": "a zero-width space",
+    "\N{ZERO WIDTH NO-BREAK SPACE}": "a byte order mark",
+    "\0": "a NUL",
+}
+_TEMPLATE, _NOT_UNICODE = "template", "not UTF-8"
+
+
+def check(files: Files, origins: Mapping[str, Path]) -> dict[str, list[Path]]:
+    """Raise if a file has a mistake. Return the files that cannot be judged, by the reason."""
+    errors: dict[Path, str] = {}
+    unjudged: dict[str, list[Path]] = {}
+    for path, data in files.items():
+        origin = origins[path]
+        try:
+            if reason := _check_file(data, Path(os.path.abspath(origin))):
+                unjudged.setdefault(reason, []).append(origin)
+        except Mistake as mistake:
+            errors[origin] = f"{origin}{mistake}"
+    if errors:
+        listed = list(errors.values())[:_MAX_LISTED_ERRORS]
+        more = [f"and {len(errors) - len(listed)} more"] * (len(errors) > len(listed))
+        example = shlex.quote(str(next(iter(errors)))) if len(errors) == 1 else "FILE"
+        raise InvalidConfig(
+            f"{'; '.join(listed + more)}. Nothing was published; "
+            f"--no-check={example} skips the check of that file"
+        )
+    return unjudged
+
+
+def _parser_for(file: Path) -> _Parser | None:
+    if file.name.startswith("._"):  # macOS keeps a file's attributes there, in binary
+        return None
+    parse = _PARSERS.get(file.suffix.lower())
+    allows_comments = _JSONC_NAME.match(file.stem.lower()) or _JSONC_FOLDER.search(file.as_posix())
+    return syntax.check_jsonc if parse is syntax.check_json and allows_comments else parse
+
+
+def _check_file(data: bytes, file: Path) -> str | None:
+    """Raise the file's first mistake, or return the reason if it cannot be judged."""
+    if not (parse := _parser_for(file)):
+        return None
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        if parse is syntax.check_toml:  # no program reads it in another encoding
+            line = error.object[: error.start].count(b"\n") + 1
+            raise Mistake(line, "it is not UTF-8, which TOML must be") from None
+        _check_merged(data.decode(errors="replace"))
+        return _NOT_UNICODE
+    _check_merged(text)
+    if "{{" in text and _is_in_helm_templates(file):
+        return _TEMPLATE
+    if not (mistake := _mistake_in(text, parse)):
+        return None
+    # If the mistake goes or changes once the tags are filled in, it was the tags that failed.
+    if (filled := _without_tags(text)) != text:
+        remaining = _mistake_in(filled, parse)
+        if parse is syntax.check_yaml or file.parent.name == "templates":
+            if str(remaining) != str(mistake):
+                return _TEMPLATE
+        elif not remaining and _TEMPLATE_TAG.search(_lines_of(text, mistake.line)[-1]):
+            raise Mistake(mistake.line, "it has a template tag that was not filled in")
+    raise _explained(mistake, text)
+
+
+def _mistake_in(text: str, parse: _Parser) -> Mistake | None:
+    try:
+        parse(text)
+    except Mistake as mistake:
+        return mistake
+    return None
+
+
+def _check_merged(text: str) -> None:
+    """Refuse a whole merge conflict, which a template can hide and YAML can read as text."""
+    start, middle, end = (marker.search(text) for marker in _CONFLICT_MARKERS)
+    if start and middle and end:
+        raise Mistake(syntax.line_of(text, start.start()), _CONFLICT)
+
+
+def _is_in_helm_templates(file: Path) -> bool:
+    return any(
+        folder.name == "templates" and os.path.exists(folder.with_name("Chart.yaml"))
+        for folder in file.parents
+    )
+
+
+def _without_tags(text: str) -> str:
+    """Put a number in place of each template tag, or nothing if a line has only tags."""
+    text = _TEMPLATE_TAG.sub(lambda tag: re.sub(r"\S[^\r\n]*", _PLACEHOLDER, tag[0]), text)
+    text = re.sub(rf"(?m)^[ \t]*{_PLACEHOLDER}[ \t{_PLACEHOLDER}]*(?=\r?$)", "", text)
+    numbers = itertools.count(10**9)  # distinct, as they may be keys
+    return re.sub(_PLACEHOLDER, lambda _: str(next(numbers)), text)
+
+
+def _lines_of(text: str, last: int) -> list[str]:
+    return text.split("\n", last)[:last] or [""]
+
+
+def _explained(mistake: Mistake, text: str) -> Mistake:
+    """Add a cause that the parser does not know of, or that an editor does not show."""
+    if text.startswith("version https://git-lfs"):
+        return Mistake(0, "it is a Git LFS pointer, so run `git lfs pull`")
+    if re.match(r"\s*<(!doctype|html|\?xml)", text, re.IGNORECASE):
+        return Mistake(0, "it is HTML or XML")
+    if text.lstrip().startswith("```"):
+        return Mistake(1, "it starts with a Markdown code fence")
+    if "\r" in text and "\n" not in text:
+        return Mistake(mistake.line, f"{mistake.what}, and its lines end in a bare CR")
+    # A parser may notice a line's fault only in the next one.
+    for back, line in enumerate(reversed(_lines_of(text, mistake.line)[-2:])):
+        number = mistake.line - back
+        if any(marker.match(line) for marker in _CONFLICT_MARKERS):
+            return Mistake(number, _CONFLICT)
+        if name := next((name for each, name in _INVISIBLE.items() if each in line), None):
+            return Mistake(mistake.line, f"{mistake.what}, and line {number} has {name}")
+    return mistake

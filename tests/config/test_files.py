@@ -12,12 +12,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import typer
 from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from onceward import InvalidConfig
-from onceward.cli import app, config_admin
+from onceward.cli import app
+from onceward.cli.config_files import read_files
 from onceward.config import Config, bundle, patches, wire
 from onceward.config.center import diffs
 from onceward.config.publishing import checks
@@ -170,15 +172,20 @@ def test_a_file_that_cannot_be_judged_passes_with_the_reason(path, content, reas
 
 @pytest.fixture
 def publish(tmp_path, monkeypatch):
-    """Run the command up to its request, and return its files and what it printed."""
+    """Run the command until it has read its files, and return them and what it printed."""
+
+    def read_and_stop(*args, **options):
+        sent.append(read_files(*args, **options))
+        raise typer.Exit
+
     sent = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(config_admin, "change", lambda *args, **_: sent.append(args[2]))
+    monkeypatch.setattr("onceward.cli.config.read_files", read_and_stop)
 
     def run(line):
         result = CliRunner().invoke(app, ["config", "publish", *line.split()])
         if result.exception:
-            raise result.exception
+            raise InvalidConfig(result.output + str(result.exception))
         return sent.pop().files, result.output
 
     return run
@@ -230,8 +237,15 @@ def test_paths_after_a_bare_no_check_are_still_published(publish):
     write(Path(), {"a.json": "{", "src/sub/b.json": "{"})
     assert set(publish("app a.json --no-check src")[0]) == {"a.json", "sub/b.json"}
     assert set(publish("app --no-check src src/sub/b.json")[0]) == {"b.json", "sub/b.json"}
-    with pytest.raises(InvalidConfig, match="not valid JSON"):
-        publish("app a.json -m --no-check")
+    write(Path(), {"sub/b.json": "{"})
+    with pytest.raises(InvalidConfig, match=r"write --no-check=sub/b\.json"):
+        publish("app src --no-check sub/b.json")
+
+
+def test_no_check_as_a_message_or_a_path_is_left_as_it_is():
+    command = typer.main.get_command(app).commands["config"].commands["publish"]
+    given = command.make_context("publish", ["app", "-m", "--no-check", "--", "--no-check"]).params
+    assert (given["message"], *map(str, given["paths"])) == ("--no-check", "--no-check")
 
 
 @pytest.mark.parametrize(
@@ -250,7 +264,7 @@ def test_paths_after_a_bare_no_check_are_still_published(publish):
 )
 def test_no_check_skips_only_the_files_that_it_names(publish, line):
     write(Path("src"), BROKEN)
-    with pytest.raises(InvalidConfig, match=r"^src/other.yml[^;]*Nothing was"):
+    with pytest.raises(InvalidConfig, match=r"(?m)^src/other.yml[^;]*Nothing was"):
         publish(line)
     Path("src/other.yml").write_text("[]")
     assert publish(line)[0].keys() == BROKEN.keys()
@@ -294,7 +308,7 @@ def test_a_kubernetes_volume_is_published_once_though_its_links_lag(tmp_path):
 
 
 @pytest.mark.parametrize("paths", [["."], ["a", "deep", "z"], ["a", "z"]], ids=str)
-@pytest.mark.parametrize("swaps", [1, 2, 1000])
+@pytest.mark.parametrize("swaps", [1, 2, pytest.param(1000, marks=pytest.mark.thorough)])
 def test_a_volume_that_is_swapped_while_it_is_read_gives_one_generation(
     tmp_path, monkeypatch, paths, swaps
 ):

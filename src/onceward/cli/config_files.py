@@ -64,6 +64,8 @@ def _read_no_check(
     names, checks_any = [value for value in values if not value.startswith(_BARE)], True
     for following in (value.split(_BARE)[1:] for value in values if value.startswith(_BARE)):
         meant = _meant_as_names([word for word in following if word], paths)
+        if not meant:
+            _refuse_if_ambiguous(Path(following[0]), paths)
         paths = list((Counter(paths) - Counter(set(map(Path, meant)))).elements())
         names += meant
         checks_any = checks_any and bool(meant)
@@ -92,6 +94,20 @@ def _meant_as_names(following: list[str], paths: Sequence[Path]) -> list[str]:
     meant = among({path for path in paths if os.path.lexists(path)})
     # In `--no-check src src/a`, both are paths: the first is not a value, and it holds the second.
     return meant if meant[:1] == words[:1] else among(set(paths) - set(map(Path, words)))
+
+
+def _refuse_if_ambiguous(first: Path, paths: Sequence[Path]) -> None:
+    """Refuse a path after a bare `--no-check` that is also a published path of another one."""
+    if first in paths and first.parts and not first.is_absolute() and ".." not in first.parts:
+        for folder in paths:
+            if folder != first and os.path.lexists(folder / first):
+                raise typer.BadParameter(
+                    _printable(
+                        f"write --no-check={first} to skip the check of {folder / first}, or put "
+                        f"--no-check last to publish ./{first} too and check nothing"
+                    ),
+                    param_hint="--no-check",
+                )
 
 
 def _files_named(names: Sequence[str], sources: "Sources") -> set[str]:

@@ -198,6 +198,9 @@ _YAML_CAUSES = {
     "any token|an alias|an anchor|a tag": "a value that starts with a symbol lacks its quotes",
     "a flow": "a comma or a closing bracket is missing",
     "a block (mapping|collection)": "the indentation is wrong, or more follows a closing quote",
+    "a block node": "a value starts with a comma or a closing bracket",
+    "block scalar": "text follows | or > on the same line",
+    "a directive": "a line starts with %, but is no YAML directive",
     "sequence entries": "a list item does not start its line",
     "document start": "the indentation is wrong, or more follows the end of the document",
 }

@@ -15,7 +15,6 @@ import pytest
 from websockets.exceptions import InvalidStatus
 
 from onceward.config.access import Access
-from onceward.config.center import tokens
 from onceward.config.publishing import waiting
 from onceward.config.publishing.client import AdminClient
 from tests.support.edge import ADMIN, NODE, TOKENS, files_in
@@ -166,28 +165,13 @@ def no_umask():
     os.umask(0)
 
 
-def test_several_tokens_and_the_sessions_that_they_sign(monkeypatch, tmp_path):
-    def with_admins(admins):
-        monkeypatch.setenv("ONCEWARD_ADMIN_TOKEN", admins)
-        return tokens.Tokens(tmp_path / "unused")
-
-    monkeypatch.setenv("ONCEWARD_NODE_TOKEN", "old new\n")
-    both = with_admins("first second")
-    roles = [both.role_of(token).name for token in ("old", "new", "second", "", "old new")]
-    assert roles == ["NODE", "NODE", "ADMIN", "NOBODY", "NOBODY"]
-    session = both.new_session("first")
-    assert (both.is_session(session), with_admins("second").is_session(session)) == (True, False)
-    assert not any(map(both.is_session, ["", "é.é", f"9{session}", both.new_session("old")]))
-    monkeypatch.setattr(tokens, "SESSION_LIFE", -2)
-    assert not both.is_session(both.new_session("first"))
-
-
 @pytest.mark.parametrize(
     ("words", "environment", "cause"),
     [
         ((), {"ONCEWARD_NODE_TOKEN": ADMIN}, "any node could publish"),
         (("--store", "redis://127.0.0.1:1"), {}, "cannot keep any"),
         (("--store", "sqlite:///missing/x.db"), {}, "unavailable"),
+        (("--host", "0.0.0.0"), {}, "--behind-tls-proxy"),
         (("--tls-cert", "missing.pem"), {}, "TLS certificate"),
     ],
 )

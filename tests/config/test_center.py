@@ -20,7 +20,7 @@ from onceward.config.center.tables import ConfigTables
 from onceward.config.center.tokens import Tokens
 from onceward.runtime import serving
 from tests.support import stores
-from tests.support.edge import NODE, TOKENS
+from tests.support.edge import NODE, TOKENS, impatient
 from tests.support.relay import Relay
 from tests.support.waiting import until
 
@@ -257,7 +257,9 @@ def test_a_canary_is_widened_and_promoted(bare_edge, sql_store):
     assert "a copy of version 2" in edge.config("rollback", "app")
 
 
-def test_a_silent_canary_halts_it(edge):
+def test_a_silent_canary_halts_it(bare_edge):
+    edge = bare_edge
+    edge.start_center(prepare=impatient)
     assert "no node of app is online" in edge.publish(V1, "--canary", 10, code=1)
     assert edge.http("GET", "/config/status").status_code == 404
     agent = edge.agent()
@@ -414,11 +416,13 @@ async def test_a_socket_that_opens_while_the_center_stops_is_refused(tmp_path, m
 
     for name, token in TOKENS.items():
         monkeypatch.setenv(name, token)
-    center = replica.Replica(ConfigTables(f"sqlite:///{tmp_path}/center.db"))
+    center = replica.Replica(
+        ConfigTables(f"sqlite:///{tmp_path}/center.db"), Tokens(tmp_path / "tokens")
+    )
     refresh, center.refresh = center.refresh, refresh_and_stop
     scope = {"type": "websocket", "path": "/config/push", "query_string": b"name=app&node=n1"}
     upgrade = HTTPConnection(scope | {"headers": [(b"authorization", f"Bearer {NODE}".encode())]})
-    answer = await Api(center, Tokens(tmp_path / "tokens")).admit_socket(upgrade)
+    answer = await Api(center).admit_socket(upgrade)
     assert answer.status_code == 503
 
 

@@ -403,7 +403,7 @@ def test_a_brief_status_counts_as_the_full_one_does(edge):
     edge.settle(gone=("offline", 1))
     brief = edge.status(brief=True)
     assert brief["counts"] == edge.status()["counts"]
-    assert list(brief["counts"].values()) == [2, 4, 0, 1]
+    assert list(brief["counts"].values()) == [2, 4, 0, 0, 1]
     assert [node["node"] for node in brief["nodes"]] == ["busy", "gone", "new", "other", "troubled"]
 
 

@@ -41,10 +41,10 @@ async def test_round_trips_do_not_grow(new_store, relayed, kind):
 
     applied = Report(1, version.hash)
     for name in names:
-        writer.enqueue((name, "applied"), applied, "push", writer.stamp(), 600)
-        writer.enqueue(("c000", name), Report(), "push", writer.stamp(), 0)
-    writer.enqueue(("c001", "behind"), Report(), "push", writer.stamp(), 600)
-    writer.enqueue(("unpublished", "early"), Report(), "push", writer.stamp(), 600)
+        writer.enqueue((name, "applied"), applied, "push", "", writer.stamp(), 600)
+        writer.enqueue(("c000", name), Report(), "push", "", writer.stamp(), 0)
+    writer.enqueue(("c001", "behind"), Report(), "push", "", writer.stamp(), 600)
+    writer.enqueue(("unpublished", "early"), Report(), "push", "", writer.stamp(), 600)
     await counted("reports", writer.save())
 
     summaries = await counted("list", tables.read(status.read_summaries))

@@ -17,6 +17,7 @@ from websockets.sync.server import serve
 
 from onceward.cli import app, main
 from onceward.config import Agent
+from onceward.config.center import status
 from tests.support import processes
 from tests.support.servers import free_port
 from tests.support.waiting import PATIENCE, until
@@ -35,6 +36,11 @@ def _command(words, environment, log, prepare):
     if prepare:
         prepare()
     main()
+
+
+def impatient():
+    """For a center that calls a node silent soon after it has gone."""
+    status._TIME_TO_RECONNECT = 0.5
 
 
 class Process:

@@ -20,6 +20,16 @@ def center(
     port: Annotated[int, option("N", "0 takes a free one.", min=0, max=65535)] = 8750,
     tls_cert: Annotated[Path | None, option("FILE", "Serve HTTPS with this PEM chain.")] = None,
     tls_key: Annotated[Path | None, option("FILE", "Its key, if that is another file.")] = None,
+    behind_tls_proxy: Annotated[
+        bool,
+        typer.Option(
+            "--behind-tls-proxy", help="A proxy does TLS, so serve plain HTTP off loopback."
+        ),
+    ] = False,
+    no_node_token: Annotated[
+        bool,
+        typer.Option("--no-node-token", help="Refuse the shared token that reads every config."),
+    ] = False,
 ) -> None:
     """Keep configs, send them to nodes, and serve the status page.
 
@@ -30,4 +40,13 @@ def center(
     if tls_key and not tls_cert:
         raise typer.BadParameter("give --tls-cert too", param_hint="--tls-key")
     log_to_stderr()
-    server.serve(store, host, port, (tls_cert, tls_key) if tls_cert else None, typer.echo)
+    tls = (tls_cert, tls_key) if tls_cert else None
+    server.serve(
+        store,
+        host,
+        port,
+        tls,
+        typer.echo,
+        is_behind_tls_proxy=behind_tls_proxy,
+        has_node_token=not no_node_token,
+    )

@@ -5,14 +5,16 @@ from typing import Annotated
 
 import typer
 
+from onceward.cli import config_tokens
 from onceward.cli.config_files import PublishCommand, read_files
-from onceward.cli.options import Center, Json, option, span
+from onceward.cli.options import Center, Json, Yes, option, span
 
 app = typer.Typer(
     help="Publish configs, and see which nodes run them. The token comes from $ONCEWARD_TOKEN.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
+app.add_typer(config_tokens.app, name="token")
 
 _MAX_VERSION = 999_999_999
 Name = Annotated[str, typer.Argument(help="The config.")]
@@ -23,34 +25,59 @@ Expect = Annotated[
 Wait = Annotated[
     bool, typer.Option("--wait", help="Fail unless every online node that is due it applies it.")
 ]
-Timeout = Annotated[str, option("SPAN", "How long to --wait.")]
+Timeout = Annotated[
+    str | None, option("SPAN", "How long to --wait. [default: 120s, and as long as stages take]")
+]
+Where = Annotated[
+    list[str] | None,
+    option("KEY=VALUE", "Only for the nodes that have this label, and each other given."),
+]
 Message = Annotated[str, typer.Option("--message", "-m", metavar="TEXT", help="For the history.")]
 
 
-def _wait_timeout(wait: bool, timeout: str) -> float | None:
-    seconds = span(timeout, "--timeout").total_seconds()
-    return seconds if wait else None
+def _seconds(text: str | None, hint: str) -> float | None:
+    return None if text is None else span(text, hint).total_seconds()
 
 
-def _percentage(text: str) -> float:
+def _selector(where: list[str]) -> str:
+    from onceward.config import labels
+
+    # An unset shell variable must not send a version to every node.
+    if not all(where):
+        raise typer.BadParameter("it is empty: give KEY=VALUE", param_hint="--where")
+    return labels.text_of(labels.parse(",".join(where)))
+
+
+def _percentage(text: str, hint: str) -> float:
     try:
-        if 0 < (percent := float(text.removesuffix("%"))) <= 100:
+        if 0 < (percent := float(text.strip().removesuffix("%"))) <= 100:
             return percent
     except ValueError:
         pass
-    raise typer.BadParameter("give a percentage over 0, up to 100", param_hint="--canary")
+    raise typer.BadParameter("give a percentage over 0, up to 100", param_hint=hint)
 
 
 @app.command(cls=PublishCommand)
 def publish(
     name: Name,
     paths: Annotated[list[Path], typer.Argument(metavar="PATH", help="Files and folders.")],
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Let named files take the place of all the others.")
+    ] = False,
+    where: Where = None,
+    stages: Annotated[
+        str | None,
+        option("PERCENTS", "Widen by itself, as 1,10,50,100, and roll back if a node fails."),
+    ] = None,
+    bake: Annotated[
+        str | None, option("SPAN", "How long each stage must stay healthy. [default: 60s]")
+    ] = None,
     expect: Expect = None,
     canary: Annotated[
         str | None, option("PERCENT", "Send it to this share of the nodes, until promote.")
     ] = None,
     wait: Wait = False,
-    timeout: Timeout = "120",
+    timeout: Timeout = None,
     message: Message = "",
     no_check: Annotated[
         list[str] | None,
@@ -68,20 +95,27 @@ def publish(
 ) -> None:
     """Make these files the config's next version.
 
-    They take the place of all that it had.
+    A folder takes the place of all that it had.
     """
     from onceward.cli import config_admin as admin
-    from onceward.config.answers import Publish
+    from onceward.config.answers import DEFAULT_BAKE, Publish
 
-    share, wait_timeout = (
-        None if canary is None else _percentage(canary),
-        _wait_timeout(wait, timeout),
+    if bake is not None and stages is None:
+        raise typer.BadParameter("it goes with --stages, such as 100", param_hint="--bake")
+    bake_seconds, wait_seconds = _seconds(bake, "--bake"), _seconds(timeout, "--timeout")
+    command = Publish(
+        files={},
+        expect=expect,
+        message=admin.history_text(message),
+        where=_selector(where or []),
+        canary=None if canary is None else _percentage(canary, "--canary"),
+        stages=[] if stages is None else [_percentage(s, "--stages") for s in stages.split(",")],
+        bake=DEFAULT_BAKE if bake_seconds is None else bake_seconds,
     )
     sources = read_files(paths, no_check=no_check or (), follow_links=follow_links)
-    command = Publish(
-        files=sources.files, expect=expect, canary=share, message=admin.history_text(message)
-    )
-    admin.change(center, name, command, wait_timeout, as_json=json)
+    command.files, command.replace = sources.files, replace or not sources.names_files
+    command.executable, command.folders = [*sources.layout.executable], [*sources.layout.folders]
+    admin.change(center, name, command, wait=wait, timeout=wait_seconds, as_json=json)
 
 
 @app.command()
@@ -93,19 +127,25 @@ def rollback(
             help="Which one. [default: the last good one with other files]", min=1, max=_MAX_VERSION
         ),
     ] = None,
+    where: Annotated[
+        list[str] | None, option("KEY=VALUE", "The nodes to roll back, as publish was given them.")
+    ] = None,
     expect: Expect = None,
     wait: Wait = False,
-    timeout: Timeout = "120",
+    timeout: Timeout = None,
     message: Message = "",
     center: Center = None,
     json: Json = False,
 ) -> None:
-    """Publish an earlier version's files again, to every node."""
+    """Go back to the last good version, or a given one."""
     from onceward.cli import config_admin as admin
     from onceward.config.answers import RollBack
 
     command = RollBack(to=version, expect=expect, message=admin.history_text(message))
-    admin.change(center, name, command, _wait_timeout(wait, timeout), as_json=json)
+    command.where = _selector(where) if where else None
+    admin.change(
+        center, name, command, wait=wait, timeout=_seconds(timeout, "--timeout"), as_json=json
+    )
 
 
 @app.command()
@@ -116,7 +156,7 @@ def promote(
     ] = False,
     expect: Expect = None,
     wait: Wait = False,
-    timeout: Timeout = "120",
+    timeout: Timeout = None,
     center: Center = None,
     json: Json = False,
 ) -> None:
@@ -125,7 +165,26 @@ def promote(
     from onceward.config.answers import Promote
 
     command = Promote(force=force, expect=expect)
-    admin.change(center, name, command, _wait_timeout(wait, timeout), as_json=json)
+    admin.change(
+        center, name, command, wait=wait, timeout=_seconds(timeout, "--timeout"), as_json=json
+    )
+
+
+@app.command()
+def purge(
+    name: Name,
+    version: Annotated[int, typer.Argument(help="The version.", min=1, max=_MAX_VERSION)],
+    yes: Yes = False,
+    center: Center = None,
+    json: Json = False,
+) -> None:
+    """Erase a version's files for good.
+
+    The nodes delete their old copies too. This needs the admin's token.
+    """
+    from onceward.cli import config_admin as admin
+
+    admin.purge(center, name, version, ask=not yes, as_json=json)
 
 
 @app.command()
@@ -211,6 +270,6 @@ def forget(
     from onceward.config.bundle import check_name
 
     named = [check_name("a node's name", node) for node in nodes or ()]
-    seconds = None if offline_for is None else span(offline_for, "--offline-for").total_seconds()
+    seconds = _seconds(offline_for, "--offline-for")
     with admin.client(center) as client:
         admin.show(client.forget(name, Forget(named, seconds)), admin.print_forgotten, as_json=json)

@@ -18,7 +18,6 @@ from onceward.cli.printing import counted, print_json, print_rows, short_span
 from onceward.config.access import Access
 from onceward.config.answers import (
     STATES,
-    Canary,
     ChangeResult,
     Command,
     ConfigSummary,
@@ -27,6 +26,8 @@ from onceward.config.answers import (
     NodeStatus,
     Promote,
     Publish,
+    Purge,
+    PurgeResult,
     RollBack,
     Status,
     visible,
@@ -41,10 +42,11 @@ T = TypeVar("T")
 
 _MAX_MESSAGE_LENGTH = 1000
 
-_COLOURS = {"rejected": "red", "pending": "yellow", "offline": "bright_black"}
+_COLOURS = {"rejected": "red", "unhealthy": "red", "pending": "yellow", "offline": "bright_black"}
 _MARKS = {"+": "green", "-": "red", "@": "cyan"}
-_WORST_FIRST = ("rejected", "pending", "offline", "applied")
+_WORST_FIRST = ("rejected", "unhealthy", "pending", "offline", "applied")
 _MAX_LISTED_APPLIED = 50
+_MAX_LISTED_PATHS = 20
 
 
 def client(center: str | None) -> AdminClient:
@@ -58,17 +60,23 @@ def history_text(text: str) -> str:
     return os.fsencode(text).decode(errors="replace")
 
 
+def _sign(command: Command) -> None:
+    """Name the author. The center puts a named token's name in its place."""
+    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+        command.author = history_text(f"{getpass.getuser()}@{socket.gethostname()}")
+
+
 def change(
     center: str | None,
     name: str,
     command: Publish | RollBack | Promote,
-    wait_timeout: float | None,
     *,
+    wait: bool,
+    timeout: float | None,
     as_json: bool,
 ) -> None:
-    """Send a change, print its result, and wait for the nodes unless `wait_timeout` is None."""
-    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
-        command.author = history_text(f"{getpass.getuser()}@{socket.gethostname()}")
+    """Send a change, print its result, and wait for the nodes if that is asked for."""
+    _sign(command)
     with client(center) as admin:
         try:
             result = admin.change(name, command)
@@ -79,33 +87,65 @@ def change(
             _print_result(result, command)
         progress = failure = None
         try:
-            if wait_timeout is not None:
-                progress = _watch(admin, result, wait_timeout)
+            if wait:
+                progress = _watch(
+                    admin, name, None if result.withdrawn else result.version, timeout
+                )
                 failure = progress.failure
+            if progress and progress.was_rolled_back:
+                progress = _watch(admin, name, None, timeout)
         except CenterUnavailable as error:
-            failure = str(error)
+            failure = failure or str(error)
     if as_json:
         waited = {"error": failure, "status": progress and progress.status}
-        fields = msgspec.structs.asdict(result) | ({} if wait_timeout is None else waited)
-        print_json(msgspec.to_builtins(fields))
+        print_json(msgspec.to_builtins(msgspec.structs.asdict(result) | (waited if wait else {})))
     elif progress:
         _print_progress(progress)
     if failure:
-        fail(f"version {result.version} of {name} is published, but not confirmed: {failure}")
+        done = "rolled back" if result.withdrawn else "published"
+        fail(f"version {result.version} of {name} is {done}, but not confirmed: {failure}")
 
 
-def _watch(admin: AdminClient, result: ChangeResult, wait_timeout: float) -> Progress:
-    console = Console(stderr=True)
-    columns = "Applied", bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn()
+def _watch(admin: AdminClient, name: str, version: int | None, timeout: float | None) -> Progress:
+    """Wait with a bar on a terminal, and print a line at each move of a staged rollout."""
+    console, moves = Console(stderr=True, markup=False, highlight=False, soft_wrap=True), set()
+    columns = (
+        "{task.description}",
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeElapsedColumn(),
+    )
     with bars.Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("", total=None)
+        task = bar.add_task("Applied", total=None)
 
         def show(progress: Progress) -> None:
-            bar.update(task, total=progress.online or None, completed=progress.applied)
+            label, rollout = "Applied" if version else "Going back", progress.rollout
+            if rollout and rollout.is_running:
+                label = (
+                    f"Baking, {rollout.bake_left:.0f} s left"
+                    if rollout.state == "baking"
+                    else label
+                )
+                if (move := (rollout.stage, rollout.state)) not in moves:
+                    moves.add(move)
+                    console.print(rollout.progress.capitalize())
+            bar.update(
+                task, description=label, total=progress.online or None, completed=progress.applied
+            )
 
-        return waiting.watch(admin, result.name, result.version, wait_timeout, show)
+        return waiting.watch(admin, name, version, timeout, show)
+
+
+def purge(center: str | None, name: str, version: int, *, ask: bool, as_json: bool) -> None:
+    _sign(command := Purge(version=version))
+    with client(center) as admin:
+        if ask:
+            plan = admin.purge(name, Purge(version=version, dry_run=True))
+            typer.echo(f"Only in this version: {_some(plan.erased) or 'no file'}", err=True)
+            typer.confirm(f"Erase version {version} of {name} for good?", abort=True, err=True)
+        show(admin.purge(name, command), _print_purged, as_json=as_json)
 
 
 def show(answer: T, view: Callable[[T], None], *, as_json: bool) -> None:
@@ -118,25 +158,65 @@ def _print_result(result: ChangeResult, command: Command) -> None:
         text = (
             f"Promoted {version}." if result.changed else f"There is no canary: {version} is out."
         )
+    elif result.withdrawn:
+        text = f"Rolled back {version}. Its nodes are due the last good version for their labels."
     elif not result.changed:
-        text = f"Unchanged files: they are {version}. Any node that rejected it tries again."
+        retry = "" if result.staged else " Any node that rejected it tries again."
+        text = f"Unchanged files: they are {version}.{retry}"
     else:
         copy = f", a copy of version {result.copy_of}" if result.copy_of else ""
         text = f"Published {version}{copy}."
     typer.echo(text)
-    if result.canaries:
+    _print_paths(result)
+    if result.matches is not None:
+        nodes = f"{counted(result.matches, 'node')} so far"
+        typer.secho(f"It is for {result.where}: {nodes}.", fg=None if result.matches else "yellow")
+    if result.staged:
+        typer.echo(f"It rolls out in stages, and is on {counted(result.canaries, 'node')} now.")
+    elif result.canaries:
         share = counted(result.canaries, "node")
         promote = hints.command("config promote")
         typer.echo(f"It is a canary on {share}; {promote} sends it to the rest.")
 
 
+def _print_paths(result: ChangeResult) -> None:
+    for verb, paths, colour in (
+        ("adds", result.added, "green"),
+        ("changes", result.modified, "yellow"),
+        ("deletes", result.deleted, "red"),
+    ):
+        for path in paths[:_MAX_LISTED_PATHS]:
+            typer.secho(f"  {verb:<8}{visible(path)}", fg=colour)
+        if rest := paths[_MAX_LISTED_PATHS:]:
+            typer.secho(f"  {verb:<8}{len(rest):,} more, which --json lists", fg=colour)
+
+
+def _print_purged(result: PurgeResult) -> None:
+    version = f"version {result.version} of {result.name}"
+    typer.echo(f"Purged {version}." if result.changed else f"There is nothing left of {version}.")
+    if result.erased:
+        typer.echo(f"Erased: {_some(result.erased)}")
+    for shared in result.shared:
+        holders = "version" + "s" * (len(shared.versions) > 1)
+        numbers = ", ".join(map(str, shared.versions))
+        typer.secho(f"Still in {holders} {numbers}: {_some(shared.paths)}", fg="yellow")
+    if result.running:
+        typer.secho(f"Still on the nodes that run it: {_some(result.running)}", fg="yellow")
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = len(names[_MAX_LISTED_PATHS:])
+    return visible(", ".join(names[:_MAX_LISTED_PATHS])) + (f" and {rest:,} more" if rest else "")
+
+
 def _print_progress(progress: Progress) -> None:
-    offline = progress.nodes("offline")
     if not progress.failure:
-        typer.secho(f"Applied on {counted(progress.online, 'node')}.", fg="green")
-        if offline:
-            typer.echo(f"{counted(len(offline), 'offline node')} will get it on returning.")
-    elif behind := progress.nodes("rejected", "pending", "offline"):
+        nodes = counted(progress.online, "node")
+        done = f"Applied on {nodes}." if progress.version else f"Back on a good version: {nodes}."
+        typer.secho(done, fg="green")
+        if offline := progress.count("offline"):
+            typer.echo(f"{counted(offline, 'offline node')} will get it on returning.")
+    elif behind := progress.nodes(*_WORST_FIRST[:-1]):
         _print_nodes(behind)
 
 
@@ -145,10 +225,16 @@ def print_status(status: Status, everything: bool) -> None:
         f"{status.name}: " + (f"version {status.version}" if status.version else "no version yet")
     )
     if status.canary:
-        typer.echo(
-            f"Canary: {_canary(status.canary)}. The rest get version {status.stable_version}."
-        )
-    typer.echo(", ".join(f"{count} {state}" for state, count in status.counts.items()))
+        typer.echo(f"Canary: {_trial(status)}.")
+    elif status.rollout and status.rollout.state != "done":
+        typer.echo(f"Rollout: {_trial(status)}.")
+    if [(due.version, due.where) for due in status.due] not in ([], [(status.version, "")]):
+        for due in status.due:
+            nodes = counted(sum(due.counts.values()), "node")
+            typer.echo(
+                f"Version {due.version} is due on {nodes}{due.where and f' with {due.where}'}."
+            )
+    typer.echo(", ".join(f"{status.counts[state]} {state}" for state in _states_of([status])))
     lists_all = everything or status.counts["applied"] <= _MAX_LISTED_APPLIED
     if listed := [node for node in status.nodes if lists_all or node.state != "applied"]:
         typer.echo()
@@ -162,12 +248,19 @@ def print_status(status: Status, everything: bool) -> None:
 
 
 def print_configs(summaries: list[ConfigSummary]) -> None:
+    states = _states_of(summaries)
     rows = [
-        (each.name, str(each.version), *(str(each.counts[s]) for s in STATES), _canary(each.canary))
+        (each.name, str(each.version), *(str(each.counts[s]) for s in states), _trial(each))
         for each in summaries
     ]
-    head = ("CONFIG", "VERSION", *map(str.upper, STATES), "CANARY")
+    head = ("CONFIG", "VERSION", *map(str.upper, states), "ROLLOUT")
     print_rows(head, rows) if rows else typer.echo("There are no configs yet.")
+
+
+def _states_of(configs: Sequence[Status | ConfigSummary]) -> list[str]:
+    """Return the states to show. A fleet with no health check has no use for `unhealthy`."""
+    is_shown = any(each.counts.get("unhealthy") for each in configs)
+    return [state for state in STATES if is_shown or state != "unhealthy"]
 
 
 def print_history(entries: list[HistoryEntry]) -> None:
@@ -200,25 +293,29 @@ def print_forgotten(nodes: list[str]) -> None:
     typer.echo(f"Forgot {counted(len(nodes), 'node')}.")
 
 
-def _canary(canary: Canary | None) -> str:
-    if not canary:
-        return ""
+def _trial(config: Status | ConfigSummary) -> str:
+    """Return how a config's canary or staged rollout stands."""
+    if not (canary := config.canary):
+        return config.rollout.progress if config.rollout and config.rollout.state != "done" else ""
     why = f" ({canary.reason})" if canary.reason else ""
     return f"{canary.state} on {counted(canary.nodes, 'node')}{why}"
 
 
 def _print_nodes(nodes: Sequence[NodeStatus]) -> None:
+    has_labels = any(node.labels for node in nodes)
     rows = [
         (
             node.node,
             node.state,
             str(node.ack_version or "-"),
             str(node.due_version or "-"),
+            *[",".join(f"{key}={value}" for key, value in node.labels.items())] * has_labels,
             _note(node),
         )
         for node in sorted(nodes, key=lambda node: _WORST_FIRST.index(node.state))
     ]
-    print_rows(("NODE", "STATE", "RUNS", "DUE", "NOTE"), rows, lambda row: _COLOURS.get(row[1]))
+    head = ("NODE", "STATE", "RUNS", "DUE", *["LABELS"] * has_labels, "NOTE")
+    print_rows(head, rows, lambda row: _COLOURS.get(row[1]))
 
 
 def _note(node: NodeStatus) -> str:

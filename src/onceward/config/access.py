@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import ipaddress
 import os
 import re
@@ -48,6 +49,11 @@ def check_token(source: str, token: str) -> str:
     if not (token.isascii() and token.isprintable()) or " " in token:
         raise ConfigurationError(f"{source} has a space or a character that no header can carry")
     return token
+
+
+def digest_of(secret: str) -> str:
+    """Return the form in which a center keeps a token."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 class Access:

@@ -15,7 +15,7 @@ from rich.table import Table
 from onceward.config import Config
 from onceward.config.access import Access
 from onceward.config.aio import Agent
-from onceward.config.answers import STATES, Publish, RollBack, Status
+from onceward.config.answers import Publish, RollBack, Status
 from onceward.config.center.server import allow_many_sockets
 from onceward.config.publishing.client import AdminClient
 from onceward.demo.fleet import Center, Network
@@ -24,6 +24,7 @@ from onceward.errors import CenterUnavailable, OncewardError
 _NAME, _FILE = "gateway", "limits.json"
 _TIMEOUT = 60.0
 _HEARTBEAT = 1.0
+_STATES = ("applied", "pending", "rejected", "offline")
 
 
 def show(count: int) -> bool:
@@ -127,7 +128,7 @@ class _Scenario:
         while (took := time.monotonic() - began) < _TIMEOUT:
             with contextlib.suppress(CenterUnavailable):
                 status = await asyncio.to_thread(self._client.status, _NAME)
-                counts = (f"{status.counts[state]:,}" for state in STATES)
+                counts = (f"{status.counts[state]:,}" for state in _STATES)
                 self._rows[-1] = [step, str(status.version), *counts, f"{took:.1f} s"]
                 self._draw()
                 if is_over(status) if is_over else status.counts["applied"] == self._count:
@@ -137,7 +138,7 @@ class _Scenario:
 
     def _draw(self) -> None:
         table = Table("Step", box=None, pad_edge=False)
-        for title in ("Ver", *map(str.capitalize, STATES), "Took"):
+        for title in ("Ver", *map(str.capitalize, _STATES), "Took"):
             table.add_column(title, justify="right", no_wrap=True)
         for row in self._rows:
             table.add_row(*row)

@@ -2,22 +2,33 @@
 
 import asyncio
 import contextlib
-import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from onceward import telemetry
-from onceward.config.answers import ConfigSummary, Diff, HistoryEntry, Status
-from onceward.config.center import changes, diffs, history, status
+from onceward.config.answers import ConfigSummary, Diff, HistoryEntry, Status, TokenEntry
+from onceward.config.center import (
+    changes,
+    diffs,
+    history,
+    purging,
+    rollouts,
+    status,
+    tokens,
+    trials,
+)
 from onceward.config.center.queries import DiffQuery, HistoryQuery
 from onceward.config.center.replica import Replica, repeat
 from onceward.config.center.tables import SLOW_TIMEOUT
-from onceward.errors import NotFound, OncewardError, StoreUnavailable
+from onceward.config.center.tokens import Grant
+from onceward.errors import OncewardError, StoreUnavailable
 from onceward.runtime import background
 from onceward.runtime.flow import run
+from onceward.runtime.service import Outage
 
 NODES = "onceward.config.nodes"
-_HALT_CHECK_INTERVAL = 2.0
+_TRIAL_CHECK_INTERVAL, _MAX_TRIAL_CHECK_PAUSE = 0.25, 3.0
 
 
 class AdminService:
@@ -28,18 +39,19 @@ class AdminService:
     async def status(self, name: str, *, is_brief: bool = False) -> Status:
         await self._check(name)
         await self._replica.report_writer.save()
-        read = functools.partial(
-            status.read, is_brief=is_brief, has_just_recovered=self._replica.has_just_recovered
-        )
-        found = await self._tables.read(read, name)
-        if not status.has_unrecorded_halt(found):
-            return found
-        await self._tables.write(status.record_halt, found)
-        return await self._tables.read(read, name)
+        read = status.read, name, self._replica.uptime, is_brief
+        found = await self._tables.read(*read)
+        # So that a halt which an operator has seen is among the events too.
+        if found.canary and found.canary.state == "halted" and await self._advance(name):
+            return await self._tables.read(*read)
+        return found
 
-    async def summaries(self) -> list[ConfigSummary]:
+    async def summaries(self, grant: Grant) -> list[ConfigSummary]:
+        """Return the summaries of the configs that this token may read."""
         await self._replica.report_writer.save()
-        return await self._tables.read(status.read_summaries, timeout=SLOW_TIMEOUT)
+        uptime = self._replica.uptime
+        found = await self._tables.read(status.read_summaries, uptime, timeout=SLOW_TIMEOUT)
+        return [summary for summary in found if grant.may_read(summary.name)]
 
     async def history(self, query: HistoryQuery) -> list[HistoryEntry]:
         await self._check(query.name)
@@ -54,16 +66,39 @@ class AdminService:
     async def change(
         self, change: Callable[..., Any], name: str, command: Any, key: str | None, request: str
     ) -> Any:
+        """Make a change to the config `name`, or with an empty name to the tokens."""
         await self._check(name)
         # Canaries are chosen and promoted by the nodes' latest reports.
         await self._replica.report_writer.save()
         keyed = (changes.once, key, request) if key else ()
         result = await self._tables.write(*keyed, change, name, command, timeout=SLOW_TIMEOUT)
-        if name in self._replica.feeds:
+        if change is purging.purge:
+            await self._tables.read(purging.empty_log, timeout=SLOW_TIMEOUT)
+        if name in self._replica.feeds or not name:
             # The change is committed, and a later refresh finds it.
             with contextlib.suppress(StoreUnavailable):
                 await self._replica.refresh()
         return result
+
+    async def tokens(self) -> list[TokenEntry]:
+        return await self._tables.read(tokens.listed)
+
+    async def log_in(self, token: str) -> str | None:
+        """Return a cookie for the page, or None if the token is wrong or is the nodes' own."""
+        grant = await self._replica.grant_of(token)
+        if not grant or not (grant.is_admin or grant.name):
+            return None
+        return await self._tables.write(self._replica.tokens.open_session, token, grant)
+
+    async def session(self, cookie: str) -> Grant | None:
+        """Return what the holder of this cookie may do, or None if it is no open login's."""
+        if not cookie:
+            return None
+        await self._replica.refresh()
+        return await self._tables.read(self._replica.tokens.session, cookie)
+
+    async def log_out(self, cookie: str) -> None:
+        await self._tables.write(tokens.close_session, cookie)
 
     async def _check(self, name: str) -> str:
         return await self._tables.check_name("a config's name", name)
@@ -78,13 +113,29 @@ class AdminService:
                 for state, count in config.counts.items() if config.version else ():
                     yield NODES, count, {"onceward.config": config.name, "onceward.state": state}
 
-    async def watch_canaries(self) -> None:
-        """Check the canaries regularly, so that a halt is logged even if nobody asks."""
+    async def watch_trials(self) -> None:
+        """Keep moving staged rollouts on, and recording halted canaries, even if nobody asks."""
 
         async def check() -> None:
-            for feed in list(self._replica.feeds.values()):
-                if feed.rollout.is_canary:
-                    with contextlib.suppress(NotFound):
-                        await self.status(feed.name)
+            began = time.monotonic()
+            for name in await self._tables.read(rollouts.with_candidates):
+                outage = outages.setdefault(name, Outage(f"The rollout of {name}"))
+                try:
+                    await self._advance(name)
+                except OncewardError as error:  # which must not hold up the other configs
+                    outage.note(error)
+                else:
+                    outage.end()
+            # A large fleet is checked less often, so that most of the time is left for its nodes.
+            await asyncio.sleep(min(3 * (time.monotonic() - began), _MAX_TRIAL_CHECK_PAUSE))
 
-        await repeat("Watching canaries", _HALT_CHECK_INTERVAL, check)
+        outages: dict[str, Outage] = {}
+        await repeat("Watching rollouts", _TRIAL_CHECK_INTERVAL, check)
+
+    async def _advance(self, name: str) -> bool:
+        uptime = self._replica.uptime
+        await self._replica.report_writer.save()
+        if is_due := await self._tables.read(trials.is_due_to_advance, name, uptime):
+            await self._tables.write(trials.advance, name, uptime)
+            await self._replica.refresh()
+        return is_due

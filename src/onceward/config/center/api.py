@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import enum
 import functools
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
@@ -18,46 +19,70 @@ from starlette.types import Receive, Scope, Send
 from onceward import telemetry
 from onceward.config import bundle, wire
 from onceward.config.access import STATUSES
-from onceward.config.answers import Forget, Promote, Publish, RollBack
-from onceward.config.center import changes, polling, queries
+from onceward.config.answers import (
+    Command,
+    Forget,
+    NewToken,
+    Promote,
+    Publish,
+    Purge,
+    RevokeToken,
+    RollBack,
+)
+from onceward.config.center import changes, polling, purging, queries, tokens
 from onceward.config.center.admin import NODES, AdminService
 from onceward.config.center.page import Page
 from onceward.config.center.pushing import NodeSocket, Peer, PeerRegistry
 from onceward.config.center.replica import Replica
-from onceward.config.center.tokens import Role, Tokens
+from onceward.config.center.tokens import Grant
 from onceward.errors import InvalidConfig, InvalidKey, KeyReused, OncewardError, StoreUnavailable
 from onceward.runtime.service import Outage
 
 _STATUSES: dict[type, int] = {**STATUSES, InvalidKey: 400, KeyReused: 422}
 _PUSH_PATH = "/config/push"
-_CHANGES: dict[str, tuple[Callable[..., Any], type]] = {
-    "publish": (changes.publish, Publish),
-    "rollback": (changes.roll_back, RollBack),
-    "promote": (changes.promote, Promote),
-    "forget": (changes.forget, Forget),
+
+Handler = Callable[[Request, Grant], Awaitable[object]]
+
+
+class _Need(enum.Enum):
+    """What a request's token must be allowed."""
+
+    TOKEN = "use this center"
+    READ = "read {}"
+    PUBLISH = "publish {}, or see its diffs"
+    ADMIN = "do this: it needs the admin's token"
+
+
+_CHANGES: dict[str, tuple[_Need, Callable[..., Any], type]] = {
+    "/config/publish": (_Need.PUBLISH, changes.publish, Publish),
+    "/config/rollback": (_Need.PUBLISH, changes.roll_back, RollBack),
+    "/config/promote": (_Need.PUBLISH, changes.promote, Promote),
+    "/config/forget": (_Need.PUBLISH, changes.forget, Forget),
+    "/config/purge": (_Need.ADMIN, purging.purge, Purge),
+    "/tokens/create": (_Need.ADMIN, tokens.create, NewToken),
+    "/tokens/revoke": (_Need.ADMIN, tokens.revoke, RevokeToken),
 }
 
 
 class Api:
-    def __init__(self, replica: Replica, tokens: Tokens) -> None:
-        self._replica, self._tokens = replica, tokens
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
         self._admin, self._registry = AdminService(replica), PeerRegistry(replica)
         routes = [
-            self._route("/healthz", Role.NOBODY, self._health),
-            self._route("/config", Role.NODE, functools.partial(polling.answer, replica)),
-            self._route(_PUSH_PATH, Role.NODE, _not_upgraded),
-            self._route("/configs", Role.NODE, lambda _: self._admin.summaries()),
-            self._route("/config/status", Role.NODE, self._status),
-            self._route("/config/history", Role.NODE, self._history),
+            Route("/healthz", self._health),
+            self._route("/config", _Need.READ, functools.partial(polling.answer, replica)),
+            self._route(_PUSH_PATH, _Need.TOKEN, _not_upgraded),
+            self._route("/configs", _Need.TOKEN, lambda _, grant: self._admin.summaries(grant)),
+            self._route("/config/status", _Need.READ, self._status),
+            self._route("/config/history", _Need.READ, self._history),
             # Old versions may hold secrets that no node should have any more.
-            self._route("/config/diff", Role.ADMIN, self._diff),
+            self._route("/config/diff", _Need.PUBLISH, self._diff),
+            self._route("/tokens", _Need.ADMIN, lambda *_: self._admin.tokens()),
             *(
-                self._route(
-                    f"/config/{verb}", Role.ADMIN, functools.partial(self._change, verb), "POST"
-                )
-                for verb in _CHANGES
+                self._route(path, need, functools.partial(self._change, path), "POST")
+                for path, (need, _, _) in _CHANGES.items()
             ),
-            *Page(self._admin, tokens).routes,
+            *Page(self._admin).routes,
         ]
         self._outage = Outage("A request")
         handlers = dict.fromkeys([OncewardError, HTTPException, ClientDisconnect], _problem)
@@ -66,7 +91,7 @@ class Api:
     async def run(self) -> None:
         with telemetry.reading(self._admin.gauges, NODES):
             await asyncio.gather(
-                self._replica.run(), self._registry.scan(), self._admin.watch_canaries()
+                self._replica.run(), self._registry.scan(), self._admin.watch_trials()
             )
 
     async def admit_socket(
@@ -76,14 +101,17 @@ class Api:
         try:
             if connection.scope["path"] != _PUSH_PATH:
                 raise HTTPException(404)
-            self._admit(connection, Role.NODE)
+            grant = await self._admit(connection, _Need.READ)
             query = queries.read(connection, queries.NodeQuery)
             node = bundle.check_name("a node's name", query.node)
             feed = await self._replica.feed(query.name, node)
-            self._replica.require_service()  # a stop meanwhile would not have closed this socket
+            # A stop or a revocation meanwhile would not have closed this socket.
+            self._replica.require_service()
+            if grant.is_revoked:
+                raise queries.unauthorized()
         except (OncewardError, HTTPException) as error:
             return await _problem(connection, error)
-        return functools.partial(Peer, self._registry, feed, node, query.heartbeat)
+        return functools.partial(Peer, self._registry, feed, query, grant)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -96,17 +124,10 @@ class Api:
                     response = await _problem(HTTPConnection(scope), StoreUnavailable())
                     await response(scope, receive, send)
 
-    def _route(
-        self,
-        path: str,
-        role: Role,
-        handle: Callable[[Request], Awaitable[object]],
-        method: str = "GET",
-    ) -> Route:
+    def _route(self, path: str, need: _Need, handle: Handler, method: str = "GET") -> Route:
         async def endpoint(request: Request) -> Response:
-            self._admit(request, role)
             try:
-                answer = await handle(request)
+                answer = await handle(request, await self._admit(request, need))
             except StoreUnavailable as error:
                 self._outage.note(error)
                 raise
@@ -114,42 +135,54 @@ class Api:
 
         return Route(path, endpoint, methods=[method])
 
-    def _admit(self, connection: HTTPConnection, needed: Role) -> None:
+    async def _admit(self, connection: HTTPConnection, need: _Need) -> Grant:
         scheme, _, token = connection.headers.get("authorization", "").partition(" ")
-        role = self._tokens.role_of(token.strip()) if scheme.lower() == "bearer" else Role.NOBODY
-        if role is Role.NOBODY and needed:
-            raise HTTPException(
-                401, "the token is missing or wrong", {"WWW-Authenticate": "Bearer"}
-            )
-        if role < needed:
-            raise HTTPException(403, "this needs the admin's token, and that is a node's")
+        grant = await self._replica.grant_of(token.strip() if scheme.lower() == "bearer" else "")
+        if not grant:
+            raise queries.unauthorized()
+        config, is_allowed = "", grant.is_admin or need is _Need.TOKEN
+        if need in (_Need.READ, _Need.PUBLISH):
+            config = queries.read(connection, queries.ConfigQuery).name
+            is_allowed = grant.may_read(config) if need is _Need.READ else grant.may_publish(config)
+        if not is_allowed:
+            whose = f"the token {grant.name}" if grant.name else "a node's token"
+            raise HTTPException(403, f"{whose} may not {need.value.format(config)}")
+        return grant
 
-    async def _health(self, _: Request) -> object:
+    async def _health(self, _: Request) -> Response:
         self._replica.require_service()
-        return {"status": "ok"}
+        return _json({"status": "ok"})
 
-    async def _status(self, request: Request) -> object:
+    async def _status(self, request: Request, _: Grant) -> object:
         query = queries.read(request, queries.StatusQuery)
         return await self._admin.status(query.name, is_brief=query.brief)
 
-    async def _history(self, request: Request) -> object:
+    async def _history(self, request: Request, _: Grant) -> object:
         return await self._admin.history(queries.read(request, queries.HistoryQuery))
 
-    async def _diff(self, request: Request) -> object:
+    async def _diff(self, request: Request, _: Grant) -> object:
         return await self._admin.diff(queries.read(request, queries.DiffQuery))
 
-    async def _change(self, verb: str, request: Request) -> object:
-        name, (change, kind) = queries.read(request, queries.ConfigQuery).name, _CHANGES[verb]
+    async def _change(self, path: str, request: Request, grant: Grant) -> object:
+        (_, change, kind), (_, subject, verb) = _CHANGES[path], path.split("/")
+        name = queries.read(request, queries.ConfigQuery).name if subject == "config" else ""
         body = await queries.body_of(request, wire.MAX_BODY_BYTES)
         try:
             command: Any = msgspec.json.decode(body or b"{}", type=kind)
         except wire.MALFORMED as error:
             raise InvalidConfig(f"the body is wrong: {error}") from None
-        key = request.headers.get("idempotency-key")
-        return await self._admin.change(change, name, command, key, f"{verb} {bundle.sha256(body)}")
+        if subject == "tokens":
+            await self._replica.tables.check_name("a token's name", command.name)
+        elif grant.name:
+            await self._admit(request, _CHANGES[path][0])  # the upload may outlast the token
+            if isinstance(command, Command):
+                command.author = grant.name
+        key, identity = request.headers.get("idempotency-key"), f"{verb} {bundle.sha256(body)}"
+        del body  # which can be large
+        return await self._admin.change(change, name, command, key, identity)
 
 
-async def _not_upgraded(_: Request) -> object:
+async def _not_upgraded(*_: object) -> object:
     raise HTTPException(426, "a proxy dropped the WebSocket upgrade: pass it on, or use pull mode")
 
 

@@ -6,17 +6,19 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection
 
-from onceward.config import bundle
+from onceward.config import bundle, labels
 from onceward.config.answers import ChangeResult, Forget, Promote, Publish, RollBack
-from onceward.config.bundle import Files
-from onceward.config.center import history, rollouts, status
-from onceward.config.center.rollouts import Rollout
-from onceward.config.center.tables import NODES, VERSIONS, now
+from onceward.config.bundle import NO_LAYOUT, Config, Layout
+from onceward.config.center import blobs, history, rollouts, status, trials
+from onceward.config.center.rollouts import Release, Rollout
+from onceward.config.center.tables import NODES, now
 from onceward.errors import IllegalTransition, InvalidConfig, NotFound, VersionConflict
 from onceward.keys import atomic
 from onceward.keys.identity import readable
 from onceward.storage.sql import dialects
-from onceward.storage.sql.texts import TextWriter
+
+_MAX_SELECTORS = 1000
+_MAX_NAMED_PATHS = 5
 
 
 @atomic(key="key", name="onceward.config", ignore=["change", "command"])
@@ -28,34 +30,41 @@ def once(
 
 
 def publish(db: Connection, config: str, command: Publish) -> ChangeResult:
-    bundle.check(command.files)
-    return _publish_files(db, rollouts.lock(db, config), command, command.files, command.canary)
+    bundle.check(command.files, Layout.of(command.executable, command.folders))
+    return _publish(db, rollouts.lock(db, config), command)
 
 
 def roll_back(db: Connection, config: str, command: RollBack) -> ChangeResult:
+    """Publish an earlier version's files again, or else take the newest version back."""
     rollout = _lock_existing(db, config)
-    history.record_verdict(db, rollout)
-    good = history.last_good(db, config, other_than="" if rollout.is_canary else rollout.hash)
-    if not (source := command.to or (good and good[0])):
-        raise IllegalTransition(f"{config} has no earlier version that was good: name one")
-    earlier = history.load(db, config, source)
-    if rollout.is_canary and earlier.hash == rollout.hash:
-        raise IllegalTransition(f"the canary has the files of version {source}: promote it instead")
-    return _publish_files(db, rollout, command, earlier.files, copy_of=source)
+    history.record_verdicts(db, rollout)
+    where = None if command.where is None else labels.text_of(labels.parse(command.where))
+    if command.to:
+        return _publish_again(db, rollout, command, history.require(db, config, command.to), where)
+    if not (newest := next((r for r in rollout.live if where in (None, r.where)), None)):
+        which = f" for {where}" if where else ""
+        raise IllegalTransition(f"no node is due a version of {config}{which}")
+    is_on_trial = newest == rollout.candidate
+    good = history.last_good(db, config, other_than=None if is_on_trial else newest)
+    # One copy cannot bring nodes with different labels back to different versions.
+    has_selectors = any(each and each.where for each in (good, *rollout.live))
+    if has_selectors or rollout.running_stages:
+        return _withdraw(db, rollout, command, newest)
+    if not good:
+        raise _nothing_to_go_back_to(config)
+    return _publish_again(db, rollout, command, good, where)
 
 
 def promote(db: Connection, config: str, command: Promote) -> ChangeResult:
     rollout = _lock_existing(db, config)
     _check_expected(rollout, command.expect)
-    if rollout.is_canary:
+    if candidate := rollout.candidate:
         if not command.force:
             _require_passed(db, rollout, "promote it with --force")
-        rollouts.save(db, rollout.released())
-        history.mark(db, config, rollout.version, released=True)
-        by = f" by {_one_line(command.author)}" if command.author else ""
-        message = f"version {rollout.version} was promoted{by}"
-        status.record_event(db, config, "promoted", rollout.stamp, message, version=rollout.version)
-    return ChangeResult(config, rollout.version, rollout.is_canary, 0)
+        rollouts.save(db, trials.release(db, rollout, f"was promoted{command.by}"))
+    elif not rollout.releases or rollout.releases[0].version != rollout.version:
+        raise IllegalTransition(f"version {rollout.version} was rolled back: publish it again")
+    return ChangeResult(config, rollout.version, candidate is not None, 0)
 
 
 def forget(db: Connection, config: str, command: Forget) -> list[str]:
@@ -64,7 +73,7 @@ def forget(db: Connection, config: str, command: Forget) -> list[str]:
     nodes = {node.node: node for node in status.read(db, config).nodes}
     for name in command.nodes:
         if name not in nodes:
-            raise NotFound(f"{config} has no node named {_one_line(name[:200])}")
+            raise NotFound(f"{config} has no node named {readable(name[:200].encode())}")
         if nodes[name].state != "offline":
             raise IllegalTransition(f"{name} is online, and would return: stop its agent first")
     since = now(db) - (command.offline_for or 0)
@@ -75,49 +84,134 @@ def forget(db: Connection, config: str, command: Forget) -> list[str]:
     return names
 
 
-def _publish_files(
-    db: Connection,
-    rollout: Rollout,
-    command: Publish | RollBack,
-    files: Files,
-    percent: float | None = None,
-    copy_of: int = 0,
+def _publish_again(
+    db: Connection, rollout: Rollout, command: RollBack, source: Release, where: str | None
 ) -> ChangeResult:
-    """Make these files the newest version, or else widen the canary or offer the version again."""
-    config, manifest = rollout.config, bundle.manifest_of(files)
-    hash_ = bundle.sha256(manifest)
-    # The same content, with the version before it expected, is a repeat of a publish that worked.
-    if hash_ != rollout.hash or command.expect != rollout.version - 1:
-        _check_expected(rollout, command.expect)
-    is_new = hash_ != rollout.hash
-    if is_new:
-        history.record_verdict(db, rollout)
-        rollout = rollout.changed(version=rollout.version + 1, hash=hash_, canaries=frozenset())
-        if percent and (good := history.last_good(db, config)):
-            rollout = rollout.changed(stable_version=good[0], stable_hash=good[1])
-        rollout = _with_canaries(db, rollout, percent) if percent else rollout.released()
-        history.save_files(db, config, files, manifest)
-        entry = {"config": config, "version": rollout.version, "hash": hash_, "copy_of": copy_of}
-        entry |= {"files": len(files), "size": sum(map(len, files.values()))}
-        remarks, writer = {"author": command.author, "message": command.message}, TextWriter(db)
-        entry |= {name: writer.stored(" ".join(text.split())) for name, text in remarks.items()}
-        entry |= {"published_at": now(db), "released": not percent, "rejected": False}
-        db.execute(VERSIONS.insert(), entry)
-    elif rollout.is_canary and percent and percent > rollout.percent:
-        _require_passed(db, rollout, "publish it again with the same share")
-        rollout = _with_canaries(db, rollout, percent)
+    if rollout.candidate and rollout.candidate.has_files_of(source):
+        raise IllegalTransition(
+            f"the canary has the files of version {source.version}: promote it instead"
+        )
+    earlier = history.load(db, rollout.config, source.version)
+    again = Publish(
+        files=dict(earlier.files),
+        executable=list(earlier.layout.executable),
+        folders=list(earlier.layout.folders),
+        where=source.where if where is None else where,
+        expect=command.expect,
+        author=command.author,
+        message=command.message,
+    )
+    return _publish(db, rollout, again, copy_of=source.version)
+
+
+def _withdraw(db: Connection, rollout: Rollout, command: RollBack, bad: Release) -> ChangeResult:
+    _check_expected(rollout, command.expect)
+    why = f", saying: {readable(' '.join(command.message.split()).encode())}"
+    reason = f"it was ordered{command.by}{why if command.message else ''}"
+    after = trials.withdraw(db, rollout, bad, reason)
+    has_fallback = any(labels.overlap(each.selector, bad.selector) for each in after.releases)
+    if not has_fallback and bad != rollout.candidate:
+        raise _nothing_to_go_back_to(rollout.config)
+    rollouts.save(db, after)
+    return ChangeResult(rollout.config, bad.version, True, 0, where=bad.where, withdrawn=True)
+
+
+def _publish(db: Connection, rollout: Rollout, command: Publish, copy_of: int = 0) -> ChangeResult:
+    """Make these files the newest version, unless the nodes that they are for are due them."""
+    config, manifest = rollout.config, bundle.manifest_of(command.files)
+    layout = Layout.of(command.executable, command.folders)
+    where = labels.text_of(labels.parse(command.where))
+    release = Release(rollout.version + 1, bundle.sha256(manifest), layout.id, where)
+    # Only a version that no newer one overlaps is still due on all the nodes that it is for.
+    top = next((r for r in rollout.live if labels.overlap(r.selector, release.selector)), None)
+    if top and top.where == where and top.has_files_of(release):
+        # The same content, with the version before it expected, is a repeat of a publish.
+        if not command.expect == top.version - 1 == rollout.version - 1:
+            _check_expected(rollout, command.expect)
+        rollout, release = _offer_again(db, rollout, top, command), top
+        result = ChangeResult(config, top.version, False, 0)
     else:
-        rollout = rollout.changed(attempt=rollout.attempt + 1)
+        _check_expected(rollout, command.expect)
+        new = Config(release.version, release.hash, command.files, layout)
+        result = _compare(db, rollout, release, bundle.read_manifest(manifest), layout)
+        if result.deleted and not command.replace:
+            raise _would_delete(config, result.deleted)
+        rollout = _add(db, rollout, release, command)
+        blobs.save_files(db, config, command.files, manifest)
+        remarks = {"author": command.author, "message": command.message}
+        released = rollout.candidate is None
+        history.add(db, config, release, new, remarks, copy_of=copy_of, released=released)
     rollouts.save(db, rollout)
-    return ChangeResult(config, rollout.version, is_new, len(rollout.canaries), copy_of or None)
+    if release == rollout.candidate:
+        result.canaries, result.staged = len(rollout.canaries), bool(rollout.running_stages)
+    if where:
+        result.matches = len(status.matching(db, config, release.selector, is_online=False))
+    result.copy_of, result.where = copy_of or None, where
+    return result
 
 
-def _with_canaries(db: Connection, rollout: Rollout, percent: float) -> Rollout:
-    online = status.online(db, rollout.config)
-    if not online:
-        raise IllegalTransition(f"no node of {rollout.config} is online to be the canary")
-    chosen = rollouts.choose_canaries(rollout.config, online, percent)
-    return rollout.changed(percent=percent, canaries=rollout.canaries | chosen)
+def _add(db: Connection, rollout: Rollout, release: Release, command: Publish) -> Rollout:
+    """Return the rollout with a new version, which takes the place of any that is on trial."""
+    if (trial := rollout.candidate) and not release.covers(trial):
+        which = f"the nodes with {trial.where}" if trial.where else "all nodes"
+        raise IllegalTransition(
+            f"version {trial.version} is on trial for {which}, and this would end that: "
+            "wait for it, promote it or roll it back"
+        )
+    history.record_verdicts(db, rollout)
+    is_trial = command.canary or command.stages
+    # A version for every node at once leaves no earlier one due.
+    good = history.good_releases(db, rollout) if is_trial or release.where else ()
+    if len(good) >= _MAX_SELECTORS and all(each.where != release.where for each in good):
+        raise InvalidConfig(f"a config can have versions for {_MAX_SELECTORS:,} selectors at most")
+    rollout = rollout.without_candidate(
+        version=release.version, hash=release.hash, releases=good, stages=None
+    )
+    if not is_trial:
+        return rollout.released(release)
+    return _widen(db, rollout.changed(candidate=release), command)
+
+
+def _offer_again(db: Connection, rollout: Rollout, release: Release, command: Publish) -> Rollout:
+    """Widen a canary if the command asks for that, or else have the nodes that rejected retry."""
+    if rollout.running_stages:  # which a retry must not keep from seeing a rejection
+        return rollout
+    if release == rollout.candidate and (command.stages or (command.canary or 0) > rollout.percent):
+        _require_passed(db, rollout, "publish it again with the same share")
+        return _widen(db, rollout, command)
+    return rollout.changed(attempt=rollout.attempt + 1)
+
+
+def _widen(db: Connection, rollout: Rollout, command: Publish) -> Rollout:
+    if command.canary:
+        return trials.widen(db, rollout, command.canary)
+    return trials.begin_stages(db, rollout, command.stages, command.bake)
+
+
+def _compare(
+    db: Connection, rollout: Rollout, release: Release, manifest: blobs.Manifest, layout: Layout
+) -> ChangeResult:
+    """Return what a version adds, changes and deletes for the nodes that it is for."""
+    config, old_paths = rollout.config, {}
+    covering = (each for each in rollout.live if each.covers(release))
+    overlapping = (r for r in rollout.live if labels.overlap(r.selector, release.selector))
+    if base := next(covering, None) or next(overlapping, None):
+        old_layout = history.details(db, config, base.version)[1] if base.layout_id else NO_LAYOUT
+        old_paths = _paths(blobs.load_manifests(db, config, base.hash)[0], old_layout)
+    new_paths = _paths(manifest, layout)
+    filled = {f"{folder}/" for folder in bundle.folders_of(new_paths)}
+    result = ChangeResult(config, release.version, True, 0)
+    result.added = sorted(new_paths.keys() - old_paths.keys())
+    result.deleted = sorted(old_paths.keys() - new_paths.keys() - filled)
+    result.modified = sorted(p for p, its in new_paths.items() if old_paths.get(p, its) != its)
+    return result
+
+
+def _paths(manifest: blobs.Manifest, layout: Layout) -> dict[str, object]:
+    """Return something to compare for each file and empty folder. A folder ends in a slash."""
+    executable = set(layout.executable)
+    folders: dict[str, object] = {f"{folder}/": None for folder in layout.folders}
+    return folders | {path: (hash_, path in executable) for path, hash_ in manifest.items()}
 
 
 def _lock_existing(db: Connection, config: str) -> Rollout:
@@ -135,13 +229,21 @@ def _check_expected(rollout: Rollout, expected: int | None) -> None:
 
 
 def _require_passed(db: Connection, rollout: Rollout, alternative: str) -> None:
-    canary = status.read(db, rollout.config).canary
-    if canary and canary.state != "passed":
+    if (verdict := status.survey(db, rollout).verdict).state != "passed":
         raise IllegalTransition(
-            f"the canary of version {rollout.version} is {canary.state}: {canary.reason}. "
+            f"the canary of version {rollout.version} is {verdict.state}: {verdict.reason}. "
             f"Wait, roll back, publish a fix, or {alternative}"
         )
 
 
-def _one_line(text: str) -> str:
-    return readable(" ".join(text.split()).encode())
+def _nothing_to_go_back_to(config: str) -> IllegalTransition:
+    return IllegalTransition(f"{config} has no earlier version that was good: name one")
+
+
+def _would_delete(config: str, paths: list[str]) -> IllegalTransition:
+    rest = len(paths) - _MAX_NAMED_PATHS
+    named = ", ".join(paths[:_MAX_NAMED_PATHS]) + (f" and {rest} more" if rest > 0 else "")
+    return IllegalTransition(
+        f"this would delete {named} from {config}, so nothing was published. "
+        "Name all of its files, or pass --replace to delete the others"
+    )

@@ -1,35 +1,32 @@
-"""A config's versions and their files in the database.
+"""A config's versions in the database, and which of them are good."""
 
-Each distinct content is stored once for a config, under its SHA-256. A version's manifest is stored
-in the same way, and its hash is the version's hash.
-"""
-
-import zlib
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+import json
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, select
+import msgspec
+from sqlalchemy import Connection, false, func, select
 
 from onceward.config import bundle
 from onceward.config.answers import HistoryEntry
-from onceward.config.bundle import Config, Files
-from onceward.config.center import rollouts, status
-from onceward.config.center.tables import BLOBS, NODES, VERSIONS, shown
+from onceward.config.bundle import NO_LAYOUT, Config, Layout
+from onceward.config.center import blobs, rollouts, status
+from onceward.config.center.rollouts import Release, Rollout
+from onceward.config.center.tables import NODES, VERSIONS, now, shown
 from onceward.errors import NotFound, StoreUnavailable
 from onceward.runtime.durations import iso
-from onceward.storage.sql import dialects
+from onceward.storage.sql.texts import TextWriter
 
 _version = VERSIONS.c.version
-
-# This is well under the smallest default packet limit of any MySQL.
-_PART_BYTES = 512 << 10
-# An allowance for the rest of a part's row, with a config's longest name.
-_ROW_BYTES = 1000
+# Version 0.5 left these columns null.
+_is_purged = func.coalesce(VERSIONS.c.purged, false())
+_where = func.coalesce(VERSIONS.c.selector, "")
+_RELEASES = select(_version, VERSIONS.c.hash, func.coalesce(VERSIONS.c.layout_id, ""), _where)
+_ENTRIES = select(*(column for column in VERSIONS.c if column is not VERSIONS.c.layout))
+_IS_GOOD = VERSIONS.c.released & ~VERSIONS.c.rejected & ~_is_purged
 
 
 def read(db: Connection, config: str, limit: int, before: int | None = None) -> list[HistoryEntry]:
-    listing = select(VERSIONS).where(VERSIONS.c.config == config).order_by(_version.desc())
+    listing = _ENTRIES.where(VERSIONS.c.config == config).order_by(_version.desc())
     rows = db.execute((listing.where(_version < before) if before else listing).limit(limit)).all()
     if not rows and not rollouts.read(db, config).version:
         raise status.unknown(config)
@@ -45,22 +42,58 @@ def read(db: Connection, config: str, limit: int, before: int | None = None) -> 
             copy_of=row.copy_of or None,
             released=row.released,
             rejected=row.rejected,
+            where=row.selector or "",
+            purged=bool(row.purged),
         )
         for row in rows
     ]
 
 
-def hash_at(db: Connection, config: str, version: int) -> str | None:
-    hash_: str | None = db.scalar(
-        select(VERSIONS.c.hash).where(VERSIONS.c.config == config, _version == version)
-    )
-    return hash_
+def add(
+    db: Connection, config: str, release: Release, new: Config, remarks: dict[str, str], **more: Any
+) -> None:
+    """Add a version's row. `remarks` are its author and message."""
+    writer = TextWriter(db)
+    entry = {name: writer.stored(" ".join(text.split())) for name, text in remarks.items()} | more
+    entry |= {"config": config, "version": release.version, "hash": release.hash}
+    entry |= {"files": len(new.files), "size": sum(map(len, new.files.values()))}
+    entry |= {"selector": release.where, "layout_id": release.layout_id}
+    entry |= {"layout": json.dumps(msgspec.to_builtins(new.layout))}
+    db.execute(VERSIONS.insert(), entry | {"published_at": now(db), "rejected": False})
+
+
+def mark(db: Connection, config: str, version: int, **values: object) -> None:
+    db.execute(VERSIONS.update().where(VERSIONS.c.config == config, _version == version), values)
+
+
+def find(db: Connection, config: str, version: int) -> tuple[Release, bool] | None:
+    """Return a version, and whether it has been purged."""
+    this = VERSIONS.c.config == config, _version == version
+    row = db.execute(_RELEASES.add_columns(_is_purged).where(*this)).first()
+    return (Release(*row[:-1]), bool(row[-1])) if row else None
+
+
+def require(db: Connection, config: str, version: int) -> Release:
+    """Return a version whose files are still there."""
+    if not (found := find(db, config, version)):
+        raise NotFound(f"{config} has no version {version}")
+    if found[1]:
+        raise NotFound(f"version {version} of {config} was purged, so its files are gone")
+    return found[0]
+
+
+def details(db: Connection, config: str, version: int) -> tuple[int, Layout]:
+    """Return the size of a version's files in bytes, and its layout."""
+    this = VERSIONS.c.config == config, _version == version
+    if not (row := db.execute(select(VERSIONS.c.size, VERSIONS.c.layout).where(*this)).first()):
+        raise StoreUnavailable(f"version {version} of {config} is missing from the store")
+    return row.size, msgspec.json.decode(row.layout, type=Layout) if row.layout else NO_LAYOUT
 
 
 def load(db: Connection, config: str, version: int) -> Config:
-    if not (hash_ := hash_at(db, config, version)):
-        raise NotFound(f"{config} has no version {version}")
-    return Config(version, hash_, load_files(db, config, hash_))
+    hash_ = require(db, config, version).hash
+    files = blobs.load_files(db, config, *blobs.load_manifests(db, config, hash_))
+    return Config(version, hash_, files, details(db, config, version)[1])
 
 
 def load_pair(
@@ -69,75 +102,53 @@ def load_pair(
     """Load two versions to compare, by default the newest and the one before it."""
     if not (newest := rollouts.read(db, config).version):
         raise status.unknown(config)
-    new = newest if new is None else new
-    after = load(db, config, new)
-    old = new - 1 if old is None else old
-    return load(db, config, old) if old else bundle.NO_CONFIG, after
+    after = require(db, config, newest if new is None else new)
+    if old is None:
+        # A version that was for other nodes is not what this one changed.
+        earlier = (each for each in with_files(db, config) if each.version < after.version)
+        old = next((each.version for each in earlier if each.covers(after)), 0)
+    return load(db, config, old) if old else bundle.NO_CONFIG, load(db, config, after.version)
 
 
-def mark(db: Connection, config: str, version: int, **flags: bool) -> None:
-    db.execute(VERSIONS.update().where(VERSIONS.c.config == config, _version == version), flags)
+def with_files(db: Connection, config: str) -> list[Release]:
+    """Return the versions that have not been purged, newest first."""
+    return _releases(db, config, ~_is_purged)
 
 
-def record_verdict(db: Connection, rollout: rollouts.Rollout) -> None:
-    """Record whether more nodes rejected the stable version than applied it.
+def record_verdicts(db: Connection, rollout: Rollout) -> None:
+    """Record, for each release, whether more nodes rejected it than applied it.
 
     This must happen before a new version replaces those nodes' reports.
     """
-    config, version = rollout.config, rollout.stable_version
-    ours = select(func.count()).where(NODES.c.config == config)
-    applied = db.execute(ours.where(NODES.c.ack_version == version)).scalar_one()
-    against = db.execute(ours.where(NODES.c.rejected.startswith(f"{version}."))).scalar_one()
-    if version and (applied or against):
-        mark(db, config, version, rejected=against > applied)
+    config, reported = rollout.config, (NODES.c.ack_version, NODES.c.rejected)
+    counting = select(*reported, func.count()).where(NODES.c.config == config).group_by(*reported)
+    groups = db.execute(counting).all()
+    for version in (release.version for release in rollout.releases):
+        against = sum(n for _, rejected, n in groups if rejected.startswith(f"{version}."))
+        # Nodes that have gone on to a canary's version must not leave the few others a majority.
+        if against > sum(n for acked, _, n in groups if acked >= version):
+            mark(db, config, version, rejected=True)
+        elif sum(n for acked, _, n in groups if acked == version) >= max(against, 1):
+            mark(db, config, version, rejected=False)
 
 
-def last_good(db: Connection, config: str, other_than: str = "") -> tuple[int, str] | None:
-    """Return the newest version that went to all nodes and was not rejected, with its hash."""
-    good = select(_version, VERSIONS.c.hash).where(VERSIONS.c.released, ~VERSIONS.c.rejected)
-    good = good.where(VERSIONS.c.config == config, VERSIONS.c.hash != other_than)
-    row = db.execute(good.order_by(_version.desc()).limit(1)).first()
-    return (row.version, row.hash) if row else None
+def good_releases(db: Connection, rollout: Rollout) -> tuple[Release, ...]:
+    """Return the newest good version for each selector. A node with none stays due what it is."""
+    ours = VERSIONS.c.config == rollout.config
+    for_all = db.scalar(select(func.max(_version)).where(ours, _IS_GOOD, _where == ""))
+    good = _releases(db, rollout.config, _IS_GOOD & (_version >= (for_all or 0)))
+    return rollouts.reachable([*good, *rollout.releases])
 
 
-def save_files(db: Connection, config: str, files: Files, manifest: bytes) -> None:
-    """Store the contents that the config does not have yet. The caller must hold its lock."""
-    blobs = {hash_: files[path] for path, hash_ in bundle.read_manifest(manifest).items()}
-    blobs[bundle.sha256(manifest)] = manifest
-    kept = {row.hash for row in _blob_rows(db, config, blobs, BLOBS.c.hash)}
-    parts: list[dict[str, Any]] = [
-        {"config": config, "hash": hash_, "part": part, "data": packed[start : start + _PART_BYTES]}
-        for hash_ in blobs.keys() - kept
-        for packed in [zlib.compress(blobs[hash_], 1)]
-        for part, start in enumerate(range(0, len(packed), _PART_BYTES))
-    ]
-    if dialects.family(db.dialect) == "mysql":  # the other drivers send many rows at once
-        dialects.insert_all(db, BLOBS, parts, [_ROW_BYTES + len(each["data"]) for each in parts])
-    elif parts:
-        db.execute(BLOBS.insert(), parts)
+def last_good(db: Connection, config: str, other_than: Release | None) -> Release | None:
+    """Return the newest good version with other files, which no purged version had either."""
+    purged = {each.hash for each in _releases(db, config, _is_purged)}
+    for each in _releases(db, config, _IS_GOOD):
+        if each.hash not in purged and not (other_than and each.has_files_of(other_than)):
+            return each
+    return None
 
 
-def load_files(db: Connection, config: str, hash_: str) -> Files:
-    listed = bundle.read_manifest(_load_blobs(db, config, [hash_])[hash_])
-    blobs = _load_blobs(db, config, set(listed.values()))
-    return {path: blobs[each] for path, each in listed.items()}
-
-
-def _load_blobs(db: Connection, config: str, hashes: Collection[str]) -> dict[str, bytes]:
-    parts: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
-    for row in _blob_rows(db, config, hashes, BLOBS):
-        parts[row.hash][row.part] = row.data
-    try:
-        return {
-            hash_: zlib.decompress(b"".join(data for _, data in sorted(parts[hash_].items())))
-            for hash_ in hashes
-        }
-    except zlib.error:
-        raise StoreUnavailable(f"the stored files of {config} are missing or damaged") from None
-
-
-def _blob_rows(
-    db: Connection, config: str, hashes: Collection[str], what: Any
-) -> Iterator[Row[Any]]:
-    for some in dialects.in_lists(list(hashes)):
-        yield from db.execute(select(what).where(BLOBS.c.config == config, BLOBS.c.hash.in_(some)))
+def _releases(db: Connection, config: str, condition: Any) -> list[Release]:
+    listing = _RELEASES.where(VERSIONS.c.config == config, condition).order_by(_version.desc())
+    return [Release(*row) for row in db.execute(listing)]

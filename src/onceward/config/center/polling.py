@@ -6,15 +6,18 @@ from collections.abc import AsyncIterator
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from onceward.config import bundle, wire
+from onceward.config import bundle, labels, wire
 from onceward.config.center import queries
-from onceward.config.center.feed import EncodedUpdate, Feed
+from onceward.config.center.feed import Feed
 from onceward.config.center.replica import Replica
+from onceward.config.center.tokens import Grant
+from onceward.config.center.updates import EncodedUpdate
+from onceward.config.labels import Labels
 from onceward.config.wire import Report
-from onceward.errors import NotFound
 from onceward.runtime import background
 
 _CHUNK_BYTES = 64 << 10
@@ -31,6 +34,7 @@ class _PollQuery(queries.NodeQuery):
 class _Waiter(Struct, eq=False):
     """A long poll that is waiting for its config to change."""
 
+    grant: Grant
     woken: asyncio.Event
     is_over: bool = False
 
@@ -42,7 +46,7 @@ class _Waiter(Struct, eq=False):
         self.woken.set()
 
 
-async def answer(replica: Replica, request: Request) -> Response:
+async def answer(replica: Replica, request: Request, grant: Grant) -> Response:
     poll = queries.read(request, _PollQuery)
     report = queries.read(request, Report, version=poll.since_version, heartbeat=False)
     node = None if poll.node is None else bundle.check_name("a node's name", poll.node)
@@ -51,38 +55,42 @@ async def answer(replica: Replica, request: Request) -> Response:
     if node and is_a_report:
         online_for = poll.wait + wire.silence_limit(poll.heartbeat)
         replica.report_writer.enqueue(
-            (feed.name, node), report.checked(), "pull", stamp, online_for
+            (feed.name, node), report.checked(), "pull", poll.labels, stamp, online_for
         )
     if not poll.wait:
         await replica.refresh()  # so that it sees what another replica has just published
 
-    waiter = _Waiter(asyncio.Event())
+    waiter, its_labels = _Waiter(grant, asyncio.Event()), labels.parse(poll.labels)
     disconnected = background.in_task(_watch_for_disconnect(request, waiter))
     feed.listeners.add(waiter)
     try:
-        update = await _await_update(feed, node, report, waiter, poll.wait)
+        update = await _await_update(feed, node, its_labels, report, waiter, poll.wait)
     finally:
         feed.listeners.discard(waiter)
         if disconnected.done() and node and is_a_report:
-            replica.report_writer.enqueue((feed.name, node), report, "pull", stamp, 0)
+            replica.report_writer.enqueue((feed.name, node), report, "pull", poll.labels, stamp, 0)
         disconnected.cancel()
+    if grant.is_revoked:
+        raise queries.unauthorized()
+    purged = feed.rollout.purged
+    headers = _NO_STORE | ({wire.PURGED_HEADER: str(purged)} if purged else {})
     if update and poll.notice and len(update.body) > wire.MAX_PUSH_BYTES:
-        return Response(update.notice, headers=_NO_STORE, media_type="application/json")
+        return Response(update.notice, headers=headers, media_type="application/json")
     if update:
-        return _response(update, request)
-    if not feed.rollout.due(node).version:
-        raise NotFound(f"no version of {feed.name} has been released")
-    return Response(status_code=304, headers=_NO_STORE)
+        return _response(update, request, headers)
+    if not feed.rollout.due(node, its_labels).version:
+        raise HTTPException(404, f"no version of {feed.name} has been released", headers)
+    return Response(status_code=304, headers=headers)
 
 
 async def _await_update(
-    feed: Feed, node: str | None, report: Report, waiter: _Waiter, wait: float
+    feed: Feed, node: str | None, its_labels: Labels, report: Report, waiter: _Waiter, wait: float
 ) -> EncodedUpdate | None:
     deadline = asyncio.get_running_loop().time() + wait
     with contextlib.suppress(TimeoutError):
         while not waiter.is_over:
             waiter.woken.clear()
-            if update := await feed.update_for(node, report):
+            if update := await feed.update_for(node, its_labels, report):
                 return update
             async with asyncio.timeout_at(deadline):
                 await waiter.woken.wait()
@@ -95,11 +103,11 @@ async def _watch_for_disconnect(request: Request, waiter: _Waiter) -> None:
     waiter.disconnect()
 
 
-def _response(update: EncodedUpdate, request: Request) -> Response:
+def _response(update: EncodedUpdate, request: Request, headers: dict[str, str]) -> Response:
     codings = (part.strip() for part in request.headers.get("accept-encoding", "").split(","))
     is_zipped = "gzip" in codings and len(update.zipped) < len(update.body)
     body = update.zipped if is_zipped else update.body
-    headers = _NO_STORE | {"Content-Length": str(len(body)), "Content-Type": "application/json"}
+    headers |= {"Content-Length": str(len(body)), "Content-Type": "application/json"}
     if is_zipped:
         headers["Content-Encoding"] = "gzip"
     if len(body) <= _CHUNK_BYTES:

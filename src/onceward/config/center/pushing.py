@@ -14,11 +14,14 @@ from websockets.frames import CloseCode
 from websockets.protocol import State
 from websockets.server import ServerProtocol
 
-from onceward.config import wire
-from onceward.config.center import status
-from onceward.config.center.feed import EncodedUpdate, Feed
+from onceward.config import labels, wire
+from onceward.config.center import events
+from onceward.config.center.feed import Feed, is_behind
+from onceward.config.center.queries import NodeQuery
 from onceward.config.center.replica import Replica
-from onceward.config.sockets import SOCKET_LOG, Socket, frame_of
+from onceward.config.center.tokens import Grant
+from onceward.config.center.updates import EncodedUpdate
+from onceward.config.sockets import SOCKET_LOG, Socket
 from onceward.config.wire import Report
 from onceward.errors import OncewardError
 from onceward.runtime import background
@@ -30,7 +33,6 @@ Admit = Callable[[HTTPConnection], Awaitable["Response | Callable[[NodeSocket], 
 
 _SCAN_INTERVAL = 0.25
 _RESEND_BACKOFF = Schedule(attempts=None, backoff="exponential", delay=1, max_delay=30)
-_HEARTBEAT = frame_of(wire.encode(wire.Heartbeat()))
 # A replaced connection may still deliver a report or two. This many mean a second agent.
 _REPORTS_OF_A_DUPLICATE = 3
 
@@ -121,15 +123,17 @@ class Peer:
     """One connected node: it records the node's reports, and pushes the updates that are due."""
 
     def __init__(
-        self, registry: PeerRegistry, feed: Feed, node: str, heartbeat: float, socket: NodeSocket
+        self, registry: PeerRegistry, feed: Feed, query: NodeQuery, grant: Grant, socket: NodeSocket
     ) -> None:
-        self._registry, self._feed, self._node, self._socket = registry, feed, node, socket
-        self._key = feed.name, node
-        self._max_silence = wire.silence_limit(heartbeat)
+        assert query.node
+        self._registry, self._feed, self._node, self._socket = registry, feed, query.node, socket
+        self._key, self.grant = (feed.name, query.node), grant
+        self._labels_text, self._labels = query.labels, labels.parse(query.labels)
+        self._max_silence = wire.silence_limit(query.heartbeat)
         self.silent_at = time.monotonic() + self._max_silence
         self.resend_at = 0.0
         self._report: Report | None = None
-        self._stamp = self._renew_at = 0.0
+        self._stamp = self._stored_stamp = self._renew_at = 0.0
         self._reports_since_replaced = self._push_count = 0
         self._node_state: object = None
         self._offered: str | None = None
@@ -146,16 +150,18 @@ class Peer:
             return
         earlier, self._report = self._report, report
         self.silent_at = time.monotonic() + self._max_silence
-        node_state = report.version, report.hash, report.rejected, report.trouble, report.full
+        held = report.version, report.hash, report.layout
+        node_state = *held, report.rejected, report.trouble, report.full
         if has_moved := node_state != self._node_state:
             self._node_state, self._offered = node_state, None
             self._push_count, self.resend_at = 0, 0.0
         if not earlier or self._key not in self._registry.newest:
             self._registry.newest[self._key], self._renew_at = self, 0.0
-        self._record(report, has_moved or not earlier or earlier.applying != report.applying)
+        is_same = earlier and (earlier.applying, earlier.health) == (report.applying, report.health)
+        self._record(report, has_moved or not is_same)
         self.check_for_update()
         if report.heartbeat:
-            self._socket.send(_HEARTBEAT)
+            self._socket.send(self._feed.heartbeat)
 
     def on_disconnect(self) -> None:
         registry = self._registry
@@ -173,16 +179,17 @@ class Peer:
         self._socket.close()
 
     def check_for_update(self) -> None:
-        feed, node, report = self._feed, self._node, self._report
-        if self._is_waiting or not (report and feed.is_behind(node, report)):
+        feed, report = self._feed, self._report
+        if self._is_waiting or not report:
             return
-        if self._offered == (offer := feed.rollout.due(node).id):
+        due = feed.rollout.due(self._node, self._labels)
+        if self._offered == due.id or not is_behind(report, due):
             return
-        if update := feed.cached_update(node, report):
-            self._push(offer, update)
+        if update := feed.updates.cached(due, report):
+            self._push(due.id, update)
         else:
             self._is_waiting = True
-            background.in_task(self._await_update(offer, report))
+            background.in_task(self._await_update(due.id, report))
 
     def resend(self) -> None:
         self._offered, self.resend_at = None, 0.0
@@ -191,12 +198,15 @@ class Peer:
     async def _await_update(self, offer: str, report: Report) -> None:
         feed, node_state, update = self._feed, self._node_state, None
         try:
-            update = await feed.update_for(self._node, report)
+            update = await feed.update_for(self._node, self._labels, report)
         except OncewardError as error:
             feed.outage.note(error)
         finally:
             self._is_waiting = False
-        if node_state == self._node_state and offer == feed.rollout.due(self._node).id:
+        if (
+            node_state == self._node_state
+            and offer == feed.rollout.due(self._node, self._labels).id
+        ):
             self._push(offer, update)
         else:
             self.check_for_update()
@@ -215,19 +225,27 @@ class Peer:
                 background.in_task(self._record_duplicate())
             return
         self._stamp = self._registry.replica.report_writer.stamp()
-        # The stored time matters only if this replica dies, so not every heartbeat renews it.
-        if has_changed or self.silent_at >= self._renew_at:
+        rollout = self._feed.rollout
+        # Not every heartbeat is stored. Its time matters only if this replica dies, and to show
+        # that a canary has outlasted its stage's bake.
+        has_baked = self._stored_stamp < rollout.baked_at <= self._stamp
+        if (
+            has_changed
+            or self.silent_at >= self._renew_at
+            or (has_baked and self._node in rollout.canaries)
+        ):
+            self._stored_stamp = self._stamp
             self._renew_at = self.silent_at + self._max_silence
             self._queue_report(report, online_for=2 * self._max_silence + 1)
 
     def _queue_report(self, report: Report, online_for: float) -> None:
         self._registry.replica.report_writer.enqueue(
-            self._key, report, "push", self._stamp, online_for
+            self._key, report, "push", self._labels_text, self._stamp, online_for
         )
 
     async def _record_duplicate(self) -> None:
         message = f"two agents call themselves {self._node}, and only the newer one is shown"
-        record = functools.partial(status.record_event, node=self._node)
+        record = functools.partial(events.record, node=self._node)
         today = [self._node, time.time() // DAY]
         with contextlib.suppress(OncewardError):
             await self._registry.replica.tables.write(

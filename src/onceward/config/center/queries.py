@@ -1,12 +1,14 @@
 """Parses and validates a request's query, and reads its body."""
 
+import sys
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection, Request
 
-from onceward.config import bundle, wire
+from onceward.config import bundle, labels, wire
 from onceward.errors import InvalidConfig
 
 T = TypeVar("T")
@@ -26,6 +28,11 @@ class NodeQuery(ConfigQuery):
     heartbeat: Annotated[float, Meta(ge=wire.MIN_HEARTBEAT, le=wire.MAX_HEARTBEAT)] = (
         wire.DEFAULT_HEARTBEAT
     )
+    labels: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.labels = sys.intern(labels.text_of(labels.parse(self.labels)))
 
 
 class StatusQuery(ConfigQuery):
@@ -47,6 +54,11 @@ def read(connection: HTTPConnection, kind: type[T], **more: Any) -> T:
         return msgspec.convert(dict(connection.query_params) | more, kind, strict=False)
     except msgspec.ValidationError as error:
         raise InvalidConfig(f"the query is wrong: {error}") from None
+
+
+def unauthorized() -> HTTPException:
+    detail = "the token is missing or wrong, or has been revoked"
+    return HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
 
 async def body_of(request: Request, max_bytes: int) -> bytes:

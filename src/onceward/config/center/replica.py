@@ -9,10 +9,11 @@ from collections.abc import Awaitable, Callable
 from sqlalchemy import Connection
 
 from onceward.config.center import rollouts
-from onceward.config.center.feed import Feed
+from onceward.config.center.feed import Feed, Listener
 from onceward.config.center.report_writer import ReportWriter
 from onceward.config.center.rollouts import Rollout
 from onceward.config.center.tables import ConfigTables, now
+from onceward.config.center.tokens import Grant, Tokens
 from onceward.errors import OncewardError, StoreUnavailable
 from onceward.runtime import background
 from onceward.runtime.service import Outage
@@ -24,8 +25,8 @@ _SYNC_INTERVAL = 0.2
 _FEED_IDLE_TIMEOUT = 120.0
 # After this long without its store, a replica disconnects its nodes so that they find another.
 _MAX_CUTOFF = 15.0
-# Nodes reconnect within this time, which is longer than an agent's longest pause.
-_RECONNECT_SECONDS = 12.0
+# A longer gap between two reads or writes counts as an outage of this replica.
+_MAX_SYNC_GAP = 5.0
 _FINAL_SAVE_TIMEOUT = 1.5
 
 
@@ -45,14 +46,15 @@ async def repeat(what: str, pause: float, work: Callable[[], Awaitable[None]]) -
 class Replica:
     """One center process: the feeds of the configs in use, and the reports to be stored."""
 
-    def __init__(self, tables: ConfigTables) -> None:
-        self.tables = tables
+    def __init__(self, tables: ConfigTables, tokens: Tokens) -> None:
+        self.tables, self.tokens = tables, tokens
         self.report_writer = ReportWriter(tables)
         self.is_stopping = False
         self.feeds: dict[str, Feed] = {}
         self._reading = asyncio.Lock()
         self._next_reading: asyncio.Task[None] | None = None
         self._failing_since: dict[str, float] = {}
+        self._synced_at: dict[str, float] = {}
         self._back_at = time.monotonic()
 
     @property
@@ -60,10 +62,18 @@ class Replica:
         failing_since = min(self._failing_since.values(), default=math.inf)
         return not self.is_stopping and time.monotonic() < failing_since + _MAX_CUTOFF
 
-    @property
-    def has_just_recovered(self) -> bool:
-        """Whether it started or recovered so recently that nodes may still be reconnecting."""
-        return time.monotonic() < self._back_at + _RECONNECT_SECONDS
+    def uptime(self) -> float:
+        """Return how long it has run without a stall or an outage of its store, in seconds."""
+        at = time.monotonic()
+        is_in_step = at < min(self._synced_at.values(), default=-math.inf) + _MAX_SYNC_GAP
+        return at - self._back_at if is_in_step else 0.0
+
+    async def grant_of(self, token: str) -> Grant | None:
+        """Return what a token may do. The store is asked, so a revocation counts at once."""
+        if (own := self.tokens.own(token)) or not token:
+            return own
+        await self.refresh()
+        return self.tokens.named(token)
 
     def require_service(self) -> None:
         if not self.is_serving:
@@ -96,7 +106,7 @@ class Replica:
 
     def stop(self) -> None:
         self.is_stopping = True
-        self._disconnect_all()
+        self._disconnect()
 
     async def save_before_exit(self) -> None:
         try:
@@ -114,10 +124,12 @@ class Replica:
             except OncewardError:
                 self._failing_since.setdefault(what, began)
                 if not self.is_serving:
-                    self._disconnect_all()
+                    self._disconnect()
                 raise
-            if not self.is_serving:
-                self._back_at = time.monotonic()
+            ended = time.monotonic()
+            if not self.is_serving or ended > self._synced_at.get(what, 0) + _MAX_SYNC_GAP:
+                self._back_at = ended
+            self._synced_at[what] = ended
             self._failing_since.pop(what, None)
 
         await repeat(what, _SYNC_INTERVAL, watched)
@@ -136,8 +148,15 @@ class Replica:
             self._next_reading = None
             feeds = dict(self.feeds)
             seen = {name: feed.rollout.stamp for name, feed in feeds.items()}
-            clock, changed = await self.tables.read(_read_changes, seen)
+            # The tokens are read last and applied first, so that no version which was published
+            # after a revocation reaches a node with that token.
+            (clock, changed), tokens = await self.tables.read(
+                lambda db: (_read_changes(db, seen), self.tokens.read_changes(db))
+            )
             self.report_writer.set_clock(*clock)
+            if tokens:
+                self.tokens.update(*tokens)
+                self._disconnect(lambda listener: listener.grant.is_revoked)
             for name, feed in feeds.items():
                 if isinstance(change := changed.get(name), OncewardError):
                     feed.outage.note(change)
@@ -146,9 +165,9 @@ class Replica:
                 if change:
                     feed.set_rollout(change)
 
-    def _disconnect_all(self) -> None:
+    def _disconnect(self, is_chosen: Callable[[Listener], bool] = lambda _: True) -> None:
         for feed in self.feeds.values():
-            for listener in list(feed.listeners):
+            for listener in list(filter(is_chosen, feed.listeners)):
                 listener.disconnect()
 
 

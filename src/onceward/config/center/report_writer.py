@@ -35,6 +35,8 @@ _ROWS_PER_BATCH = 2000
 class _QueuedReport(Struct, gc=False):
     report: Report
     mode: str
+    labels: str
+    left_at: float
     online_until: float
     stamp: float
 
@@ -72,12 +74,20 @@ class ReportWriter:
         return self._last_stamp
 
     def enqueue(
-        self, key: tuple[str, str], report: Report, mode: str, stamp: float, online_for: float
+        self,
+        key: tuple[str, str],
+        report: Report,
+        mode: str,
+        labels: str,
+        stamp: float,
+        online_for: float,
     ) -> None:
+        """Queue the report of a config's node. With `online_for` 0, the node has just left."""
         earlier = self._unsaved.get(key)
         if not earlier or earlier.stamp <= stamp:
-            until = time.monotonic() + self._offset + online_for if online_for else 0.0
-            self._unsaved[key] = _QueuedReport(report, mode, until, stamp)
+            at = time.monotonic() + self._offset
+            left_at, until = (0.0, at + online_for) if online_for else (at, 0.0)
+            self._unsaved[key] = _QueuedReport(report, mode, labels, left_at, until, stamp)
 
     async def save(self) -> None:
         """Store every report that was queued before this call."""
@@ -99,7 +109,8 @@ def _row(key: tuple[str, str], queued: _QueuedReport, writer: TextWriter) -> tup
     reason = report.reason and writer.stored(report.reason)
     trouble = report.trouble and writer.stored(report.trouble)
     held = report.version, report.hash, report.rejected, report.applying
-    return *key, *held, reason, trouble, queued.mode, queued.online_until, queued.stamp
+    times = queued.left_at, queued.online_until, queued.stamp
+    return *key, *held, reason, trouble, queued.mode, queued.labels, report.health, *times
 
 
 def _write(db: Connection, batch: dict[tuple[str, str], _QueuedReport]) -> None:

@@ -3,14 +3,17 @@
 import functools
 import json
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import msgspec
 from sqlalchemy import Connection, Row, select
 
+from onceward.config import labels
+from onceward.config.center.stages import Stages, State
 from onceward.config.center.tables import CONFIGS
+from onceward.config.labels import NO_LABELS, Labels
 from onceward.errors import StoreUnavailable
 from onceward.keys.identity import digest
 from onceward.keys.records import new_token
@@ -18,47 +21,119 @@ from onceward.storage.sql import dialects
 from onceward.versions import insert_once
 
 
+class Release(msgspec.Struct, frozen=True, dict=True):
+    """A version, and the nodes that it is for."""
+
+    version: int
+    hash: str
+    layout_id: str = ""
+    where: str = ""
+    """The labels that a node needs, as `labels.text_of` writes them."""
+
+    @functools.cached_property
+    def selector(self) -> Labels:
+        return labels.parse(self.where)
+
+    def covers(self, other: "Release") -> bool:
+        """Return whether this is for every node that the other one is for."""
+        return self.selector <= other.selector
+
+    def has_files_of(self, other: "Release") -> bool:
+        return (self.hash, self.layout_id) == (other.hash, other.layout_id)
+
+
+NO_RELEASE = Release(0, "")
+
+
 class Offer(NamedTuple):
     """The version that a node is due."""
 
     version: int
     hash: str
+    layout_id: str
     id: str
     """A node names this id when it rejects. It changes when an operator asks for another try."""
 
 
 class Rollout(msgspec.Struct, frozen=True, dict=True):
-    """A config's newest and stable versions, and its canaries. An unknown config has version 0."""
+    """The versions of a config that nodes are due. An unknown config has version 0."""
 
     config: str
     stamp: str = ""
     version: int = 0
+    """The newest version, which may have been rolled back or be for only some nodes."""
     hash: str = ""
-    stable_version: int = 0
-    stable_hash: str = ""
     attempt: int = 0
+    releases: tuple[Release, ...] = ()
+    """The good versions, newest first. A node is due the first one that matches its labels."""
+    candidate: Release | None = None
+    """The version on trial, which only the canaries are due."""
     percent: float = 0.0
     canaries: frozenset[str] = frozenset()
+    stages: Stages | None = None
+    """The last staged rollout, until another version is published."""
+    purged: int = 0
+    """The highest version that has been purged."""
 
     @property
-    def is_canary(self) -> bool:
-        return self.version != self.stable_version
+    def stable(self) -> Release:
+        """The version for a node that has no labels and is no canary."""
+        return self.release_for(None, NO_LABELS)
 
-    def due(self, node: str | None) -> Offer:
-        return self._offers[node in self.canaries]
+    @property
+    def live(self) -> tuple[Release, ...]:
+        """Every version that some node can be due, newest first."""
+        return (self.candidate, *self.releases) if self.candidate else self.releases
+
+    @property
+    def running_stages(self) -> Stages | None:
+        return self.stages if self.stages and self.stages.is_running else None
 
     @functools.cached_property
-    def _offers(self) -> list[Offer]:
-        both = (self.stable_version, self.stable_hash), (self.version, self.hash)
-        return [Offer(n, hash_, f"{n}.{self.attempt}.{hash_[:16]}") for n, hash_ in both]
+    def baked_at(self) -> float:
+        """When the stage that is baking may end, or 0 if there is none."""
+        return self.stages.due_at if self.stages and self.stages.state is State.BAKING else 0.0
+
+    def release_for(self, node: str | None, its_labels: Labels) -> Release:
+        for release in self.live if node in self.canaries else self.releases:
+            if release.selector <= its_labels:
+                return release
+        return NO_RELEASE
+
+    def due(self, node: str | None, its_labels: Labels) -> Offer:
+        return self._only_offer or self._offers[self.release_for(node, its_labels).version]
+
+    @functools.cached_property
+    def _offers(self) -> dict[int, Offer]:
+        return {
+            r.version: Offer(
+                r.version, r.hash, r.layout_id, f"{r.version}.{self.attempt}.{r.hash[:16]}"
+            )
+            for r in (*self.live, NO_RELEASE)
+        }
+
+    @functools.cached_property
+    def _only_offer(self) -> Offer | None:
+        """The offer for every node, if they all get the same one, as they usually do."""
+        return self._offers[self.stable.version] if self.live == (self.stable,) else None
 
     def changed(self, **changes: Any) -> "Rollout":
         return msgspec.structs.replace(self, stamp=new_token(), **changes)
 
-    def released(self) -> "Rollout":
-        return self.changed(
-            stable_version=self.version, stable_hash=self.hash, percent=0.0, canaries=frozenset()
-        )
+    def without_candidate(self, **changes: Any) -> "Rollout":
+        return self.changed(candidate=None, percent=0.0, canaries=frozenset(), **changes)
+
+    def released(self, release: Release, **changes: Any) -> "Rollout":
+        return self.without_candidate(releases=reachable([release, *self.releases]), **changes)
+
+
+def reachable(releases: Iterable[Release]) -> tuple[Release, ...]:
+    """Leave out each release that no node can get, because one before it covers it."""
+    kept: dict[str, Release] = {}
+    for release in releases:
+        if release.where not in kept and not any(each.covers(release) for each in kept.values()):
+            kept[release.where] = release
+    return tuple(kept.values())
 
 
 def choose_canaries(config: str, nodes: Collection[str], percent: float) -> frozenset[str]:
@@ -84,6 +159,11 @@ def save(db: Connection, rollout: Rollout) -> None:
     db.execute(CONFIGS.update().where(CONFIGS.c.config == rollout.config), _row(rollout))
 
 
+def with_candidates(db: Connection) -> Sequence[str]:
+    """Return the configs that have a canary or a staged rollout."""
+    return db.scalars(select(CONFIGS.c.config).where(CONFIGS.c.percent > 0)).all()
+
+
 def read_each(db: Connection, configs: Sequence[str]) -> dict[str, Rollout | StoreUnavailable]:
     """Return each config's rollout, or the error if its row is damaged, which stops no other."""
     found: dict[str, Rollout | StoreUnavailable] = {name: Rollout(name) for name in configs}
@@ -104,14 +184,35 @@ def _rows_of(db: Connection, configs: Sequence[str], *columns: Any) -> Iterator[
         yield from db.execute(select(*columns).where(CONFIGS.c.config.in_(some)))
 
 
+class _Plan(msgspec.Struct):
+    """What the column `plan` holds. It counts only while it has the row's stamp."""
+
+    stamp: str
+    releases: tuple[Release, ...]
+    candidate: Release | None
+    stages: Stages | None = None
+    purged: int = 0
+
+
 def _of(row: Row[Any]) -> Rollout:
-    fields: dict[str, Any] = row._asdict()
     try:
-        fields["canaries"] = frozenset(json.loads(row.canaries))
-    except (ValueError, TypeError):
+        canaries = frozenset(json.loads(row.canaries))
+        plan = row.plan and msgspec.json.decode(row.plan, type=_Plan)
+    except (ValueError, TypeError, msgspec.DecodeError):
         raise StoreUnavailable(f"the stored row of {row.config} is damaged") from None
-    return Rollout(**fields)
+    if not plan or plan.stamp != row.stamp:  # version 0.5 was the last to write this row
+        stable = (Release(row.stable_version, row.stable_hash),) if row.stable_version else ()
+        plan = _Plan(row.stamp, stable, Release(row.version, row.hash) if row.percent else None)
+    fields = {name: getattr(row, name) for name in ("config", "version", "hash", "attempt")}
+    return Rollout(**fields, percent=row.percent, canaries=canaries, **msgspec.structs.asdict(plan))
 
 
 def _row(rollout: Rollout) -> dict[str, Any]:
-    return msgspec.structs.asdict(rollout) | {"canaries": json.dumps(sorted(rollout.canaries))}
+    fields = msgspec.structs.asdict(rollout)
+    plan = _Plan(*(fields[name] for name in _Plan.__struct_fields__))
+    return {name: value for name, value in fields.items() if name in CONFIGS.c} | {
+        "stable_version": rollout.stable.version,
+        "stable_hash": rollout.stable.hash,
+        "canaries": json.dumps(sorted(rollout.canaries)),
+        "plan": json.dumps(msgspec.to_builtins(plan)),  # in ASCII, which any database holds
+    }

@@ -58,14 +58,18 @@ def serve(
     port: int,
     tls: tuple[Path, Path | None] | None,
     echo: Callable[[str], None],
+    *,
+    is_behind_tls_proxy: bool,
+    has_node_token: bool,
 ) -> None:
     os.umask(0o077)  # a new SQLite file will hold every config
     allow_many_sockets()
     _shrink_tls_buffers()
     tables = ConfigTables(store or os.environ.get(registry.VARIABLE) or "sqlite:///onceward.db")
-    tokens = Tokens(Path(tables.store.file or "onceward").with_suffix(".tokens").absolute())
-    replica = Replica(tables)
-    api = Api(replica, tokens)
+    token_file = Path(tables.store.file or "onceward").with_suffix(".tokens").absolute()
+    tokens = Tokens(token_file, has_node_token=has_node_token)
+    replica = Replica(tables, tokens)
+    api = Api(replica)
     settings = serving.settings(
         api,
         _DRAIN_TIMEOUT,
@@ -84,6 +88,12 @@ def serve(
         ) from None
 
     with serving.listen(host, port) as listener:
+        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        if not (tls or is_behind_tls_proxy or is_local):
+            raise ConfigurationError(
+                f"on {host}, plain HTTP would show tokens and configs to the network: "
+                "pass --tls-cert, or --behind-tls-proxy if a proxy in front of the center does TLS"
+            )
 
         def print_address() -> None:
             if tokens.file:
@@ -93,10 +103,10 @@ def serve(
 
         if tokens.file and not tables.store.file:
             logger.warning(
-                "Replicas need the same tokens: set $%s and $%s", ADMIN_TOKEN, NODE_TOKEN
+                "Replicas need the same tokens: set $%s, and $%s or --no-node-token",
+                ADMIN_TOKEN,
+                NODE_TOKEN,
             )
-        if not tls and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            logger.warning("Tokens and configs travel in the clear: use --tls-cert, or a TLS proxy")
         server = _Server(settings, replica, api, print_address)
         server.run([listener])
 

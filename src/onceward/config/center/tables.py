@@ -39,8 +39,7 @@ _NOW = select(columns.clock())
 _TABLES = MetaData()
 
 
-def _table(name: str, key: dict[str, Any], **rest: Any) -> Table:
-    key = {"config": String} | key
+def _table(name: str, key: dict[str, Any], /, **rest: Any) -> Table:
     fields = (
         Column(column, kind, primary_key=column in key, autoincrement=False)
         for column, kind in (key | rest).items()
@@ -51,7 +50,7 @@ def _table(name: str, key: dict[str, Any], **rest: Any) -> Table:
 # A config's writers lock its row here. Each write gives the row a new random stamp.
 CONFIGS = _table(
     "onceward_configs",
-    {},
+    {"config": String},
     stamp=String,
     version=BigInteger,
     hash=String,
@@ -60,10 +59,11 @@ CONFIGS = _table(
     attempt=BigInteger,
     percent=Double,
     canaries=String,
+    plan=String,
 )
 VERSIONS = _table(
     "onceward_config_versions",
-    {"version": BigInteger},
+    {"config": String, "version": BigInteger},
     hash=String,
     published_at=Double,
     files=BigInteger,
@@ -73,11 +73,17 @@ VERSIONS = _table(
     copy_of=BigInteger,
     released=Boolean,
     rejected=Boolean,
+    selector=String,
+    layout=String,
+    layout_id=String,
+    purged=Boolean,
 )
-BLOBS = _table("onceward_config_blobs", {"hash": String, "part": BigInteger}, data=BLOB)
+BLOBS = _table(
+    "onceward_config_blobs", {"config": String, "hash": String, "part": BigInteger}, data=BLOB
+)
 NODES = _table(
     "onceward_config_nodes",
-    {"node": String},
+    {"config": String, "node": String},
     ack_version=BigInteger,
     ack_hash=String,
     rejected=String,
@@ -85,10 +91,26 @@ NODES = _table(
     reason=String,
     trouble=String,
     mode=String,
+    labels=String,
+    health=String,
+    left_at=Double,
     online_until=Double,
     heard_at=Double,
 )
-EVENTS = _table("onceward_config_events", {"id": String}, happened_at=Double, event=String)
+EVENTS = _table(
+    "onceward_config_events", {"config": String, "id": String}, happened_at=Double, event=String
+)
+TOKENS = _table(
+    "onceward_config_tokens",
+    {"name": String},
+    digest=String,
+    nonce=BigInteger,
+    scope=String,
+    created_at=Double,
+)
+SESSIONS = _table(
+    "onceward_config_sessions", {"id": String}, proof=String, name=String, expires_at=Double
+)
 
 
 def shown(stored: str) -> str:
@@ -116,7 +138,7 @@ class ConfigTables:
         self.store = blocking if blocking.is_users_engine else blocking.with_unicode()
         # On SQLite, reads queue with our writes. Its busy handler would make them wait longer.
         reading = PoolKind.TRANSACTIONS if store.family == "sqlite" else PoolKind.COMMANDS
-        self.executor = executor.SqlExecutor(self.store, schema.CONFIGS, reading)
+        self.executor = executor.SqlExecutor(self.store, schema.ROLLOUTS, reading)
         self._holds_unicode = False
         self._checked_names: set[str] = set()
 
@@ -151,7 +173,9 @@ class ConfigTables:
         """
 
         def in_transaction(db: Connection) -> T:
-            if self.store.family != "sqlite":
+            if self.store.family == "sqlite":  # a purged file must not stay in its free pages
+                db.exec_driver_sql("PRAGMA secure_delete = ON")
+            else:
                 engines.set_isolation_level(db, "READ COMMITTED")
             if self.store.family == "postgresql":  # a replica that vanishes must not keep a lock
                 db.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '30s'")

@@ -1,70 +1,159 @@
-"""The center's tokens, and the sessions of its page."""
+"""Who may do what: the center's own tokens, the named ones in the store, and the page's logins.
 
-import enum
-import hashlib
+Only digests are kept or compared, so neither the store nor the timing reveals a token.
+"""
+
 import hmac
+import json
 import os
 import secrets
 import tempfile
-import time
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
-from onceward.config.access import ADMIN_TOKEN, NODE_TOKEN, check_token
-from onceward.errors import ConfigurationError
+from sqlalchemy import Connection, func, select
+
+from onceward.config import bundle
+from onceward.config.access import ADMIN_TOKEN, NODE_TOKEN, check_token, digest_of
+from onceward.config.answers import NewToken, RevokeToken, TokenEntry
+from onceward.config.center.tables import SESSIONS, TOKENS, now
+from onceward.errors import ConfigurationError, IllegalTransition, InvalidConfig, NotFound
+from onceward.runtime.durations import iso
+from onceward.versions import insert_once
 
 SESSION_LIFE = 12 * 3600
+_MAX_TOKENS = 10_000
+# Each token has a random nonce, so any change to the table changes this.
+_SIGNATURE = select(func.count(), func.coalesce(func.sum(TOKENS.c.nonce), 0))
 
 
-class Role(enum.IntEnum):
-    NOBODY = 0
-    NODE = 1
-    ADMIN = 2
+@dataclass(eq=False)
+class Grant:
+    """What one token may do. A config's name that ends in * stands for all that start so."""
+
+    name: str = ""
+    """A named token's name. It is empty for the center's own tokens."""
+    read: Collection[str] = ()
+    publish: Collection[str] = ()
+    is_admin: bool = False
+    is_revoked: bool = False
+
+    def may_read(self, config: str) -> bool:
+        return _is_among(config, self.read) or self.may_publish(config)
+
+    def may_publish(self, config: str) -> bool:
+        """Return whether it may change this config, and see its old versions in a diff."""
+        return self.is_admin or _is_among(config, self.publish)
+
+
+def _is_among(config: str, names: Collection[str]) -> bool:
+    return any(config.startswith(n[:-1]) if n.endswith("*") else config == n for n in names)
 
 
 class Tokens:
     """The accepted tokens. A variable can list several, separated by spaces, for a rotation."""
 
-    def __init__(self, file: Path) -> None:
-        given = {name: os.environ.get(name, "").split() for name in (ADMIN_TOKEN, NODE_TOKEN)}
+    def __init__(self, file: Path, *, has_node_token: bool = True) -> None:
+        variables = (ADMIN_TOKEN, NODE_TOKEN) if has_node_token else (ADMIN_TOKEN,)
+        given = {name: os.environ.get(name, "").split() for name in variables}
         self.file = None if all(given.values()) else file
         for name in given:
             given[name] = given[name] or _read_tokens(file, name)
             for token in given[name]:
                 check_token(f"${name}", token)
-        if not set(given[ADMIN_TOKEN]).isdisjoint(given[NODE_TOKEN]):
+        if not set(given[ADMIN_TOKEN]).isdisjoint(given.get(NODE_TOKEN, ())):
             raise ConfigurationError(
                 f"${ADMIN_TOKEN} and ${NODE_TOKEN} are the same, so any node could publish"
             )
-        # Tokens are compared by digest, so that the timing does not even reveal their length.
-        self._roles = [
-            (_digest(token), role)
-            for name, role in ((ADMIN_TOKEN, Role.ADMIN), (NODE_TOKEN, Role.NODE))
-            for token in given[name]
-        ]
+        self._own = {
+            digest_of(token): Grant(read=["*"], is_admin=name == ADMIN_TOKEN)
+            for name, listed in given.items()
+            for token in listed
+        }
+        self._named: dict[str, Grant] = {}
+        self._signature: object = None
 
-    def role_of(self, token: str) -> Role:
-        shown = _digest(token)
-        return Role(max(role * hmac.compare_digest(shown, ours) for ours, role in self._roles))
+    def own(self, token: str) -> Grant | None:
+        """Return the grant of the admin's or the nodes' token, which needs no store."""
+        return self._own.get(digest_of(token))
 
-    def new_session(self, token: str) -> str:
-        """Return a signed cookie, which every replica accepts until its token is withdrawn."""
-        return _signed(_digest(token), f"{time.time() + SESSION_LIFE:.0f}")
+    def named(self, token: str) -> Grant | None:
+        """Return a named token's grant, as of the last `update`."""
+        return self._named.get(digest_of(token))
 
-    def is_session(self, cookie: str) -> bool:
-        until = cookie.partition(".")[0]
-        return any(
-            hmac.compare_digest(_signed(key, until).encode(), cookie.encode())
-            for key, role in self._roles
-            if role is Role.ADMIN
-        ) and time.time() < int(until)
+    def read_changes(self, db: Connection) -> tuple[object, dict[str, Grant]] | None:
+        """Return what `update` takes, if the named tokens have changed since it was called."""
+        if (signature := tuple(db.execute(_SIGNATURE).one())) == self._signature:
+            return None
+        rows = db.execute(select(TOKENS.c.digest, TOKENS.c.name, TOKENS.c.scope))
+        return signature, {row.digest: Grant(row.name, **json.loads(row.scope)) for row in rows}
+
+    def update(self, signature: object, stored: dict[str, Grant]) -> None:
+        """Take over the stored tokens, and mark the grants of those that are gone as revoked."""
+        for digest, grant in self._named.items():
+            if digest in stored and vars(stored[digest]) == vars(grant):
+                stored[digest] = grant  # which open connections hold
+            else:
+                grant.is_revoked = True
+        self._signature, self._named = signature, stored
+
+    def open_session(self, db: Connection, token: str, grant: Grant) -> str:
+        """Return a new login's cookie, which every replica accepts."""
+        cookie, at = secrets.token_urlsafe(32), now(db)
+        db.execute(SESSIONS.delete().where(SESSIONS.c.expires_at < at))
+        row = {"id": digest_of(cookie), "proof": _proof(cookie, digest_of(token))}
+        db.execute(SESSIONS.insert(), row | {"name": grant.name, "expires_at": at + SESSION_LIFE})
+        return cookie
+
+    def session(self, db: Connection, cookie: str) -> Grant | None:
+        """Return a login's grant, unless it has ended or its token is no longer accepted."""
+        is_open = SESSIONS.c.id == digest_of(cookie), SESSIONS.c.expires_at > now(db)
+        if not (row := db.execute(select(SESSIONS).where(*is_open)).first()):
+            return None
+        for digest, grant in (self._named if row.name else self._own).items():
+            if grant.name == row.name and hmac.compare_digest(_proof(cookie, digest), row.proof):
+                return grant
+        return None
 
 
-def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode()).digest()
+def close_session(db: Connection, cookie: str) -> None:
+    db.execute(SESSIONS.delete().where(SESSIONS.c.id == digest_of(cookie)))
 
 
-def _signed(key: bytes, until: str) -> str:
-    return f"{until}.{hmac.new(key, f'session {until}'.encode(), 'sha256').hexdigest()}"
+def _proof(cookie: str, token_digest: str) -> str:
+    """Tie a login to its token, in a form that does not help a reader of the store to guess it."""
+    return hmac.new(cookie.encode(), token_digest.encode(), "sha256").hexdigest()
+
+
+def create(db: Connection, _: str, command: NewToken) -> str:
+    """Store a named token. The command makes the token, and sends only its digest."""
+    bundle.check_name("a token's name", command.name)
+    for config in (*command.read, *command.publish):
+        bundle.check_name("a config's name", config)
+    if not (command.read or command.publish):
+        raise InvalidConfig("the token could do nothing: give it --read or --publish")
+    if db.execute(_SIGNATURE).one()[0] >= _MAX_TOKENS:
+        raise InvalidConfig(f"there are too many tokens: the limit is {_MAX_TOKENS:,}")
+    scope = json.dumps({"read": sorted({*command.read}), "publish": sorted({*command.publish})})
+    row = {"name": command.name, "digest": command.digest, "scope": scope, "created_at": now(db)}
+    if not insert_once(db, TOKENS, row | {"nonce": secrets.randbits(31)}):
+        raise IllegalTransition(
+            f"there is a token named {command.name} already: revoke it, or choose another name"
+        )
+    return command.name
+
+
+def revoke(db: Connection, _: str, command: RevokeToken) -> str:
+    name = bundle.check_name("a token's name", command.name)
+    if not db.execute(TOKENS.delete().where(TOKENS.c.name == name)).rowcount:
+        raise NotFound(f"there is no token named {name}")
+    return name
+
+
+def listed(db: Connection) -> list[TokenEntry]:
+    rows = sorted(db.execute(select(TOKENS.c.name, TOKENS.c.created_at, TOKENS.c.scope)))
+    return [TokenEntry(name, iso(at), **json.loads(scope)) for name, at, scope in rows]
 
 
 def _read_tokens(file: Path, name: str) -> list[str]:

@@ -1,22 +1,28 @@
 """The client for an operator's requests. It retries each with one key, so none is applied twice."""
 
+import secrets
 from typing import Any, Self, TypeVar
 
 import httpx
 import msgspec
 
 from onceward.config import bundle, wire
-from onceward.config.access import Access
+from onceward.config.access import Access, digest_of
 from onceward.config.answers import (
     ChangeResult,
     ConfigSummary,
     Diff,
     Forget,
     HistoryEntry,
+    NewToken,
     Promote,
     Publish,
+    Purge,
+    PurgeResult,
+    RevokeToken,
     RollBack,
     Status,
+    TokenEntry,
 )
 from onceward.http.client import RetryTransport
 
@@ -52,6 +58,24 @@ class AdminClient:
     def forget(self, name: str, command: Forget) -> list[str]:
         return self._request("config/forget", list[str], command, name=name)
 
+    def purge(self, name: str, command: Purge) -> PurgeResult:
+        return self._request("config/purge", PurgeResult, command, _SLOW_TIMEOUT, name=name)
+
+    def create_token(self, name: str, read: list[str], publish: list[str]) -> str:
+        """Make a token here, so that neither the center nor its stored answer ever holds it."""
+        bundle.check_name("a token's name", name)
+        for config in (*read, *publish):
+            bundle.check_name("a config's name", config)
+        token = f"onceward_{secrets.token_hex(24)}"
+        self._request("tokens/create", str, NewToken(name, digest_of(token), read, publish))
+        return token
+
+    def revoke_token(self, name: str) -> None:
+        self._request("tokens/revoke", str, RevokeToken(bundle.check_name("a token's name", name)))
+
+    def tokens(self) -> list[TokenEntry]:
+        return self._request("tokens", list[TokenEntry])
+
     def configs(self) -> list[ConfigSummary]:
         return self._request("configs", list[ConfigSummary], timeout=_SLOW_TIMEOUT)
 
@@ -59,7 +83,7 @@ class AdminClient:
         return self._request("config/status", Status, name=name)
 
     def brief_status(self, name: str, timeout: float) -> Status:
-        """Get the status without retries. It may omit nodes that run the newest version."""
+        """Get the status without retries. It omits the nodes that have applied."""
         limit = httpx.Timeout(min(timeout, _READ_TIMEOUT))
         return self._request(
             "config/status",
@@ -106,4 +130,6 @@ class AdminClient:
         try:
             return msgspec.json.decode(response.content, type=kind)
         except wire.MALFORMED:
-            raise self._access.unreachable("what answers there is not a center") from None
+            raise self._access.unreachable(
+                "what answers there is not a center, or an older one"
+            ) from None

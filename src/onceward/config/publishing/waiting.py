@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from onceward.config.answers import NodeStatus, Status
+from onceward.config.answers import NodeStatus, StagedRollout, Status
 from onceward.config.publishing.client import AdminClient
 from onceward.errors import CenterUnavailable
 
+DEFAULT_TIMEOUT = 120.0
 _POLL_INTERVAL = 0.1
 _MIN_TRY = 3.0
 # Agents take up to this long to connect to a center that has just started.
@@ -18,72 +19,112 @@ _TIME_TO_RETURN = 30.0
 
 @dataclass
 class Progress:
+    """How far one version has come, or with None, whichever version each node is due."""
+
     status: Status
-    version: int
+    version: int | None
 
     def nodes(self, *states: str) -> list[NodeStatus]:
         """Return the nodes that are due the version and are in one of these states."""
-        due = (node for node in self.status.nodes if node.due_version == self.version)
+        due = (node for node in self.status.nodes if self._is_ours(node.due_version))
         return [node for node in due if node.state in states]
+
+    def count(self, *states: str) -> int:
+        ours = (due for due in self.status.due if self._is_ours(due.version))
+        return sum(due.counts[state] for due in ours for state in states)
 
     @property
     def applied(self) -> int:
-        unlisted = sum(self.status.counts.values()) - len(self.status.nodes)
-        return len(self.nodes("applied")) + unlisted * (self.status.version == self.version)
+        return self.count("applied")
 
     @property
     def online(self) -> int:
-        return self.applied + len(self.nodes("pending", "rejected"))
+        return self.count("applied", "pending", "rejected", "unhealthy")
+
+    @property
+    def rollout(self) -> StagedRollout | None:
+        rollout = self.status.rollout
+        return rollout if rollout and rollout.version == self.version else None
+
+    @property
+    def is_rolling_out(self) -> bool:
+        return self.rollout is not None and self.rollout.is_running
+
+    @property
+    def was_rolled_back(self) -> bool:
+        return self.rollout is not None and self.rollout.state == "rolled back"
 
     @property
     def failure(self) -> str | None:
         """Why the version cannot be called applied at this moment, or None."""
         if self._final_failure:
             return self._final_failure
+        if self.rollout and self.rollout.is_running:
+            return f"its rollout goes on without this command, and is at {self.rollout.progress}"
         if lost := self._count_offline("applying") + self._count_offline("rejected"):
             return f"{lost} of its nodes went offline in applying it"
         if not self.online:
-            return "no node is online"
-        if behind := len(self.nodes("pending", "rejected")):
+            return "no node is online and due it"
+        if behind := self.count("pending", "rejected"):
             return f"{behind} of {self.online} online nodes did not apply it"
-        return None
+        if unhealthy := self.count("unhealthy"):
+            return f"{unhealthy} of {self.online} online nodes fail their health check"
+        return (reason := self._canary_is("running")) and f"its canary is running, as {reason}"
 
     def is_final(self, waited: float) -> bool:
         if self._final_failure:
             return True
+        if self.is_rolling_out or self._canary_is("running"):
+            return False
         if self._count_offline("applying") and waited < _TIME_TO_RETURN:
             return False
-        if self.nodes("pending") or self.status.returning:
+        if self.count("pending") or self.status.returning:
             return False
         return self.online > 0 or waited >= _TIME_TO_CONNECT
 
     @property
     def _final_failure(self) -> str | None:
         status = self.status
-        if status.version != self.version:
-            return f"version {status.version} took its place"
-        if status.canary and status.canary.state == "halted":
-            return f"its canary halted, as {status.canary.reason}"
-        return None
+        if self.rollout and self.was_rolled_back:
+            return f"it was {self.rollout.progress}"
+        if self.version and all(due.version != self.version for due in status.due):
+            is_newest = status.version == self.version
+            return "it was rolled back" if is_newest else f"version {status.version} took its place"
+        return (reason := self._canary_is("halted")) and f"its canary halted, as {reason}"
+
+    def _canary_is(self, state: str) -> str | None:
+        """Return the reason if this version is a canary in that state."""
+        canary = self.status.canary if self.status.version == self.version else None
+        return canary.reason if canary and canary.state == state else None
+
+    def _is_ours(self, version: int) -> bool:
+        return version == self.version if self.version else version > 0
 
     def _count_offline(self, last_word: str) -> int:
         return sum(node.last_word == last_word for node in self.nodes("offline"))
 
 
 def watch(
-    client: AdminClient, name: str, version: int, timeout: float, show: Callable[[Progress], None]
+    client: AdminClient,
+    name: str,
+    version: int | None,
+    timeout: float | None,
+    show: Callable[[Progress], None],
 ) -> Progress:
-    began = time.monotonic()
+    """Return the last progress. With no `timeout`, a staged rollout's time does not count."""
+    began, limit = time.monotonic(), DEFAULT_TIMEOUT if timeout is None else timeout
     while True:
         asked = time.monotonic()
         try:
-            status = client.brief_status(name, max(began + timeout - asked, _MIN_TRY))
+            status = client.brief_status(name, max(began + limit - asked, _MIN_TRY))
         except CenterUnavailable:
-            if time.monotonic() - began >= timeout:
+            if time.monotonic() - began >= limit:
                 raise
         else:
             show(progress := Progress(status, version))
-            if (waited := time.monotonic() - began) >= timeout or progress.is_final(waited):
+            if timeout is None and progress.is_rolling_out:
+                began = time.monotonic()
+            if (waited := time.monotonic() - began) >= limit or progress.is_final(waited):
                 return progress
         # Poll a slow status less often, so that the center keeps most of its time for the nodes.
         time.sleep(min(max(_POLL_INTERVAL, 2 * (time.monotonic() - asked)), 1))

@@ -17,6 +17,7 @@ from onceward.storage.sql import dialects, engines, faults, search_indexes
 # Each feature asks only for its own revision, so users of no new feature need no migration.
 NOTHING, KEYS, COORDINATION, OUTBOX, CONFIGS = "", "0001", "0002", "0003", "0004"
 PROGRESS, DELAYED, HOLDS, SLOTS, RUNS = "0005", "0006", "0007", "0008", "0009"
+ROLLOUTS = "0010"
 MESSAGES = SLOTS
 """What consumers and relays need."""
 HEAD = "head"
@@ -45,6 +46,7 @@ _TABLES = {
     HOLDS: ("onceward_holds", "onceward_parked"),
     SLOTS: (),
     RUNS: ("onceward_runs",),
+    ROLLOUTS: ("onceward_config_tokens", "onceward_config_sessions"),
 }
 DATA_TABLES = {table for tables in _TABLES.values() for table in tables} - {"onceward_version"}
 """The tables that are empty when they are new."""

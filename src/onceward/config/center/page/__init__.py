@@ -17,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 from onceward.config.answers import STATES, Status, visible
 from onceward.config.center import queries
 from onceward.config.center.admin import AdminService
-from onceward.config.center.tokens import SESSION_LIFE, Role, Tokens
+from onceward.config.center.tokens import SESSION_LIFE, Grant
 from onceward.errors import InvalidConfig, NotFound, OncewardError
 from onceward.runtime import background
 
@@ -32,14 +32,14 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 
-View = Callable[[Request], Awaitable[Response]]
+View = Callable[[Request, Grant], Awaitable[Response]]
 
 
 class Page:
     """The page's routes. Links are relative and one level deep, so any proxy prefix works."""
 
-    def __init__(self, admin: AdminService, tokens: Tokens) -> None:
-        self._admin, self._tokens = admin, tokens
+    def __init__(self, admin: AdminService) -> None:
+        self._admin = admin
         self._templates = jinja2.Environment(
             loader=jinja2.FileSystemLoader(_HERE / "templates"),
             autoescape=True,
@@ -58,12 +58,13 @@ class Page:
             Mount("/static", StaticFiles(directory=_HERE / "static")),
         ]
 
-    def _require_login(self, view: View) -> View:
+    def _require_login(self, view: View) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
-            if not self._tokens.is_session(request.cookies.get(_cookie_name(request), "")):
-                return RedirectResponse("login", 303, _HEADERS)
             try:
-                return await view(request)
+                cookie = request.cookies.get(_cookie_name(request), "")
+                if not (grant := await self._admin.session(cookie)):
+                    return RedirectResponse("login", 303, _HEADERS)
+                return await view(request, grant)
             except (InvalidConfig, NotFound) as error:
                 status = 404 if isinstance(error, NotFound) else 400
                 return await self._render("error", status, message=str(error))
@@ -72,17 +73,22 @@ class Page:
 
         return endpoint
 
-    async def _configs(self, _: Request) -> Response:
-        return await self._render("configs", configs=await self._admin.summaries())
+    async def _configs(self, _: Request, grant: Grant) -> Response:
+        return await self._render("configs", configs=await self._admin.summaries(grant))
 
-    async def _status(self, request: Request) -> Response:
+    async def _status(self, request: Request, grant: Grant) -> Response:
         query = queries.read(request, queries.HistoryQuery, limit=20)
+        if not grant.may_read(query.name):
+            return await self._render("error", 403, message="your token may not read this config")
         status = await self._admin.status(query.name)
         entries = await self._admin.history(query) if status.version else []
         return await self._render("status", status=status, entries=entries, groups=_groups(status))
 
-    async def _changes(self, request: Request) -> Response:
-        diff = await self._admin.diff(queries.read(request, queries.DiffQuery))
+    async def _changes(self, request: Request, grant: Grant) -> Response:
+        query = queries.read(request, queries.DiffQuery)
+        if not grant.may_publish(query.name):
+            return await self._render("error", 403, message="your token may not see these files")
+        diff = await self._admin.diff(query)
         return await self._render("changes", diff=diff)
 
     async def _login(self, request: Request) -> Response:
@@ -90,13 +96,13 @@ class Page:
             return await self._render("login", failed=False)
         form = parse_qs((await queries.body_of(request, _MAX_FORM_BYTES)).decode("latin-1"))
         token = form.get("token", [""])[0].strip()
-        if self._tokens.role_of(token) is not Role.ADMIN:
+        if not (cookie := await self._admin.log_in(token)):
             return await self._render("login", 401, failed=True)
         response = RedirectResponse("./", 303, _HEADERS)
         schemes = request.url.scheme, request.headers.get("x-forwarded-proto")
         response.set_cookie(
             _cookie_name(request),
-            self._tokens.new_session(token),
+            cookie,
             max_age=SESSION_LIFE,
             secure="https" in schemes,
             httponly=True,
@@ -104,6 +110,7 @@ class Page:
         return response
 
     async def _logout(self, request: Request) -> Response:
+        await self._admin.log_out(request.cookies.get(_cookie_name(request), ""))
         response = RedirectResponse("login", 303, _HEADERS)
         response.delete_cookie(_cookie_name(request))
         return response

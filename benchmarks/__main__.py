@@ -23,7 +23,7 @@ BENCHMARKS = (
         "many_keys",
         "key_search",
     ),
-    *("message_latency", "backlog", "config_scale", "failover", "startup"),
+    *("message_latency", "backlog", "config_scale", "config_files", "failover", "startup"),
 )
 
 # A word such as backlog:held names one function of a part, to run in place of all its figures.

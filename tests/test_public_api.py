@@ -135,7 +135,8 @@ CALLS_WITH_TWINS = {
     ("messaging", "Producer.close"): "await (self)",
     ("config", "Agent"): (
         "(name, *, node, center=None, token=None, ca_file=None, check=None, on_change=None,"
-        " dir=None, mode='push', heartbeat=4, hook_timeout=30, file_mode=None, file_group=None)"
+        " health=None, labels=None, dir=None, mode='push', heartbeat=4, hook_timeout=30,"
+        " file_mode=None, file_group=None)"
     ),
     ("config", "Agent.start"): "await (self)",
     ("config", "Agent.wait"): "await (self, timeout=30)",
@@ -169,7 +170,8 @@ ATTRIBUTES = {
     "coordination.Reservation": "key quantity state",
     "coordination.Lock": "__enter__ __exit__",
     "aio.Lock": "__aenter__ __aexit__",
-    "config.Config": "version hash files",
+    "config.Config": "version hash files json",
+    "config.Folder": "config files version json",
     "config.Agent": "config files version __enter__ __exit__",
     "aio.Agent": "config files version __aenter__ __aexit__",
 }

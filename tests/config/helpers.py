@@ -1,12 +1,13 @@
 """Versions, and an installer that runs without a center."""
 
 import asyncio
+import contextlib
 
 from onceward.config import Config, bundle
 from onceward.config.node.folder import AgentFolder
 from onceward.config.node.hooks import Hooks, Rejection
 from onceward.config.node.installer import FolderInstaller
-from onceward.config.node.permissions import Permissions
+from onceward.config.node.permissions import FileOptions
 from tests.support.edge import files_in
 
 V1 = {"app.conf": "v1", "gone": "1", "d/gone": "1", "file": "1", "folder/a/b": "1"}
@@ -14,9 +15,9 @@ V2 = {"app.conf": "v2", "new": "2", "e/f/new": "2", "file/a/b": "2", "folder": "
 BAD = {"app.conf": "bad"}
 
 
-def config(version, files):
+def config(version, files, executable=(), folders=()):
     files = {path: text.encode() for path, text in files.items()}
-    return Config(version, bundle.hash_of(files), files)
+    return Config(version, bundle.hash_of(files), files, bundle.Layout.of(executable, folders))
 
 
 class Service(Hooks):
@@ -34,7 +35,40 @@ class Service(Hooks):
             raise Rejection("no")
 
 
-def install(root, *configs, failing=(), permissions=None):
+class Node:
+    """An agent that stays open, and whose heartbeats the test makes."""
+
+    def __init__(self, root, options=None):
+        self.service = Service(root, [])
+        self.folder = AgentFolder(root, "app", options or FileOptions())
+        self.installer = FolderInstaller("app", self.service, self.folder)
+        self._runner = asyncio.Runner()
+        self._runner.run(self.installer.open())
+        self.beat()
+
+    def beat(self):
+        self._runner.run(self.installer.repair())
+
+    def install(self, *configs, fails=False):
+        for each in configs:
+            self.service.failing = [each.version] * fails
+            self._runner.run(self.installer.install(each, "offer"))
+            assert (self.installer.applied is each) != fails, self.installer.reason
+
+    def close(self):
+        self.installer.close()
+        self._runner.close()
+
+
+def running(root, options=None):
+    return contextlib.closing(Node(root, options))
+
+
+def saved(root):
+    return sorted(files_in(root / ".onceward/saved").values())
+
+
+def install(root, *configs, failing=(), options=None):
     """What an agent does at its start, and with these versions."""
 
     async def work():
@@ -43,7 +77,7 @@ def install(root, *configs, failing=(), permissions=None):
         for each in configs:
             await installer.install(each, "offer")
 
-    folder = AgentFolder(root, "app", permissions or Permissions())
+    folder = AgentFolder(root, "app", options or FileOptions())
     installer = FolderInstaller("app", Service(root, failing), folder)
     try:
         asyncio.run(work())

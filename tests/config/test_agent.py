@@ -117,6 +117,9 @@ def test_an_agent_without_a_version_says_why(edge):
         ({"file_mode": 640}, "octal"),
         ({"file_group": "no-such-group"}, "no group"),
         ({"on_change": "reload"}, "function"),
+        ({"health": "true"}, "function"),
+        ({"labels": "region=eu"}, "is a dict"),
+        ({"labels": {"shard": 1}}, "is no label"),
     ],
 )
 def test_bad_options(options, cause):

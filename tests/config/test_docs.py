@@ -66,12 +66,12 @@ def test_replicas_behind_the_proxy_in_the_docs(bare_edge, new_store, nginx, monk
 
 
 def test_the_python_example(edge):
-    (source,) = blocks(ROOT / "docs/config-agent.md", "py")
+    source = "".join(blocks(ROOT / "docs/config-agent.md", "py"))
     edge.publish({"limits.json": '{"rate": 7}'}, name="gateway")
     environment = os.environ | {"ONCEWARD_CENTER": edge.center.url, "ONCEWARD_TOKEN": NODE}
     source += "import sys; assert 'sqlalchemy' not in sys.modules"
     said = subprocess.check_output([sys.executable, "-c", source], env=environment, cwd=edge.folder)
-    assert said == b"1 7\n"
+    assert said == b"1 7\n1 7\n"
 
 
 def test_an_agent_written_from_the_protocol_page_alone(edge):

@@ -1,36 +1,38 @@
 """A node's folder holds one whole version, through crashes, edits and full disks."""
 
+import base64
+import contextlib
 import functools
 import grp
 import itertools
+import json
 import os
 import shutil
 import signal
 import stat
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import onceward
-from onceward.config import bundle
+from onceward.config import Folder, bundle
+from onceward.config.node import monitor
 from onceward.config.node.folder import AgentFolder
 from onceward.config.node.hooks import Rejection
-from onceward.config.node.permissions import Permissions
-from tests.config.helpers import V1, V2, Service, config, install
+from onceward.config.node.permissions import FileOptions, Permissions
+from tests.config.helpers import V1, V2, Service, config, install, running, saved
 from tests.support import processes
 from tests.support.edge import Meddler, files_in, write
 from tests.support.waiting import until
 
 THEIRS = {"theirs": "t", "d/theirs": "t", "found": "t"}
+LAYOUT_1, LAYOUT_2 = (["gone"], ["old/empty"]), (["app.conf"], ["d/gone", "file/empty"])
 
 
 def entries(root):
     return {str(p.relative_to(root)) for p in root.rglob("*") if ".onceward" not in p.parts}
-
-
-def saved(root):
-    return sorted(files_in(root / ".onceward/saved").values())
 
 
 def die_while_installing(root, step, failing):
@@ -48,17 +50,19 @@ def die_while_installing(root, step, failing):
     for name in ("replace", "rename", "symlink", "link", "unlink", "rmdir"):
         setattr(os, name, before(getattr(os, name)))
     os.fsync = lambda _: None  # a kill loses no cached write
-    install(root, config(2, V2), failing=failing)
+    install(root, config(2, V2, *LAYOUT_2), failing=failing)
 
 
 @pytest.mark.parametrize("failing", [(), (2,)], ids=["applied", "rejected"])
 @pytest.mark.parametrize("first", [V1, {}], ids=["second", "first"])
-@pytest.mark.thorough("second-rejected", "first-applied", "first-rejected")
-def test_kill_9_at_any_step_leaves_one_whole_version(tmp_path, first, failing):
+@pytest.mark.parametrize("stride", [1, 11], ids=["all", "some"])
+@pytest.mark.thorough("all-", "second-rejected", "first-applied", "first-rejected")
+def test_kill_9_at_any_step_leaves_one_whole_version(tmp_path, monkeypatch, first, failing, stride):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
     start = write(tmp_path / "start", THEIRS)
-    install(start, *[config(1, first)] * bool(first))
+    install(start, *[config(1, first, *LAYOUT_1)] * bool(first))
     old, new, seen = THEIRS | first, THEIRS | V2, set()
-    for step in itertools.count(1):
+    for step in itertools.count(1, stride):
         root = shutil.copytree(start, tmp_path / str(step), symlinks=True)
         code = processes.exit_code(die_while_installing, root, step, failing)
         assert files_in(root) in (old, new), step
@@ -66,7 +70,10 @@ def test_kill_9_at_any_step_leaves_one_whole_version(tmp_path, first, failing):
         restarted = install(root)
         files = new if restarted.applied.version == 2 else old
         assert (files_in(root), restarted.trouble) == (files, ""), step
-        assert entries(root) == files.keys() | bundle.folders_of(files), step
+        folders = bundle.folders_of(files) | bundle.folders_in(restarted.applied)
+        assert entries(root) == files.keys() | folders, step
+        executable = tuple(path for path in files if os.access(root / path, os.X_OK))
+        assert executable == restarted.applied.layout.executable, step
         if (loaded := root.with_suffix(".loaded")).exists():
             assert loaded.read_text() == repr(sorted(files.items())), step
         assert install(root, config(3, V2)).applied.version == 3
@@ -78,21 +85,57 @@ def test_kill_9_at_any_step_leaves_one_whole_version(tmp_path, first, failing):
 
 
 paths = st.lists(st.sampled_from("ab"), min_size=1, max_size=3).map("/".join)
-trees = st.dictionaries(paths, st.sampled_from("xy"), min_size=1, max_size=4).map(
+trees = st.dictionaries(paths, st.sampled_from("xyX/"), min_size=1, max_size=4).map(
     lambda files: {p: c for p, c in files.items() if p not in bundle.folders_of(files)}
 )
 
 
-@given(st.lists(st.tuples(trees, st.booleans()), min_size=2, max_size=5))
+def version_of(number, tree):
+    """Of the contents, "/" stands for an empty folder, and "X" for an executable "x"."""
+    files = {path: its.lower() for path, its in tree.items() if its != "/"} or {"z": "z"}
+    marked = ([path for path in tree if tree[path] == mark] for mark in "X/")
+    return config(number, files, *marked)
+
+
+def shown_in(root):
+    return {
+        path: "/" if file.is_dir() else file.read_text() + "*" * os.access(file, os.X_OK)
+        for path in map(str, (each.relative_to(root) for each in root.rglob("*")))
+        if ".onceward" not in path and (file := root / path)
+    }
+
+
+def expected_of(version):
+    marks = dict.fromkeys(version.layout.executable, "*")
+    files = {path: data.decode() + marks.get(path, "") for path, data in version.files.items()}
+    return files | dict.fromkeys(bundle.folders_in(version), "/")
+
+
+steps = st.tuples(st.integers(1, 3), trees, st.booleans(), st.booleans())
+
+
+@given(st.lists(steps, min_size=2, max_size=5))
 def test_any_run_of_versions_leaves_exactly_the_last_good_one(tmp_path_factory, history):
-    root, good = tmp_path_factory.mktemp("run") / "dir", {}
-    for version, (files, fails) in enumerate(history, 1):
-        installer = install(root, config(version, files), failing=[version] * fails)
-        good = good if fails else files
-        assert (files_in(root), installer.trouble) == (good, "")
-        assert entries(root) == good.keys() | bundle.folders_of(good)
-        assert not any((root / folder).is_symlink() for folder in bundle.folders_of(good))
-        assert len(os.listdir(root / ".onceward/versions")) <= 3
+    async def check(config, staged):
+        checked.append(shown_in(staged) == expected_of(config))
+
+    root, good, checked = tmp_path_factory.mktemp("run") / "dir", bundle.NO_CONFIG, []
+    with contextlib.ExitStack() as stack, mock.patch("os.fsync"):
+        node = stack.enter_context(running(root))
+        for number, tree, fails, restarts in history:
+            if (version := version_of(number, tree)) == good or (fails and number == good.version):
+                continue
+            if restarts:
+                stack.close()
+                node = stack.enter_context(running(root))
+            node.service.check = check
+            node.install(version, fails=fails)
+            good = good if fails else version
+            assert (shown_in(root), node.installer.trouble) == (expected_of(good), "")
+            assert not any((root / folder).is_symlink() for folder in bundle.folders_in(good))
+            assert len(os.listdir(root / ".onceward/versions")) <= 2
+            assert (all(checked), saved(root), node.folder.is_intact()) == (True, [], True)
+            assert not good.version or Folder(root).files == good.files
 
 
 def test_what_is_found_at_a_published_path_is_saved_and_returns_with_a_rejection(tmp_path):
@@ -137,6 +180,7 @@ DAMAGES = {
     "deleted": lambda root: shutil.rmtree(root / "folder"),
     "no versions": lambda root: shutil.rmtree(root / ".onceward/versions"),
     "no current": lambda root: (root / ".onceward/current").unlink(),
+    "no empty folder": lambda root: (root / "old/empty").rmdir(),
     "no journal": lambda root: (root / ".onceward/journal.json").write_text("{"),
 }
 
@@ -144,13 +188,14 @@ DAMAGES = {
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_start_restores_what_differs(tmp_path, damage):
     root = tmp_path / "dir"
-    install(root, config(1, V1))
+    install(root, config(1, V1, *LAYOUT_1))
     root.with_suffix(".loaded").unlink()
     install(root)
     assert not root.with_suffix(".loaded").exists()
     DAMAGES[damage](root)
     install(root)
     assert (files_in(root), root.with_suffix(".loaded").exists()) == (V1, True)
+    assert shown_in(root) == expected_of(config(1, V1, *LAYOUT_1))
     assert saved(root) == ["v9"] * (damage in ("edited", "replaced"))
 
 
@@ -186,18 +231,18 @@ def test_a_full_disk_rejects_and_keeps_the_last_version(tmp_path, monkeypatch, s
 
 def test_a_folder_has_one_agent_one_config_and_a_known_format(tmp_path):
     install(tmp_path / "dir", config(1, V1))
-    opening = functools.partial(AgentFolder, tmp_path / "dir", permissions=Permissions())
+    opening = functools.partial(AgentFolder, tmp_path / "dir", options=FileOptions())
     with pytest.raises(onceward.ConfigurationError, match="holds the config app"):
         opening("other")
     first = opening("app")
     with pytest.raises(onceward.ConfigurationError, match="another agent"):
         opening("app")
     first.state.close()
-    (tmp_path / "dir/.onceward/journal.json").write_text('{"format": 2}')
+    (tmp_path / "dir/.onceward/journal.json").write_text('{"format": 3}')
     with pytest.raises(onceward.ConfigurationError, match="newer onceward"):
         opening("app")
     with pytest.raises(onceward.ConfigurationError, match="not a folder"):
-        AgentFolder(tmp_path / "dir/app.conf", "app", Permissions())
+        AgentFolder(tmp_path / "dir/app.conf", "app", FileOptions())
 
 
 def test_files_are_private_unless_a_mode_or_group_says_otherwise(edge):
@@ -267,10 +312,10 @@ def test_going_back_needs_no_room_on_the_disk(tmp_path, monkeypatch):
 def fail_to_write_while_full():
     write = Permissions.write
 
-    def unless_full(self, path, *more):
+    def unless_full(self, path, *more, **options):
         if os.path.exists("full") and path.name == "app.conf":
             raise OSError(28, "No space left on device")
-        write(self, path, *more)
+        write(self, path, *more, **options)
 
     Permissions.write = unless_full
 
@@ -309,24 +354,24 @@ def test_a_found_file_is_never_readable_by_more_users(tmp_path, monkeypatch):
     for name in "ab":
         (root / name).chmod(0o600)
     monkeypatch.setattr(Service, "reload", look)
-    install(root, config(1, {"a": "1", "b": "1"}), permissions=Permissions(0o644))
+    install(root, config(1, {"a": "1", "b": "1"}), options=FileOptions(0o644))
     assert (seen, copies()) == ([0o600] * 2, [])
 
 
 def test_a_users_chmod_of_the_folder_stays_until_the_options_change(tmp_path):
     install(root := tmp_path / "dir")
-    install(root, config(1, V1), permissions=Permissions(0o644))
+    install(root, config(1, V1), options=FileOptions(0o644))
     assert root.stat().st_mode & 0o777 == 0o755
     root.chmod(0o751)
-    install(root, config(2, V2), permissions=Permissions(0o644))
+    install(root, config(2, V2), options=FileOptions(0o644))
     assert root.stat().st_mode & 0o777 == 0o751
 
 
 def test_a_forked_child_does_not_keep_the_folder(tmp_path):
-    folder = AgentFolder(tmp_path, "app", Permissions())
+    folder = AgentFolder(tmp_path, "app", FileOptions())
     inherited = os.dup(folder.state._lock)
     folder.state.close()
-    assert AgentFolder(tmp_path, "app", Permissions()).held.version == 0
+    assert AgentFolder(tmp_path, "app", FileOptions()).held.version == 0
     os.close(inherited)
 
 
@@ -340,3 +385,174 @@ def test_what_a_reload_leaves_in_the_way_does_not_keep_its_version_live(tmp_path
     monkeypatch.setattr(Service, "reload", leave_a_file)
     installer = install(root, config(1, first), config(2, {"main": "bad", "conf/a": "2"}))
     assert (files_in(root), installer.trouble, saved(root)) == (first, "", ["7"])
+
+
+MANY = {f"d{number % 7}/f{number}": f"{number:>200}" for number in range(150)}
+
+
+def inodes(root):
+    files = (file for file in root.rglob("*") if not file.is_dir())
+    return {(found.st_ino, found.st_ctime_ns, found.st_size) for found in map(os.lstat, files)}
+
+
+def test_one_changed_file_writes_few(tmp_path):
+    root = tmp_path / "dir"
+    with running(root) as node:
+        node.install(config(1, MANY))
+        for version in (2, 3, 4):
+            before, record = inodes(root), (root / ".onceward/applied.json").read_bytes()
+            times = os.stat(root / "d0/f0").st_mtime_ns
+            node.install(config(version, files := MANY | {f"d{version}/f{version}": "new"}))
+            assert len(inodes(root) - before) < 15
+            assert (root / ".onceward/applied.json").read_bytes().startswith(record)
+            assert os.stat(root / "d0/f0").st_mtime_ns == times
+    shutil.rmtree(root / ".onceward/versions")
+    assert (install(root).applied.version, files_in(root)) == (4, files)
+
+
+def test_a_record_whose_last_line_was_cut_short_is_of_the_version_before(tmp_path):
+    root, record = tmp_path / "dir", tmp_path / "dir/.onceward/applied.json"
+    install(root, config(1, MANY), config(2, MANY | {"a": "2"}), config(3, MANY | {"a": "3"}))
+    record.write_bytes(record.read_bytes()[:-9])
+    assert (install(root).applied.version, files_in(root)["a"]) == (2, "2")
+    install(root, config(4, MANY | {"a": "4"}))
+    assert (install(root).applied.version, files_in(root)["a"]) == (4, "4")
+
+
+@pytest.mark.parametrize("damage", [*list(DAMAGES)[:-1], "no record", "moved"])
+@pytest.mark.thorough("no ", "moved", "deleted")
+def test_an_idle_agent_looks_at_few_files_and_still_finds_a_change(tmp_path, damage):
+    root, version = tmp_path / "dir", config(1, MANY | V1, *LAYOUT_1)
+    more = {
+        "no record": lambda root: (root / ".onceward/applied.json").unlink(),
+        "moved": lambda root: root.rename(tmp_path / "away"),
+    }
+    with running(root) as node:
+        node.install(version)
+        with mock.patch("os.lstat", wraps=os.lstat) as lstat:
+            node.beat()
+        assert 0 < lstat.call_count <= 2 * monitor.BATCH_SIZE
+        (DAMAGES | more)[damage](root)
+        node.beat()
+        assert (shown_in(root), node.folder.state.has_applied) == (expected_of(version), True)
+        assert saved(root) == ["v9"] * (damage in ("edited", "replaced"))
+
+
+def test_an_edit_that_inotify_misses_is_found_in_turn(tmp_path):
+    with running(root := tmp_path / "dir") as node:
+        node.install(config(1, MANY))
+        os.link((root / "d1/f99").resolve(), tmp_path / "elsewhere")
+        node.beat()
+        (tmp_path / "elsewhere").write_text("edited")
+        for _ in range(len(MANY) // monitor.BATCH_SIZE + 1):
+            node.beat()
+    assert (files_in(root), saved(root)) == (MANY, ["edited"])
+
+
+def test_a_check_cannot_change_a_live_file(tmp_path):
+    async def check(config, staged):
+        (staged / "gone").write_text("spoilt")
+        assert (root / "gone").read_text() == "1"
+
+    with running(root := tmp_path / "dir") as node:
+        node.install(config(1, V1))
+        node.service.check = check
+        node.install(config(2, V1 | {"app.conf": "v2"}))
+    assert (files_in(root), saved(root)) == (V1 | {"app.conf": "v2"}, [])
+
+
+def holders_of(root, text):
+    files = (file for file in (root / ".onceward").rglob("*") if file.is_file())
+    forms = text.encode(), base64.b64encode(text.encode())
+    return [file for file in files if any(form in file.read_bytes() for form in forms)]
+
+
+@pytest.mark.parametrize("when", ["live", "previous", "older", "restarted", "rejected"])
+@pytest.mark.thorough("older", "restarted")
+def test_a_purged_version_leaves_no_copy(tmp_path, when):
+    root = write(tmp_path / "dir", {"key": "the original", "same": "s3cret"})
+    with contextlib.ExitStack() as stack:
+        node = stack.enter_context(running(root))
+        node.install(
+            config(1, MANY | {"key": "s3cret", "same": "s3cret"}), fails=when == "rejected"
+        )
+        if when == "rejected":
+            (root / "same").unlink()
+        else:
+            (root / "key").write_text("s3cret, edited")
+            node.beat()
+        if when == "live":
+            node.installer.note_purge(1)
+            node.beat()
+            assert (files_in(root)["key"], len(saved(root))) == ("s3cret", 3)
+        for version in range(2, 5 if when == "older" else 3):
+            node.install(config(version, files := MANY | {"key": f"v{version}"}))
+        if when == "restarted":
+            stack.close()
+            node = stack.enter_context(running(root))
+        if when != "live":
+            assert holders_of(root, "s3cret")
+            node.installer.note_purge(1)
+            node.beat()
+        assert (holders_of(root, "s3cret"), saved(root)) == ([], ["the original"])
+    assert (install(root).applied.version, files_in(root)) == (version, files)
+
+
+def test_a_purge_does_not_empty_a_file_that_a_program_has_open(tmp_path):
+    with running(root := tmp_path / "dir") as node:
+        node.install(config(1, {"key": "s3cret"}))
+        with open(root / "key") as opened:
+            node.installer.note_purge(1)
+            node.install(config(2, {"key": "2"}))
+            assert (holders_of(root, "s3cret"), opened.read()) == ([], "s3cret")
+
+
+OLD_AGENT = """
+import itertools, json, os, shutil, sys
+from onceward.config import Config, bundle
+from onceward.config.node.folder import Folder
+from onceward.config.node.permissions import Permissions
+
+def install(root, version, files):
+    files = {path: text.encode() for path, text in files.items()}
+    folder = Folder(root, "app", Permissions())
+    config = Config(version, bundle.hash_of(files), files)
+    folder.show(config), folder.commit(config), folder.settle(False), folder.state.close()
+
+def die_before(call, steps, step):
+    return lambda *args, **more: os._exit(9) if next(steps) == step else call(*args, **more)
+
+start, (first, second), os.fsync = sys.argv[1], json.loads(sys.argv[2]), lambda _: None
+install(start, 1, first)
+for step in itertools.count(1):
+    root = shutil.copytree(start, f"{start}-{step}", symlinks=True)
+    if not os.fork():
+        steps = itertools.count(1)
+        for name in ("replace", "rename", "symlink", "link", "unlink", "rmdir"):
+            setattr(os, name, die_before(getattr(os, name), steps, step))
+        install(root, 2, second)
+        os._exit(0)
+    if not os.wait()[1]:
+        break
+"""
+
+
+@pytest.mark.thorough
+def test_a_folder_of_0_5_opens_whole_wherever_its_agent_died(tmp_path, released, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    start = write(tmp_path / "dir", THEIRS | {"app.conf": "t"})
+    (start / "app.conf").chmod(0o604)
+    released.python("-c", OLD_AGENT, start, json.dumps([V1, V2]))
+    roots, versions = list(tmp_path.glob("dir-*")), set()
+    for root in roots:
+        reader = Folder(root)
+        assert reader.files == config(0, [V1, V2][reader.version - 1]).files, root
+        version = install(root).applied.version
+        assert files_in(root) == THEIRS | [V1, V2][version - 1], root
+        assert [(root / "app.conf").stat().st_mode & 0o777, reader.version] == [0o604, version]
+        install(root, config(3, V2), config(4, V1))
+        assert (files_in(root)["app.conf"], set(saved(root))) == ("v1", {"t"}), root
+        versions.add(version)
+    assert (versions, len(roots) > 20) == ({1, 2}, True)
+    with pytest.raises(AssertionError, match="newer onceward"):
+        released.python("-c", OLD_AGENT, root, json.dumps([V1, V2]))

@@ -17,6 +17,13 @@ def agent(
     reload: Annotated[
         str | None, option("CMD", "A shell line, run in DIR after they went live.")
     ] = None,
+    health: Annotated[
+        str | None,
+        option("CMD", "A shell line, run in DIR at each heartbeat. It may halt a rollout."),
+    ] = None,
+    label: Annotated[
+        list[str] | None, option("KEY=VALUE", "For publish --where. Repeat it, or use commas.")
+    ] = None,
     mode: Annotated[
         Literal["push", "pull"], typer.Option(help="A WebSocket, or HTTP long polls.")
     ] = "push",
@@ -25,7 +32,11 @@ def agent(
     ] = "4",
     hook_timeout: Annotated[str, option("SPAN", "A hook that takes longer is ended.")] = "30",
     file_mode: Annotated[
-        str | None, option("OCTAL", "The files' mode. [default: 0600, or 0640 with a group]")
+        str | None,
+        option(
+            "OCTAL",
+            "The files' mode. [default: the replaced file's, or 0600, or 0640 with a group]",
+        ),
     ] = None,
     file_group: Annotated[str | None, option("GROUP", "The files' group.")] = None,
     center: Center = None,
@@ -37,13 +48,14 @@ def agent(
     import asyncio
     import signal
 
+    from onceward.config import labels
     from onceward.config.access import Access
     from onceward.config.node.connection import ConnectionSettings
     from onceward.config.node.folder import AgentFolder
     from onceward.config.node.follower import Follower
     from onceward.config.node.hooks import ShellHooks
     from onceward.config.node.installer import FolderInstaller
-    from onceward.config.node.permissions import Permissions
+    from onceward.config.node.permissions import FileOptions
     from onceward.runtime.durations import seconds
 
     try:
@@ -52,17 +64,17 @@ def agent(
         raise typer.BadParameter("give it in octal, as 0640", param_hint="--file-mode") from None
     timeout = seconds("--hook-timeout", span(hook_timeout, "--hook-timeout"))
     interval = span(heartbeat, "--heartbeat").total_seconds()
-    settings = ConnectionSettings(Access(center, None), name, node, mode, interval)
+    its_labels = labels.of(pair for text in label or () for pair in labels.parse(text))
+    settings = ConnectionSettings(Access(center, None), name, node, mode, interval, its_labels)
     log = log_to_stderr()
-    folder = AgentFolder(dir, name, Permissions.of(octal, file_group))
+    folder = AgentFolder(dir, name, FileOptions.of(octal, file_group))
     variables = {
         "ONCEWARD_CONFIG": name,
         "ONCEWARD_NODE": node,
         "ONCEWARD_DIR": str(folder.state.root),
     }
-    follower = Follower(
-        settings, FolderInstaller(name, ShellHooks(check, reload, timeout, variables), folder)
-    )
+    hooks = ShellHooks(check, reload, health, timeout, variables)
+    follower = Follower(settings, FolderInstaller(name, hooks, folder))
 
     async def follow() -> None:
         for number in (signal.SIGTERM, signal.SIGINT):

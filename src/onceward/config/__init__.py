@@ -2,5 +2,6 @@
 
 from onceward.config.blocking import Agent
 from onceward.config.bundle import Config
+from onceward.config.reader import Folder
 
-__all__ = ["Agent", "Config"]
+__all__ = ["Agent", "Config", "Folder"]

@@ -27,11 +27,8 @@ class Agent(BaseAgent):
         return await arun(self._wait(timeout))
 
     async def stop(self) -> None:
-        if self._follower and self._job:
-            self._follower.stop()
-            # A callback cannot wait for the agent that is waiting for it.
-            if not self._hooks.is_inside_callback:
-                await background.to_the_end(self._job)
+        if self._ask_to_stop() and self._job:
+            await background.to_the_end(self._job)
 
     async def __aenter__(self) -> Self:
         await self.start()

@@ -29,11 +29,8 @@ class Agent(BaseAgent):
         return run(self._wait(timeout))
 
     def stop(self) -> None:
-        if self._follower and self._job:
-            self._follower.stop()
-            # A callback cannot wait for the agent that is waiting for it.
-            if not self._hooks.is_inside_callback:
-                self._job.result()
+        if self._ask_to_stop() and self._job:
+            self._job.result()
 
     def __enter__(self) -> Self:
         self.start()

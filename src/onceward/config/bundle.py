@@ -1,14 +1,17 @@
 """A config's files: the limits on their paths and sizes, and the hash that identifies them."""
 
+import contextlib
 import hashlib
+import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import msgspec
 from msgspec import Struct
 
-from onceward.errors import InvalidConfig
+from onceward.errors import InvalidConfig, NotFound
 
 Files: TypeAlias = Mapping[str, bytes]
 
@@ -55,6 +58,18 @@ class Config:
     """A read-only mapping from each path to its content."""
     layout: Layout = field(default=NO_LAYOUT, repr=False)
 
+    def json(self, path: str) -> Any:
+        """Parse a JSON file. Each call returns a new value, which the caller may change."""
+        if (data := self.files.get(path)) is None:
+            raise NotFound(f"version {self.version} has no file {path!r}")
+        with contextlib.suppress(msgspec.DecodeError, ValueError):
+            return msgspec.json.decode(data)
+        try:
+            return json.loads(data)  # it is slower, but takes a BOM and UTF-16
+        except ValueError as error:
+            where = f", at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+            raise InvalidConfig(f"{path} of version {self.version} is not JSON{where}") from None
+
 
 NO_CONFIG = Config(0, "", {})
 
@@ -83,6 +98,11 @@ def parents_of(path: str) -> Iterator[str]:
 def folders_of(paths: Collection[str]) -> set[str]:
     lowest = {path[: path.rfind("/") + 1] for path in paths}
     return {parent for path in lowest for parent in parents_of(path)}
+
+
+def folders_in(config: Config) -> set[str]:
+    """Return all of a version's folders, the empty ones too."""
+    return folders_of([*config.files, *(f"{path}/" for path in config.layout.folders)])
 
 
 def check_name(what: str, name: object) -> str:
@@ -117,6 +137,8 @@ def check(files: Files, layout: Layout = NO_LAYOUT) -> None:
         raise InvalidConfig(f"the path {min(both)!r} is both a file and a folder")
     if unknown := set(layout.executable) - files.keys():
         raise InvalidConfig(f"the path {min(unknown)[:200]!r} is executable, but is no file")
+    if not re.fullmatch("([0-9a-f]{64})?", layout.id):  # no center would take a report of it
+        raise InvalidConfig("the layout's id is not a SHA-256")
 
 
 def _problem_with(path: str) -> str | None:

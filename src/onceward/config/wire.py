@@ -94,11 +94,11 @@ read_update = msgspec.json.Decoder(Update).decode
 read_push = msgspec.json.Decoder(Update | Fetch | Heartbeat).decode
 
 
-def update_to(config: Config, offer: str, base: Config | None) -> Update:
+def update_to(config: Config, offer: str, base: Config | None, *, patching: bool = True) -> Update:
     """Return the update that turns `base` into `config`. Without a base, it has every file."""
     old = base.files if base else {}
     changes = {
-        path: _change(old.get(path), data)
+        path: _change(old.get(path) if patching else None, data)
         for path, data in config.files.items()
         if old.get(path) != data
     }

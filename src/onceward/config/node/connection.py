@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
@@ -13,11 +14,14 @@ import msgspec
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus
 
-from onceward.config import bundle, wire
+from onceward.config import bundle, labels, wire
 from onceward.config.access import Access
+from onceward.config.labels import NO_LABELS, Labels
+from onceward.config.node import forks
 from onceward.config.sockets import SOCKET_LOG, Socket
 from onceward.config.wire import Fetch, Report, Update
 from onceward.errors import ConfigurationError, NotFound
+from onceward.runtime import background
 
 # websockets does not document this method. If it were renamed, redirects would be followed again.
 if not hasattr(connect, "process_redirect"):
@@ -35,6 +39,7 @@ class ConnectionSettings:
     node: str
     mode: str
     heartbeat: float
+    labels: Labels = NO_LABELS
 
     def __post_init__(self) -> None:
         bundle.check_name("a config's name", self.name)
@@ -48,7 +53,8 @@ class ConnectionSettings:
 
     @property
     def query(self) -> dict[str, Any]:
-        return {"name": self.name, "node": self.node, "heartbeat": self.heartbeat}
+        query = {"name": self.name, "node": self.node, "heartbeat": self.heartbeat}
+        return query | {"labels": labels.text_of(self.labels)} if self.labels else query
 
 
 class Reporter(Protocol):
@@ -61,6 +67,15 @@ class Reporter(Protocol):
 
     def on_message(self, offered: Update | Fetch | None) -> None:
         """Handle an answer from the center, which is None if it offers no update."""
+
+    def on_purge(self, version: int) -> None:
+        """Handle the news that this is the highest version that has been purged."""
+
+
+class _Connection(ClientConnection):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        forks.keep_from_children(transport.get_extra_info("socket").fileno())
+        super().connection_made(transport)
 
 
 class _Connect(connect):
@@ -85,6 +100,7 @@ async def run_push(settings: ConnectionSettings, node: Reporter, timeout: float)
             compression=None,
             max_size=2 * wire.MAX_PUSH_BYTES,
             logger=SOCKET_LOG,
+            create_connection=_Connection,
         )
     except InvalidStatus as error:
         raise access.refusal(error.response.status_code, error.response.body) from None
@@ -142,7 +158,12 @@ class _PushSocket(Socket):
             self.end(error)
             return
         self._silent_at = self._loop.time() + self._max_silence
-        self._node.on_message(None if isinstance(decoded, wire.Heartbeat) else decoded)
+        if not isinstance(decoded, wire.Heartbeat):
+            self._node.on_message(decoded)
+            return
+        if decoded.purged:
+            self._node.on_purge(decoded.purged)
+        self._node.on_message(None)
 
     def _report_soon(self) -> None:
         """Report on the loop's next turn, so an update that applies at once needs one report."""
@@ -171,7 +192,7 @@ async def fetch_update(settings: ConnectionSettings, node: Reporter) -> Update |
     """Download an update that was too large to push."""
     report = msgspec.structs.replace(node.report(), applying="")
     async with _http_client(settings.access) as client:
-        answer = await _poll(client, settings, report, _DOWNLOAD_TIMEOUT, ack=False)
+        answer = await _poll(client, settings, node, report, _DOWNLOAD_TIMEOUT, ack=False)
     return answer if isinstance(answer, Update) else None
 
 
@@ -189,7 +210,8 @@ async def run_pull(settings: ConnectionSettings, node: Reporter, timeout: float)
                     raise settings.access.unreachable("its update could not be taken")
                 before_update = None
             held_for = 0 if report.applying else wait
-            offered = await _poll(client, settings, report, timeout, wait=held_for, notice=True)
+            poll = functools.partial(_poll, client, settings, node, timeout=timeout, notice=True)
+            offered = await _hold(poll, node, report, held_for, changed)
             node.on_message(offered)
             if offered:
                 before_update = report
@@ -203,6 +225,37 @@ async def run_pull(settings: ConnectionSettings, node: Reporter, timeout: float)
             wait, timeout = settings.heartbeat, wire.answer_limit(settings.heartbeat)
 
 
+async def _hold(
+    poll: Callable[..., Coroutine[Any, Any, Update | Fetch | None]],
+    node: Reporter,
+    report: Report,
+    wait: float,
+    changed: asyncio.Event,
+) -> Update | Fetch | None:
+    """Make a long poll, and send each new result of the health hook beside it.
+
+    Hanging up to send one would show the node as offline.
+    """
+    if not (wait and report.health):
+        return await poll(report, wait=wait)
+    held = background.in_task(poll(report, wait=wait))
+    held.add_done_callback(lambda _: changed.set())
+    try:
+        while not held.done():
+            await changed.wait()
+            changed.clear()
+            if not held.done() and node.report().health != report.health:
+                await poll(report := node.report(), wait=0)
+        return held.result()
+    finally:
+        held.cancel()
+
+
+async def _note_socket(event: str, facts: dict[str, Any]) -> None:
+    if event.endswith(".connect_tcp.complete"):
+        forks.keep_from_children(facts["return_value"].get_extra_info("socket").fileno())
+
+
 def _http_client(access: Access) -> httpx.AsyncClient:
     return httpx.AsyncClient(
         headers=access.headers, verify=access.ssl_context, proxy=access.proxy, trust_env=False
@@ -212,6 +265,7 @@ def _http_client(access: Access) -> httpx.AsyncClient:
 async def _poll(
     client: httpx.AsyncClient,
     settings: ConnectionSettings,
+    node: Reporter,
     report: Report,
     timeout: float,
     **more: Any,
@@ -220,8 +274,15 @@ async def _poll(
     query = settings.query | {"since_version": fields.pop("version", 0)} | fields | more
     body = bytearray()
     try:
-        url = access.at("config")
-        async with client.stream("GET", url, params=query, timeout=timeout) as response:
+        async with client.stream(
+            "GET",
+            access.at("config"),
+            params=query,
+            timeout=timeout,
+            extensions={"trace": _note_socket},
+        ) as response:
+            if (purged := response.headers.get(wire.PURGED_HEADER, "")).isdecimal():
+                node.on_purge(int(purged))
             async for chunk in response.aiter_bytes():
                 body += chunk
                 if len(body) > wire.MAX_BODY_BYTES:

@@ -1,58 +1,107 @@
-"""The folder on a node, DIR, and the copy of each version inside it."""
+"""The folder on a node, DIR, which shows one whole version."""
 
 import contextlib
 import os
-import stat
-from collections.abc import Collection
+from collections.abc import Iterable
 from pathlib import Path
 
 from onceward.config import bundle
 from onceward.config.bundle import NO_CONFIG, Config
 from onceward.config.node.hooks import Rejection
-from onceward.config.node.permissions import PRIVATE, Permissions, sync
-from onceward.config.node.state import State, remove
-from onceward.config.node.symlinks import Found, Symlinks
+from onceward.config.node.modes import Modes
+from onceward.config.node.monitor import Monitor
+from onceward.config.node.permissions import FileOptions
+from onceward.config.node.state import State
+from onceward.config.node.symlinks import Found, Symlinks, is_our_link
+from onceward.config.node.versions import Versions
+from onceward.config.node.watchers import Watchers
 from onceward.errors import ConfigurationError
 
 
 class AgentFolder:
     """The folder that the agent keeps. A crash at any point leaves one whole version in it."""
 
-    def __init__(self, root: str | os.PathLike[str], name: str, permissions: Permissions) -> None:
+    def __init__(self, root: str | os.PathLike[str], name: str, options: FileOptions) -> None:
         if not os.fspath(root):
             raise ConfigurationError("the agent's folder is given as empty text")
-        self.state = State(Path(root).resolve(), name, permissions)
+        self.state = state = State(Path(root).resolve(), name)
+        self._watchers, self._monitor = Watchers(state), Monitor()
         try:
-            self.state.start()
-            self.held = self.state.read_applied() or self._read_live_files()
+            is_new = state.open()
+            state.read()
+            self.held = state.read_applied() or self._read_live_files()
             """The last applied version, which a rollback restores."""
+            self._modes = Modes(state, options)
+            if is_new:
+                options.for_folders.apply_to(state.root)
+            self._versions = Versions(state, self._modes, self._watchers, self.held)
+            self._prepare()
+            state.write_journal()
+            self._links = Symlinks(state, self._modes)
+            # A crash may have come before the watchers were told.
+            self._unannounced = self._versions.unsettled_paths() if state.owes_reload else set()
         except BaseException as error:
-            self.state.close()
+            state.close()
             if not isinstance(error, OSError):
                 raise
             cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             raise ConfigurationError(f"cannot use {error.filename or root}: {cause}") from None
-        self._versions = VersionFolders(self.state, permissions)
-        self._links = Symlinks(self.state, permissions)
+        self._folders: set[str] = set()
+        self._was_intact = False
+        self.purged = 0
+        """No old copy of this version or a lower one is kept."""
+        self._erased = 0
 
     @property
     def owes_reload(self) -> bool:
         """Whether the files have changed since a reload last passed."""
-        return self.state.journal.owes_reload
+        return self.state.owes_reload
+
+    @property
+    def owes_purge(self) -> bool:
+        return self._erased < self.purged
 
     @property
     def was_empty(self) -> bool:
         """Whether a rollback leaves no files for a program to load."""
         return not (self.held.files or self.state.journal.displaced)
 
+    def close(self) -> None:
+        self._monitor.close()
+        self.state.close()
+
+    def is_intact(self) -> bool:
+        """Return whether nothing suggests a change on disk, without looking at every file."""
+        state, changed = self.state, self._monitor.changed()
+        edited = [path for path in changed if path in self.held.files]
+        self._was_intact = (
+            self._was_intact
+            and not state.owes_reload
+            and state.is_locked
+            and (state.is_record_intact or not self.held.version)
+            and self._folders.isdisjoint(changed)
+            and self._are_intact([*edited, *self._monitor.next_batch()])
+        )
+        return self._was_intact
+
     def stage(self, config: Config) -> Path:
         """Write the version's files to a folder of their own, and return that folder."""
-        self.state.open()
-        versions = self._versions
-        staged, outdated = versions.path_of(config), versions.outdated_paths(config)
-        if outdated and staged == versions.live:
+        versions, held, self._was_intact = self._versions, self.held, False
+        self._open()
+        executable = set(config.layout.executable)
+        new_paths = config.files.keys() - held.files.keys()
+        for path, what in self._links.scan(new_paths).items():
+            if what is Found.OTHER and path in new_paths:
+                self._modes.take_over(path, path in executable)
+        self._prepare()
+        if config is not held:
+            versions.recycle(config, held)
+        staged = versions.path_of(config)
+        outdated = versions.outdated_paths(staged, config)
+        if outdated and staged == self.state.live:
             self._owe_reload()
-        versions.write(config, outdated)
+            self._unannounced.update(outdated)
+        versions.write(staged, config, outdated, held)
         return staged
 
     def show(self, config: Config) -> None:
@@ -63,38 +112,107 @@ class AgentFolder:
         if config is NO_CONFIG and not self.owes_reload:
             return
         staged, state, files = self.stage(config), self.state, config.files
-        journal, found = state.journal, self._links.scan(files)
-        if obstacles := self._links.obstacles(files, found):
+        journal, found = state.journal, self._links.scan(files, config.layout.folders)
+        if obstacles := self._links.obstacles(config, found):
             self._clear_obstacles(obstacles, config)
-            found = self._links.scan(files)
+            found = self._links.scan(files, config.layout.folders)
         unlinked = [path for path in files if found[path] is not Found.OUR_LINK]
         for path in unlinked:
             if found[path] is Found.OTHER:
-                self._displace(path)
+                self._displace(path, config)
+        missing = {
+            path
+            for path, what in found.items()
+            if path not in files and what not in (Found.FOLDER, Found.OTHER)
+        }
         journal.links |= files.keys()
-        journal.folders |= {p for p in found if p not in files and found[p] is not Found.FOLDER}
-        if unlinked or staged != self._versions.live:
+        journal.folders |= missing
+        if unlinked or missing or staged != state.live:
             self._owe_reload()
         self._links.add(files, found)
-        self._versions.switch_to(config)
-        self._links.tidy(files)
-        if config is self.held and config.version and not state.has_applied:
+        self._unannounced.update(unlinked)
+        self._unannounced |= self._versions.switch_to(config, self.held)
+        self._links.tidy(config)
+        self._watchers.announce(self._unannounced)
+        self._unannounced.clear()
+        journal.resets_modes = False
+        if config is self.held and config.version and not state.is_record_intact:
             state.write_applied(config)
 
     def commit(self, config: Config) -> None:
         """Record the version as applied, after which it is not rolled back."""
-        self.state.write_applied(config)
+        self.state.write_applied(config, self.held)
         self.held = config
         self.state.write_rejection(None)
 
     def settle(self, still_owes_reload: bool) -> None:
         """Delete what a rollback would have needed. Call it while the held version is live."""
-        state, journal = self.state, self.state.journal
-        self._versions.prune(self.held)
-        journal.links, journal.displaced = set(self.held.files), {}
+        state, journal, held, purged = self.state, self.state.journal, self.held, self.purged
+        self._open()
+        journal.kept = {  # a file that is the user's again is looked at anew next time
+            path: kept
+            for path, kept in journal.kept.items()
+            if path in held.files or not os.path.lexists(state.root / path)
+        }
+        self._prepare()
+        self._versions.prune(held, purged)
+        journal.links, journal.displaced = set(held.files), {}
         journal.folders = {path for path in journal.folders if (state.root / path).is_dir()}
-        journal.owes_reload = still_owes_reload
+        state.owes_reload = still_owes_reload
         state.write_journal()
+        self._watchers.trim()
+        if purged:
+            self._erase(purged)
+        self._folders = {"", *bundle.folders_in(held)} if held.files else set()
+        self._monitor.watch(state.root, self._versions.path_of(held), held.files, self._folders)
+        self._was_intact = self._are_intact([*self._folders, *held.files])
+
+    def purge(self) -> None:
+        """Erase the old copies of purged versions, while the held version is live."""
+        purged, state = self.purged, self.state
+        if state.journal.displaced or state.live not in (None, self._versions.path_of(self.held)):
+            return  # a rollback has yet to succeed, and needs what is here
+        self._open()
+        self._versions.prune(self.held, purged)
+        self._erase(purged)
+
+    def _erase(self, purged: int) -> None:
+        self.state.erase(purged, self.held)
+        self._watchers.erase(purged)
+        self._erased = purged
+
+    def _open(self) -> None:
+        if self.state.open():
+            self._modes.of_outer_folder("").apply_to(self.state.root)
+        self._versions.keep_chmods()
+
+    def _prepare(self) -> None:
+        """Let those who may read the files through the folders that lead to the versions."""
+        self._modes.read_outer_folders()
+        for folder in (self.state.home, self.state.versions):
+            self._modes.make_inner_folder(folder.resolve(), "")
+
+    def _are_intact(self, paths: Iterable[str]) -> bool:
+        root, tree = self.state.root, self._versions.path_of(self.held)
+        if self.held.files and tree != self.state.live:
+            return False
+        with contextlib.suppress(OSError):
+            return all(
+                is_our_link(root, path) and self._versions.is_unchanged(tree, path)
+                if path in self.held.files
+                else self._is_folder_intact(tree, path)
+                for path in paths
+            )
+        return False
+
+    def _is_folder_intact(self, tree: Path, path: str) -> bool:
+        outer = self.state.root / path
+        return (
+            outer.is_dir()
+            and (not outer.is_symlink() or path in self.held.layout.folders)
+            and self._modes.is_outer_folder_unchanged(path)
+            and self._modes.of_inner_folder(path).matches((tree / path).lstat())
+        )
 
     def _read_live_files(self) -> Config:
         """Return live files that have no record as version 0, so that a rollback keeps them."""
@@ -115,137 +233,26 @@ class AgentFolder:
         for path in obstacles:
             self.state.save(self.state.root / path, path, moving=True)
 
-    def _displace(self, path: str) -> None:
+    def _displace(self, path: str, config: Config) -> None:
         """Save someone else's file that is at a published path, before a link replaces it."""
-        state, found = self.state, self.state.root / path
-        saved = state.save(found, path)
-        if path in self.held.files:  # it was our link, which an editor has replaced with a file
+        state, held, found = self.state, self.held, self.state.root / path
+        if path in held.files:  # it was our link, which an editor has replaced with a file
+            state.save(found, path, held.version)
+            self._watchers.keep(found, path, held.version)
             return
-        state.journal.displaced[path] = saved
-        if not (self._versions.live and state.current.is_dir()):
-            self.stage(self.held)
-            self._versions.switch_to(self.held)
+        version = config.version if _has_content(found, config.files[path]) else 0
+        state.journal.displaced[path] = state.save(found, path, version)
+        self._watchers.keep(found, path, version)
+        if not (state.live and state.current.is_dir()):
+            self.stage(held)
+            self._versions.switch_to(held, held)
         self._versions.copy_displaced(found, path)
 
     def _owe_reload(self) -> None:
-        self.state.journal.owes_reload = True
+        self.state.owes_reload = True
         self.state.write_journal()
 
 
-class VersionFolders:
-    """The folder of each version, and `current`, the link to the live one.
-
-    A folder that has been live has a manifest beside it, which shows whether its files were edited.
-    """
-
-    def __init__(self, state: State, permissions: Permissions) -> None:
-        self._state, self._permissions = state, permissions
-        self._previous: Path | None = None
-
-    def path_of(self, config: Config) -> Path:
-        return self._state.versions / f"{config.version}-{config.hash[:12]}"
-
-    @property
-    def live(self) -> Path | None:
-        current = self._state.current
-        return self._state.home / os.readlink(current) if current.is_symlink() else None
-
-    def outdated_paths(self, config: Config) -> list[str]:
-        """Make the version's folders, and return the paths whose content is missing or wrong."""
-        version_dir = self.path_of(config)
-        for folder in (
-            version_dir,
-            *(version_dir / path for path in sorted(bundle.folders_of(config.files))),
-        ):
-            if folder.is_symlink() or folder.is_file():
-                folder.unlink()
-            self._permissions.make_folder(folder)
-        return [
-            path for path, data in config.files.items() if not self._holds(version_dir / path, data)
-        ]
-
-    def write(self, config: Config, paths: Collection[str]) -> None:
-        version_dir = self.path_of(config)
-        for path in paths:
-            if (version_dir / path).is_dir():
-                remove(version_dir / path)
-            elif (version_dir / path).is_file() and _manifest_path(version_dir).exists():
-                self._state.save(version_dir / path, path)  # it was edited through its link
-            self._permissions.write(version_dir / path, config.files[path], self._state.scratch)
-        for folder in {(version_dir / path).parent for path in paths}:
-            sync(folder)
-
-    def switch_to(self, config: Config) -> None:
-        state, version_dir = self._state, self.path_of(config)
-        if not _manifest_path(version_dir).exists():
-            PRIVATE.write(
-                _manifest_path(version_dir), bundle.manifest_of(config.files), state.scratch
-            )
-        if version_dir == (live := self.live):
-            return
-        (draft := state.new_scratch_path()).symlink_to(version_dir.relative_to(state.home))
-        if not live:  # copying DIR may have turned the link into a folder
-            remove(state.current)
-        os.replace(draft, state.current)
-        self._previous = live
-        sync(state.home)
-
-    def copy_displaced(self, found: Path, path: str) -> None:
-        """Copy a displaced file into the live version, with its owner and mode.
-
-        Its path then reads the same between the moment it becomes a link and the switch.
-        """
-        copy_displaced = self._state.current / path
-        for parent in bundle.parents_of(path):
-            self._permissions.make_folder(self._state.current / parent)
-        remove(copy_displaced)
-        if found.is_symlink():
-            copy_displaced.symlink_to(os.path.realpath(found))
-        else:
-            os.replace(self._state.duplicate_of(found), copy_displaced)
-        sync(copy_displaced.parent)
-
-    def prune(self, held: Config) -> None:
-        """Delete old versions, but keep the previous one for programs that still read it."""
-        for version_dir in filter(Path.is_dir, self._state.versions.iterdir()):
-            if version_dir == self.live:
-                _keep_only(version_dir, held.files)
-                continue
-            if (manifest := _manifest_path(version_dir)).exists():
-                listed = bundle.read_manifest(manifest.read_bytes())
-                for path, hash_ in listed.items():
-                    if (file := version_dir / path).is_file() and _hash_of(file) != hash_:
-                        self._state.save(file, path)
-                _keep_only(version_dir, listed)
-                manifest.unlink()
-            if version_dir != self._previous:
-                with contextlib.suppress(OSError):  # a hook may have left what we cannot delete
-                    remove(version_dir)
-
-    def _holds(self, file: Path, data: bytes) -> bool:
-        try:
-            found = file.lstat()
-        except FileNotFoundError:
-            return False
-        if not stat.S_ISREG(found.st_mode) or found.st_size != len(data):
-            return False
-        self._permissions.apply_to(file)
-        return file.read_bytes() == data
-
-
-def _manifest_path(version_dir: Path) -> Path:
-    return version_dir.with_suffix(".sha256")
-
-
-def _hash_of(file: Path) -> str:
-    return bundle.sha256(file.read_bytes())
-
-
-def _keep_only(version_dir: Path, paths: Collection[str]) -> None:
-    """Remove all other files, such as copies of displaced files and a check's leftovers."""
-    folders = bundle.folders_of(paths)
-    for prefix in ("", *(f"{folder}/" for folder in folders)):
-        with contextlib.suppress(OSError):
-            for path in (prefix + name for name in os.listdir(version_dir / prefix)):
-                if path not in paths and path not in folders:
-                    remove(version_dir / path)
+def _has_content(file: Path, data: bytes) -> bool:
+    is_regular = file.is_file() and not file.is_symlink()
+    return is_regular and file.stat().st_size == len(data) and file.read_bytes() == data

@@ -76,10 +76,15 @@ class Follower:
             hash=installer.applied.hash,
             rejected=installer.rejected,
             reason=installer.reason[:1000],
-            trouble=installer.trouble[:1000],
+            trouble=installer.all_trouble()[:1000],
             applying=self._applying,
             full=self._needs_full_update,
+            layout=installer.applied.layout.id,
+            health=installer.health,
         )
+
+    def on_purge(self, version: int) -> None:
+        self._installer.note_purge(version)
 
     def on_message(self, offered: Update | Fetch | None) -> None:
         if self._last_failure:
@@ -88,7 +93,7 @@ class Follower:
         self._messages_received += 1
         if offered:
             self._start_applying(offered)
-        elif self._messages_received == 2 and self.report() == Report():
+        elif self._messages_received == 2 and self.report() == Report(layout=""):
             logger.info("The center has no version of %s for this node yet", self._settings.name)
 
     def _start_applying(self, offered: Update | Fetch) -> None:
@@ -139,6 +144,7 @@ class Follower:
     async def _install(self, update: Update) -> None:
         installer, held = self._installer, self._installer.applied
         is_held = (update.version, update.hash) == (held.version, held.hash)
+        is_held = is_held and update.layout.id == held.layout.id
         # This update was sent before our last report arrived, and the right one will follow.
         if is_held or update.offer == installer.rejected or update.base not in ("", held.hash):
             return

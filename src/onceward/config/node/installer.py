@@ -13,6 +13,7 @@ from onceward.config.bundle import NO_CONFIG, Config
 from onceward.config.node.folder import AgentFolder
 from onceward.config.node.hooks import Hooks, Rejection
 from onceward.config.node.state import StoredRejection
+from onceward.config.wire import Health
 from onceward.errors import ConfigurationError
 from onceward.runtime import background
 from onceward.runtime.backoff import Schedule
@@ -26,6 +27,48 @@ _RELOAD_RETRY_PAUSE = 30.0
 
 _BACKOFF = Schedule(attempts=None, backoff="exponential", delay=2, max_delay=300)
 _MAX_REPAIRS_IN_A_ROW = 3
+# How long an update waits for a cancelled health hook to end.
+_HEALTH_STOP_TIMEOUT = 0.1
+
+
+class _HealthChecks:
+    """Runs the health hook at each heartbeat, except while a version is installed or reloaded."""
+
+    def __init__(self, name: str, hooks: Hooks) -> None:
+        self._name, self._hooks = name, hooks
+        self.result: Health = ""
+        self.schedule: tuple[float, Callable[[], None]] | None = None
+        """The heartbeat, and what to call when the result changes. It is None while stopped."""
+        self.task: asyncio.Task[None] | None = None
+
+    def resume(self, config: Config) -> None:
+        if self._hooks.has_health and self.schedule and config.version and not self.task:
+            self.task = asyncio.create_task(self._repeat(config, *self.schedule))
+
+    async def pause(self) -> None:
+        if task := self.task:
+            self.task = None
+            task.cancel()
+            await asyncio.wait([task], timeout=_HEALTH_STOP_TIMEOUT)
+
+    async def _repeat(self, config: Config, interval: float, notify: Callable[[], None]) -> None:
+        began = time.monotonic()
+        while True:
+            await asyncio.sleep(began + interval - time.monotonic())
+            began, failure = time.monotonic(), None
+            try:
+                await self._hooks.health(config)
+            except Rejection as rejection:
+                failure = "\n".join([str(rejection), *getattr(rejection, "__notes__", ())])
+            if self.task is not asyncio.current_task():  # the hook ignored its cancellation
+                return
+            if (result := "failing" if failure else "passing") != self.result:
+                self.result = "failing" if failure else "passing"
+                level, why = (logging.WARNING, f": {failure}") if failure else (logging.INFO, "")
+                logger.log(
+                    level, "Version %d of %s is %s%s", config.version, self._name, result, why
+                )
+                notify()
 
 
 class Installer(ABC):
@@ -37,21 +80,42 @@ class Installer(ABC):
         self._name, self._hooks, self._on_applied = name, hooks, on_applied
         self.applied = NO_CONFIG
         self.rejected = self.reason = self.trouble = ""
-        self._lock = asyncio.Lock()
+        self._lock, self._health = asyncio.Lock(), _HealthChecks(name, hooks)
+
+    @property
+    def health(self) -> Health:
+        return self._health.result
+
+    def all_trouble(self) -> str:
+        """Return why the node does not run the version that it holds, if that is so."""
+        return self.trouble or self._hooks.trouble(self.applied)
+
+    def note_purge(self, version: int) -> None:  # noqa: B027
+        """Keep no old copy of this version or a lower one."""
 
     async def open(self) -> None:  # noqa: B027
         """Load what an earlier run of the agent left behind."""
 
-    @abstractmethod
     async def maintain(self, interval: float, notify: Callable[[], None]) -> None:
-        """Keep repairing the version in use, and call `notify` when the report has changed."""
+        """Keep checking the version in use, and call `notify` when the report has changed."""
+        self._health.schedule = interval, notify
+        if not self._lock.locked():
+            self._health.resume(self.applied)
+        try:
+            await self._keep_repairing(interval, notify)
+        finally:
+            self._health.schedule = None
+            await self._health.pause()
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release what this agent holds, so that another agent can start."""
+        self._hooks.close()
 
     async def install(self, config: Config, offer: str) -> None:
         async with self._lock:
             try:
+                if self._health.task:
+                    await self._health.pause()
                 await self._activate(config)
             except asyncio.CancelledError:
                 logger.warning("Stopping in the midst of version %d: going back", config.version)
@@ -67,14 +131,18 @@ class Installer(ABC):
                 self.rejected = self.reason = ""
                 self._set_applied(config)
                 logger.info("Applied version %d of %s", config.version, self._name)
+            self._health.resume(self.applied)
 
     def reject(self, version: int, offer: str, reason: str) -> None:
         self.rejected, self.reason = offer, reason
         logger.warning("Rejected version %d of %s: %s", version, self._name, reason)
 
     def _set_applied(self, config: Config) -> None:
-        self.applied = config
+        self.applied, self._health.result = config, "waiting" if self._hooks.has_health else ""
         self._on_applied(config)
+
+    @abstractmethod
+    async def _keep_repairing(self, interval: float, notify: Callable[[], None]) -> None: ...
 
     @abstractmethod
     async def _activate(self, config: Config) -> None: ...
@@ -96,12 +164,14 @@ class MemoryInstaller(Installer):
 
     _owes_reload = False
 
-    async def maintain(self, interval: float, notify: Callable[[], None]) -> None:
+    async def _keep_repairing(self, interval: float, notify: Callable[[], None]) -> None:
         while True:
             await asyncio.sleep(_RELOAD_RETRY_PAUSE)
             if self.trouble:
                 async with self._lock:
+                    await self._health.pause()
                     await self._roll_back()
+                    self._health.resume(self.applied)
                 notify()
 
     async def _activate(self, config: Config) -> None:
@@ -163,7 +233,10 @@ class FolderInstaller(Installer):
             self.trouble = self.trouble or "its files were restored, and the reload is running"
         self._set_applied(folder.held)
 
-    async def maintain(self, interval: float, notify: Callable[[], None]) -> None:
+    def note_purge(self, version: int) -> None:
+        self._folder.purged = max(self._folder.purged, version)
+
+    async def _keep_repairing(self, interval: float, notify: Callable[[], None]) -> None:
         while True:
             before = self.trouble, self.rejected
             await self.repair()
@@ -176,17 +249,25 @@ class FolderInstaller(Installer):
         async with self._lock:
             if time.monotonic() >= self._rejection_expires_at:  # so that the center sends it again
                 self.rejected, self.reason, self._rejection_expires_at = "", "", math.inf
-            if time.monotonic() < self._repair_at:
-                return
-            was_needed = await self._restore()
-            self._repairs_in_a_row = self._repairs_in_a_row + 1 if was_needed else 0
-            if self._repairs_in_a_row >= _MAX_REPAIRS_IN_A_ROW and not self.trouble:
-                self._note_trouble("something keeps changing its files")
-            if self.trouble:
-                self._repair_at = time.monotonic() + _BACKOFF.pause_after(self._repairs_in_a_row)
+            if time.monotonic() >= self._repair_at:
+                await self._repair_files()
+                self._health.resume(self.applied)
+            if self._folder.owes_purge:
+                with contextlib.suppress(Rejection):  # the next heartbeat tries again
+                    await _on_disk(self._folder.purge)
 
     def close(self) -> None:
-        self._folder.state.close()
+        super().close()
+        self._folder.close()
+
+    async def _repair_files(self) -> None:
+        is_intact = not self.trouble and await _on_disk(self._folder.is_intact)
+        was_needed = not is_intact and await self._restore()
+        self._repairs_in_a_row = self._repairs_in_a_row + 1 if was_needed else 0
+        if self._repairs_in_a_row >= _MAX_REPAIRS_IN_A_ROW and not self.trouble:
+            self._note_trouble("something keeps changing its files")
+        if self.trouble:
+            self._repair_at = time.monotonic() + _BACKOFF.pause_after(self._repairs_in_a_row)
 
     async def _activate(self, config: Config) -> None:
         folder, self._rejection_expires_at = self._folder, math.inf
@@ -198,9 +279,7 @@ class FolderInstaller(Installer):
         await self._settle()
 
     async def _roll_back(self) -> None:
-        if not await self._restore():
-            await self._settle()  # this deletes the staged files
-        elif self.trouble:
+        if await self._restore() and self.trouble:
             self._repair_at = time.monotonic() + _RELOAD_RETRY_PAUSE
 
     async def _restore(self) -> bool:
@@ -213,8 +292,10 @@ class FolderInstaller(Installer):
             return True
         if not folder.owes_reload:
             self.trouble = ""
+            await self._settle()
             return False
         logger.warning("Restored the last version of %s", self._name)
+        await self._health.pause()
         try:
             if not folder.was_empty:
                 await self._hooks.reload(self.applied)

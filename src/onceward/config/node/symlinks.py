@@ -5,7 +5,6 @@ none follows a link that the agent did not make.
 """
 
 import contextlib
-import ctypes
 import enum
 import os
 import stat
@@ -13,11 +12,13 @@ from collections.abc import Collection
 from pathlib import Path
 
 from onceward.config import bundle
-from onceward.config.node.permissions import Permissions, sync
+from onceward.config.bundle import Config
+from onceward.config.node.modes import Modes
+from onceward.config.node.permissions import LINUX, sync, sync_all
 from onceward.config.node.state import State, remove
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+_renameat2 = getattr(LINUX, "renameat2", None)
 
 
 class Found(enum.Enum):
@@ -29,13 +30,16 @@ class Found(enum.Enum):
 
 
 class Symlinks:
-    def __init__(self, state: State, permissions: Permissions) -> None:
-        self._state, self._root, self._permissions = state, state.root, permissions
+    def __init__(self, state: State, modes: Modes) -> None:
+        self._state, self._root, self._modes = state, state.root, modes
 
-    def scan(self, paths: Collection[str]) -> dict[str, Found | None]:
+    def scan(
+        self, files: Collection[str], folders: Collection[str] = ()
+    ) -> dict[str, Found | None]:
         """Return what is at each path and folder, or None behind someone else's file or link."""
         found: dict[str, Found | None] = {}
-        for path in sorted({*paths, *bundle.folders_of(paths)}):
+        paths = {*files, *folders}
+        for path in sorted(paths | bundle.folders_of(paths)):
             match found.get(path.rpartition("/")[0], Found.FOLDER):
                 case Found.FOLDER:
                     found[path] = self._classify(path)
@@ -47,12 +51,15 @@ class Symlinks:
                     found[path] = None
         return found
 
-    def obstacles(self, files: Collection[str], found: dict[str, Found | None]) -> list[str]:
+    def obstacles(self, config: Config, found: dict[str, Found | None]) -> list[str]:
         """Return the paths where someone else's file blocks a folder, or their folder a file."""
+        files = config.files
+        # Nothing is put in an empty folder, so their link to a folder will do for one.
+        met = {path for path in config.layout.folders if (self._root / path).is_dir()}
         return [
             path
             for path, what in found.items()
-            if (what is Found.OTHER and path not in files)
+            if (what is Found.OTHER and path not in files and path not in met)
             or (what is Found.FOLDER and path in files and not self._is_all_ours(path))
         ]
 
@@ -63,7 +70,7 @@ class Symlinks:
             location = self._root / path
             if path not in files:
                 if what is Found.NOTHING:
-                    self._permissions.make_folder(location)
+                    self._modes.of_outer_folder(path).make_folder(location)
                 continue
             if what is Found.NOTHING:
                 location.symlink_to(_target(path))
@@ -73,17 +80,16 @@ class Symlinks:
             else:
                 continue
             changed.add(location.parent)
-        for folder in changed:
-            sync(folder)
+        sync_all(changed, self._root)
 
-    def tidy(self, files: Collection[str]) -> None:
+    def tidy(self, config: Config) -> None:
         """Remove the old links and folders after the switch, and put displaced files back."""
-        journal, needed = self._state.journal, bundle.folders_of(files)
+        journal, files, needed = self._state.journal, config.files, bundle.folders_in(config)
         old = (journal.links | journal.folders - {"."}).difference(files)
         for path, what in reversed(self.scan(old).items()):
             location = self._root / path
             if what is Found.OUR_LINK and path in needed:
-                self._unfold(path, files)
+                self._unfold(path, config)
             elif what is Found.OUR_LINK and path in journal.displaced:
                 saved = self._state.home / journal.displaced[path]
                 os.replace(saved, location) if os.path.lexists(saved) else location.unlink()
@@ -95,30 +101,26 @@ class Symlinks:
                 with contextlib.suppress(OSError):  # someone else has put a file in it
                     location.rmdir()
 
-    def _unfold(self, top: str, files: Collection[str]) -> None:
+    def _unfold(self, top: str, config: Config) -> None:
         """Turn a link to a folder into a folder of links, so that others can add files to it."""
-        inside = [path for path in files if path.startswith(f"{top}/")]
+        inside = [path for path in config.files if path.startswith(f"{top}/")]
         draft, below = self._state.new_scratch_path(), len(top) + 1
-        folders = [
-            draft / each[below:] for each in sorted(bundle.folders_of(inside)) if each >= top
-        ]
-        for folder in folders:
-            self._permissions.make_folder(folder)
+        folders = sorted(p for p in bundle.folders_in(config) if f"{p}/".startswith(f"{top}/"))
+        for path in folders:
+            self._modes.of_outer_folder(path).make_folder(draft / path[below:])
         for path in inside:
             (draft / path[below:]).symlink_to(_target(path))
-        for folder in folders:
-            sync(folder)
+        sync_all([draft / path[below:] for path in folders], draft)
         _swap(draft, self._root / top)
         sync((self._root / top).parent)
 
     def _classify(self, path: str) -> Found:
-        location = f"{self._root}/{path}"
+        if is_our_link(self._root, path):
+            return Found.OUR_LINK
         try:
-            mode = os.lstat(location).st_mode
+            mode = os.lstat(f"{self._root}/{path}").st_mode
         except FileNotFoundError:
             return Found.NOTHING
-        if stat.S_ISLNK(mode) and os.readlink(location) == _target(path):
-            return Found.OUR_LINK
         return Found.FOLDER if stat.S_ISDIR(mode) else Found.OTHER
 
     def _is_all_ours(self, folder: str) -> bool:
@@ -128,6 +130,13 @@ class Symlinks:
             or (what is Found.FOLDER and self._is_all_ours(path))
             for path in paths
         )
+
+
+def is_our_link(root: Path, path: str) -> bool:
+    try:
+        return os.readlink(f"{root}/{path}") == _target(path)
+    except OSError:
+        return False
 
 
 def _target(path: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import getpass
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -22,6 +23,7 @@ from onceward.config.answers import (
     Command,
     ConfigSummary,
     Diff,
+    FileDiff,
     HistoryEntry,
     NodeStatus,
     Promote,
@@ -32,6 +34,7 @@ from onceward.config.answers import (
     Status,
     visible,
 )
+from onceward.config.center import diffs
 from onceward.config.publishing import waiting
 from onceward.config.publishing.client import AdminClient
 from onceward.config.publishing.waiting import Progress
@@ -280,13 +283,27 @@ def print_diff(diff: Diff) -> None:
     for file in diff.files:
         old = "/dev/null" if file.change == "added" else f"{diff.old}/{file.path}"
         new = "/dev/null" if file.change == "deleted" else f"{diff.new}/{file.path}"
+        if file.note:
+            path = old if file.change == "deleted" else new
+            typer.secho(visible(f"{file.change.capitalize()} {path}: {file.note}"), bold=True)
         if file.omitted:
             kind = "Binary files" if file.omitted == "binary" else "Too large to show: files"
             typer.secho(visible(f"{kind} {old} and {new} differ"), bold=True)
-            continue
-        typer.secho(f"--- {visible(old)}\n+++ {visible(new)}", bold=True)
-        for line in file.lines:
-            typer.secho(visible(line), fg=_MARKS.get(line[0]))
+        elif file.lines or not file.note:
+            typer.secho(f"--- {visible(old)}\n+++ {visible(new)}", bold=True)
+            _print_lines(file)
+
+
+def _print_lines(file: FileDiff) -> None:
+    """Mark the changes and shorten long lines on a terminal. Elsewhere, `patch` may read them."""
+    is_terminal = sys.stdout.isatty()
+    for index, line in enumerate(file.lines):
+        colour = _MARKS.get(line[0])
+        styled = (
+            typer.style(visible(text), fg=colour, reverse=kind == "marked", dim=kind == "gap")
+            for kind, text in diffs.pieces(file, index)
+        )
+        typer.echo("".join(styled) if is_terminal else visible(line))
 
 
 def print_forgotten(nodes: list[str]) -> None:

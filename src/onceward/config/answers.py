@@ -220,6 +220,7 @@ class ConfigSummary(Struct):
     canary: Canary | None
     counts: dict[str, int]
     rollout: StagedRollout | None = None
+    due: list[DueVersion] = []
 
 
 class HistoryEntry(Struct):
@@ -247,12 +248,25 @@ class HistoryEntry(Struct):
 
 class FileDiff(Struct):
     path: str
+    """An empty folder's ends in a slash."""
     change: str
     """One of added, deleted and changed."""
     lines: list[str]
     """The hunks of a unified diff."""
     omitted: str | None = None
     """Why there are no lines: "binary" or "too large"."""
+    marks: dict[int, list[tuple[int, int]]] = {}
+    """For the index of a line that has changed in part, the start and end of each such part."""
+    executable: bool | None = None
+    """Whether the file is executable now, if that has changed."""
+
+    @property
+    def note(self) -> str:
+        """What has changed that the lines do not show."""
+        if self.path.endswith("/"):
+            return "an empty folder"
+        now = "executable" if self.change == "added" else "now executable"
+        return {True: now, False: "no longer executable", None: ""}[self.executable]
 
 
 class Diff(Struct):

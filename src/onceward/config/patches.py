@@ -3,7 +3,7 @@
 They work on bytes and not on lines, so a file that is one long line can be patched too.
 """
 
-from typing import TypeAlias
+from typing import AnyStr, TypeAlias
 
 from onceward.errors import InvalidConfig
 
@@ -57,8 +57,8 @@ def _find(old: bytes, anchor: bytes, expected: int, *, far: bool) -> tuple[int, 
     return found, max(2 * reach, _NEARBY_BYTES)
 
 
-def shared(old: bytes, old_start: int, new: bytes, new_start: int, limit: int) -> int:
-    """Return how many bytes are equal from these two offsets on, up to `limit`."""
+def shared(old: AnyStr, old_start: int, new: AnyStr, new_start: int, limit: int) -> int:
+    """Return how many bytes or characters are equal from these two offsets on, up to `limit`."""
     limit = min(limit, len(old) - old_start, len(new) - new_start)
     length, step = 0, _ANCHOR_BYTES
     while step := min(step, limit - length):

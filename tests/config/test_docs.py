@@ -12,7 +12,8 @@ from pathlib import Path
 import httpx
 
 from tests.support.edge import ADMIN, NODE
-from tests.support.servers import certificate, end_daemon, free_port
+from tests.support.nginx import in_front_of
+from tests.support.servers import end_daemon, free_port
 from tests.support.waiting import until
 from tests.test_docs import ROOT, blocks
 
@@ -41,18 +42,9 @@ def test_nginx_in_five_minutes(tmp_path, stack, nginx):
 
 
 def test_replicas_behind_the_proxy_in_the_docs(bare_edge, new_store, nginx, monkeypatch):
-    edge, store, port = bare_edge, new_store("postgresql"), free_port()
-    centers, pem = [edge.start_center(store) for _ in range(2)], certificate(edge.folder)
-    (proxy,) = blocks(ROOT / "docs/config-center.md", "nginx")
-    for usual, ours in {8750: centers[0].port, 8751: centers[1].port}.items():
-        proxy = proxy.replace(f":{usual};", f":{ours};")
-    proxy = proxy.replace("listen 8443", f"listen 127.0.0.1:{port}")
-    basics = "pid nginx.pid; events {} http { access_log off; client_body_buffer_size 1m;"
-    (edge.folder / "nginx.conf").write_text(f"{basics} {proxy} }}")
-    edge.stack.callback(end_daemon, edge.folder / "nginx.pid")
-    subprocess.run([nginx, "-e", "stderr", "-p", edge.folder, "-c", "nginx.conf"], check=True)
-
-    url = f"https://127.0.0.1:{port}/onceward"
+    edge, store = bare_edge, new_store("postgresql")
+    centers = [edge.start_center(store) for _ in range(2)]
+    url, pem = in_front_of(edge, nginx, centers)
     monkeypatch.setenv("ONCEWARD_CA_FILE", str(pem))
     agents = [edge.in_memory(f"n{n}", url, mode=["push", "pull"][n % 2]) for n in range(4)]
     until(lambda: len(edge.nodes()) == 4)

@@ -68,6 +68,7 @@ class Api:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._admin, self._registry = AdminService(replica), PeerRegistry(replica)
+        self._page = Page(self._admin)
         routes = [
             Route("/healthz", self._health),
             self._route("/config", _Need.READ, functools.partial(polling.answer, replica)),
@@ -82,11 +83,12 @@ class Api:
                 self._route(path, need, functools.partial(self._change, path), "POST")
                 for path, (need, _, _) in _CHANGES.items()
             ),
-            *Page(self._admin).routes,
+            *self._page.routes,
         ]
         self._outage = Outage("A request")
-        handlers = dict.fromkeys([OncewardError, HTTPException, ClientDisconnect], _problem)
+        handlers = dict.fromkeys([OncewardError, HTTPException, ClientDisconnect], self._refuse)
         self._http = Starlette(routes=routes, exception_handlers=handlers)
+        self._http.router.redirect_slashes = False  # which would lose a proxy's path prefix
 
     async def run(self) -> None:
         with telemetry.reading(self._admin.gauges, NODES):
@@ -121,8 +123,13 @@ class Api:
                 raise
             with contextlib.suppress(RuntimeError, TimeoutError):  # its response has begun
                 async with asyncio.timeout(0.1):
-                    response = await _problem(HTTPConnection(scope), StoreUnavailable())
+                    response = await self._refuse(HTTPConnection(scope), StoreUnavailable())
                     await response(scope, receive, send)
+
+    async def _refuse(self, connection: HTTPConnection, error: Exception) -> Response:
+        problem = await _problem(connection, error)
+        is_browser = "text/html" in connection.headers.get("accept", "")
+        return self._page.in_place_of(problem, connection) if is_browser else problem
 
     def _route(self, path: str, need: _Need, handle: Handler, method: str = "GET") -> Route:
         async def endpoint(request: Request) -> Response:

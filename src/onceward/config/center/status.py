@@ -103,7 +103,7 @@ class Survey:
     def summary(self) -> ConfigSummary:
         rollout, counts = self.rollout, _counts(self.nodes, self._unlisted)
         return ConfigSummary(
-            rollout.config, rollout.version, self._canary(), counts, self._staged()
+            rollout.config, rollout.version, self._canary(), counts, self._staged(), self._due()
         )
 
     def status(self, recent: list[dict[str, Any]], *, is_brief: bool) -> Status:

@@ -312,14 +312,14 @@ def test_the_line_of_a_node_follows_it(edge, page):
     edge.publish({"a": "1"})
     add_nodes(edge, 1000)
     open_page(page, f"{edge.center.url}/status?name=app")
-    page.locator('#grid [data-key="edge-17"]').hover()
-    expect(page.locator("#detail")).to_have_text("edge-17: applied, runs 1")
-    edge.publish({"a": "2"})  # which also moves the grid under the pointer
-    expect(page.locator("#detail")).to_have_text("edge-17: pending, runs 1, due 2")
-    reject(edge, ["edge-17"])
-    expect(page.locator("#detail")).to_have_text("edge-17: rejected, runs 1, due 2, no")
-    change_nodes(edge, "DELETE FROM onceward_config_nodes", ["edge-17"])
-    expect(page.locator("#detail")).to_have_text("edge-17 is no longer in the status.")
+    page.locator('#grid [data-key="edge-917"]').hover()
+    expect(page.locator("#detail")).to_have_text("edge-917: applied, runs 1")
+    edge.publish({"a": "2"})  # which also moves another cell under the pointer
+    expect(page.locator("#detail")).to_have_text("edge-917: pending, runs 1, due 2")
+    reject(edge, ["edge-917"])
+    expect(page.locator("#detail")).to_have_text("edge-917: rejected, runs 1, due 2, no")
+    change_nodes(edge, "DELETE FROM onceward_config_nodes", ["edge-917"])
+    expect(page.locator("#detail")).to_have_text("edge-917 is no longer in the status.")
 
 
 @pytest.mark.thorough

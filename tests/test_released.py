@@ -143,6 +143,24 @@ def _message(id_):
 
 
 @pytest.mark.thorough("mysql")
+@pytest.mark.parametrize("mode", ["push", pytest.param("pull", marks=pytest.mark.thorough)])
+def test_a_released_agent_follows_a_new_center(released, edge, mode):
+    folder, where = edge.folder / "n1", {"ONCEWARD_CENTER": edge.center.url, "ONCEWARD_TOKEN": NODE}
+    agent = ("agent", "app", "--node", "n1", "--dir", folder, "--mode", mode, "--heartbeat", 0.1)
+    with released.command(*agent, **where):
+        edge.publish({"a": "leak"})
+        edge.settle(n1=("applied", 1))
+        (source := edge.source({"a": "2"})).joinpath("empty").mkdir()
+        (source / "a").chmod(0o755)
+        edge.config("publish", "app", source, "--wait")
+        edge.config("purge", "app", 1, "--yes")
+        edge.publish({"a": "3"}, "--stages", 100, "--bake", 0.2, "--wait")
+        edge.publish({"a": "4"}, "--stages", 100)
+        edge.settle(n1=("applied", 4))
+        edge.config("rollback", "app", "--wait")
+        assert files_in(folder) == {"a": "3"}
+
+
 def test_a_center_and_an_agent_go_on(released, sql_store, bare_edge):
     edge, port = bare_edge, free_port()
     where = {"ONCEWARD_CENTER": f"http://127.0.0.1:{port}"}

@@ -20,7 +20,7 @@ from onceward.config.center.tables import ConfigTables
 from onceward.config.center.tokens import Tokens
 from onceward.runtime import serving
 from tests.support import stores
-from tests.support.edge import NODE, TOKENS, impatient
+from tests.support.edge import NODE, TOKENS, impatient, never_look_unasked
 from tests.support.relay import Relay
 from tests.support.waiting import until
 
@@ -139,13 +139,6 @@ def test_racing_publishes_of_files_in_common_all_succeed(bare_edge, new_store, k
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(publish, range(20))) == {200}
     assert versions(bare_edge) == list(range(20, 0, -1))
-
-
-def never_look_unasked():
-    async def idle(self):
-        pass
-
-    replica.Replica._follow = idle
 
 
 def test_a_replica_that_lags_sends_no_node_backwards(edge):

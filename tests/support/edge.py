@@ -17,7 +17,7 @@ from websockets.sync.server import serve
 
 from onceward.cli import app, main
 from onceward.config import Agent
-from onceward.config.center import status
+from onceward.config.center import replica, status
 from tests.support import processes
 from tests.support.servers import free_port
 from tests.support.waiting import PATIENCE, until
@@ -36,6 +36,15 @@ def _command(words, environment, log, prepare):
     if prepare:
         prepare()
     main()
+
+
+def never_look_unasked():
+    """For a center that reads its store only when a request makes it."""
+
+    async def idle(self):
+        pass
+
+    replica.Replica._follow = idle
 
 
 def impatient():
@@ -122,10 +131,12 @@ class Edge:
         self.stack.callback(agent.stop)
         return agent
 
-    def config(self, *words, code=0, url=None, token=ADMIN):
+    def config(self, *words, code=0, url=None, token=ADMIN, only_stdout=False):
         environment = {"ONCEWARD_CENTER": url or self.center.url, "ONCEWARD_TOKEN": token}
         result = CliRunner().invoke(app, ["config", *map(str, words)], env=environment)
         assert result.exit_code == code, (result.output, result.exception)
+        if only_stdout:
+            return result.stdout
         return result.output + (str(result.exception) if code else "")
 
     def source(self, files):

@@ -7,8 +7,9 @@ import contextlib
 import httpx
 
 from benchmarks.figures import Figure
-from benchmarks.fleets import Fleet, Onceward, content, timed
+from benchmarks.fleets import Fleet, Onceward, content, number_in, timed
 from benchmarks.harness import Samples
+from benchmarks.light_nodes import EtcdNode
 from tests.support.servers import Server, free_port, program
 
 TITLE = "From a publish to the last ACK, ms"
@@ -39,16 +40,18 @@ async def start_watcher(name, finished, port):
     async def follow():
         async for event in events:
             await client.put(f"/acks/app/{name}".encode(), b"%d" % event.kv.mod_revision)
-            finished(event.kv.value)
+            finished(number_in(event.kv.value))
 
     return asyncio.create_task(follow())
 
 
-def figures():
+def medians(is_light):
     samples = Samples()
     with contextlib.ExitStack() as stack:
-        ours, etcd = stack.enter_context(Onceward()).start(NODES), stack.enter_context(Etcd())
-        watchers = Fleet(stack, NODES, start_watcher, etcd.port)
+        ours = stack.enter_context(Onceward()).start(NODES, is_light=is_light)
+        etcd = stack.enter_context(Etcd())
+        start = (EtcdNode.start, [etcd.port]) if is_light else (start_watcher, etcd.port)
+        watchers = Fleet(stack, NODES, *start)
         http = stack.enter_context(httpx.Client(base_url=etcd.url, trust_env=False))
 
         def put(number):
@@ -62,5 +65,9 @@ def figures():
                 took = timed(publish, number)
                 if number:  # the first includes connecting
                     samples.add(name, value=took)
-    mine, theirs = samples.median("onceward"), samples.median("etcd")
-    yield Figure("Config to 1,000 nodes", mine, "etcd", theirs, target=4, is_cost=True)
+    return samples.median("onceward"), "etcd", samples.median("etcd")
+
+
+def figures():
+    yield Figure("Config to 1,000 nodes", *medians(is_light=False), target=4, is_cost=True)
+    yield Figure("The center alone, with bare clients", *medians(is_light=True), is_cost=True)

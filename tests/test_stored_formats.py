@@ -6,12 +6,15 @@ import uuid
 from dataclasses import dataclass
 from decimal import Decimal
 
+import sqlalchemy as sa
+
 from onceward import idempotent
 from onceward.coordination import Lock, Sequence, Stock
 from onceward.http.asgi import IdempotencyMiddleware
 from onceward.messaging import Consumer, Message, Outputs, Relay
 from onceward.messaging.brokers.base import Delivery, Ownership
 from onceward.messaging.outbox import readers
+from onceward.storage.sql import schema
 from tests.support.edge import files_in, write
 from tests.support.web import client_of, keyed, replayed
 
@@ -122,9 +125,13 @@ FOLDER_1 = {
 }
 
 
-def test_a_centers_tables_and_an_agents_folder_are_read(edge):
+def test_a_centers_tables_and_an_agents_folder_are_read(bare_edge):
+    edge = bare_edge
+    with sa.create_engine(f"sqlite:///{edge.database}", poolclass=sa.NullPool).begin() as db:
+        schema.ensure(db, schema.CONFIGS)
     with sqlite3.connect(edge.database) as db:
         db.executescript(CENTER_1)
+    edge.start_center()
     (root := edge.folder / "n1/d").mkdir(parents=True)
     (root / "a").symlink_to("../.onceward/current/d/a")
     (write(root.parent / ".onceward", FOLDER_1) / "current").symlink_to(f"versions/1-{ONE[:12]}")

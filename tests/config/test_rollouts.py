@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 
 from onceward import IllegalTransition
 from onceward.cli import app
-from onceward.config.center import stages, status, trials
+from onceward.config.center import rollouts, stages, status, trials
+from onceward.config.publishing import waiting
 from tests.support.edge import impatient
 from tests.support.waiting import until
 
@@ -178,10 +179,13 @@ def test_a_stage_holds_for_its_bake_and_an_operator_can_end_it(edge):
 def test_a_rejection_in_a_late_stage_takes_every_node_back(bare_edge, sql_store):
     edge = bare_edge
     edge.start_center(sql_store)
-    fleet = Fleet(edge).of(2)
-    fleet.add("picky", check=lambda config: config.version == 1)
+    fleet = Fleet(edge).of(1)
+    fleet.add("strict", check=lambda config: config.version == 1)
+    assert rollouts.choose_canaries("app", fleet.agents, 1) == {"n0"}
     said = edge.publish(V2, "--stages", "1,100", "--bake", 0, "--wait", code=1)
-    assert "rolled back in stage 2 of 2 (100%), as picky rejected it (check returned False)" in said
+    assert (
+        "rolled back in stage 2 of 2 (100%), as strict rejected it (check returned False)" in said
+    )
     assert [1, 2, 1] in fleet.applied.values()
     until(lambda: set(fleet.versions.values()) == {1})
     assert edge.events() == ["rolled back", "widened"]
@@ -239,11 +243,12 @@ def give_up_at_once():
     trials._TIME_TO_APPLY = 0
 
 
-def test_a_node_that_never_answers_takes_it_back(bare_edge):
+def test_a_node_that_never_answers_takes_it_back(bare_edge, monkeypatch):
+    monkeypatch.setattr(waiting, "_TIME_TO_CONNECT", 0)
     bare_edge.start_center(prepare=give_up_at_once)
     bare_edge.socket().exchange(heartbeat=True)
     said = bare_edge.publish(V1, "--stages", "100", "--wait", code=1)
-    assert "raw did not answer yet" in said
+    assert "raw did not answer yet; nodes that no earlier version is for keep" in said
 
 
 def as_after_a_long_outage(edge):
@@ -349,14 +354,14 @@ def test_a_move_that_another_replica_has_made_is_not_made_again(edge):
 
 def test_one_nodes_old_rejection_does_not_condemn_the_last_good_version(edge):
     fleet = Fleet(edge).of(3)
-    fleet.add("picky", check=lambda config: config.version == 1)
+    fleet.add("strict", check=lambda config: config.version == 1)
     edge.publish(V2, "--wait", code=1)
-    fleet.agents["picky"].stop()
-    edge.settle(picky=("offline", 1))
+    fleet.agents["strict"].stop()
+    edge.settle(strict=("offline", 1))
     edge.publish(V3, "--stages", 100, *FOR_LONG)
     reaches(edge, "baking")
     edge.config("rollback", "app", "--wait")
-    assert fleet.versions == {"n0": 2, "n1": 2, "n2": 2, "picky": 1}
+    assert fleet.versions == {"n0": 2, "n1": 2, "n2": 2, "strict": 1}
 
 
 def test_a_rollout_that_has_ended_makes_no_further_move():

@@ -89,6 +89,7 @@ def change(
         if not as_json:
             _print_result(result, command)
         progress = failure = None
+        outcome = f"is {'rolled back' if result.withdrawn else 'published'}, but not confirmed"
         try:
             if wait:
                 progress = _watch(
@@ -96,6 +97,7 @@ def change(
                 )
                 failure = progress.failure
             if progress and progress.was_rolled_back:
+                outcome = "failed"
                 progress = _watch(admin, name, None, timeout)
         except CenterUnavailable as error:
             failure = failure or str(error)
@@ -105,8 +107,7 @@ def change(
     elif progress:
         _print_progress(progress)
     if failure:
-        done = "rolled back" if result.withdrawn else "published"
-        fail(f"version {result.version} of {name} is {done}, but not confirmed: {failure}")
+        fail(f"version {result.version} of {name} {outcome}: {failure}")
 
 
 def _watch(admin: AdminClient, name: str, version: int | None, timeout: float | None) -> Progress:

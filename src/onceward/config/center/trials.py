@@ -52,18 +52,19 @@ def withdraw(db: Connection, rollout: Rollout, bad: Release, reason: str) -> Rol
     """Take a version back, so that each of its nodes is due the last good one that matches it."""
     config, stamp = rollout.config, rollout.stamp
     history.mark(db, config, bad.version, released=False, rejected=True)
+    good = tuple(each for each in rollout.releases if each != bad)
+    good = history.good_releases(db, rollout.changed(releases=good))
+    if not any(each.covers(bad) for each in good):
+        reason += "; nodes that no earlier version is for keep what they have"
     if bad == rollout.candidate:
         stages = rollout.running_stages
         ended = stages and stages.after(Event.WITHDRAWN, now(db), reason=reason)
         rollout = rollout.without_candidate(stages=ended)
-    else:
-        rollout = rollout.changed(releases=tuple(each for each in rollout.releases if each != bad))
-        if rollout.stages and rollout.stages.version == bad.version:
-            rollout = rollout.changed(stages=None)
-    rollout = rollout.changed(releases=history.good_releases(db, rollout))
+    elif rollout.stages and rollout.stages.version == bad.version:
+        rollout = rollout.changed(stages=None)
     message = f"version {bad.version} was rolled back: {reason}"
     events.record(db, config, "rolled back", stamp, message, version=bad.version)
-    return rollout
+    return rollout.changed(releases=good)
 
 
 def is_due_to_advance(db: Connection, config: str, uptime: Uptime) -> bool:

@@ -61,7 +61,9 @@ class Progress:
             return self._final_failure
         if self.rollout and self.rollout.is_running:
             return f"its rollout goes on without this command, and is at {self.rollout.progress}"
-        if lost := self._count_offline("applying") + self._count_offline("rejected"):
+        if self.version and (
+            lost := self._count_offline("applying") + self._count_offline("rejected")
+        ):
             return f"{lost} of its nodes went offline in applying it"
         if not self.online:
             return "no node is online and due it"
@@ -76,7 +78,7 @@ class Progress:
             return True
         if self.is_rolling_out or self._canary_is("running"):
             return False
-        if self._count_offline("applying") and waited < _TIME_TO_RETURN:
+        if self.version and self._count_offline("applying") and waited < _TIME_TO_RETURN:
             return False
         if self.count("pending") or self.status.returning:
             return False

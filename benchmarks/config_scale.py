@@ -1,4 +1,4 @@
-"""A center with 1,000 and with 10,000 nodes, and the bytes that one changed line moves."""
+"""A center with up to 50,000 nodes, and what large files cost it."""
 
 import random
 import re
@@ -6,8 +6,10 @@ import statistics
 import time
 from pathlib import Path
 
+import httpx
+
 from benchmarks.figures import Figure
-from benchmarks.fleets import Onceward, timed
+from benchmarks.fleets import PATIENCE, Onceward, most_nodes, timed
 from onceward.config import Agent
 from onceward.config.answers import Publish
 from tests.support.relay import Relay
@@ -35,6 +37,32 @@ def with_nodes(count, tls=False):
         return took, memory, stopping, (time.perf_counter() - began) * 1000
 
 
+def with_light_nodes(count):
+    """With 50,000, real agents would need more processor time than the machine has."""
+    with Onceward() as ours:
+        ours.start(count, is_light=True).publish(0)
+        took = statistics.median(timed(ours.publish, number + 1) for number in range(ROUNDS))
+        assert not ours.client.brief_status("app", PATIENCE).nodes
+        return took, sum(peak_megabytes(each.pid) for each in ours.centers), len(ours.centers)
+
+
+def peak_with_old_versions(count):
+    """Each node holds another old version of a 16 MiB file, and starts a download that stalls."""
+    chance = random.Random(1)
+    base = chance.randbytes(12 << 20)
+    with Onceward() as ours:
+        center = ours.start(2).center
+        for _ in range(count + 1):
+            ours.client.change("big", Publish(files={"f": base + chance.randbytes(4 << 20)}))
+        headers = {"Authorization": f"Bearer {center.node_token}"}
+        http = ours.enter_context(httpx.Client(headers=headers, trust_env=False, timeout=PATIENCE))
+        for old in ours.client.history("big", count + 1)[1:]:
+            query = {"name": "big", "since_version": old.version, "hash": old.hash}
+            download = ours.enter_context(http.stream("GET", f"{center.url}/config", params=query))
+            download.raise_for_status()
+        return peak_megabytes(center.pid)
+
+
 def bytes_for_one_line(mode):
     """All that the center sends to the node meanwhile, with its framing and heartbeats."""
     chance = random.Random(1)
@@ -49,7 +77,26 @@ def bytes_for_one_line(mode):
             return relay.replied - before, len(agent.files["deny.conf"])
 
 
+def most():
+    took, _, _ = with_light_nodes(5000)
+    for count in sorted({min(most_nodes(), 50_000), 50_000}):
+        ours, memory, centers = with_light_nodes(count)
+        name = (
+            f"{count:,} bare clients on {'one center' if centers == 1 else f'{centers} replicas'}"
+        )
+        what = f"{name}, µs a node to the last ACK"
+        yield Figure(what, ours / count * 1000, "5,000", took / 5, is_cost=True)
+        yield Figure(f"{name}, peak MB", memory, under=1000)
+
+
+def old_versions():
+    few, many = peak_with_old_versions(8), peak_with_old_versions(32)
+    yield Figure("Nodes on 32 old versions, peak MB", many, "on 8", few, is_cost=True)
+
+
 def figures():
+    yield from most()
+    yield from old_versions()
     usual = with_nodes(1000)
     measures = "publish to last ACK, ms", "peak MB", "SIGTERM to exit, ms", "all back, ms"
     yield Figure("1,000 nodes, peak MB", usual[1], under=200)

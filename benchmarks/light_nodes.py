@@ -48,7 +48,8 @@ class OurNode(_Node):
         transport.write(
             f"GET /config/push?name=app&node={self.name} HTTP/1.1\r\nHost: center\r\n"
             "Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\n"
-            f"Sec-WebSocket-Key: {'A' * 22}==\r\nAuthorization: Bearer {self.token}\r\n\r\n".encode()
+            f"Sec-WebSocket-Key: {'A' * 22}==\r\n"
+            f"Authorization: Bearer {self.token}\r\n\r\n".encode()
         )
 
     def data_received(self, data):

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Executable, Row, bindparam, select
 
 from onceward.config import bundle
 from onceward.config.bundle import Files
@@ -24,13 +24,19 @@ Manifest: TypeAlias = Mapping[str, str]
 _PART_BYTES = 512 << 10
 # An allowance for the rest of a part's row, with a config's longest name.
 _ROW_BYTES = 1000
+_IS_WANTED = (BLOBS.c.config == bindparam("name")) & BLOBS.c.hash.in_(bindparam("hashes"))
+_HASHES, _PARTS = select(BLOBS.c.hash).where(_IS_WANTED), select(BLOBS).where(_IS_WANTED)
+
+
+class Missing(StoreUnavailable):
+    """A content is not in the store, as after a purge, or is damaged."""
 
 
 def save_files(db: Connection, config: str, files: Files, manifest: bytes) -> None:
     """Store the contents that the config does not have yet. The caller must hold its lock."""
     blobs = {hash_: files[path] for path, hash_ in bundle.read_manifest(manifest).items()}
     blobs[bundle.sha256(manifest)] = manifest
-    kept = {row.hash for row in _rows(db, config, blobs, BLOBS.c.hash)}
+    kept = {row.hash for row in _rows(db, config, blobs, _HASHES)}
     parts: list[dict[str, Any]] = [
         {"config": config, "hash": hash_, "part": part, "data": packed[start : start + _PART_BYTES]}
         for hash_ in blobs.keys() - kept
@@ -56,7 +62,7 @@ def load_files(db: Connection, config: str, manifest: Manifest) -> Files:
 
 def load(db: Connection, config: str, hashes: Collection[str]) -> dict[str, bytes]:
     parts: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
-    for row in _rows(db, config, hashes, BLOBS):
+    for row in _rows(db, config, hashes, _PARTS):
         parts[row.hash][row.part] = row.data
     try:
         return {
@@ -64,14 +70,16 @@ def load(db: Connection, config: str, hashes: Collection[str]) -> dict[str, byte
             for hash_ in hashes
         }
     except zlib.error:
-        raise StoreUnavailable(f"the stored files of {config} are missing or damaged") from None
+        raise Missing(f"the stored files of {config} are missing or damaged") from None
 
 
 def delete(db: Connection, config: str, hashes: Collection[str]) -> None:
     for some in dialects.in_lists(list(hashes)):
-        db.execute(BLOBS.delete().where(BLOBS.c.config == config, BLOBS.c.hash.in_(some)))
+        db.execute(BLOBS.delete().where(_IS_WANTED), {"name": config, "hashes": some})
 
 
-def _rows(db: Connection, config: str, hashes: Collection[str], what: Any) -> Iterator[Row[Any]]:
+def _rows(
+    db: Connection, config: str, hashes: Collection[str], query: Executable
+) -> Iterator[Row[Any]]:
     for some in dialects.in_lists(list(hashes)):
-        yield from db.execute(select(what).where(BLOBS.c.config == config, BLOBS.c.hash.in_(some)))
+        yield from db.execute(query, {"name": config, "hashes": some})

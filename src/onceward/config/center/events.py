@@ -4,7 +4,7 @@ import json
 import logging
 from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, bindparam, select
 
 from onceward.config.center.tables import EVENTS, now
 from onceward.keys.identity import digest
@@ -15,6 +15,7 @@ logger = logging.getLogger("onceward")
 
 _MAX_EVENTS = 50
 _NEWEST_FIRST = EVENTS.c.happened_at.desc()
+_READ = select(EVENTS.c.event).where(EVENTS.c.config == bindparam("name")).order_by(_NEWEST_FIRST)
 _GOOD_NEWS = ("promoted", "widened", "purged")
 
 
@@ -40,8 +41,7 @@ def is_recorded(db: Connection, config: str, kind: str, once_for: object) -> boo
 
 
 def read(db: Connection, config: str) -> list[dict[str, Any]]:
-    listing = select(EVENTS.c.event).where(EVENTS.c.config == config).order_by(_NEWEST_FIRST)
-    return [json.loads(event) for event in db.scalars(listing)]
+    return [json.loads(event) for event in db.scalars(_READ, {"name": config})]
 
 
 def _id(kind: str, once_for: object) -> str:

@@ -20,7 +20,7 @@ from onceward.errors import OncewardError
 from onceward.runtime import background
 from onceward.runtime.service import Outage
 
-_NOTIFY_BATCH_SIZE = 250
+_NOTIFY_BATCH_SIZE = 2000
 
 
 class Listener(Protocol):
@@ -59,17 +59,19 @@ class Feed:
         self._use(Rollout(name))
 
     def set_rollout(self, rollout: Rollout) -> None:
-        previous = self.rollout.stable
+        previous, held = self.rollout, self.rollout.stable
         self._use(rollout)
+        if rollout.version == previous.version + 1:  # most nodes hold these, so save a query
+            self._known += previous.live
         if self.listeners:
-            background.in_task(self._notify_listeners(Report(previous.version, previous.hash)))
+            background.in_task(self._notify_listeners(Report(held.version, held.hash)))
 
     def _use(self, rollout: Rollout) -> None:
         """Empty the caches too, which may be from before a purge or a restore of the database."""
-        self.rollout = rollout
+        self.rollout, self._known = rollout, rollout.live
         self.heartbeat = frame_of(wire.encode(wire.Heartbeat(rollout.purged)))
         self.updates = UpdateCache(self.name, self._tables, self._encoding)
-        self._versions = AsyncCache[tuple[str, bool]](1000)
+        self._versions = AsyncCache[str](1000)
         self._restores = AsyncCache[None](1000)
 
     async def update_for(
@@ -93,10 +95,8 @@ class Feed:
     async def _update_under(
         self, rollout: Rollout, node: str | None, due: Offer, report: Report
     ) -> EncodedUpdate | None:
-        updates, held, hash_, is_purged = self.updates, (report.version, report.hash), "", False
-        if report.hash:
-            hash_, is_purged = await self._versions.get(report.version, self._find, report.version)
-        is_ours = report.hash == hash_
+        updates, held = self.updates, (report.version, report.hash)
+        is_ours = not report.hash or report.hash == await self._hash_of(report.version)
         # A node outside the canary can have the canary's version only from a promotion that the
         # database has since lost.
         is_ahead = (
@@ -108,19 +108,20 @@ class Feed:
             await self._restores.get(held, self._record_restore, node, report)
         if not due.version:
             return None
-        update = await updates.get(
-            due, report.hash if is_ours and not (report.full or is_purged) else ""
-        )
+        update = await updates.get(due, report.hash if is_ours and not report.full else "")
         if is_ours and report.version < due.version:
             updates.remember(due, report, update)
         return update
 
-    async def _find(self, version: int) -> tuple[str, bool]:
-        """Return a version's hash and whether it was purged. An unknown one has no hash."""
-        if live := next((each for each in self.rollout.live if each.version == version), None):
-            return live.hash, False
-        found = await self._tables.read(history.find, self.name, version)
-        return (found[0].hash, found[1]) if found else ("", False)
+    async def _hash_of(self, version: int) -> str:
+        """Return a version's hash, or empty text if the history has no such version."""
+
+        async def look_up() -> str:
+            found = await self._tables.read(history.find, self.name, version)
+            return found[0].hash if found else ""
+
+        known = next((each.hash for each in self._known if each.version == version), None)
+        return known or await self._versions.get(version, look_up)
 
     async def _record_restore(self, node: str, report: Report) -> None:
         message = (

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, false, func, select
+from sqlalchemy import Connection, bindparam, false, func, select
 
 from onceward.config import bundle
 from onceward.config.answers import HistoryEntry
@@ -23,6 +23,14 @@ _where = func.coalesce(VERSIONS.c.selector, "")
 _RELEASES = select(_version, VERSIONS.c.hash, func.coalesce(VERSIONS.c.layout_id, ""), _where)
 _ENTRIES = select(*(column for column in VERSIONS.c if column is not VERSIONS.c.layout))
 _IS_GOOD = VERSIONS.c.released & ~VERSIONS.c.rejected & ~_is_purged
+_IS_THIS = (VERSIONS.c.config == bindparam("name")) & (_version == bindparam("number"))
+_MARK = VERSIONS.update().where(_IS_THIS)
+_FIND = _RELEASES.add_columns(_is_purged).where(_IS_THIS)
+_DETAILS = select(VERSIONS.c.size, VERSIONS.c.layout).where(_IS_THIS)
+_REPORTED = NODES.c.ack_version, NODES.c.rejected
+_TALLY = (
+    select(*_REPORTED, func.count()).where(NODES.c.config == bindparam("name")).group_by(*_REPORTED)
+)
 
 
 def read(db: Connection, config: str, limit: int, before: int | None = None) -> list[HistoryEntry]:
@@ -63,13 +71,12 @@ def add(
 
 
 def mark(db: Connection, config: str, version: int, **values: object) -> None:
-    db.execute(VERSIONS.update().where(VERSIONS.c.config == config, _version == version), values)
+    db.execute(_MARK, values | {"name": config, "number": version})
 
 
 def find(db: Connection, config: str, version: int) -> tuple[Release, bool] | None:
     """Return a version, and whether it has been purged."""
-    this = VERSIONS.c.config == config, _version == version
-    row = db.execute(_RELEASES.add_columns(_is_purged).where(*this)).first()
+    row = db.execute(_FIND, {"name": config, "number": version}).first()
     return (Release(*row[:-1]), bool(row[-1])) if row else None
 
 
@@ -84,8 +91,7 @@ def require(db: Connection, config: str, version: int) -> Release:
 
 def details(db: Connection, config: str, version: int) -> tuple[int, Layout]:
     """Return the size of a version's files in bytes, and its layout."""
-    this = VERSIONS.c.config == config, _version == version
-    if not (row := db.execute(select(VERSIONS.c.size, VERSIONS.c.layout).where(*this)).first()):
+    if not (row := db.execute(_DETAILS, {"name": config, "number": version}).first()):
         raise StoreUnavailable(f"version {version} of {config} is missing from the store")
     return row.size, msgspec.json.decode(row.layout, type=Layout) if row.layout else NO_LAYOUT
 
@@ -120,9 +126,8 @@ def record_verdicts(db: Connection, rollout: Rollout) -> None:
 
     This must happen before a new version replaces those nodes' reports.
     """
-    config, reported = rollout.config, (NODES.c.ack_version, NODES.c.rejected)
-    counting = select(*reported, func.count()).where(NODES.c.config == config).group_by(*reported)
-    groups = db.execute(counting).all()
+    config = rollout.config
+    groups = db.execute(_TALLY, {"name": config}).all()
     for version in (release.version for release in rollout.releases):
         against = sum(n for _, rejected, n in groups if rejected.startswith(f"{version}."))
         # Nodes that have gone on to a canary's version must not leave the few others a majority.

@@ -143,15 +143,13 @@ class Peer:
 
     def on_message(self, message: bytes) -> None:
         try:
-            report = wire.read_report(message).checked()
+            report, node_state = _read_report(message)
         except wire.MALFORMED as error:
             reason = f"not a report: {error}".encode("ascii", "replace")[:120].decode()
             self._socket.close(CloseCode.POLICY_VIOLATION, reason)
             return
         earlier, self._report = self._report, report
         self.silent_at = time.monotonic() + self._max_silence
-        held = report.version, report.hash, report.layout
-        node_state = *held, report.rejected, report.trouble, report.full
         if has_moved := node_state != self._node_state:
             self._node_state, self._offered = node_state, None
             self._push_count, self.resend_at = 0, 0.0
@@ -251,6 +249,14 @@ class Peer:
             await self._registry.replica.tables.write(
                 record, self._feed.name, "duplicate", today, message
             )
+
+
+@functools.lru_cache(maxsize=64)  # most nodes say the same
+def _read_report(message: bytes) -> tuple[Report, object]:
+    """Return a report, and the part of it that decides which update the node needs."""
+    report = wire.read_report(message).checked()
+    held = report.version, report.hash, report.layout
+    return report, (*held, report.rejected, report.trouble, report.full)
 
 
 @functools.lru_cache(maxsize=16)

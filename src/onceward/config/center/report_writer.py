@@ -4,6 +4,7 @@ import asyncio
 import functools
 import math
 import time
+from collections import defaultdict
 
 from msgspec import Struct
 from sqlalchemy import (
@@ -17,11 +18,12 @@ from sqlalchemy import (
     func,
     literal_column,
     select,
+    true,
 )
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from onceward.config.center.tables import NODES, ConfigTables, now
-from onceward.config.wire import Report
+from onceward.config.wire import Report, encode
 from onceward.storage.sql import dialects
 from onceward.storage.sql.texts import TextWriter
 
@@ -29,16 +31,23 @@ from onceward.storage.sql.texts import TextWriter
 _CLOCK_STEP_SECONDS = 5
 _COLUMNS = NODES.columns.keys()
 _STALL_SECONDS = 1.0
-_ROWS_PER_BATCH = 2000
+_ROWS_PER_BATCH = 5000
+# An entry's times are rounded up to this, so that nodes which report together have equal entries.
+_TICK_SECONDS = 0.125
 
 
-class _QueuedReport(Struct, gc=False):
+class _Entry(Struct, frozen=True, gc=False):
+    """All of a node's row but its name and its report's time. Most nodes' entries are equal."""
+
     report: Report
     mode: str
     labels: str
     left_at: float
     online_until: float
-    stamp: float
+
+
+# For each config and node, its entry and when its report was read.
+_Batch = dict[tuple[str, str], tuple[_Entry, float]]
 
 
 class ReportWriter:
@@ -49,7 +58,7 @@ class ReportWriter:
 
     def __init__(self, tables: ConfigTables) -> None:
         self._tables = tables
-        self._unsaved: dict[tuple[str, str], _QueuedReport] = {}
+        self._unsaved: _Batch = {}
         self._saving = asyncio.Lock()
         self._offset = self._last_stamp = self._doubtful_until = -math.inf
         self._awake_at = self._sure_at = time.monotonic()
@@ -84,10 +93,10 @@ class ReportWriter:
     ) -> None:
         """Queue the report of a config's node. With `online_for` 0, the node has just left."""
         earlier = self._unsaved.get(key)
-        if not earlier or earlier.stamp <= stamp:
-            at = time.monotonic() + self._offset
+        if not earlier or earlier[1] <= stamp:
+            at = (time.monotonic() + self._offset) // _TICK_SECONDS * _TICK_SECONDS + _TICK_SECONDS
             left_at, until = (0.0, at + online_for) if online_for else (at, 0.0)
-            self._unsaved[key] = _QueuedReport(report, mode, labels, left_at, until, stamp)
+            self._unsaved[key] = _Entry(report, mode, labels, left_at, until), stamp
 
     async def save(self) -> None:
         """Store every report that was queued before this call."""
@@ -103,21 +112,32 @@ class ReportWriter:
                         del self._unsaved[key]
 
 
-def _row(key: tuple[str, str], queued: _QueuedReport, writer: TextWriter) -> tuple[object, ...]:
-    """Return a report's values in the order of the table's columns."""
-    report = queued.report
+def _values(entry: _Entry, writer: TextWriter) -> tuple[object, ...]:
+    """Return an entry's values in the order of the table's columns."""
+    report = entry.report
     reason = report.reason and writer.stored(report.reason)
     trouble = report.trouble and writer.stored(report.trouble)
     held = report.version, report.hash, report.rejected, report.applying
-    times = queued.left_at, queued.online_until, queued.stamp
-    return *key, *held, reason, trouble, queued.mode, queued.labels, report.health, *times
+    times = entry.left_at, entry.online_until
+    return *held, reason, trouble, entry.mode, entry.labels, report.health, *times
 
 
-def _write(db: Connection, batch: dict[tuple[str, str], _QueuedReport]) -> None:
+def _write(db: Connection, batch: _Batch) -> None:
     """Upsert through the driver, because SQLAlchemy takes longer over each row than SQLite."""
     horizon = int(now(db) // _CLOCK_STEP_SECONDS + 2) * _CLOCK_STEP_SECONDS
     writer = TextWriter(db)
-    rows = [_row(key, queued, writer) for key, queued in batch.items()]
+    if db.dialect.name == "sqlite":
+        # One statement for all equal nodes, as the driver would take the GIL again for each row.
+        groups: defaultdict[tuple[str, _Entry], dict[str, float]] = defaultdict(dict)
+        for (config, node), (entry, stamp) in batch.items():
+            groups[config, entry][node] = stamp
+        shared = [
+            (c, *_values(e, writer), encode(nodes).decode()) for (c, e), nodes in groups.items()
+        ]
+        db.exec_driver_sql(_text_of(db.dialect, horizon), shared)
+        return
+    values = {entry: _values(entry, writer) for entry in {entry for entry, _ in batch.values()}}
+    rows = [(*key, *values[entry], stamp) for key, (entry, stamp) in batch.items()]
     if db.dialect.name == "postgresql":  # where a driver may send a statement for each row
         arrays = zip(_COLUMNS, zip(*rows, strict=True), strict=True)
         db.execute(_upsert("postgresql", horizon), {f"p_{name}": [*each] for name, each in arrays})
@@ -147,6 +167,12 @@ def _upsert(family: str, horizon: int) -> Insert:
     if family == "postgresql":
         arrays = (cast(bindparam(f"p_{c.name}"), ARRAY(c.type)) for c in NODES.columns)
         insert = insert.from_select(_COLUMNS, select(*map(func.unnest, arrays)))
+    else:
+        each = func.json_each(bindparam("stamps")).table_valued("key", "value")
+        own = {"node": each.c.key, "heard_at": each.c.value}
+        row = (own.get(name, bindparam(f"p_{name}")) for name in _COLUMNS)
+        # Without a WHERE, SQLite would read the ON of ON CONFLICT as a join's.
+        insert = insert.from_select(_COLUMNS, select(*row).where(true()))
     upsert: Insert = insert.on_conflict_do_update(
         index_elements=NODES.primary_key.columns,
         set_={column: insert.excluded[column.name] for column in changing},

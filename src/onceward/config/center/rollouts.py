@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Executable, Row, bindparam, select
 
 from onceward.config import labels
 from onceward.config.center.stages import Stages, State
@@ -19,6 +19,13 @@ from onceward.keys.identity import digest
 from onceward.keys.records import new_token
 from onceward.storage.sql import dialects
 from onceward.versions import insert_once
+
+_IS_OURS = CONFIGS.c.config == bindparam("name")
+_READ, _SAVE = select(CONFIGS).where(_IS_OURS), CONFIGS.update().where(_IS_OURS)
+_LOCK = _READ.with_for_update()
+_READ_EACH = select(CONFIGS).where(CONFIGS.c.config.in_(bindparam("names")))
+_STAMPS = _READ_EACH.with_only_columns(CONFIGS.c.config, CONFIGS.c.stamp)
+_WITH_CANDIDATES = select(CONFIGS.c.config).where(CONFIGS.c.percent > 0)
 
 
 class Release(msgspec.Struct, frozen=True, dict=True):
@@ -143,31 +150,30 @@ def choose_canaries(config: str, nodes: Collection[str], percent: float) -> froz
 
 
 def read(db: Connection, config: str) -> Rollout:
-    row = db.execute(select(CONFIGS).where(CONFIGS.c.config == config)).first()
+    row = db.execute(_READ, {"name": config}).first()
     return _of(row) if row else Rollout(config)
 
 
 def lock(db: Connection, config: str) -> Rollout:
-    locking = select(CONFIGS).where(CONFIGS.c.config == config).with_for_update()
-    if not (row := db.execute(locking).first()):
+    if not (row := db.execute(_LOCK, {"name": config}).first()):
         insert_once(db, CONFIGS, _row(Rollout(config)))
-        row = db.execute(locking).one()
+        row = db.execute(_LOCK, {"name": config}).one()
     return _of(row)
 
 
 def save(db: Connection, rollout: Rollout) -> None:
-    db.execute(CONFIGS.update().where(CONFIGS.c.config == rollout.config), _row(rollout))
+    db.execute(_SAVE, _row(rollout) | {"name": rollout.config})
 
 
 def with_candidates(db: Connection) -> Sequence[str]:
     """Return the configs that have a canary or a staged rollout."""
-    return db.scalars(select(CONFIGS.c.config).where(CONFIGS.c.percent > 0)).all()
+    return db.scalars(_WITH_CANDIDATES).all()
 
 
 def read_each(db: Connection, configs: Sequence[str]) -> dict[str, Rollout | StoreUnavailable]:
     """Return each config's rollout, or the error if its row is damaged, which stops no other."""
     found: dict[str, Rollout | StoreUnavailable] = {name: Rollout(name) for name in configs}
-    for row in _rows_of(db, configs, *CONFIGS.c):
+    for row in _rows_of(db, configs, _READ_EACH):
         try:
             found[row.config] = _of(row)
         except StoreUnavailable as damage:
@@ -176,12 +182,12 @@ def read_each(db: Connection, configs: Sequence[str]) -> dict[str, Rollout | Sto
 
 
 def stamps(db: Connection, configs: Sequence[str]) -> dict[str, str]:
-    return {row.config: row.stamp for row in _rows_of(db, configs, *CONFIGS.c["config", "stamp"])}
+    return {row.config: row.stamp for row in _rows_of(db, configs, _STAMPS)}
 
 
-def _rows_of(db: Connection, configs: Sequence[str], *columns: Any) -> Iterator[Row[Any]]:
+def _rows_of(db: Connection, configs: Sequence[str], query: Executable) -> Iterator[Row[Any]]:
     for some in dialects.in_lists(configs):
-        yield from db.execute(select(*columns).where(CONFIGS.c.config.in_(some)))
+        yield from db.execute(query, {"names": some})
 
 
 class _Plan(msgspec.Struct):

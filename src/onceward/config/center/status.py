@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, exists, func, select, true
+from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, select
 
 from onceward.config import labels
 from onceward.config.answers import (
@@ -35,11 +35,24 @@ _TIME_TO_FIND_CENTER = 40.0
 # Agents' pauses are shorter than this, so most are back by then. `--wait` waits no longer.
 _TIME_TO_RETURN = 12.0
 
+
+def _runs_smoothly(version: object, hash_: object, at: object) -> ColumnElement[bool]:
+    """Return the condition that a node is online, has this version, and has nothing to tell."""
+    holds = (NODES.c.ack_version == version) & (NODES.c.ack_hash == hash_)
+    health = func.coalesce(NODES.c.health, "")
+    is_well = (NODES.c.trouble == "") & (health != "waiting") & (health != "failing")
+    return holds & is_well & (NODES.c.applying == "") & (NODES.c.online_until > at)
+
+
 _REPORTS = select(
     *NODES.c["node", "ack_version", "ack_hash", "rejected", "applying", "reason", "trouble"],
     *NODES.c["mode", "online_until", "heard_at", "labels", "health", "left_at"],
 )
-_COUNT = select(func.count())
+_IS_OURS = NODES.c.config == bindparam("config")
+_HAS_APPLIED = _runs_smoothly(bindparam("version"), bindparam("hash"), bindparam("at"))
+_OUR_REPORTS = _REPORTS.where(_IS_OURS)
+_OUR_OTHER_REPORTS = _OUR_REPORTS.where(~_HAS_APPLIED)
+_COUNT_APPLIED = select(func.count()).where(_IS_OURS, _HAS_APPLIED)
 
 
 class Verdict(NamedTuple):
@@ -169,12 +182,11 @@ def survey(
     db: Connection, rollout: Rollout, uptime: Uptime = _always_up, *, is_brief: bool = False
 ) -> Survey:
     """Read the nodes' reports. A brief survey only counts those that have applied, if it can."""
-    at, ours = now(db), NODES.c.config == rollout.config
-    is_brief = is_brief and rollout.version == rollout.stable.version > 0
-    is_left_out = _runs_smoothly(rollout.version, rollout.hash, at)
-    rows = db.execute(_REPORTS.where(ours, ~is_left_out if is_brief else true())).all()
+    at, is_brief = now(db), is_brief and rollout.version == rollout.stable.version > 0
+    given = {"config": rollout.config, "version": rollout.version, "hash": rollout.hash, "at": at}
+    rows = db.execute(_OUR_OTHER_REPORTS if is_brief else _OUR_REPORTS, given).all()
     # The count comes last, so a node that acknowledges in between is seen twice and not missed.
-    unlisted = db.execute(_COUNT.where(ours, is_left_out)).scalar_one() if is_brief else 0
+    unlisted = db.execute(_COUNT_APPLIED, given).scalar_one() if is_brief else 0
     if not rows and not rollout.version:
         raise unknown(rollout.config)
     return Survey(rollout, at, rows, unlisted, uptime())
@@ -217,13 +229,6 @@ def read_summaries(db: Connection, uptime: Uptime = _always_up) -> list[ConfigSu
         found = Survey(rollout, at, reports[name], unlisted.get(name, 0), uptime())
         summaries.append(found.summary())
     return summaries
-
-
-def _runs_smoothly(version: object, hash_: object, at: float) -> ColumnElement[bool]:
-    """Return the condition that a node is online, has this version, and has nothing to tell."""
-    holds = (NODES.c.ack_version == version) & (NODES.c.ack_hash == hash_)
-    is_well = (NODES.c.trouble == "") & func.coalesce(NODES.c.health, "").in_(["", "passing"])
-    return holds & is_well & (NODES.c.applying == "") & (NODES.c.online_until > at)
 
 
 def _counts(nodes: Sequence[NodeStatus], unlisted: int) -> dict[str, int]:

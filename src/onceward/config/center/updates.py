@@ -71,7 +71,7 @@ class UpdateCache:
             )
 
     async def _encode_patch(self, due: Offer, base: str) -> EncodedUpdate | None:
-        """Return None if the patch is large and saves little, or if there is no room for it."""
+        """Return None if the patch saves little, has no room, or is from a purged version."""
 
         def encode() -> EncodedUpdate | None:
             update = wire.update_to(new, due.id, old)
@@ -82,7 +82,10 @@ class UpdateCache:
         async with self._encoding:
             if (room := _MAX_PATCH_BYTES - self._patch_bytes) <= 0:
                 return None
-            old, new, whole = await self._load(due, base)
+            try:
+                old, new, whole = await self._load(due, base)
+            except blobs.Missing:
+                return None
             if patch := await background.off_loop(encode):
                 self._patch_bytes += patch.size
             return patch

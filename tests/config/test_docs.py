@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import pytest
 
 from tests.support.edge import ADMIN, NODE
 from tests.support.nginx import in_front_of
@@ -55,6 +56,26 @@ def test_replicas_behind_the_proxy_in_the_docs(bare_edge, new_store, nginx, monk
     trust = ssl.create_default_context(cafile=pem)
     with httpx.Client(verify=trust, trust_env=False, follow_redirects=True) as browser:
         assert "status?name=app" in browser.post(f"{url}/login", data={"token": ADMIN}).text
+
+
+@pytest.mark.thorough
+def test_the_production_set_up(bare_edge, monkeypatch):
+    edge, port, pem = bare_edge, free_port(), certificate(bare_edge.folder)
+    center, operator = blocks(ROOT / "docs/config-center.md", "sh")
+    (edge.folder / "admin.token").write_text(ADMIN)
+    url, path = f"https://127.0.0.1:{port}", f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    monkeypatch.setenv("ONCEWARD_CA_FILE", str(pem))
+    environment = os.environ | {"PATH": path, "ONCEWARD_CENTER": url}
+    options = {"cwd": edge.folder, "env": environment, "shell": True, "text": True}
+    line = center.replace("--host 0.0.0.0", f"--port {port}")
+    process = subprocess.Popen(line, stdout=-1, start_new_session=True, **options)
+    edge.stack.enter_context(process)
+    edge.stack.callback(os.killpg, process.pid, signal.SIGKILL)
+    assert "Listening" in process.stdout.readline()
+    assert "deploy-ci" in subprocess.check_output(f"set -e\n{operator}", **options)
+    nodes, ci = ((edge.folder / f"{name}.token").read_text() for name in ("web-nodes", "deploy-ci"))
+    edge.publish({"a": "1"}, name="web", url=url, token=ci)
+    assert edge.in_memory(url=url, name="web", token=nodes).wait().files == {"a": b"1"}
 
 
 def test_the_python_example(edge):

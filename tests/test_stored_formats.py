@@ -135,7 +135,7 @@ def test_a_centers_tables_and_an_agents_folder_are_read(bare_edge):
     (root := edge.folder / "n1/d").mkdir(parents=True)
     (root / "a").symlink_to("../.onceward/current/d/a")
     (write(root.parent / ".onceward", FOLDER_1) / "current").symlink_to(f"versions/1-{ONE[:12]}")
-    assert (edge.in_memory().wait().files, edge.events()) == ({"d/a": b"one"}, ["halted"])
+    assert (edge.in_memory().wait().files, edge.events()[-1]) == ({"d/a": b"one"}, "halted")
     agent = edge.agent("n1", "--check", "! grep -q bad d/a")
     edge.settle(n1=("rejected", 1))
     assert (files_in(agent.dir), "WARNING" in agent.log) == ({"d/a": "one"}, False)

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.edge import ADMIN, NODE
 from tests.support.nginx import in_front_of
-from tests.support.servers import end_daemon, free_port
+from tests.support.servers import certificate, end_daemon, free_port
 from tests.support.waiting import until
 from tests.test_docs import ROOT, blocks
 

@@ -57,6 +57,10 @@ class Outage:
             logger.warning("%s is waiting: %s", self._who, cause)
         return _BACKOFF.pause_after(self._failures)
 
+    def log_next(self) -> None:
+        """Have the next failure logged however soon it comes, as its cause is another."""
+        self._logged_at = -math.inf
+
     def end(self) -> None:
         if self._failures:
             self._failures, self._logged_at = 0, -math.inf

@@ -11,7 +11,7 @@ from onceward.config import wire
 from onceward.config.node.connection import ConnectionSettings, fetch_update, run_pull, run_push
 from onceward.config.node.installer import Installer
 from onceward.config.wire import Fetch, Report, Update
-from onceward.errors import InvalidConfig, OncewardError
+from onceward.errors import AccessDenied, InvalidConfig, OncewardError
 from onceward.runtime.backoff import Schedule
 from onceward.runtime.service import Outage
 
@@ -119,6 +119,8 @@ class Follower:
                 await run(self._settings, self, connect_timeout)
             except Exception as error:  # the agent keeps trying, whatever the center or a proxy did
                 cause = error if isinstance(error, OncewardError) else access.unreachable(error)
+                if isinstance(cause, AccessDenied) and str(cause) != self._last_failure:
+                    self._outage.log_next()  # a revocation first shows as a lost connection
                 self._last_failure = str(cause)
                 self._outage.note(cause)
             if not self._failures:

@@ -300,6 +300,7 @@ def test_going_back_needs_no_room_on_the_disk(tmp_path, monkeypatch):
     async def fill_the_disk_and_fail(self, config):
         monkeypatch.setattr(Permissions, "write", full)
         if config.version == 2:
+            (root / "new").chmod(0o644)  # which the journal would note
             raise Rejection("no")
 
     root = write(tmp_path / "dir", THEIRS)
@@ -496,6 +497,21 @@ def test_a_purged_version_leaves_no_copy(tmp_path, when):
             node.beat()
         assert (holders_of(root, "s3cret"), saved(root)) == ([], ["the original"])
     assert (install(root).applied.version, files_in(root)) == (version, files)
+
+
+def test_a_purge_erases_what_a_damaged_record_has_left(tmp_path):
+    install(root := tmp_path / "dir", config(1, {"key": "s3cret"}))
+    with (root / ".onceward/applied.json").open("r+b") as record:
+        record.write(b"junk")
+    with running(root) as node:
+        node.installer.note_purge(1)
+        node.beat()
+        node.folder.show(config(2, {"key": "2"}))
+    with running(root) as node:  # after a crash, which must cost no file
+        assert list(files_in(root)) == ["key"]
+        node.installer.note_purge(1)
+        node.install(config(3, {"key": "3"}))
+    assert holders_of(root, "s3cret") == []
 
 
 def test_a_purge_does_not_empty_a_file_that_a_program_has_open(tmp_path):

@@ -98,9 +98,11 @@ def test_a_file_that_changed_before_causes_no_event_when_another_does(tmp_path, 
 def test_a_repair_is_heard_of(tmp_path, stack):
     node = stack.enter_context(running(root := tmp_path / "dir"))
     node.install(version(1, "1"))
+    node.installer.note_purge(2)
+    watches = Watch(stack, root / "d/a"), Watch(stack, root / "d")
     for text in ("x", "y"):
         (root / "d/a").write_text(text)
-        watches = Watch(stack, root / "d/a"), Watch(stack, root / "d")
+        watches[0].heard()
         node.beat()
         assert [mask & MODIFY for its in watches for mask in its.heard().values()] == [MODIFY] * 2
 

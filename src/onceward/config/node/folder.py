@@ -127,7 +127,9 @@ class AgentFolder:
         }
         journal.links |= files.keys()
         journal.folders |= missing
-        if unlinked or missing or staged != state.live:
+        # The way back has been in the journal since the switch, so a rollback need not write it.
+        is_rollback = config is self.held and state.owes_reload
+        if (unlinked or missing or staged != state.live) and not is_rollback:
             self._owe_reload()
         self._links.add(files, found)
         self._unannounced.update(unlinked)
@@ -178,7 +180,7 @@ class AgentFolder:
 
     def _erase(self, purged: int) -> None:
         self.state.erase(purged, self.held)
-        self._watchers.erase(purged)
+        self._watchers.erase(purged, self.held.version)
         self._erased = purged
 
     def _open(self) -> None:

@@ -206,8 +206,9 @@ class State:
         is_clean = self.is_record_intact and all(n > last_version for n in self._recorded[:-1])
         if held.version and not is_clean:
             self.write_applied(held)
-        elif not held.version:  # a damaged record
-            self._applied.unlink(missing_ok=True)
+        elif not held.version and self.has_applied:
+            # It is damaged. Without any record, a crash would be taken for one in a first version.
+            self._write(self._applied, b"")
         for folder in self.saved.glob("v*-*"):
             version = version_of(folder.name[1:])
             if 0 < version <= last_version and version != held.version:

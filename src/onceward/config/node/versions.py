@@ -110,7 +110,7 @@ class Versions:
             if (file := tree / path).is_dir():
                 remove(file)
             elif was_live and file.is_file():  # it was edited through its link
-                state.save(file, path, config.version)
+                state.save(file, path, config.version or 1)
             version = config.version if was_live else self._version_in(tree, path, held)
             self._keep_for_watchers(tree, path, version)
         self._write_files(tree, {path: config.files[path] for path in paths}, executable)
@@ -250,7 +250,7 @@ class Versions:
             elif _regular(file) and not (path in entries and _is_unchanged(file, entries[path])):
                 wanted = own.get(path) or bundle.sha256(held.files[path])
                 if bundle.sha256(_read(file)) != wanted:
-                    self._state.save(tree / path, path, version)
+                    self._state.save(tree / path, path, version or 1)
         # Replacing them when the tree is used again would tell their watchers of no change.
         with contextlib.suppress(OSError):
             files = {
@@ -282,7 +282,7 @@ class Versions:
     def _keep_for_watchers(self, tree: Path, path: str, version: int) -> None:
         entry = self._entries[tree].get(path)
         if not entry or entry.may_be_watched:
-            self._watchers.keep(tree / path, path, version)
+            self._watchers.keep(tree / path, path, version or 1)
 
     def _keep_only(self, tree: Path, config: Config) -> None:
         """Remove all other files, such as copies of displaced files and a check's leftovers."""

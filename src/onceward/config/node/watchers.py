@@ -76,10 +76,13 @@ class Watchers:
                 elif found.st_ino not in watched:
                     file.unlink()
 
-    def erase(self, last_version: int) -> None:
+    def erase(self, last_version: int, live_version: int) -> None:
         """Erase the files of this version and lower ones. It raises if one stays."""
         for version, _, file in self._list():
-            if 0 < version <= last_version and file.lstat().st_size and not _empty(file):
+            found = file.lstat()
+            if version == live_version and found.st_nlink > 1:  # an edit, which stays saved
+                continue
+            if 0 < version <= last_version and found.st_size and not _empty(file):
                 file.unlink()
 
     def _list(self) -> list[_Replaced]:

@@ -297,6 +297,8 @@ def test_damaged_files_are_never_sent(bare_edge, engine, sql_store):
     with engine.begin() as db:
         db.execute(sa.text("DELETE FROM onceward_config_blobs"))
     assert bare_edge.http("GET", "/config").status_code == 503
+    bare_edge.publish(V2)
+    assert bare_edge.in_memory().wait().version == 2
 
 
 def test_a_version_that_most_nodes_rejected_is_not_the_last_good_one(bare_edge, sql_store):

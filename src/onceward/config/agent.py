@@ -160,8 +160,8 @@ class BaseAgent:
             self._running.release()
 
     def _set_config(self, config: Config) -> None:
-        self._config = config
-        if not self._has_config.done():
+        is_first, self._config = self._config is None, config
+        if is_first:
             self._has_config.set_result(None)
 
     def _wait(self, timeout: Duration) -> Flow[Config]:

@@ -79,7 +79,7 @@ def sha256(data: bytes) -> str:
 
 
 def manifest_of(files: Files) -> bytes:
-    return "".join(f"{sha256(files[path])}  {path}\n" for path in sorted(files)).encode()
+    return "".join([f"{sha256(files[path])}  {path}\n" for path in sorted(files)]).encode()
 
 
 def read_manifest(manifest: bytes) -> dict[str, str]:

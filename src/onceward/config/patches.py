@@ -40,12 +40,12 @@ def make(old: bytes, new: bytes) -> list[Piece]:
 
 
 def apply(old: bytes, pieces: list[Piece], limit: int) -> bytes:
-    made, source = bytearray(), memoryview(old)
+    parts = []
     for piece in pieces:
-        made += piece if isinstance(piece, bytes) else source[piece[0] : sum(piece)]
-        if len(made) > limit:
+        parts.append(part := piece if isinstance(piece, bytes) else old[piece[0] : sum(piece)])
+        if (limit := limit - len(part)) < 0:
             raise InvalidConfig("a patch makes the files too large")
-    return bytes(made)
+    return b"".join(parts)
 
 
 def _find(old: bytes, anchor: bytes, expected: int, *, far: bool) -> tuple[int, int]:

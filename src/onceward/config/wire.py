@@ -118,20 +118,20 @@ def _change(old: bytes | None, new: bytes) -> Change:
 def result_of(update: Update, held: Files) -> Config:
     """Apply an update to the held files. Raise `InvalidConfig` unless the result has its hash."""
     old = held if update.base else {}
-    deleted, room = set(update.deleted), bundle.MAX_BYTES
-    files = {path: data for path, data in old.items() if path not in deleted}
+    files, room = dict(old.items()), bundle.MAX_BYTES
+    for path in update.deleted:
+        files.pop(path, None)
     for path, change in update.files.items():
         if change.data is None:
             files[path] = patches.apply(old.get(path, b""), change.patch or [], room)
         else:
             files[path] = change.data
         room -= len(files[path])
-    # The old paths have been checked already.
-    if old and old.keys() == files.keys() and update.layout == NO_LAYOUT:
+    # The old paths have been checked and sorted already.
+    if old and len(old) == len(files) and not update.deleted and update.layout == NO_LAYOUT:
         bundle.check_size(len(files), sum(map(len, files.values())))
     else:
-        bundle.check(files, update.layout)
+        bundle.check(files := dict(sorted(files.items())), update.layout)
     if bundle.hash_of(files) != update.hash:
         raise InvalidConfig("the files do not match their hash")
-    in_order = MappingProxyType(dict(sorted(files.items())))
-    return Config(update.version, update.hash, in_order, update.layout)
+    return Config(update.version, update.hash, MappingProxyType(files), update.layout)

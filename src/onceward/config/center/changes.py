@@ -133,7 +133,12 @@ def _publish(db: Connection, rollout: Rollout, command: Publish, copy_of: int = 
     else:
         _check_expected(rollout, command.expect)
         new = Config(release.version, release.hash, command.files, layout)
-        result = _compare(db, rollout, release, bundle.read_manifest(manifest), layout)
+        try:
+            result = _compare(db, rollout, release, bundle.read_manifest(manifest), layout)
+        except blobs.Missing:  # a damaged version must not keep its fix out
+            if not command.replace:
+                raise
+            result = ChangeResult(config, release.version, True, 0, added=sorted(command.files))
         if result.deleted and not command.replace:
             raise _would_delete(config, result.deleted)
         rollout = _add(db, rollout, release, command)

@@ -29,6 +29,7 @@ class Follower:
     def __init__(self, settings: ConnectionSettings, installer: Installer) -> None:
         self._settings, self._installer = settings, installer
         self._stop: Future[None] = Future()
+        self._is_stopping = False
         self._work: asyncio.Task[None] | None = None
         self._applying, self._needs_full_update = "", False
         self._messages_received = 0
@@ -39,6 +40,7 @@ class Follower:
 
     def stop(self) -> None:
         """Ask `run` to return. Any thread may call this."""
+        self._is_stopping = True
         with contextlib.suppress(Exception):  # it was stopped before
             self._stop.set_result(None)
 
@@ -98,7 +100,7 @@ class Follower:
 
     def _start_applying(self, offered: Update | Fetch) -> None:
         """Start to apply an update. A busy node drops it, and gets the newest one afterwards."""
-        if not (self._work or self._stop.done()):
+        if not (self._work or self._is_stopping):
             self._applying, self._work = offered.offer, asyncio.create_task(self._apply(offered))
         # Report at once, so that the center knows which update it was if the node then goes silent.
         self.on_report_changed()

@@ -32,6 +32,8 @@ Uptime = Callable[[], float]
 _TIME_TO_RECONNECT = 10.0
 # After a long outage, an agent's connect time-out and its pause add up to less than this.
 _TIME_TO_FIND_CENTER = 40.0
+# Both times grow by this for each node, since a whole fleet may be queuing for its handshakes.
+_TIME_PER_NODE = 0.002
 # Agents' pauses are shorter than this, so most are back by then. `--wait` waits no longer.
 _TIME_TO_RETURN = 12.0
 
@@ -110,8 +112,12 @@ class Survey:
         """Return whether a node has been away too long for a center's outage to explain it."""
         # The time is 0 for a node that has disconnected, or that a center saw go silent.
         gone_at = row.online_until or row.left_at or row.heard_at
-        could_reach_us = row.heard_at > self.at - self.uptime or self.uptime > _TIME_TO_FIND_CENTER
-        return bool(self.at > gone_at + _TIME_TO_RECONNECT and could_reach_us)
+        queuing, has_found_us = (
+            _TIME_PER_NODE * len(self._rows),
+            row.heard_at > self.at - self.uptime,
+        )
+        could_find_us = has_found_us or self.uptime > _TIME_TO_FIND_CENTER + queuing
+        return bool(self.at > gone_at + _TIME_TO_RECONNECT + queuing and could_find_us)
 
     def summary(self) -> ConfigSummary:
         rollout, counts = self.rollout, _counts(self.nodes, self._unlisted)

@@ -59,8 +59,23 @@ def test_a_copy_is_named_and_is_no_default_for_a_rollback(edge):
     edge.publish(V3)
     shared = json.loads(edge.config("purge", "app", 2, "--yes", "--json"))["shared"]
     assert {"paths": ["secret.env"], "versions": [4]} in shared
-    assert "a copy of version 1" in edge.config("rollback", "app")
+    assert "version 4, which has the files of the purged" in edge.config("rollback", "app", code=1)
     assert SECRET in edge.config("diff", "app", 0, 4)
+    purge(edge, 4)
+    assert "a copy of version 1" in edge.config("rollback", "app")
+    purge(edge, 1)
+    edge.http("GET", "/config", node="n", hash="", heartbeat=300)
+    edge.publish(V3, "--canary", 100)
+    assert "a copy of version 6" in edge.config("rollback", "app")  # which most nodes run anyway
+
+
+def test_taking_a_regions_version_back_brings_no_purged_files_back(edge):
+    for files in (LEAK, V1, LEAK, V3):
+        edge.publish(files, "--where", "region=eu")
+    purge(edge, 1)
+    assert "version 3, which has the files of the purged" in edge.config("rollback", "app", code=1)
+    purge(edge, 4)
+    assert [due["version"] for due in edge.status()["due"]] == [3]
 
 
 def test_a_version_that_some_node_is_due_or_would_go_back_to_is_refused(edge):

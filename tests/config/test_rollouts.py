@@ -5,6 +5,7 @@ import signal
 import sqlite3
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -12,8 +13,7 @@ from typer.testing import CliRunner
 
 from onceward import IllegalTransition
 from onceward.cli import app
-from onceward.config.center import rollouts, stages, status, trials
-from onceward.config.publishing import waiting
+from onceward.config.center import replica, report_writer, rollouts, stages, status, tables, trials
 from tests.support.edge import impatient
 from tests.support.waiting import until
 
@@ -113,7 +113,7 @@ def test_a_rollback_takes_each_node_to_its_own_last_good_version(bare_edge, sql_
     assert "Rolled back version 3" in edge.config("rollback", "app", *EU, "--wait")
     assert fleet.versions == {"eu": 1, "gold": 2, "us": 4}
     edge.publish(V3, "--wait")
-    assert "Back on a good version: 3 nodes" in edge.config("rollback", "app", "--wait")
+    assert "Every online node is back" in edge.config("rollback", "app", "--wait")
     assert fleet.versions == {"eu": 1, "gold": 2, "us": 4}
     assert "was rolled back" in edge.config("promote", "app", code=1)
     assert "It is for region=eu" in edge.config("rollback", "app", 3, "--wait")
@@ -121,6 +121,55 @@ def test_a_rollback_takes_each_node_to_its_own_last_good_version(bare_edge, sql_
     assert edge.config("history", "app").count("rolled back") == 2
     assert "-v1" in edge.config("diff", "app", 1, 6)
     assert "no node is due" in edge.config("rollback", "app", "--where", "a=b", code=1)
+
+
+def test_a_rollback_after_a_rollback_undoes_no_good_version(edge):
+    fleet = regions(edge)
+    for files, where in [(V1, ()), (V2, US), (V3, EU)]:
+        edge.publish(files, *where, "--wait")
+    edge.publish(BAD, *EU, "--stages", 100, "--wait", code=1)
+    for words in ((), EU, ("--expect", 4)):
+        assert "rolled back already" in edge.config("rollback", "app", *words, "--wait")
+    assert fleet.versions == {"eu": 3, "gold": 3, "us": 2}
+
+
+def test_waiting_for_a_rollback_judges_only_its_own_nodes(edge):
+    fleet = regions(edge)
+    edge.publish(V1, *EU, "--wait")
+    edge.publish(V2, "--wait")
+    said = edge.config("rollback", "app", "--wait", code=1)
+    assert "1 of its nodes still run it" in said
+    edge.publish(BAD, *US, "--wait", code=1)
+    edge.publish(V3, *EU, "--wait")
+    edge.config("rollback", "app", "--wait")
+    assert fleet.versions == {"eu": 1, "gold": 1, "us": 2}
+
+
+def pull(edge, node, region, **report):
+    """Report as a node that stays online, and return the update that it is due."""
+    query = {"node": node, "labels": f"region={region}", "heartbeat": 300, "hash": ""} | report
+    return edge.http("GET", "/config", **query)
+
+
+def due(edge):
+    return [each["version"] for each in edge.status()["due"]]
+
+
+def test_a_version_is_judged_by_its_own_nodes_once_most_have_answered(edge):
+    edge.publish(V1)
+    edge.publish(V2, *EU)
+    offer = pull(edge, "eu1", "eu").json()["offer"]
+    pull(edge, "eu1", "eu", rejected=offer)
+    edge.publish(V3, *US)
+    assert due(edge) == [3, 2, 1]
+    for node in ("us1", "us2", "us3"):
+        pull(edge, node, "us", since_version=3, hash=edge.status()["hash"])
+    pull(edge, "eu2", "eu", applying=offer)
+    edge.publish({"a": "4"}, "--where", "tier=gold")
+    assert (due(edge), edge.events()) == ([4, 3, 2, 1], [])
+    pull(edge, "eu2", "eu", rejected=offer)
+    edge.publish({"a": "5"}, "--where", "tier=gold")
+    assert (due(edge), edge.events()) == ([5, 3, 1], ["rolled back"])
 
 
 def test_the_only_version_is_not_rolled_back(edge):
@@ -243,8 +292,7 @@ def give_up_at_once():
     trials._TIME_TO_APPLY = 0
 
 
-def test_a_node_that_never_answers_takes_it_back(bare_edge, monkeypatch):
-    monkeypatch.setattr(waiting, "_TIME_TO_CONNECT", 0)
+def test_a_node_that_never_answers_takes_it_back(bare_edge):
     bare_edge.start_center(prepare=give_up_at_once)
     bare_edge.socket().exchange(heartbeat=True)
     said = bare_edge.publish(V1, "--stages", "100", "--wait", code=1)
@@ -275,6 +323,70 @@ def test_a_centers_own_outage_halts_nothing_and_hides_nothing(edge, how):
     assert edge.events() == []
     edge.socket().say(**held, rejected=offer, reason="no")
     assert "raw rejected it" in until(lambda: edge.status()["events"])[0]["message"]
+
+
+def test_no_stage_is_skipped_while_the_fleet_is_coming_back(edge):
+    for number in range(9):
+        pull(edge, f"away{number}", "eu")
+    edge.status()
+    edge.center.kill()
+    as_after_a_long_outage(edge)
+    edge.center.start()
+    node = edge.socket()
+    node.exchange(heartbeat=True)
+    edge.publish(V1, "--stages", "10,100", "--bake", 0)
+    held = {"version": 1, "hash": node.hear()["hash"], "heartbeat": True}
+    node.exchange(**held)
+    reaches(edge, "baking")
+    baked = edge.status()["nodes"][-1]["seen_at"]
+    until(lambda: node.exchange(**held) and edge.status()["nodes"][-1]["seen_at"] > baked)
+    assert not would_advance(edge, uptime=1)
+    for number in range(9):
+        pull(edge, f"away{number}", "eu")
+    assert until(lambda: rollout(edge)["stage"] == 2)
+
+
+def would_advance(edge, uptime):
+    with sa.create_engine(f"sqlite:///{edge.database}", poolclass=sa.NullPool).begin() as db:
+        return trials.is_due_to_advance(db, "app", lambda: uptime)
+
+
+def test_a_node_on_a_replica_that_has_lost_its_store_gets_time_to_move(edge):
+    def lapse(seconds):
+        with sqlite3.connect(edge.database) as db:
+            db.execute("UPDATE onceward_config_nodes SET online_until = heard_at - ?", [seconds])
+        return would_advance(edge, uptime=999)
+
+    pull(edge, "n", "eu")
+    edge.publish(V1, "--stages", 100)
+    edge.center.kill()
+    assert [lapse(20), lapse(40)] == [False, True]
+
+
+def with_a_clock_that_can_be_set():
+    def now(db):
+        return usual(db) + float(Path("clock").read_text() or 0)
+
+    usual, status._TIME_TO_FIND_CENTER = tables.now, 3
+    for module in (replica, report_writer, status, trials):
+        module.now = now
+
+
+@pytest.mark.parametrize("step", [-600, pytest.param(600, marks=pytest.mark.thorough)])
+def test_setting_the_databases_clock_neither_ends_a_bake_nor_fails_it(bare_edge, step):
+    edge, clock = bare_edge, bare_edge.folder / "clock"
+    clock.touch()
+    edge.start_center(prepare=with_a_clock_that_can_be_set)
+    Fleet(edge).of(1)
+    if step > 0:
+        edge.http("GET", "/config", since_version=1, wait=3)  # until the center has settled in
+    edge.publish(V2, "--stages", 100, "--bake", 300 if step < 0 else 3000)
+    seen = until(
+        lambda: rollout(edge)["state"] == "baking" and edge.status()["nodes"][0]["seen_at"]
+    )
+    clock.write_text(str(step))
+    until(lambda: abs(edge.status()["nodes"][0]["seen_at"] - seen) > 500)
+    assert (rollout(edge)["state"], would_advance(edge, uptime=0)) == ("baking", False)
 
 
 def test_a_second_cause_of_a_halt_is_recorded_too(bare_edge):
@@ -390,6 +502,14 @@ def test_named_files_delete_no_others_unless_told(edge):
     assert "deletes job" in edge.publish({"a.conf": "2"})
     assert "adds    job" in edge.config("rollback", "app")
     assert edge.http("GET", "/config").json()["layout"]["executable"] == ["job"]
+
+
+def test_named_files_delete_no_file_that_only_one_region_has(edge):
+    edge.publish(V1)
+    edge.publish(V1 | {"eu.conf": ""}, *EU)
+    named = edge.source(V2) / "app.conf"
+    assert "would delete eu.conf" in edge.config("publish", "app", named, code=1)
+    edge.config("publish", "app", named, *US)
 
 
 def test_a_node_that_holds_the_files_without_their_layout_is_sent_it(edge):

@@ -37,7 +37,7 @@ from onceward.config.answers import (
 from onceward.config.center import diffs
 from onceward.config.publishing import waiting
 from onceward.config.publishing.client import AdminClient
-from onceward.config.publishing.waiting import Progress
+from onceward.config.publishing.waiting import Progress, Withdrawal
 from onceward.errors import CenterUnavailable, InvalidConfig
 from onceward.runtime import hints
 
@@ -92,13 +92,10 @@ def change(
         outcome = f"is {'rolled back' if result.withdrawn else 'published'}, but not confirmed"
         try:
             if wait:
-                progress = _watch(
-                    admin, name, None if result.withdrawn else result.version, timeout
-                )
+                progress = _watch(admin, result, timeout, is_going_back=result.withdrawn)
                 failure = progress.failure
-            if progress and progress.was_rolled_back:
-                outcome = "failed"
-                progress = _watch(admin, name, None, timeout)
+            if progress and progress.was_rolled_back and not result.withdrawn:
+                outcome, progress = "failed", _watch(admin, result, timeout, is_going_back=True)
         except CenterUnavailable as error:
             failure = failure or str(error)
     if as_json:
@@ -110,7 +107,9 @@ def change(
         fail(f"version {result.version} of {name} {outcome}: {failure}")
 
 
-def _watch(admin: AdminClient, name: str, version: int | None, timeout: float | None) -> Progress:
+def _watch(
+    admin: AdminClient, result: ChangeResult, timeout: float | None, *, is_going_back: bool
+) -> Progress:
     """Wait with a bar on a terminal, and print a line at each move of a staged rollout."""
     console, moves = Console(stderr=True, markup=False, highlight=False, soft_wrap=True), set()
     columns = (
@@ -125,7 +124,7 @@ def _watch(admin: AdminClient, name: str, version: int | None, timeout: float | 
         task = bar.add_task("Applied", total=None)
 
         def show(progress: Progress) -> None:
-            label, rollout = "Applied" if version else "Going back", progress.rollout
+            label, rollout = "Going back" if is_going_back else "Applied", progress.rollout
             if rollout and rollout.is_running:
                 label = (
                     f"Baking, {rollout.bake_left:.0f} s left"
@@ -139,7 +138,15 @@ def _watch(admin: AdminClient, name: str, version: int | None, timeout: float | 
                 task, description=label, total=progress.online or None, completed=progress.applied
             )
 
-        return waiting.watch(admin, name, version, timeout, show)
+        def read(status: Status) -> Progress:
+            version = result.version
+            return (
+                Withdrawal(status, version, result.where)
+                if is_going_back
+                else Progress(status, version)
+            )
+
+        return waiting.watch(admin, result.name, read, timeout, show)
 
 
 def purge(center: str | None, name: str, version: int, *, ask: bool, as_json: bool) -> None:
@@ -162,6 +169,8 @@ def _print_result(result: ChangeResult, command: Command) -> None:
         text = (
             f"Promoted {version}." if result.changed else f"There is no canary: {version} is out."
         )
+    elif result.withdrawn and not result.changed:
+        text = f"Nothing to do: {version} was rolled back already. To go further, name a version."
     elif result.withdrawn:
         text = f"Rolled back {version}. Its nodes are due the last good version for their labels."
     elif not result.changed:
@@ -215,11 +224,12 @@ def _some(names: Sequence[str]) -> str:
 
 def _print_progress(progress: Progress) -> None:
     if not progress.failure:
-        nodes = counted(progress.online, "node")
-        done = f"Applied on {nodes}." if progress.version else f"Back on a good version: {nodes}."
+        done, later = f"Applied on {counted(progress.online, 'node')}.", "get it"
+        if isinstance(progress, Withdrawal):
+            done, later = "Every online node is back on a good version.", "go back"
         typer.secho(done, fg="green")
         if offline := progress.count("offline"):
-            typer.echo(f"{counted(offline, 'offline node')} will get it on returning.")
+            typer.echo(f"{counted(offline, 'offline node')} will {later} on returning.")
     elif behind := progress.nodes(*_WORST_FIRST[:-1]):
         _print_nodes(behind)
 

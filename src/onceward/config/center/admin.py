@@ -136,6 +136,7 @@ class AdminService:
         uptime = self._replica.uptime
         await self._replica.report_writer.save()
         if is_due := await self._tables.read(trials.is_due_to_advance, name, uptime):
+            await self._replica.refresh()  # so that the uptime allows for a clock that was just set
             await self._tables.write(trials.advance, name, uptime)
             await self._replica.refresh()
         return is_due

@@ -1,6 +1,6 @@
 """Publish, roll back, promote and forget. Each is one transaction under the config's lock."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from onceward.config import bundle, labels
 from onceward.config.answers import ChangeResult, Forget, Promote, Publish, RollBack
 from onceward.config.bundle import NO_LAYOUT, Config, Layout
-from onceward.config.center import blobs, history, rollouts, status, trials
+from onceward.config.center import blobs, events, history, rollouts, status, trials
 from onceward.config.center.rollouts import Release, Rollout
 from onceward.config.center.tables import NODES, now
 from onceward.errors import IllegalTransition, InvalidConfig, NotFound, VersionConflict
@@ -37,13 +37,17 @@ def publish(db: Connection, config: str, command: Publish) -> ChangeResult:
 def roll_back(db: Connection, config: str, command: RollBack) -> ChangeResult:
     """Publish an earlier version's files again, or else take the newest version back."""
     rollout = _lock_existing(db, config)
-    history.record_verdicts(db, rollout)
     where = None if command.where is None else labels.text_of(labels.parse(command.where))
     if command.to:
         return _publish_again(db, rollout, command, history.require(db, config, command.to), where)
+    # A rollback that comes just after an automatic one must not undo a good version.
+    if done := history.newest_if_withdrawn(db, config, where):
+        _check_expected(rollout, command.expect)
+        return ChangeResult(config, done.version, False, 0, where=done.where, withdrawn=True)
     if not (newest := next((r for r in rollout.live if where in (None, r.where)), None)):
         which = f" for {where}" if where else ""
         raise IllegalTransition(f"no node is due a version of {config}{which}")
+    history.record_verdicts(db, rollout, newest)
     is_on_trial = newest == rollout.candidate
     good = history.last_good(db, config, other_than=None if is_on_trial else newest)
     # One copy cannot bring nodes with different labels back to different versions.
@@ -52,6 +56,7 @@ def roll_back(db: Connection, config: str, command: RollBack) -> ChangeResult:
         return _withdraw(db, rollout, command, newest)
     if not good:
         raise _nothing_to_go_back_to(config)
+    _refuse_purged_files(db, rollout, [good])
     return _publish_again(db, rollout, command, good, where)
 
 
@@ -109,9 +114,10 @@ def _withdraw(db: Connection, rollout: Rollout, command: RollBack, bad: Release)
     why = f", saying: {readable(' '.join(command.message.split()).encode())}"
     reason = f"it was ordered{command.by}{why if command.message else ''}"
     after = trials.withdraw(db, rollout, bad, reason)
-    has_fallback = any(labels.overlap(each.selector, bad.selector) for each in after.releases)
+    has_fallback = any(map(bad.overlaps, after.releases))
     if not has_fallback and bad != rollout.candidate:
         raise _nothing_to_go_back_to(rollout.config)
+    _refuse_purged_files(db, rollout, after.releases)
     rollouts.save(db, after)
     return ChangeResult(rollout.config, bad.version, True, 0, where=bad.where, withdrawn=True)
 
@@ -123,7 +129,7 @@ def _publish(db: Connection, rollout: Rollout, command: Publish, copy_of: int = 
     where = labels.text_of(labels.parse(command.where))
     release = Release(rollout.version + 1, bundle.sha256(manifest), layout.id, where)
     # Only a version that no newer one overlaps is still due on all the nodes that it is for.
-    top = next((r for r in rollout.live if labels.overlap(r.selector, release.selector)), None)
+    top = next(filter(release.overlaps, rollout.live), None)
     if top and top.where == where and top.has_files_of(release):
         # The same content, with the version before it expected, is a repeat of a publish.
         if not command.expect == top.version - 1 == rollout.version - 1:
@@ -134,7 +140,7 @@ def _publish(db: Connection, rollout: Rollout, command: Publish, copy_of: int = 
         _check_expected(rollout, command.expect)
         new = Config(release.version, release.hash, command.files, layout)
         try:
-            result = _compare(db, rollout, release, bundle.read_manifest(manifest), layout)
+            result = _compare(db, rollout, release, _paths(bundle.read_manifest(manifest), layout))
         except blobs.Missing:  # a damaged version must not keep its fix out
             if not command.replace:
                 raise
@@ -163,12 +169,19 @@ def _add(db: Connection, rollout: Rollout, release: Release, command: Publish) -
             f"version {trial.version} is on trial for {which}, and this would end that: "
             "wait for it, promote it or roll it back"
         )
-    history.record_verdicts(db, rollout)
+    history.record_verdicts(db, rollout, release)
     is_trial = command.canary or command.stages
     # A version for every node at once leaves no earlier one due.
     good = history.good_releases(db, rollout) if is_trial or release.where else ()
     if len(good) >= _MAX_SELECTORS and all(each.where != release.where for each in good):
         raise InvalidConfig(f"a config can have versions for {_MAX_SELECTORS:,} selectors at most")
+    # Nodes that this version is not for are about to change, which the operator does not expect.
+    for bad in set(rollout.releases).difference(good):
+        if not release.covers(bad):
+            message = f"version {bad.version} was taken back, as most of its nodes rejected it"
+            events.record(
+                db, rollout.config, "rolled back", bad.version, message, version=bad.version
+            )
     rollout = rollout.without_candidate(
         version=release.version, hash=release.hash, releases=good, stages=None
     )
@@ -194,21 +207,23 @@ def _widen(db: Connection, rollout: Rollout, command: Publish) -> Rollout:
 
 
 def _compare(
-    db: Connection, rollout: Rollout, release: Release, manifest: blobs.Manifest, layout: Layout
+    db: Connection, rollout: Rollout, release: Release, new: Mapping[str, object]
 ) -> ChangeResult:
-    """Return what a version adds, changes and deletes for the nodes that it is for."""
-    config, old_paths = rollout.config, {}
-    covering = (each for each in rollout.live if each.covers(release))
-    overlapping = (r for r in rollout.live if labels.overlap(r.selector, release.selector))
-    if base := next(covering, None) or next(overlapping, None):
-        old_layout = history.details(db, config, base.version)[1] if base.layout_id else NO_LAYOUT
-        old_paths = _paths(blobs.load_manifests(db, config, base.hash)[0], old_layout)
-    new_paths = _paths(manifest, layout)
-    filled = {f"{folder}/" for folder in bundle.folders_of(new_paths)}
-    result = ChangeResult(config, release.version, True, 0)
-    result.added = sorted(new_paths.keys() - old_paths.keys())
-    result.deleted = sorted(old_paths.keys() - new_paths.keys() - filled)
-    result.modified = sorted(p for p, its in new_paths.items() if old_paths.get(p, its) != its)
+    """Return what a version with these `_paths` adds, changes and deletes on any of its nodes."""
+    config, filled = rollout.config, {f"{folder}/" for folder in bundle.folders_of(new)}
+    added, modified, deleted = set(), set(), set()
+    for base in filter(release.overlaps, rollout.live):
+        layout = history.details(db, config, base.version)[1] if base.layout_id else NO_LAYOUT
+        old = _paths(blobs.load_manifests(db, config, base.hash)[0], layout)
+        added |= new.keys() - old.keys()
+        modified |= {path for path, its in new.items() if old.get(path, its) != its}
+        deleted |= old.keys() - new.keys() - filled
+        if base.covers(release) and base != rollout.candidate:
+            break
+    if not any(map(release.overlaps, rollout.live)):
+        added = set(new)
+    result = ChangeResult(config, release.version, True, 0, deleted=sorted(deleted))
+    result.added, result.modified = sorted(added - modified), sorted(modified)
     return result
 
 
@@ -239,6 +254,16 @@ def _require_passed(db: Connection, rollout: Rollout, alternative: str) -> None:
             f"the canary of version {rollout.version} is {verdict.state}: {verdict.reason}. "
             f"Wait, roll back, publish a fix, or {alternative}"
         )
+
+
+def _refuse_purged_files(db: Connection, rollout: Rollout, targets: Iterable[Release]) -> None:
+    """Refuse to go back, unasked, to a version that has the very files of a purged one."""
+    for target in set(targets).difference(rollout.releases):
+        if twin := history.purged_twin(db, rollout.config, target):
+            raise IllegalTransition(
+                f"this would go back to version {target.version}, which has the files of the "
+                f"purged version {twin.version}: purge it too, or name the version to go back to"
+            )
 
 
 def _nothing_to_go_back_to(config: str) -> IllegalTransition:

@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, bindparam, false, func, select
+from sqlalchemy import Connection, bindparam, case, false, func, select, true
 
-from onceward.config import bundle
+from onceward.config import bundle, labels
 from onceward.config.answers import HistoryEntry
 from onceward.config.bundle import NO_LAYOUT, Config, Layout
 from onceward.config.center import blobs, rollouts, status
@@ -27,9 +27,12 @@ _IS_THIS = (VERSIONS.c.config == bindparam("name")) & (_version == bindparam("nu
 _MARK = VERSIONS.update().where(_IS_THIS)
 _FIND = _RELEASES.add_columns(_is_purged).where(_IS_THIS)
 _DETAILS = select(VERSIONS.c.size, VERSIONS.c.layout).where(_IS_THIS)
-_REPORTED = NODES.c.ack_version, NODES.c.rejected
+_REPORTED = NODES.c.labels, NODES.c.ack_version, NODES.c.rejected
+_ONLINE = func.count(case((NODES.c.online_until > bindparam("at"), 1)))
 _TALLY = (
-    select(*_REPORTED, func.count()).where(NODES.c.config == bindparam("name")).group_by(*_REPORTED)
+    select(*_REPORTED, _ONLINE, func.count())
+    .where(NODES.c.config == bindparam("name"))
+    .group_by(*_REPORTED)
 )
 
 
@@ -121,20 +124,25 @@ def with_files(db: Connection, config: str) -> list[Release]:
     return _releases(db, config, ~_is_purged)
 
 
-def record_verdicts(db: Connection, rollout: Rollout) -> None:
-    """Record, for each release, whether more nodes rejected it than applied it.
+def record_verdicts(db: Connection, rollout: Rollout, changed: Release) -> None:
+    """Record whether most nodes rejected a release, for each that shares nodes with `changed`.
 
-    This must happen before a new version replaces those nodes' reports.
+    This must happen before another version replaces those nodes' reports.
     """
-    config = rollout.config
-    groups = db.execute(_TALLY, {"name": config}).all()
-    for version in (release.version for release in rollout.releases):
-        against = sum(n for _, rejected, n in groups if rejected.startswith(f"{version}."))
-        # Nodes that have gone on to a canary's version must not leave the few others a majority.
-        if against > sum(n for acked, _, n in groups if acked >= version):
-            mark(db, config, version, rejected=True)
-        elif sum(n for acked, _, n in groups if acked == version) >= max(against, 1):
-            mark(db, config, version, rejected=False)
+    tally = db.execute(_TALLY, {"name": rollout.config, "at": now(db)}).all()
+    for release in filter(changed.overlaps, rollout.releases):
+        version, against, applied, others = release.version, 0, 0, 0
+        for text, acked, rejected, online, count in tally:
+            if not release.selector <= labels.parse(text or ""):
+                continue
+            if rejected.startswith(f"{version}."):
+                against += count
+            else:
+                applied += count * (acked == version)
+                # A node that is still applying it, or has gone on from it, is not against it.
+                others += count if acked >= version else online
+        if against > others or applied >= max(against, 1):
+            mark(db, rollout.config, version, rejected=against > others)
 
 
 def good_releases(db: Connection, rollout: Rollout) -> tuple[Release, ...]:
@@ -146,12 +154,24 @@ def good_releases(db: Connection, rollout: Rollout) -> tuple[Release, ...]:
 
 
 def last_good(db: Connection, config: str, other_than: Release | None) -> Release | None:
-    """Return the newest good version with other files, which no purged version had either."""
-    purged = {each.hash for each in _releases(db, config, _is_purged)}
-    for each in _releases(db, config, _IS_GOOD):
-        if each.hash not in purged and not (other_than and each.has_files_of(other_than)):
-            return each
-    return None
+    """Return the newest good version that has other files."""
+    good = _releases(db, config, _IS_GOOD)
+    return next((r for r in good if not (other_than and r.has_files_of(other_than))), None)
+
+
+def purged_twin(db: Connection, config: str, release: Release) -> Release | None:
+    """Return a purged version that had the same files as this one, if there is any."""
+    return next(iter(_releases(db, config, _is_purged & (VERSIONS.c.hash == release.hash))), None)
+
+
+def newest_if_withdrawn(db: Connection, config: str, where: str | None) -> Release | None:
+    """Return the newest version, or the newest for this selector, if it has been taken back."""
+    listing = _RELEASES.add_columns(~VERSIONS.c.released & VERSIONS.c.rejected)
+    listing = listing.where(
+        VERSIONS.c.config == config, true() if where is None else _where == where
+    )
+    row = db.execute(listing.order_by(_version.desc()).limit(1)).first()
+    return Release(*row[:-1]) if row and row[-1] else None
 
 
 def _releases(db: Connection, config: str, condition: Any) -> list[Release]:

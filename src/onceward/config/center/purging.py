@@ -36,6 +36,8 @@ def purge(db: Connection, config: str, command: Purge) -> PurgeResult:
         blobs.delete(db, config, [hash_ for hash_, versions in holders.items() if not versions])
         history.mark(db, config, version, purged=True, layout=None)
         left = tuple(each for each in rollout.releases if each != release)
+        if left != rollout.releases:
+            left = history.good_releases(db, rollout.changed(releases=left))
         rollouts.save(db, rollout.changed(releases=left, purged=max(rollout.purged, version)))
         message = f"version {version} was purged{command.by}"
         events.record(db, config, "purged", version, message, version=version)

@@ -153,7 +153,8 @@ class Replica:
             (clock, changed), tokens = await self.tables.read(
                 lambda db: (_read_changes(db, seen), self.tokens.read_changes(db))
             )
-            self.report_writer.set_clock(*clock)
+            if self.report_writer.set_clock(*clock):  # which makes nodes look silent for a while
+                self._back_at = time.monotonic()
             if tokens:
                 self.tokens.update(*tokens)
                 self._disconnect(lambda listener: listener.grant.is_revoked)

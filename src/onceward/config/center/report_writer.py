@@ -63,9 +63,19 @@ class ReportWriter:
         self._offset = self._last_stamp = self._doubtful_until = -math.inf
         self._awake_at = self._sure_at = time.monotonic()
 
-    def set_clock(self, database_time: float, asked_at: float, answered_at: float) -> None:
-        """Adjust our offset from the database's clock, which was read between two local times."""
-        self._offset = min(max(self._offset, database_time - answered_at), database_time - asked_at)
+    def set_clock(self, database_time: float, asked_at: float, answered_at: float) -> bool:
+        """Adjust our offset from the database's clock, which was read between two local times.
+
+        Return whether that clock has been set, forwards or back.
+        """
+        before = self._offset
+        self._offset = min(max(before, database_time - answered_at), database_time - asked_at)
+        if was_set := abs(self._offset - before) > _CLOCK_STEP_SECONDS:
+            self._last_stamp = -math.inf
+            self._unsaved = {
+                key: (entry, self.stamp()) for key, (entry, _) in self._unsaved.items()
+            }
+        return was_set
 
     def stamp(self) -> float:
         """Return the database's time for a report that was just read.

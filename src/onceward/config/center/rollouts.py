@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -44,6 +44,10 @@ class Release(msgspec.Struct, frozen=True, dict=True):
     def covers(self, other: "Release") -> bool:
         """Return whether this is for every node that the other one is for."""
         return self.selector <= other.selector
+
+    def overlaps(self, other: "Release") -> bool:
+        """Return whether some node could be one that both are for."""
+        return labels.overlap(self.selector, other.selector)
 
     def has_files_of(self, other: "Release") -> bool:
         return (self.hash, self.layout_id) == (other.hash, other.layout_id)
@@ -102,10 +106,23 @@ class Rollout(msgspec.Struct, frozen=True, dict=True):
         return self.stages.due_at if self.stages and self.stages.state is State.BAKING else 0.0
 
     def release_for(self, node: str | None, its_labels: Labels) -> Release:
-        for release in self.live if node in self.canaries else self.releases:
-            if release.selector <= its_labels:
-                return release
-        return NO_RELEASE
+        if node in self.canaries and self.candidate and self.candidate.selector <= its_labels:
+            return self.candidate
+        return self._release_for_labels(its_labels)
+
+    @functools.cached_property
+    def _release_for_labels(self) -> Callable[[Labels], Release]:
+        """Finds the first release that matches, without trying those for other labels."""
+        by_label: dict[object, list[tuple[int, Release]]] = {}
+        for rank, release in enumerate(self.releases):
+            by_label.setdefault(min(release.selector, default=None), []).append((rank, release))
+
+        def find(its_labels: Labels) -> Release:
+            near = (each for label in (None, *its_labels) for each in by_label.get(label, ()))
+            matching = (each for each in near if each[1].selector <= its_labels)
+            return min(matching, default=(0, NO_RELEASE))[1]
+
+        return functools.lru_cache(maxsize=4096)(find)
 
     def due(self, node: str | None, its_labels: Labels) -> Offer:
         return self._only_offer or self._offers[self.release_for(node, its_labels).version]

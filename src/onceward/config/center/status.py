@@ -30,6 +30,9 @@ Uptime = Callable[[], float]
 
 # An agent that has lost its connection, or is restarted, is back within this time.
 _TIME_TO_RECONNECT = 10.0
+# A node that no center saw leave may be on a replica that has lost its store. That one takes up to
+# this long to notice, and to send its nodes away.
+_TIME_TO_BE_SENT_AWAY = 25.0
 # After a long outage, an agent's connect time-out and its pause add up to less than this.
 _TIME_TO_FIND_CENTER = 40.0
 # Both times grow by this for each node, since a whole fleet may be queuing for its handshakes.
@@ -108,10 +111,18 @@ class Survey:
             return Verdict("halted", "no labels match", "none of its nodes has the labels any more")
         return Verdict("passed")
 
+    def is_fleet_reconnecting(self, selector: Labels) -> bool:
+        """Return whether over a tenth of the nodes with these labels are about to come back."""
+        pairs = zip(self.nodes, self._rows, strict=True)
+        ours = [(n.state, row) for n, row in pairs if selector <= _labels_of(row.labels)[0]]
+        away = sum(state == "offline" and not self._is_silent(row) for state, row in ours)
+        return 10 * away > away + sum(state != "offline" for state, _ in ours)
+
     def _is_silent(self, row: Any) -> bool:
         """Return whether a node has been away too long for a center's outage to explain it."""
         # The time is 0 for a node that has disconnected, or that a center saw go silent.
-        gone_at = row.online_until or row.left_at or row.heard_at
+        lapsed_at = row.online_until and row.online_until + _TIME_TO_BE_SENT_AWAY
+        gone_at = lapsed_at or row.left_at or row.heard_at
         queuing, has_found_us = (
             _TIME_PER_NODE * len(self._rows),
             row.heard_at > self.at - self.uptime,

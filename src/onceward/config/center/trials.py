@@ -97,8 +97,12 @@ def _next_move(db: Connection, rollout: Rollout, uptime: Uptime) -> Callable[[],
     if stages.state is State.APPLYING:
         return partial(rollout.changed, stages=stages.after(Event.APPLIED, survey.at))
     # A node that has frozen still counts as online for a while, so each must report once more.
-    has_baked = all(node.seen_at >= stages.due_at for node in survey.canaries)
-    return partial(_next_stage, db, rollout, stages) if has_baked else None
+    if min(survey.at, *(node.seen_at for node in survey.canaries)) < stages.due_at:
+        return None
+    # Shares are of the online nodes, so the next stages would leave out those that are not back.
+    if survey.is_fleet_reconnecting(rollout.candidate.selector):
+        return None
+    return partial(_next_stage, db, rollout, stages)
 
 
 def _failure(survey: Survey, stages: Stages) -> str | None:

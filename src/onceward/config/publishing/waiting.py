@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from onceward.config import labels
 from onceward.config.answers import NodeStatus, StagedRollout, Status
 from onceward.config.publishing.client import AdminClient
 from onceward.errors import CenterUnavailable
@@ -19,18 +20,18 @@ _TIME_TO_RETURN = 30.0
 
 @dataclass
 class Progress:
-    """How far one version has come, or with None, whichever version each node is due."""
+    """How far a version has come. The status must list every node that has not applied it."""
 
     status: Status
-    version: int | None
+    version: int
 
     def nodes(self, *states: str) -> list[NodeStatus]:
         """Return the nodes that are due the version and are in one of these states."""
-        due = (node for node in self.status.nodes if self._is_ours(node.due_version))
+        due = (node for node in self.status.nodes if node.due_version == self.version)
         return [node for node in due if node.state in states]
 
     def count(self, *states: str) -> int:
-        ours = (due for due in self.status.due if self._is_ours(due.version))
+        ours = (due for due in self.status.due if due.version == self.version)
         return sum(due.counts[state] for due in ours for state in states)
 
     @property
@@ -61,9 +62,7 @@ class Progress:
             return self._final_failure
         if self.rollout and self.rollout.is_running:
             return f"its rollout goes on without this command, and is at {self.rollout.progress}"
-        if self.version and (
-            lost := self._count_offline("applying") + self._count_offline("rejected")
-        ):
+        if lost := self._count_offline("applying") + self._count_offline("rejected"):
             return f"{lost} of its nodes went offline in applying it"
         if not self.online:
             return "no node is online and due it"
@@ -78,7 +77,7 @@ class Progress:
             return True
         if self.is_rolling_out or self._canary_is("running"):
             return False
-        if self.version and self._count_offline("applying") and waited < _TIME_TO_RETURN:
+        if self._count_offline("applying") and waited < _TIME_TO_RETURN:
             return False
         if self.count("pending") or self.status.returning:
             return False
@@ -89,7 +88,7 @@ class Progress:
         status = self.status
         if self.rollout and self.was_rolled_back:
             return f"it was {self.rollout.progress}"
-        if self.version and all(due.version != self.version for due in status.due):
+        if all(due.version != self.version for due in status.due):
             is_newest = status.version == self.version
             return "it was rolled back" if is_newest else f"version {status.version} took its place"
         return (reason := self._canary_is("halted")) and f"its canary halted, as {reason}"
@@ -99,17 +98,45 @@ class Progress:
         canary = self.status.canary if self.status.version == self.version else None
         return canary.reason if canary and canary.state == state else None
 
-    def _is_ours(self, version: int) -> bool:
-        return version == self.version if self.version else version > 0
-
     def _count_offline(self, last_word: str) -> int:
         return sum(node.last_word == last_word for node in self.nodes("offline"))
+
+
+@dataclass
+class Withdrawal(Progress):
+    """How far the nodes with the labels in `where` have gone back from a version."""
+
+    where: str
+
+    def nodes(self, *states: str) -> list[NodeStatus]:
+        selector = labels.parse(self.where)
+        return [
+            node
+            for node in self.status.nodes
+            if node.state in states
+            and selector <= node.labels.items()
+            and (node.due_version or node.ack_version == self.version)
+        ]
+
+    def count(self, *states: str) -> int:
+        """Count the nodes that have applied whatever their labels, since they are not listed."""
+        return len(self.nodes(*states)) + self.status.counts["applied"] * ("applied" in states)
+
+    @property
+    def failure(self) -> str | None:
+        behind = self.nodes("pending", "rejected", "unhealthy")
+        if stuck := sum(not node.due_version for node in behind):
+            return f"{stuck} of its nodes still run it, as no other version is for them"
+        return f"{len(behind)} of its nodes are not back and healthy" if behind else None
+
+    def is_final(self, waited: float) -> bool:
+        return not (self.status.returning or any(n.due_version for n in self.nodes("pending")))
 
 
 def watch(
     client: AdminClient,
     name: str,
-    version: int | None,
+    read: Callable[[Status], Progress],
     timeout: float | None,
     show: Callable[[Progress], None],
 ) -> Progress:
@@ -123,7 +150,7 @@ def watch(
             if time.monotonic() - began >= limit:
                 raise
         else:
-            show(progress := Progress(status, version))
+            show(progress := read(status))
             if timeout is None and progress.is_rolling_out:
                 began = time.monotonic()
             if (waited := time.monotonic() - began) >= limit or progress.is_final(waited):

@@ -1,1 +1,1 @@
-"""One shop from end to end under faults. docs/drill.md describes it."""
+"""One shop from end to end under faults. docs/internals/drill.md describes it."""

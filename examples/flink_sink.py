@@ -9,7 +9,7 @@ A checkpoint rewinds Flink's source and state, but not the rows that a function 
 `pay` and `Sink` are what a real job needs. The rest stages the failure.
 
 A sink that copies its source's versions uses `upsert(..., version="version")` in place of `pay`.
-Other writes to that table then need `version=False`: see docs/flink.md.
+Other writes to that table then need `version=False`: see docs/how-to/flink.md.
 """
 
 import argparse

@@ -21,7 +21,7 @@ from tests.support.servers import free_port, program
 from tests.support.stores import states
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -36,7 +36,7 @@ def save(page, folder, api=""):
             file.write(block.replace("http://localhost:8000", api))
 
 
-DJANGO = ROOT / "docs/django.md"
+DJANGO = ROOT / "docs/how-to/django.md"
 # A page whose blocks all name their files is a project, and has a test of its own.
 PROGRAMS = [page for page in PAGES if any(block[0] != "#" for block in blocks(page, "python"))]
 
@@ -67,7 +67,7 @@ def test_the_django_page_works_in_a_new_project(tmp_path):
 
 def test_the_forms_page_works_in_a_new_project(tmp_path):
     subprocess.run([sys.executable, "-m", "django", "startproject", "shop", tmp_path], check=True)
-    save(page := ROOT / "docs/django-forms.md", tmp_path)
+    save(page := ROOT / "docs/how-to/django-forms.md", tmp_path)
     (template,) = blocks(page, "html")
     (tmp_path / "shop/templates").mkdir()
     (tmp_path / template.split()[1]).write_text(template)
@@ -76,7 +76,7 @@ def test_the_forms_page_works_in_a_new_project(tmp_path):
 
 
 def test_the_messages_page_pays_once_however_often_it_is_consumed(tmp_path):
-    save(ROOT / "docs/messages.md", tmp_path)
+    save(ROOT / "docs/how-to/messages.md", tmp_path)
     consume = ["-m", "onceward", "consume", "shop:billing", "--drain"]
     for words in (["page.py"], consume, consume):
         subprocess.run([sys.executable, *words], cwd=tmp_path, check=True)
@@ -86,7 +86,7 @@ def test_the_messages_page_pays_once_however_often_it_is_consumed(tmp_path):
 
 def test_the_proxy_page(tmp_path, stack):
     service, port = stack.enter_context(Scripted()), free_port()
-    start, send = (shlex.split(block) for block in blocks(ROOT / "docs/proxy.md", "sh"))
+    start, send = (shlex.split(block) for block in blocks(ROOT / "docs/how-to/proxy.md", "sh"))
     start = [word.replace("http://127.0.0.1:3000", service.url) for word in start]
     start = [word.replace("8700", str(port)) for word in start]
     stack.enter_context(running(*start, cwd=tmp_path, stdout=subprocess.PIPE)).stdout.readline()
@@ -121,7 +121,7 @@ def test_the_commands_run(new_store):
     for order in ("O-1", "O-2", "7c1d", "O-3"):
         with pytest.raises(ConnectionError):
             charge(order)
-    for line in "".join(blocks(ROOT / "docs/command.md", "sh")).splitlines():
+    for line in "".join(blocks(ROOT / "docs/reference/command.md", "sh")).splitlines():
         result = CliRunner().invoke(app, shlex.split(line)[1:], env={"ONCEWARD_STORE": store})
         assert result.exit_code == 0, (line, result.output)
     assert states(store) == {"O-2": "done", "7c1d": "done"}
@@ -129,7 +129,7 @@ def test_the_commands_run(new_store):
 
 @pytest.mark.thorough
 def test_the_on_call_page_settles_every_key(tmp_path):
-    save(page := ROOT / "docs/on-call.md", tmp_path)
+    save(page := ROOT / "docs/how-to/on-call.md", tmp_path)
     tools = f'python() {{ {sys.executable} "$@"; }}; onceward() {{ python -m onceward "$@"; }}'
     script = "\n".join([tools, "python page.py", *blocks(page, "sh")])
     printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, text=True)
@@ -140,7 +140,7 @@ def test_the_on_call_page_settles_every_key(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
         text = (page.parent / path).read_text(errors="replace")
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert not anchor or anchor in [title.lower().replace(" ", "-") for title in headings]

@@ -28,7 +28,7 @@ from tests.test_webhooks import PAID, SECRET, deliver, source_of
 pytestmark = [pytest.mark.thorough, pytest.mark.timeout(300)]
 
 CELERY, FORMS, WEBHOOKS = (
-    ROOT / f"docs/{name}.md" for name in ("celery", "django-forms", "webhooks")
+    ROOT / f"docs/how-to/{name}.md" for name in ("celery", "django-forms", "webhooks")
 )
 
 

@@ -1,4 +1,4 @@
-"""The programs of docs/webhooks.md, each in a new project on a real server."""
+"""The programs of docs/how-to/webhooks.md, each in a new project on a real server."""
 
 import base64
 import contextlib
@@ -25,7 +25,7 @@ from tests.shops.djangoshop import project
 from tests.support.stores import days_kept, with_driver
 from tests.test_docs import ROOT, blocks, save
 
-PAGE = ROOT / "docs/webhooks.md"
+PAGE = ROOT / "docs/how-to/webhooks.md"
 SECRET, WRONG = (f"whsec_{base64.b64encode(each * 24).decode()}" for each in (b"s", b"w"))
 PAID, CANCELLED, SHIPPED = "payment_intent.succeeded", "payment_intent.canceled", "parcel.shipped"
 EITHER_SENDER = pytest.mark.parametrize("kind", [PAID, SHIPPED])

@@ -22,7 +22,7 @@ from tests.test_docs import ROOT, blocks
 def test_nginx_in_five_minutes(tmp_path, stack, nginx):
     port, site = free_port(), free_port()
     center, agent, *operator = (
-        block.replace("8080", str(site)) for block in blocks(ROOT / "docs/config.md", "sh")
+        block.replace("8080", str(site)) for block in blocks(ROOT / "docs/how-to/config.md", "sh")
     )
     path = f"{Path(sys.executable).parent}:{nginx.parent}:{os.environ['PATH']}"
     facts = {"PATH": path, "ONCEWARD_CENTER": f"http://127.0.0.1:{port}", "no_proxy": "*"}
@@ -61,7 +61,7 @@ def test_replicas_behind_the_proxy_in_the_docs(bare_edge, new_store, nginx, monk
 @pytest.mark.thorough
 def test_the_production_set_up(bare_edge, monkeypatch):
     edge, port, pem = bare_edge, free_port(), certificate(bare_edge.folder)
-    center, operator = blocks(ROOT / "docs/config-center.md", "sh")
+    center, operator = blocks(ROOT / "docs/how-to/config-center.md", "sh")
     (edge.folder / "admin.token").write_text(ADMIN)
     url, path = f"https://127.0.0.1:{port}", f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     monkeypatch.setenv("ONCEWARD_CA_FILE", str(pem))
@@ -79,7 +79,7 @@ def test_the_production_set_up(bare_edge, monkeypatch):
 
 
 def test_the_python_example(edge):
-    source = "".join(blocks(ROOT / "docs/config-agent.md", "py"))
+    source = "".join(blocks(ROOT / "docs/reference/config-agent.md", "py"))
     edge.publish({"limits.json": '{"rate": 7}'}, name="gateway")
     environment = os.environ | {"ONCEWARD_CENTER": edge.center.url, "ONCEWARD_TOKEN": NODE}
     source += "import sys; assert 'sqlalchemy' not in sys.modules"

@@ -15,7 +15,7 @@ from tests.support.scripted import Scripted
 from tests.support.stores import states, with_driver
 from tests.test_docs import ROOT, save
 
-APP = ROOT / "docs/django-app.md"
+APP = ROOT / "docs/reference/django-app.md"
 TESTS = """
 from django.contrib.auth.models import Group
 from django.core.management import call_command

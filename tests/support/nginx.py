@@ -9,7 +9,7 @@ from tests.test_docs import ROOT, blocks
 def in_front_of(edge, nginx, centers):
     """Return the proxy's URL and its certificate."""
     port, pem = free_port(), certificate(edge.folder)
-    (proxy,) = blocks(ROOT / "docs/config-center.md", "nginx")
+    (proxy,) = blocks(ROOT / "docs/how-to/config-center.md", "nginx")
     for usual, ours in {8750: centers[0].port, 8751: centers[1].port}.items():
         proxy = proxy.replace(f":{usual};", f":{ours};")
     proxy = proxy.replace("listen 8443", f"listen 127.0.0.1:{port}")

@@ -1,4 +1,4 @@
-"""The messages between a node and the center. docs/config-protocol.md specifies them."""
+"""The messages between a node and the center. docs/reference/config-protocol.md specifies them."""
 
 from types import MappingProxyType
 from typing import Annotated, Literal, TypeAlias

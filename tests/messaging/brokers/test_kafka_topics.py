@@ -108,7 +108,7 @@ def test_tls_checks_the_brokers_certificate(bus):
 
 
 def grants(bus):
-    """The least that docs/kafka.md asks for."""
+    """The least that docs/reference/kafka.md asks for."""
     topics = [(operation, "TOPIC", bus.topic) for operation in ("READ", "WRITE")]
     return *topics, ("READ", "GROUP", bus.group), ("WRITE", "TRANSACTIONAL_ID", f"{bus.group}-")
 

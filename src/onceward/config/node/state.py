@@ -1,4 +1,4 @@
-"""The agent's own files, in DIR/.onceward. docs/config-agent.md describes the format."""
+"""The agent's own files, in DIR/.onceward. docs/reference/config-agent.md describes the format."""
 
 import contextlib
 import fcntl

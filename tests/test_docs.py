@@ -24,6 +24,10 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
@@ -41,7 +45,7 @@ DJANGO = ROOT / "docs/how-to/django.md"
 PROGRAMS = [page for page in PAGES if any(block[0] != "#" for block in blocks(page, "python"))]
 
 
-@pytest.mark.parametrize("page", PROGRAMS, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PROGRAMS, ids=name_of)
 def test_each_pages_python_runs_as_one_program(page, tmp_path):
     with Scripted() as api:  # which loses each request's first reply
         api.usual = lambda request: LOST if api.keys.count(request.key) == 1 else reply(201, b"{}")
@@ -138,9 +142,16 @@ def test_the_on_call_page_settles_every_key(tmp_path):
     assert [*states(f"sqlite:///{tmp_path}/on-call.db").values()] == ["done"] * 75
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    """The anchors that GitHub gives a page's headings."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
-        text = (page.parent / path).read_text(errors="replace")
-        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in headings]
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

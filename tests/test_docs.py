@@ -1,8 +1,11 @@
 """The code in the docs runs."""
 
 import contextlib
+import importlib
+import os
 import re
 import shlex
+import signal
 import socket
 import sqlite3
 import subprocess
@@ -22,6 +25,7 @@ from tests.support.stores import states
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TOOLS = f'python() {{ {sys.executable} "$@"; }}; onceward() {{ python -m onceward "$@"; }}'
 
 
 def name_of(page):
@@ -52,6 +56,45 @@ def test_each_pages_python_runs_as_one_program(page, tmp_path):
         save(page, tmp_path, api.url)
         assert subprocess.run([sys.executable, "page.py"], cwd=tmp_path).returncode == 0
     assert all(api.keys.count(key) > 1 for key in api.keys)
+
+
+def comparable(printed):
+    """The words of a command's output, without the times and ages that differ in each run."""
+    # Python 3.13 renamed the status 422.
+    printed = printed.replace("Unprocessable Content", "Unprocessable Entity")
+    return re.sub(r"(?m)^[\d-]{10} [\d:,]{12}|\b\d+s\b", "TIME", printed).split()
+
+
+def test_the_tutorials_commands_print_what_it_shows(tmp_path, stack):
+    # Each server inherits this socket, so a request waits in its backlog until one has started.
+    listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    address, descriptor = f"127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+    second_terminal = stack.enter_context(contextlib.ExitStack())
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    curl = f"{program('curl')} --silent --show-error --noproxy '*' "
+
+    def type_in(command):
+        line = command.replace("localhost:8000", address).replace("curl ", curl)
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        environment = os.environ | {"PATH": path}
+        ran = subprocess.run(f"exec {line}", shell=True, cwd=tmp_path, env=environment, **output)
+        return ran.stdout + "Killed" * (ran.returncode == -signal.SIGKILL)
+
+    text = (ROOT / "docs/tutorial.md").read_text()
+    (_, install), *steps = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", text)
+    assert "pip install" in install
+    for language, block in steps:
+        if language == "python":
+            with open(tmp_path / block.split()[1], "a") as file:
+                file.write(block)
+        elif language == "sh":
+            second_terminal.close()
+            server = [*block.split(), f"--fd={descriptor}"]
+            second_terminal.enter_context(running(*server, cwd=tmp_path, pass_fds=[descriptor]))
+        else:
+            assert block.startswith("$ ")
+            for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", block):
+                assert comparable(type_in(command)) == comparable(shown), command
 
 
 def test_the_django_page_works_in_a_new_project(tmp_path):
@@ -86,6 +129,20 @@ def test_the_messages_page_pays_once_however_often_it_is_consumed(tmp_path):
         subprocess.run([sys.executable, *words], cwd=tmp_path, check=True)
     with contextlib.closing(sqlite3.connect(tmp_path / "messages.db")) as db:
         assert db.execute("SELECT * FROM paid").fetchall() == [("O-1",), ("O-2",)]
+
+
+@pytest.mark.thorough
+def test_the_failures_page_finds_retries_and_drops_its_dead_letter(tmp_path):
+    save(page := ROOT / "docs/how-to/failures.md", tmp_path)
+    look, retry, drop = blocks(page, "sh")
+    consume = "onceward consume shipping:consumer --drain"
+    script = "\n".join([TOOLS, "python page.py", look, retry, consume, drop])
+    printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, text=True)
+    assert "LookupError: no such address" in printed
+    with contextlib.closing(sqlite3.connect(tmp_path / "failures.db")) as db:
+        topics = db.execute("SELECT topic FROM onceward_outbox ORDER BY topic").fetchall()
+        assert topics == [("paid",), ("refunds",)]
+        assert db.execute("SELECT * FROM onceward_dead_letters").fetchall() == []
 
 
 def test_the_proxy_page(tmp_path, stack):
@@ -134,12 +191,29 @@ def test_the_commands_run(new_store):
 @pytest.mark.thorough
 def test_the_on_call_page_settles_every_key(tmp_path):
     save(page := ROOT / "docs/how-to/on-call.md", tmp_path)
-    tools = f'python() {{ {sys.executable} "$@"; }}; onceward() {{ python -m onceward "$@"; }}'
-    script = "\n".join([tools, "python page.py", *blocks(page, "sh")])
+    script = "\n".join([TOOLS, "python page.py", *blocks(page, "sh")])
     printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, text=True)
     listing, report = blocks(page, "text")
     assert (printed.split()[:7], printed.endswith(report)) == (listing.split()[:7], True)
     assert [*states(f"sqlite:///{tmp_path}/on-call.db").values()] == ["done"] * 75
+
+
+def test_the_api_page_lists_every_public_name_and_no_other():
+    listed = {}
+    for section in (ROOT / "docs/reference/api.md").read_text().split("\n## `")[1:]:
+        rows = re.findall(r"(?m)^\| (\[?`.*?) \|(.*)", section)
+        assert all("](" in names + meaning for names, meaning in rows)
+        names = re.findall(r"`(\w+)`", " ".join(names for names, _ in rows))
+        listed[section.split("`")[0]] = set(names)
+    public = {}
+    for path in ROOT.glob("src/onceward/**/*.py"):
+        if re.search(r"(?m)^__all__\b", path.read_text()):
+            parts = path.relative_to(ROOT / "src").with_suffix("").parts
+            module = ".".join(parts).removesuffix(".__init__")
+            public[module] = set(importlib.import_module(module).__all__)
+    # This is not in `__all__`, so that `import *` works without requests.
+    public["onceward.http.client"].add("RetryAdapter")
+    assert listed == public
 
 
 def anchors(page):

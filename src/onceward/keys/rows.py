@@ -81,7 +81,9 @@ KEYS = Table(
 )
 
 SWEEPER = Sweeper(KEYS)
-_WITHOUT_LOCK_WAIT = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR "
+_Given = Callable[[str], ColumnElement[Any]]
+"""Returns the expression for one of a command's values, by its name in `parameters` less "p_"."""
+_OTHER_TYPES: dict[str, Any] = {"lease": Float, "life": Float, "seen": String}
 # These two are keyed by dialect object, which an engine shares only with its copies.
 _downloads: weakref.WeakKeyDictionary[Dialect, Transfers] = weakref.WeakKeyDictionary()
 _Compiled = tuple[str, list[tuple[str, Callable[[Any], Any] | None]]]
@@ -94,8 +96,8 @@ def _literal(state: State) -> ColumnElement[str]:
     return literal_column(f"'{state}'", String)
 
 
-def _parameter(column: str) -> ColumnElement[Any]:
-    return bindparam(f"p_{column}", type_=KEYS.c[column].type)
+def _parameter(name: str) -> ColumnElement[Any]:
+    return bindparam(f"p_{name}", type_=_OTHER_TYPES.get(name) or KEYS.c[name].type)
 
 
 # 0.5.0 gave running and unknown records an expiry too, but they are kept until they are settled.
@@ -155,7 +157,7 @@ def renew_all(connection: Connection, commands: Sequence[Command]) -> set[tuple[
     for command in commands:
         alike.setdefault((command.lease, command.keep), []).append(command)
     c, renewed = KEYS.c, set()
-    new = {name: value for name, value in _values(Event.RENEW).items() if name != "token"}
+    new = {name: value for name, value in new_values(Event.RENEW).items() if name != "token"}
     is_held = _STATE.in_([*map(_literal, TRANSITIONS[Event.RENEW].sources)])
     for some in alike.values():
         tokens = {command.identity.id: command.token for command in some}
@@ -171,7 +173,7 @@ def insert_without_waiting(connection: Connection, command: Command) -> bool:
         return False
     statement, values = _insert_statement(command.event, "mysql"), parameters(connection, command)
     try:
-        write_compiled(connection, statement, values, _WITHOUT_LOCK_WAIT)
+        write_compiled(connection, statement, values, dialects.WITHOUT_LOCK_WAIT)
     except exc.IntegrityError:
         return False
     return True
@@ -206,8 +208,11 @@ def read(connection: Connection, id_: bytes) -> Record | None:
 def read_inline(connection: Connection, id_: bytes, *, locking: bool = False) -> Record | None:
     """Read the record, leaving out a large result."""
     row: Any = connection.execute(_read_statement(locking=locking), {"p_id": id_}).first()
-    if not row:
-        return None
+    return inline_record(row) if row else None
+
+
+def inline_record(row: Sequence[Any]) -> Record:
+    """Return the record of a row of `inline_listing`."""
     record = record_of(row[:-1])
     if row[-1]:
         record.mark_large()
@@ -306,31 +311,37 @@ def _compile(statement: UpdateBase, dialect: Dialect) -> _Compiled:
     return compiled.string, [(name, types[name].bind_processor(dialect)) for name in names]
 
 
-def _values(event: Event) -> dict[str, Any]:
+def new_values(event: Event, given: _Given = _parameter) -> dict[str, Any]:
+    """Return what the event writes to a row that exists."""
     target = TRANSITIONS[event].target
     running = target is State.RUNNING
     values = {
         "state": _literal(target),
-        "token": _parameter("token"),
+        "token": given("token"),
         "updated_at": clock(),
-        "lease_until": clock(bindparam("p_lease", type_=Float)) if running else null(),
-        "expires_at": clock(bindparam("p_life", type_=Float)),
-        "error": _parameter("error") if target is State.UNKNOWN else null(),
+        "lease_until": clock(given("lease")) if running else null(),
+        "expires_at": clock(given("life")),
+        "error": given("error") if target is State.UNKNOWN else null(),
     }
     if event is not Event.RENEW:
-        values["result"] = null() if target is State.WITHDRAWN else _parameter("result")
+        values["result"] = null() if target is State.WITHDRAWN else given("result")
     if target is State.DONE:  # a stored response may need its key abbreviated
-        values["key"] = _parameter("key")
+        values["key"] = given("key")
     if event not in (Event.RENEW, Event.FINISH_IN_TRANSACTION):
-        values |= {column: _parameter(column) for column in ("fingerprint", "credentials")}
+        values |= {column: given(column) for column in ("fingerprint", "credentials")}
     return values | ({"started_at": clock()} if event in STARTING else {})
+
+
+def first_values(event: Event, given: _Given = _parameter) -> dict[str, Any]:
+    """Return what the event writes to a new row."""
+    identity = {column: given(column) for column in ("id", "name", "key")}
+    return new_values(event, given) | identity | {"started_at": clock()}
 
 
 @functools.cache
 def _insert_statement(event: Event, family: str) -> UpdateBase:
     """Return the INSERT of a record. If the row exists it does nothing, or fails on MySQL."""
-    values = _values(event) | {column: _parameter(column) for column in ("id", "name", "key")}
-    values["started_at"] = clock()
+    values = first_values(event)
     if family == "mysql":
         return insert(KEYS).values(values)
     start: Any = (postgresql if family == "postgresql" else sqlite).insert(KEYS)
@@ -347,13 +358,21 @@ def inserting_as_text(table: str) -> tuple[str, list[str]]:
 @functools.cache
 def _change_statement(event: Event) -> UpdateBase:
     """Return the UPDATE or DELETE that changes the row if the life cycle permits."""
-    sources, target = TRANSITIONS[event]
+    where = (_HAS_ID, permitted(event))
+    if TRANSITIONS[event].target is State.ABSENT:
+        return delete(KEYS).where(*where)
+    return update(KEYS).where(*where).values(new_values(event))
+
+
+def permitted(event: Event, given: _Given = _parameter) -> ColumnElement[bool]:
+    """Return the condition on which the life cycle lets the event change a row."""
+    sources = TRANSITIONS[event].sources
     holds = {
-        Holder.OWNER: KEYS.c.token == _parameter("token"),
-        Holder.OTHER: KEYS.c.token != _parameter("token"),
-        Holder.SEEN: KEYS.c.token == bindparam("p_seen", type_=String),
+        Holder.OWNER: KEYS.c.token == given("token"),
+        Holder.OTHER: KEYS.c.token != given("token"),
+        Holder.SEEN: KEYS.c.token == given("seen"),
     }
-    permitted = or_(
+    return or_(
         *(
             and_(
                 _STATE.in_([_literal(state) for state in sources if sources[state] == holders]),
@@ -362,19 +381,19 @@ def _change_statement(event: Event) -> UpdateBase:
             for holders in dict.fromkeys(sources.values())
         )
     )
-    where = (_HAS_ID, permitted)
-    if target is State.ABSENT:
-        return delete(KEYS).where(*where)
-    return update(KEYS).where(*where).values(_values(event))
 
 
 @functools.cache
 def _read_statement(*, locking: bool) -> Select[Any]:
-    """Return the query for a record, its result, and whether that was left out for its size."""
+    query = inline_listing().where(_HAS_ID)
+    return query.with_for_update(read=True) if locking else query
+
+
+def inline_listing() -> Select[Any]:
+    """Return the query for records, their results, and whether each was left out for its size."""
     is_large = and_(_IS_DONE, func.length(KEYS.c.result) > literal_column(str(MAX_INLINE)))
     result = case((is_large, null()), else_=KEYS.c.result)
-    query = listing().add_columns(type_coerce(result, LargeBinary), is_large).where(_HAS_ID)
-    return query.with_for_update(read=True) if locking else query
+    return listing().add_columns(type_coerce(result, LargeBinary), is_large)
 
 
 @functools.cache

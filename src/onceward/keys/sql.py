@@ -4,20 +4,24 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, exc
 
-from onceward.keys import rows
+from onceward.keys import row_groups, rows
 from onceward.keys.large_results import MAX_INLINE
 from onceward.keys.lifecycle import STARTING, Event
 from onceward.keys.records import Command, Record, Records, Search
 from onceward.runtime import background, hints
 from onceward.runtime.flow import Flow, run
+from onceward.storage.base import Store
 from onceward.storage.sql import columns, dialects, schema, search_indexes
+from onceward.storage.sql.group_commit import ALONE, GroupCommit
 from onceward.storage.sql.store import PoolKind, SqlStore
 
 logger = logging.getLogger("onceward")
 
 _PAGE = 500
+# In a UNION, MariaDB silently empties a literal of 64 KiB.
+_MAX_GROUPED_SIZE = 16 << 10
 _ASYNC_SQLITE_TIMEOUT = 0.5
 # Without its indexes, a search reads the whole table.
 _SEARCH_TIMEOUT = 600.0
@@ -26,13 +30,51 @@ _SEARCH_TIMEOUT = 600.0
 class SqlRecords(Records):
     store: SqlStore
 
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._groups: dict[Event, GroupCommit[Command, Record | None]] = {
+            event: GroupCommit(self._send_alone, self._send_group, self._may_group, _size)
+            for event in (Event.CLAIM, Event.FINISH)
+        }
+
     def apply(self, command: Command) -> Flow[Record | None]:
-        # In a burst, outcomes are saved before new attempts are started.
-        ending = command.event not in STARTING
-        call = self.store.call(functools.partial(self._apply, command), first=ending)
-        is_large = len(command.result) > MAX_INLINE
-        refusal = yield from self._upload(command, call) if is_large else call
+        if len(command.result) > MAX_INLINE:
+            sending = self._upload(command, self._send_alone(command))
+        elif groups := self._groups.get(command.event):
+            sending = groups.send(command)
+        else:
+            sending = self._send_alone(command)
+        refusal = yield from sending
         return refusal and (yield from self._with_result(command, refusal))
+
+    def _send_alone(self, command: Command) -> Flow[Record | None]:
+        return self.store.call(functools.partial(self._apply, command), first=_goes_first(command))
+
+    def _send_group(self, commands: Sequence[Command]) -> Flow[Sequence[row_groups.Reply]]:
+        work = functools.partial(self._apply_group, commands)
+        return self.store.call(work, first=_goes_first(commands[0]))
+
+    def _may_group(self, command: Command) -> bool:
+        # Whether other text can be stored depends on the connection's character set.
+        identity = command.identity
+        is_ascii = identity.name.isascii() and identity.key.isascii()
+        return is_ascii and _size(command) <= _MAX_GROUPED_SIZE and self.store.can_group
+
+    def _apply_group(
+        self, commands: Sequence[Command], connection: Connection
+    ) -> Sequence[row_groups.Reply]:
+        if self.store.family == "sqlite":  # which has no round trips, and only its commit to share
+            return [self._apply(command, connection) for command in commands]
+        try:
+            if commands[0].event is Event.CLAIM:
+                return row_groups.claim_all(connection, commands)
+            replies = row_groups.finish_all(connection, commands)
+        except exc.DBAPIError:
+            if connection.invalidated:
+                raise
+            return [ALONE] * len(commands)  # so that a row's lock or error stops only its own call
+        rows.SWEEPER.sweep_if_due(connection, min(command.keep for command in commands))
+        return replies
 
     def apply_in_background(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         def apply_all(connection: Connection) -> list[Record | None]:
@@ -112,6 +154,15 @@ class SqlRecords(Records):
                 # It may have changed meanwhile, and MySQL's = ignores trailing spaces.
                 if search.matches(record):
                     found(record)
+
+
+def _goes_first(command: Command) -> bool:
+    """In a burst, outcomes are saved before new attempts are started."""
+    return command.event not in STARTING
+
+
+def _size(command: Command) -> int:
+    return len(command.result) + len(command.identity.name) + len(command.identity.key)
 
 
 def _lacks_indexes(connection: Connection) -> bool:

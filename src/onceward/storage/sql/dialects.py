@@ -23,6 +23,10 @@ _MIN_INSERTED_BYTES = 400_000
 # An attribute of a SQLAlchemy Connection on which some statement has failed.
 HAS_FAILED = "onceward_has_failed"
 IN_ERROR = 3  # libpq's status of a transaction in which a statement has failed
+# MariaDB takes this in front of a statement.
+WITHOUT_LOCK_WAIT = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR "
+# Two flags of the status that MySQL sends with each reply.
+_MYSQL_IN_TRANSACTION, _MYSQL_AUTOCOMMIT = 1, 2
 
 
 def family(dialect: Dialect) -> str:
@@ -148,14 +152,46 @@ def mysql_without_lock_waits(connection: Connection, id_: bytes) -> Iterator[boo
         if not connection.exec_driver_sql(f"SELECT GET_LOCK({name}, 1)").scalar():
             yield False
             return
+    with _mysql_lock_waits_of(connection, least, release):
+        yield True
+
+
+def mysql_write_or_give_up(connection: Connection, sql: str) -> int:
+    """Run a statement that waits for a row as briefly as MySQL allows. Return its row count."""
+    if getattr(connection.dialect, "is_mariadb", False):
+        return connection.exec_driver_sql(WITHOUT_LOCK_WAIT + sql).rowcount
+    with _mysql_lock_waits_of(connection, 1):
+        return connection.exec_driver_sql(sql).rowcount
+
+
+@contextlib.contextmanager
+def _mysql_lock_waits_of(connection: Connection, seconds: int, also: str = "") -> Iterator[None]:
     connection.exec_driver_sql(
-        f"SET @onceward_wait = @@innodb_lock_wait_timeout, innodb_lock_wait_timeout = {least}"
+        f"SET @onceward_wait = @@innodb_lock_wait_timeout, innodb_lock_wait_timeout = {seconds}"
     )
     try:
-        yield True
+        yield
     finally:
         if not connection.invalidated:
-            connection.exec_driver_sql(f"SET innodb_lock_wait_timeout = @onceward_wait{release}")
+            connection.exec_driver_sql(f"SET innodb_lock_wait_timeout = @onceward_wait{also}")
+
+
+def skip_needless_commits(connection: Connection) -> None:
+    """Until this connection is returned, send MySQL no COMMIT or ROLLBACK with nothing to end.
+
+    Its drivers send them even in autocommit mode, at the cost of a round trip each.
+    """
+    pooled = connection.connection
+    driver, dbapi = pooled.driver_connection, pooled.dbapi_connection
+    if family(connection.dialect) != "mysql":
+        return
+
+    def end(how: str) -> None:
+        status = getattr(driver, "server_status", None) or _MYSQL_IN_TRANSACTION
+        if status & _MYSQL_IN_TRANSACTION or not status & _MYSQL_AUTOCOMMIT:
+            getattr(dbapi, how)()
+
+    vars(pooled).update(commit=lambda: end("commit"), rollback=lambda: end("rollback"))
 
 
 def shutdown_socket(driver_connection: Any) -> None:
@@ -225,15 +261,15 @@ def delete_by_key(connection: Connection, column: Column[Any], keys: Sequence[ob
 
 
 def mysql_rows(names: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Return a query that gives these rows of digests, whole numbers and None."""
+    """Return a query that gives these rows of bytes, numbers and None. Text becomes bytes."""
 
     def written(value: object) -> str:
+        if isinstance(value, str):
+            value = value.encode()
         if isinstance(value, bytes):
             return f"x'{value.hex()}'"
-        return "NULL" if value is None else f"{value:d}"
+        return "NULL" if value is None else format(value, "" if type(value) is float else "d")
 
-    return " UNION ALL ".join(
-        "SELECT "
-        + ", ".join(f"{written(value)} AS {name}" for name, value in zip(names, row, strict=True))
-        for row in rows
-    )
+    first = (f"{written(value)} AS {name}" for name, value in zip(names, rows[0], strict=True))
+    others = (map(written, row) for row in rows[1:])
+    return " UNION ALL ".join(f"SELECT {', '.join(row)}" for row in (first, *others))

@@ -39,6 +39,9 @@ _ASYNC_DRIVERS = {
 _KEY_RETRIEVAL = "allow_public_key_retrieval"
 _CONNECT_TIMEOUT = 3
 _CAPACITY_IF_UNLIMITED = 15
+_EVENTS_BEFORE_A_STATEMENT = ("engine_connect", "begin", "before_execute", "before_cursor_execute")
+# The listeners of these packages only watch.
+_OBSERVERS = frozenset({"onceward", "opentelemetry", "sentry_sdk", "ddtrace", "flask_sqlalchemy"})
 
 
 def parse(text: str) -> URL:
@@ -201,6 +204,15 @@ def kept_connections(engine: Engine, size: int) -> Pool:
     """
     kind = AsyncAdaptedQueuePool if engine.dialect.is_async else QueuePool
     return kind(pool_size=size, max_overflow=0, **internals.settings_of_pool(engine.pool))
+
+
+def may_depend_on_caller(engine: Engine) -> bool:
+    """Whether a hook could send each caller's statements elsewhere, as to its tenant's schema."""
+    hooks = [internals.listeners_of(engine, name) for name in _EVENTS_BEFORE_A_STATEMENT]
+    hooks.append(internals.listeners_of(engine.pool, "checkout"))
+    packages = (internals.package_of_listener(listener) for each in hooks for listener in each)
+    # Without a pool, each call connects anew, and the hooks for that run for each caller too.
+    return not (isinstance(engine.pool, QueuePool) and _OBSERVERS.issuperset(packages))
 
 
 def joins_transaction(bind: Engine | Connection, pool: Pool) -> bool:

@@ -4,6 +4,8 @@ Each is read through `private`, so a rename raises an error that names the libra
 caps the versions of those that we install.
 """
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +44,14 @@ def register_altered(session: object, state: object) -> None:
 def listeners_of(target: object, event: str) -> Any:
     """Return the collection of an event's listeners. Calling it fires the event."""
     return private(private(target, "dispatch"), event)
+
+
+@functools.lru_cache(maxsize=256)
+def package_of_listener(listener: Callable[..., Any]) -> str:
+    """Return the package that an event's listener is from. SQLAlchemy wraps some listeners."""
+    if inspect.isfunction(listener):
+        listener = inspect.getclosurevars(listener).nonlocals.get("orig_fn", listener)
+    return (getattr(listener, "__module__", None) or "").partition(".")[0]
 
 
 class _Intercepted:

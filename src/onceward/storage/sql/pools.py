@@ -224,7 +224,9 @@ class Checkout:
             # With autocommit, a process that is paused between statements holds no lock.
             pool.engine.dialect.set_isolation_level(pooled.dbapi_connection, "AUTOCOMMIT")  # type: ignore[arg-type]
             pooled.info["onceward_autocommit"] = True
-        if not pool.autocommit:
+        if pool.autocommit:
+            dialects.skip_needless_commits(connection)
+        else:
             tenancy.note_session(connection)
         return connection
 

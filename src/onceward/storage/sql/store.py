@@ -72,6 +72,7 @@ class SqlStore(Store):
         super().__init__(engines.label(url), url.password, needs_loop=self.is_async and not ours)
         self.is_users_engine = not ours
         self._users_engine = None if ours else engine
+        self._first_engine = engine
         self._blocking: PerProcess[dict[PoolKind, Pool]] = PerProcess(dict)
         self._on_loop: PerLoop[dict[PoolKind, Pool]] = PerLoop(dict, _close_pools)
         self._our_engine: PerProcess[Engine] | PerLoop[Engine] = (
@@ -86,6 +87,11 @@ class SqlStore(Store):
     def engine(self) -> Engine:
         """The engine for users' sessions. With an async driver, this is its `sync_engine`."""
         return self._users_engine or self._our_engine.get()
+
+    @property
+    def can_group(self) -> bool:
+        """Whether the commands of several callers may share a connection and a statement."""
+        return not (self.in_memory or engines.may_depend_on_caller(self._first_engine))
 
     def prepare(self, accepted: Risks = NONE) -> Flow[None]:
         remedy = "give it another file or a Redis"

@@ -31,7 +31,9 @@ demo: .venv-demo/ready
 servers:
 	@sh scripts/install-servers
 
+# Hundreds of tests start a Python, and under PYTHONDONTWRITEBYTECODE each would compile the source.
 test: .venv/ready servers
+	@.venv/bin/python -m compileall -q src drill tests/shops tests/support
 	.venv/bin/pytest -n 3 --dist worksteal -q
 
 test-all: .venv/ready servers

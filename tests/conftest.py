@@ -6,6 +6,7 @@ import gc
 import inspect
 import logging
 import os
+import ssl
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,24 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "thorough(*words): only in make test-all, if named so")
     settings.load_profile("seeded")
     os.environ.pop("ONCEWARD_STORE", None)
+    _trust_lazily()
+
+
+def _trust_lazily():
+    """Have OpenSSL look up a CA in the system's folder when it needs one.
+
+    Otherwise each PyMySQL connection and httpx client, here and in child processes, parses the
+    whole bundle of certificates, which takes longer than most tests.
+    """
+    if folder := ssl.get_default_verify_paths().capath:
+        os.environ.update(SSL_CERT_FILE="", SSL_CERT_DIR=folder)
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from scanning every module and test again and again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -164,7 +183,12 @@ def own_redis(stack):
 @pytest.fixture
 def new_store(stack, server, tmp_path):
     """Gives the URL of an empty store, such as for "mysql" or "mysql+asyncmy"."""
-    return lambda kind: stack.enter_context(stores.empty(kind, server, tmp_path))
+
+    def make(kind, migrated=False):
+        new = stores.migrated if migrated else stores.empty
+        return stack.enter_context(new(kind, server, tmp_path))
+
+    return make
 
 
 @pytest.fixture(params=stores.ALL)

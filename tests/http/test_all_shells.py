@@ -22,7 +22,7 @@ from tests.support import stores
 from tests.support.relay import Relay
 from tests.support.servers import program
 from tests.support.waiting import PATIENCE, until
-from tests.support.web import keyed, problem_of, replayed
+from tests.support.web import keyed, plain_client, problem_of, replayed
 
 USUAL = """
     asgi leased redis
@@ -86,7 +86,7 @@ def setup(request, server, tmp_path_factory):
 @pytest.fixture
 def shop(setup):
     order = uuid.uuid4().hex
-    with httpx.Client(base_url=setup.address, timeout=PATIENCE, trust_env=False) as client:
+    with plain_client(base_url=setup.address, timeout=PATIENCE) as client:
 
         def post(path="/orders/{}", method="POST", key=order, headers=(), **options):
             headers = [*keyed(key).items(), *dict(headers).items()] if key is not None else headers

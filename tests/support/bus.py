@@ -37,7 +37,7 @@ class Bus:
         self.topic = f"t{uuid.uuid4().hex[:8]}"
         # Kafka's groups span topics, and outlive a test.
         self.group = f"billing-{self.topic}" if kind == "kafka" else "billing"
-        self.store = new_store(kind if self.is_sql else "postgresql")
+        self.store = new_store(kind if self.is_sql else "postgresql", migrated=True)
         is_store = kind in stores.ALL
         self.url = self.store if self.is_sql else new_store(kind) if is_store else self.server.url
         self.url += "?group.protocol=consumer" if new_protocol else ""
@@ -47,7 +47,7 @@ class Bus:
         self.engine = sa.create_engine(stores.with_driver(self.store), **self._patience())
         stack.callback(self.engine.dispose)
         stores.LEDGER.create(self.engine)
-        onceward.migrate(self.engine)
+        onceward.migrate(self.engine)  # so that no test's first statement is a check of the tables
         if kind == "kafka":
             self.server.create(self.topic)
         self.join(self.group)

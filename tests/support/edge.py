@@ -9,7 +9,6 @@ import sys
 import threading
 from pathlib import Path
 
-import httpx
 from typer.testing import CliRunner
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
@@ -21,6 +20,7 @@ from onceward.config.center import replica, status
 from tests.support import processes
 from tests.support.servers import free_port
 from tests.support.waiting import PATIENCE, until
+from tests.support.web import plain_client
 
 ADMIN, NODE = "admin-s3cret-token", "node-s3cret-token"
 TOKENS = {"ONCEWARD_ADMIN_TOKEN": ADMIN, "ONCEWARD_NODE_TOKEN": NODE}
@@ -103,7 +103,7 @@ class Edge:
         self.database = folder / "center.db"
         self._numbers = itertools.count()
         self.center = None
-        self.client = stack.enter_context(httpx.Client(trust_env=False, timeout=PATIENCE))
+        self.client = stack.enter_context(plain_client(timeout=PATIENCE))
 
     def run(self, *words, environment=None, prepare=None, kind=Process):
         log = self.folder / f"{words[0]}-{next(self._numbers)}.log"

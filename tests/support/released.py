@@ -1,5 +1,6 @@
 """A released version of onceward, taken from git's history and run in processes of its own."""
 
+import compileall
 import contextlib
 import io
 import json
@@ -33,6 +34,7 @@ class Released:
             raise MissingHistory(f"{version} is not in this clone: run git fetch --unshallow")
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as source:
             source.extractall(folder, filter="data")
+        compileall.compile_dir(folder, quiet=1)  # once, even under PYTHONDONTWRITEBYTECODE
         # This hides the installed version's entry points, which the release does not have.
         (about := folder / f"onceward-{version}.dist-info").mkdir()
         (about / "METADATA").write_text(f"Name: onceward\nVersion: {version}\n")

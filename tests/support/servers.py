@@ -8,6 +8,7 @@ scripts/install-conda-server lists the names, and installs each once for all che
 """
 
 import contextlib
+import functools
 import glob
 import itertools
 import os
@@ -90,12 +91,20 @@ def certificate(folder):
     return pem
 
 
+def _memory_folder():
+    """Return /dev/shm if it has room for several databases, or else None."""
+    with contextlib.suppress(OSError):
+        if shutil.disk_usage("/dev/shm").free > 8 << 30 and os.access("/dev/shm", os.W_OK):
+            return "/dev/shm"
+    return None
+
+
 class Server:
     stop_signal = signal.SIGKILL
 
-    def __init__(self):
+    def __init__(self, parent=None):
         self.port = free_port()
-        self.folder = Path(tempfile.mkdtemp(prefix="onceward-test-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="onceward-test-", dir=parent))
         self.process = None
         # PostgreSQL and MariaDB refuse to run as root.
         self.user = "nobody" if os.geteuid() == 0 else None
@@ -263,27 +272,30 @@ class SqlServer(Server):
     _databases = itertools.count()
 
     def __init__(self, *, durable=False):
-        super().__init__()
+        super().__init__(None if durable else _memory_folder())
         self.durable = durable
 
+    @functools.cached_property
+    def _admin_engine(self):
+        return sa.create_engine(self.admin_url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+
     def admin(self, *statements):
-        engine = sa.create_engine(self.admin_url, isolation_level="AUTOCOMMIT")
-        try:
-            with engine.connect() as db:
-                results = [db.execute(sa.text(statement)) for statement in statements]
-                return results[-1].all() if results[-1].returns_rows else None
-        finally:
-            engine.dispose()
+        with self._admin_engine.connect() as db:
+            results = [db.execute(sa.text(statement)) for statement in statements]
+            return results[-1].all() if results[-1].returns_rows else None
 
     def ping(self):
         return self.admin("SELECT 1")
 
+    def url_of(self, name):
+        return f"{self.scheme}://root@127.0.0.1:{self.port}/{name}"
+
     @contextlib.contextmanager
-    def empty(self):
+    def empty(self, options=""):
         name = f"test_{next(self._databases)}"
-        self.admin(f"CREATE DATABASE {name}")
+        self.admin(f"CREATE DATABASE {name} {options}")
         try:
-            yield f"{self.scheme}://root@127.0.0.1:{self.port}/{name}"
+            yield self.url_of(name)
         finally:
             self.drop(name)
 

@@ -1,10 +1,14 @@
 import contextlib
+import functools
+import tempfile
 import uuid
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase
 
+import onceward
 from onceward.keys import admin
 from onceward.keys.registry import records_of
 from onceward.runtime.durations import DAY, redelivered_for
@@ -53,6 +57,43 @@ def empty(kind, server, folder):
         return
     with server(family).empty() as url:
         yield url.replace("://", f"+{driver}://") if driver else url
+
+
+@contextlib.contextmanager
+def migrated(family, server, folder):
+    """Like `empty`, with onceward's tables. Copying a database is quicker than making them."""
+    if family == "postgresql":
+        with server(family).empty(f"TEMPLATE {_postgresql_template(server(family))}") as url:
+            yield url
+        return
+    with empty(family, server, folder) as url:
+        if family == "sqlite":
+            Path(sa.make_url(url).database).write_bytes(_sqlite_template())
+        else:
+            _migrate(url)
+        yield url
+
+
+@functools.cache
+def _postgresql_template(server):
+    server.admin("CREATE DATABASE migrated")
+    _migrate(server.url_of("migrated"))
+    return "migrated"
+
+
+@functools.cache
+def _sqlite_template():
+    with tempfile.TemporaryDirectory() as folder:
+        _migrate(f"sqlite:///{folder}/migrated.db")
+        return Path(folder, "migrated.db").read_bytes()
+
+
+def _migrate(url):
+    engine = sa.create_engine(with_driver(url))
+    try:
+        onceward.migrate(engine)
+    finally:
+        engine.dispose()
 
 
 def with_driver(url):

@@ -1,5 +1,7 @@
 """Driving ASGI applications in process, and reading their answers."""
 
+import ssl
+
 import httpx
 
 from onceward.http.responses import PROBLEM_PREFIX
@@ -22,3 +24,8 @@ def problem_of(response):
 
 def replayed(response):
     return response.headers.get("idempotent-replayed") == "true"
+
+
+def plain_client(**options):
+    """Return a client that uses no proxy, and spends no time on loading certifi's certificates."""
+    return httpx.Client(trust_env=False, verify=ssl.create_default_context(), **options)

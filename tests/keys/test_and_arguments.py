@@ -19,6 +19,7 @@ from starlette.datastructures import MultiDict
 
 import onceward
 from onceward import idempotent
+from onceward.keys.fingerprint import canonical
 from tests.support.stores import records
 
 numbers = itertools.count()
@@ -218,3 +219,8 @@ def test_a_function_is_the_same_whether_imported_or_run(tmp_path, new_store):
     outputs = {subprocess.check_output([sys.executable, *w], cwd=tmp_path, env=env) for w in ways}
     assert len(outputs) == 1
     assert [record.identity.name for record in records(store)] == ["shop.billing.pay"]
+
+
+@given(st.floats() | st.integers(-(10**16), 10**16).map(float))
+def test_a_float_is_the_decimal_that_it_prints_as(number):
+    assert canonical(number) == canonical(Decimal(repr(number)))

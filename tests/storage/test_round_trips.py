@@ -1,6 +1,8 @@
 """How many round trips a guard adds to a one-row debit."""
 
 from benchmarks import round_trips
+from onceward.coordination import Stock
+from onceward.messaging import Producer
 from tests.support.servers import MariaDb
 from tests.support.stores import only
 
@@ -13,3 +15,16 @@ def test_a_guard_adds_few_round_trips(sql_store):
     # under a named lock.
     more = 3 if sql_store.startswith("mysql") and MariaDb.is_oracles else 0
     assert [case for case in counts if case[2] - case[1] > case[3] + more] == []
+
+
+@only("postgresql", "mysql")
+def test_a_lone_statement_takes_one_round_trip(sql_store, relayed):
+    relay, url = relayed(sql_store)
+    with Producer(url) as producer:
+        for call in (lambda: producer.send("paid", {}), Stock(url, "sku").available):
+            for _ in range(10):  # so that the statement is prepared
+                call()
+            before = sum(relay.round_trips)
+            for _ in range(20):
+                call()
+            assert (sum(relay.round_trips) - before) // 20 == 1

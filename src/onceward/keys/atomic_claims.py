@@ -232,10 +232,13 @@ def _claim_row(connection: Connection, command: Command) -> Record | None:
         refusal = rows.apply(connection, command)
         return refusal and rows.with_result(connection, refusal)
     try:
-        if command.event is not Event.TAKE_OVER and rows.insert_without_waiting(
-            connection, command
-        ):
+        is_new = command.event is not Event.TAKE_OVER
+        if inserted := rows.insert_without_waiting(connection, command) if is_new else None:
             return None
+        if inserted is False:  # a repeat, whose read has nothing to wait for
+            record = rows.read_inline(connection, command.identity.id, locking=True)
+            if record and not record.permits(command):
+                return rows.with_result(connection, record, locking=True)
         with dialects.mysql_without_lock_waits(connection, command.identity.id) as may_insert:
             if not may_insert:
                 return rows.absent(command)

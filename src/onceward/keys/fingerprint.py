@@ -40,12 +40,19 @@ def number_text(number: Decimal) -> bytes:
 def canonical(value: Any, depth: int = MAX_DEPTH) -> Any:
     """Return the value as a tree of bytes and tagged tuples, for `digest`."""
     kind = type(value)
-    if kind is str and value.isascii():  # the usual types come first, since there may be many
-        return value.encode()
+    if kind is str:  # the usual types come first, since there may be many
+        return value.encode() if value.isascii() else value.encode("utf-8", "surrogatepass")
     if kind is int and value.bit_length() < 64:
         return "number", b"%d" % value
     if kind is dict and depth:
         return _map(value.items(), depth - 1)
+    if kind is float and -1e15 < value < 1e15:  # as `number_text` would, in a third of the time
+        text = str(int(value)) if value.is_integer() else format(Decimal(repr(value)), "e")
+        return "number", text.encode()
+    if kind is list and depth:
+        return "list", [canonical(item, depth - 1) for item in value]
+    if value is None or kind is bool:
+        return value
     if isinstance(value, enum.Enum):
         value = value.value
     if value is None or isinstance(value, bool):
@@ -96,6 +103,9 @@ def quick_form(value: Any) -> Any:
 
 
 def _map(pairs: Iterable[tuple[Any, Any]], depth: int) -> Any:
-    packed = [(_pack(canonical(key, depth)), canonical(item, depth)) for key, item in pairs]
+    packed = []
+    for key, item in pairs:
+        name = key.encode() if type(key) is str and key.isascii() else canonical(key, depth)
+        packed.append((_pack(name), canonical(item, depth)))
     packed.sort(key=_first)
     return "map", packed

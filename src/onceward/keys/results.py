@@ -76,8 +76,11 @@ class Results:
     def load(self, identity: Identity, result: bytes, db: "CallerTransaction | None" = None) -> Any:
         try:
             if result.startswith(stored.VALUE):
+                tree = msgspec.json.decode(result[1:])
+                if b'"$"' not in result:  # nothing is tagged, so this is the value itself
+                    return tree
                 decoder = _Decoder(self._classes, db)
-                value = decoder.value(msgspec.json.decode(result[1:]))
+                value = decoder.value(tree)
                 self._report(identity, decoder.left_out, "need a class that is not loaded")
                 return value
             if result.startswith(stored.JSON):

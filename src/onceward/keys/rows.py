@@ -167,10 +167,18 @@ def renew_all(connection: Connection, commands: Sequence[Command]) -> set[tuple[
     return renewed
 
 
-def insert_without_waiting(connection: Connection, command: Command) -> bool:
-    """On MariaDB, write a claim if there is no row, or fail at once if another has its lock."""
-    if not getattr(connection.dialect, "is_mariadb", False) or schema.schema_of(connection):
-        return False
+def can_write_without_waiting(connection: Connection) -> bool:
+    """Whether `write_compiled` takes WITHOUT_LOCK_WAIT as its prefix here."""
+    return getattr(connection.dialect, "is_mariadb", False) and not schema.schema_of(connection)
+
+
+def insert_without_waiting(connection: Connection, command: Command) -> bool | None:
+    """On MariaDB, write a claim if there is no row, or fail at once if another has its lock.
+
+    Return None if that cannot be tried, and False if there is a row, which is then share-locked.
+    """
+    if not can_write_without_waiting(connection):
+        return None
     statement, values = _insert_statement(command.event, "mysql"), parameters(connection, command)
     try:
         write_compiled(connection, statement, values, dialects.WITHOUT_LOCK_WAIT)

@@ -120,6 +120,9 @@ def start(connection: Connection, row: Row, lease: float) -> bool:
     if family == "sqlite":
         return rows.write_compiled(connection, _inserting(family), given) > 0
     try:
+        if rows.can_write_without_waiting(connection):
+            prefix = dialects.WITHOUT_LOCK_WAIT
+            return rows.write_compiled(connection, _inserting(family), given, prefix) > 0
         with dialects.mysql_without_lock_waits(connection, identity.id) as may_insert:
             return may_insert and rows.write_compiled(connection, _inserting(family), given) > 0
     except exc.DBAPIError as error:

@@ -39,7 +39,9 @@ class SqlBackend(Backend):
         return self._transact(stocks.apply, name, command)
 
     def available(self, name: Name) -> Flow[int]:
-        return self._transact(stocks.available, name)
+        while (count := (yield from self._executor.call(stocks.available, name))) is None:
+            yield from self._executor.transact(stocks.lapse_some, name)
+        return int(count)
 
     def reservations(self, name: Name) -> Flow[dict[bytes, StockEntry]]:
         found: dict[bytes, StockEntry] = {}

@@ -19,6 +19,10 @@ _READ = select(_c.state, _c.quantity, _IS_DUE).where(_c.id == bindparam("p_id"))
 _INSERT = ENTRIES.insert().values(lapses_at=clock(bindparam("p_lapse", type_=Float))).inline()
 _MOVE = ENTRIES.update().where(_c.id == bindparam("p_id")).values(lapses_at=None)
 _DUE = select(_c.id, _c.quantity).where(_c.stock == bindparam("p_id"), _IS_DUE).limit(_BATCH_SIZE)
+_AVAILABLE = select(
+    _DUE.limit(None).exists(),
+    select(COUNTERS.c.value).where(COUNTERS.c.id == bindparam("p_id")).scalar_subquery(),
+)
 
 
 def apply(connection: Connection, name: Name, command: StockCommand) -> StockEntry | None:
@@ -46,12 +50,14 @@ def apply(connection: Connection, name: Name, command: StockCommand) -> StockEnt
 
 
 def available(connection: Connection, name: Name) -> int | None:
-    """Return the count, or None if reservations lapsed first and it must be called again."""
-    if not connection.execute(_DUE, {"p_id": name.id}).first():
-        return connection.scalar(select(COUNTERS.c.value).where(COUNTERS.c.id == name.id)) or 0
+    """Return the count, or None if reservations must lapse first."""
+    is_any_due, count = connection.execute(_AVAILABLE, {"p_id": name.id}).one()
+    return None if is_any_due else int(count or 0)
+
+
+def lapse_some(connection: Connection, name: Name) -> None:
     counters.add(connection, "stock", name, 0)
     _let_lapse(connection, name)
-    return None
 
 
 def page(connection: Connection, name: Name, after: bytes) -> list[Any]:

@@ -160,8 +160,11 @@ class _Publisher(Publisher):
         self._executor = executor
 
     def publish(self, topic: str, messages: Sequence[Message]) -> Sequence[PublishResult]:
+        executor = self._executor
+        # One statement needs no transaction, but SQLite's write lock is shared out through those.
+        send = executor.transact if executor.store.family == "sqlite" else executor.call
         try:
-            run(self._executor.transact(sending.insert, messages))
+            run(send(sending.insert, messages))
         except InvalidMessage as error:
             return [MessageRefused(str(error))] * len(messages)
         return [None] * len(messages)

@@ -37,6 +37,7 @@ test: .venv/ready servers
 	.venv/bin/pytest -n 3 --dist worksteal -q
 
 test-all: .venv/ready servers
+	@command -v node >/dev/null || sh scripts/apt-install nodejs || true
 	@sh scripts/install-opensearch || true
 	@PYTHON=$(PYTHON) sh scripts/install-flink || true
 	.venv/bin/pytest -n 3 --dist worksteal -q --thorough

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from onceward.cli import agent, center, config, demo, keys, messages, proxy, runs
+from onceward.cli import agent, center, check, config, demo, keys, messages, proxy, runs
 from onceward.cli.options import Failure, Store, fail, without_passwords
 from onceward.errors import OncewardError
 
@@ -34,6 +34,7 @@ app.add_typer(keys.app, name="keys")
 app.command()(runs.finish)
 app.add_typer(runs.app, name="runs")
 app.command()(proxy.proxy)
+app.command()(check.check)
 app.command()(messages.consume)
 app.command()(messages.relay)
 app.add_typer(messages.app, name="messages")

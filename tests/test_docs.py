@@ -145,6 +145,22 @@ def test_the_failures_page_finds_retries_and_drops_its_dead_letter(tmp_path):
         assert db.execute("SELECT * FROM onceward_dead_letters").fetchall() == []
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("framework", ["fastapi", "flask"])
+def test_a_frameworks_page_takes_its_order_once(framework, tmp_path, stack):
+    save(page := ROOT / f"docs/how-to/{framework}.md", tmp_path)
+    port = str(free_port())
+    _, start, send = (
+        shlex.split(block.replace("8000", port).replace("\\\n", "")) for block in blocks(page, "sh")
+    )
+    server = stack.enter_context(running(*start, cwd=tmp_path, stderr=subprocess.PIPE))
+    assert any(b"running on" in line.lower() for line in server.stderr)
+    send = [program("curl"), *send[1:], "--silent", "--noproxy", "*"]
+    replies = [subprocess.check_output(send, text=True).split("\n\n") for _ in range(2)]
+    assert [body.strip() for _, body in replies] == ['{"id":1,"sku":"A"}'] * 2
+    assert ["idempotent-replayed: true" in head for head, _ in replies] == [False, True]
+
+
 def test_the_proxy_page(tmp_path, stack):
     service, port = stack.enter_context(Scripted()), free_port()
     start, send = (shlex.split(block) for block in blocks(ROOT / "docs/how-to/proxy.md", "sh"))

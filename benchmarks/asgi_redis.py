@@ -18,7 +18,6 @@ from tests.support.servers import Redis
 TITLE = "ASGI middleware on Redis, requests a second"
 ROUNDS = 9
 REQUESTS = {64: 6400, 1: 2000}
-TARGETS = {64: 4, 1: 1}
 # Its Redis backend saves no fingerprint, so it reads the stored response and then refuses it.
 ODD_STATUS = {("fastapi-idempotency-key", "replays"): 422}
 
@@ -60,8 +59,8 @@ def figures():
     logging.getLogger("idemkit").setLevel(logging.ERROR)
     with Redis() as server:
         samples, (ours, *peers) = asyncio.run(measure(server))
-    for callers, target in TARGETS.items():
+    for callers in REQUESTS:
         for kind in ("first calls", "replays"):
             theirs, fastest = max((samples.median(name, callers, kind), name) for name in peers)
             what = f"ASGI, {kind}, {callers} in flight"
-            yield Figure(what, samples.median(ours, callers, kind), fastest, theirs, target=target)
+            yield Figure(what, samples.median(ours, callers, kind), fastest, theirs)

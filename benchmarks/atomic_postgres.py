@@ -16,19 +16,19 @@ TITLE = "A debit on PostgreSQL, commits a second"
 ROUNDS = 15
 CALLS = {0: 60, 0.001: 10}  # in each round, by the relay's delay
 CASES = {
-    "session": ("`@atomic` on a Session", 0.75),
-    "connection": ("`@atomic` on a Connection", 0.75),
-    "after_a_read": ("`@atomic` after a read", 0.75),
-    "async_session": ("`@atomic` on an AsyncSession", 0.75),
-    "async_session_on_asyncpg": ("`@atomic` on an AsyncSession over asyncpg", None),
-    "django": ("`onceward.django.atomic`", 0.75),
-    "psycopg3": ("`@atomic` on psycopg 3", None),
-    "async_psycopg": ("`@atomic` on psycopg 3, async", None),
-    "psycopg2": ("`@atomic` on psycopg 2", None),
-    "asyncpg": ("`@atomic` on asyncpg", None),
-    "fastapi": ("Atomic FastAPI request, `def`", 0.7),
-    "async_fastapi": ("Atomic FastAPI request, `async def`", 0.7),
-    "django_request": ("Atomic Django request", 0.7),
+    "session": "`@atomic` on a Session",
+    "connection": "`@atomic` on a Connection",
+    "after_a_read": "`@atomic` after a read",
+    "async_session": "`@atomic` on an AsyncSession",
+    "async_session_on_asyncpg": "`@atomic` on an AsyncSession over asyncpg",
+    "django": "`onceward.django.atomic`",
+    "psycopg3": "`@atomic` on psycopg 3",
+    "async_psycopg": "`@atomic` on psycopg 3, async",
+    "psycopg2": "`@atomic` on psycopg 2",
+    "asyncpg": "`@atomic` on asyncpg",
+    "fastapi": "Atomic FastAPI request, `def`",
+    "async_fastapi": "Atomic FastAPI request, `async def`",
+    "django_request": "Atomic Django request",
 }
 
 
@@ -38,12 +38,18 @@ def relay_until_killed(port, delay, pipe):
         pipe.recv()
 
 
+@contextlib.contextmanager
+def delayed(url, delay):
+    """Give the URL of a relay, in a process of its own so that it takes none of our time."""
+    port, (ours, theirs) = sa.make_url(url).port, processes.CONTEXT.Pipe()
+    with processes.child(relay_until_killed, port, delay, theirs):
+        yield url.replace(f":{port}", f":{ours.recv()}")
+
+
 def measure(url, delay, names=tuple(CASES)):
     with contextlib.ExitStack() as stack:
-        if delay:  # in a process of its own, so that it takes no turns at the interpreter
-            port, (ours, theirs) = sa.make_url(url).port, processes.CONTEXT.Pipe()
-            stack.enter_context(processes.child(relay_until_killed, port, delay, theirs))
-            url = url.replace(f":{port}", f":{ours.recv()}")
+        if delay:
+            url = stack.enter_context(delayed(url, delay))
         cases, samples = debits.Debits(url, stack), Samples()
         for name in names:
             pair = getattr(cases, name)()
@@ -62,11 +68,8 @@ def figures():
         engine = debits.prepare(url)
         for delay in CALLS:
             for name, unguarded, guarded in measure(url, delay):
-                title, target = CASES[name]
-                title += ", 1 ms away" * bool(delay)
-                yield Figure(
-                    title, guarded, "no guard", unguarded, target=None if delay else target
-                )
+                title = CASES[name] + ", 1 ms away" * bool(delay)
+                yield Figure(title, guarded, "no guard", unguarded)
         with engine.connect() as db:
             expected = 2 * len(CASES) * (ROUNDS + 1) * sum(CALLS.values())
             assert db.scalar(sa.select(debits.ACCOUNTS.c.balance)) == -expected

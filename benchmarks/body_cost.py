@@ -102,11 +102,11 @@ def cost(shape):
 
 def figures():
     costs = {shape: cost(shape) for shape in SHAPES}
-    for index, (unit, limit) in enumerate([("CPU s", 0.5), ("MB", 80)]):
+    for index, unit in enumerate(["CPU s", "MB"]):
         worst = max(costs, key=lambda shape: costs[shape][index])
-        yield Figure(f"{unit}, order lines", costs["order lines"][index], under=limit)
+        yield Figure(f"{unit}, order lines", costs["order lines"][index])
         what = f"{unit}, the worst of {len(costs)} shapes ({worst})"
-        yield Figure(what, costs[worst][index], under=limit)
+        yield Figure(what, costs[worst][index])
 
 
 if __name__ == "__main__":

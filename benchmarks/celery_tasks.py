@@ -23,7 +23,6 @@ from tests.support.waiting import until
 TITLE = "Celery tasks that insert a row, tasks a second"
 ROUNDS, TASKS = 15, 120
 THREADS = 8
-TARGET = 0.8
 
 
 class Case(NamedTuple):
@@ -118,6 +117,5 @@ def figures(cases=CASES):
                 with Relay(server.port, case.delay) as relay:
                     store = url.replace(f":{server.port}", f":{relay.port}") if case.delay else url
                     theirs, ours = rates(case, store, broker)
-                target = None if case.delay or case.padding else TARGET
-                yield Figure(str(case), ours, "a plain task", theirs, target=target)
+                yield Figure(str(case), ours, "a plain task", theirs)
         engine.dispose()

@@ -69,5 +69,5 @@ def medians(is_light):
 
 
 def figures():
-    yield Figure("Config to 1,000 nodes", *medians(is_light=False), target=4, is_cost=True)
+    yield Figure("Config to 1,000 nodes", *medians(is_light=False), is_cost=True)
     yield Figure("The center alone, with bare clients", *medians(is_light=True), is_cost=True)

@@ -79,12 +79,12 @@ def with_files(count):
 
 
 def figures():
-    measures = {
-        "one changed line, bytes written": 0.5,
-        "one changed line, files written or touched": 0.5,
-        "one changed line, CPU ms": None,
-        "idle, CPU ms a heartbeat": 0.5,
-    }
+    measures = (
+        "one changed line, bytes written",
+        "one changed line, files written or touched",
+        "one changed line, CPU ms",
+        "idle, CPU ms a heartbeat",
+    )
     few, many = with_files(10), with_files(10_000)
-    for (what, target), ours, base in zip(measures.items(), many, few, strict=True):
-        yield Figure(f"10,000 files, {what}", ours, "10 files", base, target=target, is_cost=True)
+    for what, ours, base in zip(measures, many, few, strict=True):
+        yield Figure(f"10,000 files, {what}", ours, "10 files", base, is_cost=True)

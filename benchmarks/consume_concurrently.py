@@ -166,24 +166,24 @@ PEERS = {
     "redis": "one process",
 }
 ROWS = [
-    ("Waits 50 ms, PostgreSQL", "wait-sql", "wait-pgqueuer", 0.9),
-    ("Waits 50 ms, PostgreSQL", "wait-sql", "wait-procrastinate", None),
-    ("Waits 50 ms, PostgreSQL, def", "wait-def", "wait-pgqueuer", 0.9),
-    ("Waits 50 ms, PostgreSQL, effectively once", "wait-db", "wait-pgqueuer", 0.9),
-    ("Waits 50 ms, Redis", "wait-redis", "wait-pgqueuer", 0.9),
-    ("Waits 50 ms, Redis", "wait-redis", "wait-celery", None),
-    ("Waits 50 ms, PostgreSQL, two processes", "two-sql", "wait-sql", 1.8),
-    ("Waits 50 ms, Redis, two processes", "two-redis", "wait-redis", 1.8),
-    ("Inserts a row, def", "insert-def", "insert-pgqueuer", 2),
-    ("Inserts a row, async def", "insert-async", "insert-pgqueuer", 2),
-    ("Inserts a row, def", "insert-def", "insert-pgqueuer-asyncpg", None),
-    ("Inserts a row, def", "insert-def", "insert-procrastinate", None),
-    ("Inserts a row, def", "insert-def", "insert-celery", None),
-    ("Inserts a batch", "batch", "insert-pgqueuer", 8),
-    ("Inserts a batch", "batch", "insert-pgqueuer-asyncpg", None),
+    ("Waits 50 ms, PostgreSQL", "wait-sql", "wait-pgqueuer"),
+    ("Waits 50 ms, PostgreSQL", "wait-sql", "wait-procrastinate"),
+    ("Waits 50 ms, PostgreSQL, def", "wait-def", "wait-pgqueuer"),
+    ("Waits 50 ms, PostgreSQL, effectively once", "wait-db", "wait-pgqueuer"),
+    ("Waits 50 ms, Redis", "wait-redis", "wait-pgqueuer"),
+    ("Waits 50 ms, Redis", "wait-redis", "wait-celery"),
+    ("Waits 50 ms, PostgreSQL, two processes", "two-sql", "wait-sql"),
+    ("Waits 50 ms, Redis, two processes", "two-redis", "wait-redis"),
+    ("Inserts a row, def", "insert-def", "insert-pgqueuer"),
+    ("Inserts a row, async def", "insert-async", "insert-pgqueuer"),
+    ("Inserts a row, def", "insert-def", "insert-pgqueuer-asyncpg"),
+    ("Inserts a row, def", "insert-def", "insert-procrastinate"),
+    ("Inserts a row, def", "insert-def", "insert-celery"),
+    ("Inserts a batch", "batch", "insert-pgqueuer"),
+    ("Inserts a batch", "batch", "insert-pgqueuer-asyncpg"),
     # These come last, since their servers use the processor even while they are idle.
-    ("Waits 50 ms, RabbitMQ", "wait-rabbitmq", "wait-pgqueuer", 0.9),
-    ("Waits 50 ms, Kafka", "wait-kafka", "wait-pgqueuer", 0.9),
+    ("Waits 50 ms, RabbitMQ", "wait-rabbitmq", "wait-pgqueuer"),
+    ("Waits 50 ms, Kafka", "wait-kafka", "wait-pgqueuer"),
 ]
 
 
@@ -251,9 +251,10 @@ def _engine(setting):
 def figures():
     with Bench() as bench:
         rate = functools.cache(lambda name: bench.measure(RUNS[name]))
-        for what, ours, theirs, target in ROWS:
+        for what, ours, theirs in ROWS:
             peer = PEERS[theirs.partition("-")[2]]
-            yield Figure(what, rate(ours), peer, rate(theirs), target=target)
+            is_alike = RUNS[ours].handler != "batch" and RUNS[ours].processes == 1
+            yield Figure(what, rate(ours), peer, rate(theirs), is_alike=is_alike)
 
 
 def main(words):

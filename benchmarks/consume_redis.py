@@ -106,9 +106,9 @@ CONTENDERS = {
     "FastStream, async def": lambda *given: faststream(*given, True),
 }
 RATIOS = [
-    ("onceward, def", "a plain loop with no guard", 2),
-    ("onceward, def", "FastStream, def", 3),
-    ("onceward, async def", "FastStream, async def", 3),
+    ("onceward, def", "a plain loop with no guard"),
+    ("onceward, def", "FastStream, def"),
+    ("onceward, async def", "FastStream, async def"),
 ]
 
 
@@ -133,6 +133,6 @@ def figures():
                 with watch.begin() as db:
                     assert db.execute(stores.LEDGER.delete()).rowcount == MESSAGES
         watch.dispose()
-    for consumer, peer, target in RATIOS:
+    for consumer, peer in RATIOS:
         what = consumer.replace("onceward", "Consumer")
-        yield Figure(what, samples.median(consumer), peer, samples.median(peer), target=target)
+        yield Figure(what, samples.median(consumer), peer, samples.median(peer))

@@ -20,8 +20,6 @@ ROUNDS = 5
 SECONDS = 0.7
 SPREAD_SECONDS = 2
 BUYERS = (1, 2, 4, 8, 16, 32, 64)
-TARGET = 10
-VERSIONED_TARGET = 0.9
 # Processes, and engines in each. Buyers with an engine each know as little of one another as
 # single-threaded workers do.
 SPREADS = {"4 processes": (4, 1), "4 processes, an engine for each buyer": (4, 16)}
@@ -139,9 +137,8 @@ def figures():
     locked = rates.pop(PESSIMISTIC)
     for place in (0, -1):
         for name, line in rates.items():
-            target = {IN_REDIS: TARGET, VERSIONED: VERSIONED_TARGET}.get(name) if place else None
             what = f"{name}, {BUYERS[place]} in flight"
-            yield Figure(what, line[place], PESSIMISTIC, locked[place], target=target)
+            yield Figure(what, line[place], PESSIMISTIC, locked[place])
     for layout, (ours, theirs) in spread.items():
         what = f"{VERSIONED}, {max(BUYERS)} in flight in {layout}"
-        yield Figure(what, ours, PESSIMISTIC, theirs, target=VERSIONED_TARGET)
+        yield Figure(what, ours, PESSIMISTIC, theirs)

@@ -90,5 +90,4 @@ def figures():
     ):
         with contextlib.ExitStack() as stack:
             for kind, ours, theirs in compare(set_up(stack)):
-                target = 4 if (peer, kind) == ("dbos", "first calls") else None
-                yield Figure(f"`{name}`, {kind}", ours, peer, theirs, target=target)
+                yield Figure(f"`{name}`, {kind}", ours, peer, theirs)

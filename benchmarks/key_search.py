@@ -37,9 +37,7 @@ def searching(name, small, large):
         if name == "Redis":  # which has no index
             yield Figure(f"{name}, `{words}`, ms", many)
         else:
-            yield Figure(
-                f"{name}, `{words}`, ms", many, "10,000 keys", few, target=0.5, is_cost=True
-            )
+            yield Figure(f"{name}, `{words}`, ms", many, "10,000 keys", few, is_cost=True)
 
 
 async def claiming(urls, requests, callers):

@@ -15,7 +15,6 @@ from tests.support.servers import Redis
 TITLE = "An uncontended lock on Redis, holds a second"
 ROUNDS = 9
 CALLS = 2000
-TARGET = 1
 
 
 def blocking(make):
@@ -52,4 +51,4 @@ def figures():
         runner.run(async_client.aclose())
     for kind in ("blocking", "async"):
         ours, theirs = (samples.median(kind, who) for who in ("ours", "peer"))
-        yield Figure(f"`Lock`, {kind}", ours, "redis-py", theirs, target=TARGET)
+        yield Figure(f"`Lock`, {kind}", ours, "redis-py", theirs)

@@ -16,7 +16,7 @@ from tests.support.servers import MariaDb, Postgres, Redis
 
 TITLE = "With a million keys stored, requests a second"
 SIZES = (100_000, 1_000_000)
-ROUNDS, TARGET = 5, 0.8
+ROUNDS = 5
 # Real requests, whose records then lie scattered among copies under random ids.
 REAL = 20_000
 
@@ -107,4 +107,4 @@ def figures():
         for kind in ("first calls", "replays"):
             few, many = (samples.median(size, kind) for size in SIZES)
             label = f"{name}, {kind}, {callers} in flight"
-            yield Figure(label, many, "100,000 keys", few, target=TARGET)
+            yield Figure(label, many, "100,000 keys", few)

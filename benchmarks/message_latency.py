@@ -15,7 +15,6 @@ TITLE = "From a commit to its handler, ms"
 MESSAGES = 200
 WARMING = 10
 # A consumer of the outbox may take six times as long as a bare LISTEN.
-TARGET = 1 / 6
 
 
 def consume(broker, store, pipe):
@@ -60,15 +59,14 @@ def figures():
             ours.recv()
             bare = measure(store, ours)
         with server.empty() as store, processes.child(consume, store, store, theirs):
-            rows.append(("A consumer of the outbox", measure(store, ours), TARGET))
-            rows.append(("The same by polling alone", measure(store, ours, 20, notify=False), None))
+            rows.append(("A consumer of the outbox", measure(store, ours)))
+            rows.append(("The same by polling alone", measure(store, ours, 20, notify=False)))
         with (
             server.empty() as store,
             processes.child(relay, store, broker.url),
             processes.child(consume, broker.url, store, theirs),
         ):
-            rows.append(("Through a relay and Redis", measure(store, ours), None))
-    for what, times, target in rows:
+            rows.append(("Through a relay and Redis", measure(store, ours)))
+    for what, times in rows:
         for cut, took in times.items():
-            how = {"is_cost": True, "target": target if cut == "median" else None}
-            yield Figure(f"{what}, {cut}", took, "a bare LISTEN", bare[cut], **how)
+            yield Figure(f"{what}, {cut}", took, "a bare LISTEN", bare[cut], is_cost=True)

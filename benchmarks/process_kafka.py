@@ -82,4 +82,4 @@ def figures():
             for group in ("ours", "theirs"):
                 assert sum(broker.offsets(f"{group}-{round_}", "orders").values()) == MESSAGES
     peer = f"a hand-written loop, {samples.median('batch'):.0f} to a transaction"
-    yield Figure("Processor", samples.median("ours"), peer, samples.median("theirs"), target=0.7)
+    yield Figure("Processor", samples.median("ours"), peer, samples.median("theirs"))

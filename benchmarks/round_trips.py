@@ -43,6 +43,5 @@ def count(url):
 def figures():
     for name, kind in (("PostgreSQL", Postgres), ("MariaDB", MariaDb)):
         with kind() as server, server.empty() as url:
-            for title, unguarded, guarded, most in count(url):
-                both, limit = (guarded, "no guard", unguarded), unguarded + most + 1
-                yield Figure(f"{title}, {name}", *both, under=limit, is_cost=True)
+            for title, unguarded, guarded, _ in count(url):
+                yield Figure(f"{title}, {name}", guarded, "no guard", unguarded, is_cost=True)

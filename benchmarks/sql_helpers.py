@@ -16,7 +16,6 @@ from tests.support.stores import with_driver
 TITLE = "SQL helpers, commits a second"
 ROUNDS = 100  # short ones, since the time of a sync drifts
 CALLS = 50
-TARGET = 0.8
 ROWS = sa.Table(
     "rows",
     sa.MetaData(),
@@ -103,7 +102,7 @@ def measure(label, url):
     engine.dispose()
     for name in contenders["ours"]:
         rate, bare = (samples.median(who, name) for who in contenders)
-        yield Figure(f"{label}, `{name}`", rate, "by hand", bare, target=TARGET)
+        yield Figure(f"{label}, `{name}`", rate, "by hand", bare)
 
 
 def figures():

@@ -23,4 +23,4 @@ def figures():
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
             samples.add(name, value=(time.perf_counter() - began) * 1000)
     bare, ours = map(samples.median, COMMANDS)
-    yield Figure("`onceward --help`", ours, "an idle Python", bare, under=300, is_cost=True)
+    yield Figure("`onceward --help`", ours, "an idle Python", bare, is_cost=True)

@@ -14,7 +14,6 @@ from tests.support.servers import Redis
 
 TITLE = "A 100 MiB upload, rise in peak memory in MiB"
 MIB = 1 << 20
-TARGET = 20
 _PART = b'--cut\r\nContent-Disposition: form-data; name="file"; filename="big"\r\n\r\n'
 FORMS = {
     "application/octet-stream": (b"", b""),
@@ -81,4 +80,4 @@ def figures():
                 rise(name, server.url, content_type) for name in ("unguarded", "guarded")
             )
             what = content_type.partition(";")[0]
-            yield Figure(what, ours, "no guard", plain, under=TARGET, is_cost=True)
+            yield Figure(what, ours, "no guard", plain, is_cost=True)

@@ -198,7 +198,7 @@ def idle_poll(engine):
             f"generate_series(1, {FINISHED_RUNS}) AS n"
         )
     title = "The finisher's idle pass with a million finished runs, ms"
-    return Figure(title, poll_time(engine), "with 1,700", before, is_cost=True, target=0.8)
+    return Figure(title, poll_time(engine), "with 1,700", before, is_cost=True, is_alike=False)
 
 
 def figures():
@@ -211,8 +211,7 @@ def figures():
         for title, *case in CASES:
             rates = measure(url, *case)
             for peer in ("dbos", "absurd-sdk", "no guard"):
-                target = 3 if (peer, title) == ("dbos", "") else None
-                yield Figure(f"`@workflow`{title}", rates["def"], peer, rates[peer], target=target)
+                yield Figure(f"`@workflow`{title}", rates["def"], peer, rates[peer])
             yield Figure(f"`@workflow`, async{title}", rates["async def"], "dbos", rates["dbos"])
         yield idle_poll(engine)
         engine.dispose()

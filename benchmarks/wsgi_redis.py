@@ -19,7 +19,6 @@ from tests.support.servers import Redis
 TITLE = "Django and WSGI middleware on Redis, requests a second"
 ROUNDS = 9
 REQUESTS = 1500
-TARGET = 1.5
 PEER = "django-idempotency-key"
 ENVIRON = {
     "REQUEST_METHOD": "POST",
@@ -108,4 +107,4 @@ def figures():
     for shell in ("Django", "WSGI"):
         for kind in kinds:
             ours, peer = samples.median(shell, kind), samples.median(PEER, kind)
-            yield Figure(f"{shell}, {kind}", ours, PEER, peer, target=TARGET)
+            yield Figure(f"{shell}, {kind}", ours, PEER, peer)

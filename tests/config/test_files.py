@@ -1,6 +1,7 @@
 """What may be published, how it is checked, and how it is patched and compared."""
 
 import contextlib
+import gzip
 import hashlib
 import json
 import os
@@ -49,6 +50,11 @@ GOOD = {
         'a: &a {k: k}\n1: x\n"1": x\n<<: *a\n<<: *a\nb: [k, k, {k: 1}, {k: 1}]\n'
         '"\\ud83d\\ude00": x\n"\\ud83d\\udf00": x\n---\na: "{{ x }}"\n'
     ),
+    "azure.yml": (
+        "a:\n  ${{ if b }}:\n    c: 1\n  ${{ else }}:\n    c: 2\n"
+        "  ${{ if d }}:\n    e: 1\n  ${{ else }}:\n    e: 2\n"
+    ),
+    "rails.yml": "order: [:day, :month,\n  :year]\nb: {c: :d, :e: 1}\n",
     "dots.toml": f'a = "{"." * 300}" # {"." * 300}\nb = [{"1.5," * 300}]\n',
 }
 
@@ -102,6 +108,18 @@ def test_files_pass_as_editors_save_them(encoding, ending):
         ("a.toml", "a = 1\ns3cret =\xa02".encode(), "line 2 has a no-break space"),
         ("a.toml", b"a = 1\rs3cret = 2\r", "bare CR"),
         ("a.TOML", b'\ns3cret = "\xe9"', "line 2: it is not UTF-8"),
+        ("a.json", '{\n"s3cret": "表'.encode()[:-1], "line 2: .*cut short"),
+        ("a.yaml", "a: 名\ns3cret: 表".encode()[:-1] + b"\n", "line 2: .*cut short"),
+        ("a.toml", 's3cret = "表'.encode()[:-1], "line 1: .*cut short"),
+        ("a.yaml", "s3cret: 1".encode("utf-16")[:-1], "cut short"),
+        ("a.yaml", b"\xef\xbb\xbfs3cret: \xe9\n", "line 1: .*byte order mark"),
+        *((f"a.{kind}", gzip.compress(b"s3cret"), "gzip") for kind in ("json", "yaml", "toml")),
+        *((f"a.{kind}", bytes(size), "NUL") for kind in ("json", "yml") for size in (7, 8)),
+        ("a.yaml", "s3cret: 表\n".encode("gbk") + bytes(9), "line 2: .*NUL"),
+        ("a.yaml", b"{{ if a }}\ns3cret: 1\n" + bytes(9), "line 3: .*NUL"),
+        ("a.yaml", b"\x89PNG\r\n\x1a\n\x01s3cret", "binary"),
+        ("a.toml", b'a = "${A}"\nb = s3cret\n', "line 2: .*lacks its quotes"),
+        ("a.yml", b"#@ load('a')\ns3cret: [\n", "not valid YAML"),
         ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.yml", b"a: 1\nb: 2\n\ts3cret: 3\n", "line 3: it is not valid YAML.*a tab"),
         (
@@ -110,7 +128,7 @@ def test_files_pass_as_editors_save_them(encoding, ending):
             "line 3: it is not valid YAML, in what begins at line 2",
         ),
         ("a.yaml", b"a: 1\nb: *s3cret\n", "line 2: this YAML alias"),
-        ("a.yaml", b"a: 1\nb: s3cret\0\n", "line 2: YAML does not allow"),
+        ("a.yaml", b"a: 1\nb: s3cret\1\n", "line 2: YAML does not allow"),
         ("a.yaml", b"[\n" * 500, "nested too deeply"),
         ("a.yaml", b"a: !%ed%a0%80 s3cret", "YAML"),
         ("a.toml", b"[s3cret]\na = 1\n[s3cret]\n", "line 3: a key is repeated"),
@@ -163,6 +181,9 @@ def test_the_layout_has_the_owners_executable_bit_and_the_empty_folders(tmp_path
         ("a.yaml", b"{{/*\na: {{ b }}\n*/}}\n", "template"),
         ("a.yaml", b"a: <%= b ? 1 : 2 %>\n", "template"),
         ("a.yaml", b"version: @project.version@\n", "template"),
+        ("a.yaml", "name: café\n".encode("latin-1"), "not UTF-8"),
+        ("a.yaml", b"#@ if a:\nb: 1\n#@ else:\nb: 2\n#@ end\n", "template"),
+        ("a.toml", b"port = ${PORT}\nretries = ${RETRIES:-3}\ndebug = $DEBUG\n", "template"),
         ("templates/a.json", b'{"port": {{ port }}}', "template"),
     ],
 )

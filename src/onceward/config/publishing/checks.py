@@ -47,6 +47,11 @@ _TEMPLATE_TAG = re.compile(
     r"|\$\{[^{}\n]+\}|@[\w.-]+@",
     re.DOTALL,
 )
+_VARIABLE = re.compile(r"\$\{[^{}\n]+\}|\$[A-Z_][A-Z0-9_]*")
+# ytt's directives are comments, and the branches of its `if` may repeat a key.
+_YTT = re.compile(r"^[ \t-]*#@(?: |[\w-]+/)", re.MULTILINE)
+_HALF_A_CHARACTER = re.compile(rb"[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2}")
+_CONTROL_CHARACTER = re.compile(r"[\x01-\x08\x0e-\x19\x1c-\x1f]")
 _PLACEHOLDER = "\U000f0000"
 _CONFLICT_MARKERS = [
     re.compile(rf"^{marker}(?: |\r?$)", re.MULTILINE) for marker in ("<{7}", "={7}", ">{7}")
@@ -57,7 +62,6 @@ _INVISIBLE = {
     "\N{IDEOGRAPHIC SPACE}": "a full-width space",
     "\N{ZERO WIDTH SPACE}": "a zero-width space",
     "\N{ZERO WIDTH NO-BREAK SPACE}": "a byte order mark",
-    "\0": "a NUL",
 }
 _TEMPLATE, _NOT_UNICODE = "template", "not UTF-8"
 
@@ -96,12 +100,7 @@ def _check_file(data: bytes, file: Path) -> str | None:
     """Raise the file's first mistake, or return the reason if it cannot be judged."""
     if not (parse := _parser_for(file)):
         return None
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        if parse is syntax.check_toml:  # no program reads it in another encoding
-            line = error.object[: error.start].count(b"\n") + 1
-            raise Mistake(line, "it is not UTF-8, which TOML must be") from None
+    if (text := _decoded(data, must_be_unicode=parse is syntax.check_toml)) is None:
         _check_merged(data.decode(errors="replace"))
         return _NOT_UNICODE
     _check_merged(text)
@@ -109,6 +108,12 @@ def _check_file(data: bytes, file: Path) -> str | None:
         return _TEMPLATE
     if not (mistake := _mistake_in(text, parse)):
         return None
+    if parse is syntax.check_yaml and isinstance(mistake, syntax.Repeated) and _YTT.search(text):
+        return _TEMPLATE
+    if parse is syntax.check_toml:  # Telegraf and Vector fill variables in before they parse
+        remaining = _mistake_in(_without_tags(text, _VARIABLE), parse)
+        if str(remaining) != str(mistake):
+            return _TEMPLATE
     # If the mistake goes or changes once the tags are filled in, it was the tags that failed.
     if (filled := _without_tags(text)) != text:
         remaining = _mistake_in(filled, parse)
@@ -118,6 +123,34 @@ def _check_file(data: bytes, file: Path) -> str | None:
         elif not remaining and _TEMPLATE_TAG.search(_lines_of(text, mistake.line)[-1]):
             raise Mistake(mistake.line, "it has a template tag that was not filled in")
     raise _explained(mistake, text)
+
+
+def _decoded(data: bytes, *, must_be_unicode: bool) -> str | None:
+    """Return the text, or None if it is in a legacy encoding. Raise if the file is damaged."""
+    if data.startswith(b"\x1f\x8b"):
+        raise Mistake(0, "it is compressed with gzip")
+    encoding = json.detect_encoding(data)
+    text = data.decode(encoding, errors="replace")
+    if (position := text.find("\0")) >= 0:
+        raise Mistake(
+            syntax.line_of(text, position), "it has NUL bytes, so it is damaged or binary"
+        )
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        before, rest = error.object[: error.start], error.object[error.start :]
+    line = before.decode(encoding, errors="replace").count("\n") + 1
+    # In Latin-1, a last line that ends in an accented letter looks like half a character too.
+    end = rest if before.isascii() else rest.rstrip()
+    if _HALF_A_CHARACTER.fullmatch(end) if encoding.startswith("utf-8") else len(rest) < 4:
+        raise Mistake(line, "it ends in the middle of a character, so it was cut short")
+    if _CONTROL_CHARACTER.search(text):
+        raise Mistake(0, "it is binary, and not text")
+    if encoding != "utf-8":
+        raise Mistake(line, "it is not in the encoding that its byte order mark or start shows")
+    if must_be_unicode:
+        raise Mistake(line, "it is not UTF-8, which TOML must be")
+    return None
 
 
 def _mistake_in(text: str, parse: _Parser) -> Mistake | None:
@@ -142,9 +175,9 @@ def _is_in_helm_templates(file: Path) -> bool:
     )
 
 
-def _without_tags(text: str) -> str:
+def _without_tags(text: str, tags: re.Pattern[str] = _TEMPLATE_TAG) -> str:
     """Put a number in place of each template tag, or nothing if a line has only tags."""
-    text = _TEMPLATE_TAG.sub(lambda tag: re.sub(r"\S[^\r\n]*", _PLACEHOLDER, tag[0]), text)
+    text = tags.sub(lambda tag: re.sub(r"\S[^\r\n]*", _PLACEHOLDER, tag[0]), text)
     text = re.sub(rf"(?m)^[ \t]*{_PLACEHOLDER}[ \t{_PLACEHOLDER}]*(?=\r?$)", "", text)
     numbers = itertools.count(10**9)  # distinct, as they may be keys
     return re.sub(_PLACEHOLDER, lambda _: str(next(numbers)), text)

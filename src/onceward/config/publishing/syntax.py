@@ -29,6 +29,10 @@ class Mistake(Exception):
         self.line, self.what = line, what
 
 
+class Repeated(Mistake):
+    """A key is repeated."""
+
+
 def line_of(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 
@@ -47,7 +51,7 @@ def _invalid(line: int, language: str, cause: str | None, began: int = 0) -> Mis
 
 
 def _repeated(line: int, first: int = 0) -> Mistake:
-    return Mistake(line, f"a key is repeated{f', from line {first}' if 0 < first < line else ''}")
+    return Repeated(line, f"a key is repeated{f', from line {first}' if 0 < first < line else ''}")
 
 
 _JSON_COMMENT = re.compile(rf"({_STRING})|//[^\r\n]*|/\*(?s:.*?)\*/|(/\*(?s:.*))")
@@ -190,6 +194,8 @@ _YAML_RESOLVER: Any = yaml.resolver.Resolver()
 _YAML_MERGE = "tag:yaml.org,2002:merge"
 # JSON and Java tools escape an emoji as a surrogate pair, which libyaml refuses.
 _SURROGATE = re.compile(r"\\u[dD](?=[89a-fA-F])")
+# YAML allows Ruby's symbols in brackets, as in [:day, :month], but the parser does not.
+_SYMBOL = re.compile(r"([\[{,]\s*|:\s+):(?=[^\W\d])")
 _YAML_CAUSES = {
     "escape|hexdecimal": _BAD_ESCAPE,
     "quoted scalar": "a quote is not closed",
@@ -215,7 +221,7 @@ class _YamlMapping:
 
 def check_yaml(text: str) -> None:
     try:
-        _check_yaml_events(_SURROGATE.sub(r"\\ue", text))
+        _check_yaml_events(_SYMBOL.sub("\\1\N{RATIO}", _SURROGATE.sub(r"\\ue", text)))
     except yaml.MarkedYAMLError as error:
         line = min(_line_at(error.problem_mark) or 1, _last_line(text))
         began = _line_at(error.context_mark)
@@ -259,8 +265,11 @@ def _check_yaml_events(text: str) -> None:
 
 
 def _yaml_key(event: Any) -> tuple[str, str] | None:
-    """Return what two equal keys share, or None for a merge key or a collection."""
-    if not isinstance(event, yaml.ScalarEvent):
+    """Return what two equal keys share, or None for a key that may be repeated.
+
+    Those are a merge key, a collection, and an expression of Azure Pipelines such as ${{ else }}.
+    """
+    if not isinstance(event, yaml.ScalarEvent) or event.value.startswith("${{"):
         return None
     tag = event.tag or _YAML_RESOLVER.resolve(yaml.ScalarNode, event.value, event.implicit)
     return None if tag == _YAML_MERGE else (tag, event.value)

@@ -7,6 +7,7 @@ import grp
 import itertools
 import json
 import os
+import pathlib
 import shutil
 import signal
 import stat
@@ -396,7 +397,9 @@ def inodes(root):
     return {(found.st_ino, found.st_ctime_ns, found.st_size) for found in map(os.lstat, files)}
 
 
-def test_one_changed_file_writes_few(tmp_path):
+@pytest.mark.parametrize("has_check", [False, True])
+def test_one_changed_file_writes_few(tmp_path, monkeypatch, has_check):
+    monkeypatch.setattr(Service, "checks_on_disk", has_check)
     root = tmp_path / "dir"
     with running(root) as node:
         node.install(config(1, MANY))
@@ -404,7 +407,7 @@ def test_one_changed_file_writes_few(tmp_path):
             before, record = inodes(root), (root / ".onceward/applied.json").read_bytes()
             times = os.stat(root / "d0/f0").st_mtime_ns
             node.install(config(version, files := MANY | {f"d{version}/f{version}": "new"}))
-            assert len(inodes(root) - before) < 15
+            assert len(inodes(root) - before) < 15 + 2 * has_check
             assert (root / ".onceward/applied.json").read_bytes().startswith(record)
             assert os.stat(root / "d0/f0").st_mtime_ns == times
     shutil.rmtree(root / ".onceward/versions")
@@ -523,6 +526,74 @@ def test_a_purge_does_not_empty_a_file_that_a_program_has_open(tmp_path):
             assert (holders_of(root, "s3cret"), opened.read()) == ([], "s3cret")
 
 
+def replace_link(file, text):
+    file.unlink()
+    file.write_text(text)
+
+
+@pytest.mark.parametrize("following", [{"b": "2"}, {"a/b": "2"}])
+def test_a_file_that_replaced_a_link_goes_with_its_version(tmp_path, following):
+    with running(root := tmp_path / "dir") as node:
+        node.install(config(1, {"a": "1"}))
+        replace_link(root / "a", "edited")
+        node.install(config(2, following))
+    assert (files_in(root), saved(root)) == (following, ["edited"])
+
+
+@pytest.mark.parametrize("path", ["held", "new", "found"])
+def test_what_a_failed_reload_made_of_a_version_is_saved_and_purged_with_it(tmp_path, path):
+    async def reload(config):
+        if config.version == 2:
+            replace_link(root / path, "s3cret, edited")
+            raise Rejection("no")
+
+    with running(root := write(tmp_path / "dir", {"found": "mine"})) as node:
+        node.install(config(1, {"held": "1"}))
+        node.service.reload = reload
+        node.install(config(2, dict.fromkeys(["held", "new", "found"], "s3cret")), fails=True)
+        assert (files_in(root), saved(root)) == ({"held": "1", "found": "mine"}, ["s3cret, edited"])
+        node.installer.note_purge(2)
+        node.beat()
+    assert holders_of(root, "s3cret") == []
+
+
+@pytest.mark.parametrize("path", ["same", "changed", "gone"])
+@pytest.mark.parametrize("then", ["update", "restart"])
+def test_a_write_to_the_previous_version_is_saved(tmp_path, path, then):
+    with running(root := tmp_path / "dir") as node:
+        node.install(config(1, {"same": "1", "changed": "1", "gone": "1"}))
+        previous = (root / ".onceward/current").resolve()
+        node.install(config(2, {"same": "1", "changed": "2"}))
+        (previous / path).write_text("edited")
+        if then == "update":
+            node.install(config(3, {"same": "1", "changed": "3"}))
+    install(root, config(4, {"same": "1", "changed": "4"}))
+    assert (files_in(root), saved(root)) == ({"same": "1", "changed": "4"}, ["edited"])
+
+
+def test_a_program_in_the_previous_version_sees_no_unchecked_file(tmp_path):
+    async def check(config, staged):
+        seen.append(files_in(pathlib.Path()))
+        raise Rejection("no")
+
+    seen = []
+    with running(root := tmp_path / "dir") as node:
+        node.install(config(1, {"a": "1"}))
+        with contextlib.chdir(root / ".onceward/current"):
+            node.install(config(2, {"a": "2"}))
+            node.service.check = check
+            node.install(config(3, {"a": "bad"}), fails=True)
+    assert seen == [{"a": "1"}]
+
+
+def test_an_agent_without_a_check_keeps_no_copy_for_one(tmp_path, monkeypatch):
+    install(root := tmp_path / "dir", config(1, V1))
+    assert files_in(root / ".onceward/staged") == V1
+    monkeypatch.setattr(Service, "checks_on_disk", False)
+    install(root, config(2, V2))
+    assert (files_in(root), (root / ".onceward/staged").exists()) == (V2, False)
+
+
 OLD_AGENT = """
 import itertools, json, os, shutil, sys
 from onceward.config import Config, bundle
@@ -565,7 +636,7 @@ def test_a_folder_of_0_5_opens_whole_wherever_its_agent_died(tmp_path, released,
         assert reader.files == config(0, [V1, V2][reader.version - 1]).files, root
         version = install(root).applied.version
         assert files_in(root) == THEIRS | [V1, V2][version - 1], root
-        assert [(root / "app.conf").stat().st_mode & 0o777, reader.version] == [0o604, version]
+        assert [(root / "app.conf").stat().st_mode & 0o777, reader.version] == [0o600, version]
         install(root, config(3, V2), config(4, V1))
         assert (files_in(root)["app.conf"], set(saved(root))) == ("v1", {"t"}), root
         versions.add(version)

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import struct
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 
 import onceward
 from onceward.config import Folder
+from onceward.config.node.hooks import Rejection
 from onceward.config.node.permissions import FileOptions
 from tests.config.helpers import config, install, running
 from tests.support.edge import files_in, write
@@ -50,13 +52,19 @@ def put(file, mode, owner=-1, group=-1):
     file.chmod(mode)
 
 
+def let_service_read(file, mask=4):
+    entries = [(1, 6, -1), (2, 4, SERVICE), (4, 0, -1), (0x10, mask, -1), (0x20, 0, -1)]
+    acl = struct.pack("<I" + "HHi" * 5, 2, *(each for entry in entries for each in entry))
+    os.setxattr(file, "system.posix_acl_access", acl)
+
+
 def mode_of(file):
     return file.stat().st_mode & 0o777
 
 
 def readable(root, paths, *user):
     """Return the paths that this user can read by any way."""
-    trees, found = list(root.glob(".onceward/versions/*")), set()
+    trees, found = [*root.glob(".onceward/versions/*"), root / ".onceward/staged"], set()
     with acting_as(*user):
         for path in paths:
             for top in (root, *trees):
@@ -98,10 +106,8 @@ def test_a_file_that_is_taken_over_keeps_its_readers_and_gains_none(root):
 
 @as_root
 def test_an_access_list_is_kept(root):
-    entries = [(1, 6, -1), (2, 4, SERVICE), (4, 0, -1), (0x10, 4, -1), (0x20, 0, -1)]
-    acl = struct.pack("<I" + "HHi" * 5, 2, *(each for entry in entries for each in entry))
     put(root / "a", 0o600, 0, GROUP)
-    os.setxattr(root / "a", "system.posix_acl_access", acl)
+    let_service_read(root / "a")
     for version in (1, 2, 3):
         install(root, config(version, {"a": str(version)}))
         assert (readable(root, "a", SERVICE), readable(root, "a", STRANGER, GROUP)) == (
@@ -206,3 +212,130 @@ def test_a_reader_needs_only_the_group(root):
     assert Folder(root).json("d/a") == 1
     with acting_as(SERVICE, GROUP), pytest.raises(onceward.InvalidConfig, match="were changed"):
         Folder(root).json("d/a")
+
+
+def test_a_chmod_of_a_tree_that_is_not_live_is_undone(root):
+    with running(root) as node:
+        node.install(config(1, {"key": "1"}))
+        previous = (root / "key").resolve()
+        node.install(config(2, {"key": "1", "other": "2"}))
+        for file in (previous, *root.glob(".onceward/staged/key")):
+            file.chmod(0o644)
+        node.install(config(3, {"key": "1", "other": "3"}))
+    assert {mode_of(file) for file in root.rglob("key")} == {0o600}
+
+
+def test_a_check_that_fails_changes_no_mode(root):
+    async def check(config, staged):
+        (staged / "key").chmod(0o644)
+        raise Rejection("no")
+
+    with running(root) as node:
+        node.install(config(1, {"key": "1"}))
+        node.service.check = check
+        node.install(config(2, {"key": "2"}), fails=True)
+    assert {mode_of(file) for file in root.rglob("key")} == {0o600}
+
+
+@pytest.mark.parametrize("who", ["check", "reload", "user while it is stopped"])
+def test_a_file_that_is_made_anew_is_not_taken_for_a_chmod(root, who):
+    def remake(file):
+        file.unlink()  # ext4 gives the next file the same inode number
+        file.write_text("1")
+        file.chmod(0o644)
+
+    async def hook(config, staged=root / ".onceward/current"):
+        remake(staged / "key")
+
+    with running(root) as node:
+        setattr(node.service, who, hook)
+        node.install(config(1, {"key": "1"}))
+        assert mode_of(root / "key") == 0o600
+    if "stopped" in who:
+        remake((root / "key").resolve())
+    for versions in ([], [config(2, {"key": "2"})]):
+        install(root, *versions)
+        assert mode_of(root / "key") == 0o600
+
+
+@as_root
+@pytest.mark.parametrize("command", [["chmod", "-R", "a+rX"], ["chown", "-R", str(STRANGER)]])
+def test_the_agents_own_copies_stay_private_after_a_recursive_change(root, command):
+    put(root / "a", 0o600)
+    with running(root) as node:
+        node.install(config(1, {"a": "1"}), config(2, {"a": "2"}))
+        subprocess.run([*command, root], check=True)
+        node.beat()
+        patterns = "*.json", "saved/*/a", "watched/*"
+        copies = [file for each in patterns for file in (root / ".onceward").glob(each)]
+        assert len(copies) > 3
+        assert readable(root, ["a", *copies], STRANGER) == {"a"}
+
+
+def test_a_chmod_of_the_record_alone_is_undone(root):
+    with running(root) as node:
+        node.install(config(1, {"a": "1"}))
+        (record := root / ".onceward/applied.json").chmod(0o644)
+        node.beat()
+    assert mode_of(record) == 0o600
+
+
+def test_an_upgrade_takes_no_mode_from_a_saved_file(root):
+    install(root, config(1, {"key": "1"}))
+    (root / ".onceward/journal.json").write_text('{"format": 1, "name": "app", "links": ["key"]}')
+    (root / ".onceward/saved").mkdir()
+    put(edit := root / ".onceward/saved/0123456789ab/key", 0o644)
+    os.utime(edit, (0, 0))  # as after `cp -p`
+    install(root)
+    assert mode_of(root / "key") == 0o600
+
+
+@as_root
+@pytest.mark.parametrize(
+    ("folder", "file", "is_taken"),
+    [
+        ((0o750, AGENT, SERVICE), (0o644, AGENT, AGENT), False),
+        ((0o705, AGENT, SERVICE), (0o644, AGENT, AGENT), False),
+        ((0o770, SERVICE, GROUP), (0o644, AGENT, AGENT), False),
+        ((0o755, AGENT, AGENT), (0o604, AGENT, SERVICE), False),
+        ((0o770, SERVICE, GROUP), (0o640, AGENT, GROUP), True),
+        ((0o755, AGENT, SERVICE), (0o644, AGENT, AGENT), True),
+    ],
+)
+def test_an_agent_that_cannot_chown_changes_no_reader_of_a_folder(root, folder, file, is_taken):
+    def readers():
+        users = [SERVICE], [STRANGER], [STRANGER, GROUP], [STRANGER, SERVICE]
+        return [readable(root, ["d/key"], *user) for user in users]
+
+    os.chown(root, AGENT, AGENT)
+    put(root / "d/key", *file)
+    os.chown(root / "d", *folder[1:])
+    (root / "d").chmod(folder[0])
+    before = readers()
+    with acting_as(AGENT, GROUP):
+        installer = install(root, config(1, {"d/key": "1"}))
+    assert (installer.applied.version, readers()) == (is_taken, before)
+    assert is_taken or "run it as root" in installer.reason
+
+
+@as_root
+@pytest.mark.parametrize("options", [FileOptions(None, GROUP), FileOptions(0o644)])
+@pytest.mark.parametrize("mode", [0o700, 0o750])
+@pytest.mark.parametrize("path", ["d/found", "d/new"])
+def test_options_open_no_way_around_the_users_folder(root, options, mode, path):
+    put(root / "d/found", 0o644)
+    os.chown(root / "d", 0, SERVICE)
+    (root / "d").chmod(mode)
+    install(root, config(1, {path: "1"}), config(2, {path: "2"}), options=options)
+    assert readable(root, [path], STRANGER, GROUP) == set()
+    assert readable(root, [path], SERVICE, GROUP) == ({path} if mode == 0o750 else set())
+
+
+@as_root
+@pytest.mark.parametrize("mask", [4, 0])
+def test_the_group_is_added_to_an_access_list(root, mask):
+    put(root / "a", 0o600)
+    let_service_read(root / "a", mask)
+    install(root, config(1, {"a": "1"}), options=FileOptions(None, GROUP))
+    assert readable(root, "a", STRANGER, GROUP) == {"a"}
+    assert readable(root, "a", SERVICE) == ({"a"} if mask else set())

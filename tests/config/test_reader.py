@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import contextvars
+import ctypes
 import multiprocessing
 import os
 import pickle
@@ -15,6 +17,7 @@ import pytest
 
 import onceward
 from onceward.config import Agent, Folder
+from onceward.config.node.hooks import CallbackHooks
 from tests.config.helpers import config, install, running
 from tests.support import processes
 from tests.support.edge import NODE
@@ -148,6 +151,47 @@ def test_a_worker_that_on_change_cannot_reach_is_never_silently_stale(edge, fork
     assert "forked before it" in edge.status()["nodes"][0]["error"]
     assert ask(calling.format("agent.stop()")) is None
     edge.settle(m1=("applied", 2))
+
+
+def fork_during_on_change(is_inside):
+    def fork():
+        if not os.fork():
+            os.close(writer)
+            os.read(reader, 1)
+            os._exit(0)
+
+    async def on_change(_):
+        if is_inside:
+            fork()
+        else:  # as a server does that replaces a worker just then
+            contextvars.Context().run(fork)
+
+    reader, writer = os.pipe()
+    hooks = CallbackHooks(None, on_change, None, 30)
+    hooks.open("app")
+    asyncio.run(hooks.reload(version := config(1, {"a": "1"})))
+    assert bool(hooks.trouble(version)) != is_inside
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_worker_forked_while_on_change_runs_is_stale_unless_that_forked_it(is_inside):
+    assert processes.exit_code(fork_during_on_change, is_inside) == 0
+
+
+def fork_from_c(options):
+    with Agent("app", node="m1", **options) as agent:
+        if not (pid := ctypes.PyDLL(None).fork()):
+            try:
+                os._exit(agent.version)
+            except onceward.ConfigurationError:
+                os._exit(0)
+        assert os.waitpid(pid, 0)[1] == 0
+
+
+@pytest.mark.thorough
+def test_an_agent_notices_a_fork_that_python_was_not_told_of(edge):
+    edge.publish({"a": "1"})
+    assert processes.exit_code(fork_from_c, {"center": edge.center.url, "token": NODE}) == 0
 
 
 def fork_for_other_work(options):

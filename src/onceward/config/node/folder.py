@@ -11,7 +11,7 @@ from onceward.config.node.hooks import Rejection
 from onceward.config.node.modes import Modes
 from onceward.config.node.monitor import Monitor
 from onceward.config.node.permissions import FileOptions
-from onceward.config.node.state import State
+from onceward.config.node.state import State, version_of
 from onceward.config.node.symlinks import Found, Symlinks, is_our_link
 from onceward.config.node.versions import Versions
 from onceward.config.node.watchers import Watchers
@@ -48,6 +48,7 @@ class AgentFolder:
             raise ConfigurationError(f"cannot use {error.filename or root}: {cause}") from None
         self._folders: set[str] = set()
         self._was_intact = False
+        self._checking: Config | None = None
         self.purged = 0
         """No old copy of this version or a lower one is kept."""
         self._erased = 0
@@ -85,24 +86,13 @@ class AgentFolder:
         return self._was_intact
 
     def stage(self, config: Config) -> Path:
-        """Write the version's files to a folder of their own, and return that folder."""
-        versions, held, self._was_intact = self._versions, self.held, False
-        self._open()
-        executable = set(config.layout.executable)
-        new_paths = config.files.keys() - held.files.keys()
-        for path, what in self._links.scan(new_paths).items():
-            if what is Found.OTHER and path in new_paths:
-                self._modes.take_over(path, path in executable)
-        self._prepare()
-        if config is not held:
-            versions.recycle(config, held)
-        staged = versions.path_of(config)
-        outdated = versions.outdated_paths(staged, config)
-        if outdated and staged == self.state.live:
-            self._owe_reload()
-            self._unannounced.update(outdated)
-        versions.write(staged, config, outdated, held)
-        return staged
+        """Write the version's files to a folder for its check, and return that folder."""
+        self._begin(config)
+        self._checking = config
+        return self._versions.stage(config)
+
+    def remove_staged(self) -> None:
+        self._versions.remove_staged()
 
     def show(self, config: Config) -> None:
         """Make DIR show this version. Applying, rolling back and repairing all use this.
@@ -111,7 +101,9 @@ class AgentFolder:
         """
         if config is NO_CONFIG and not self.owes_reload:
             return
-        staged, state, files = self.stage(config), self.state, config.files
+        tree, state, files = self._write_tree(config), self.state, config.files
+        if tree != state.live:
+            self._relink_outgoing(config)
         journal, found = state.journal, self._links.scan(files, config.layout.folders)
         if obstacles := self._links.obstacles(config, found):
             self._clear_obstacles(obstacles, config)
@@ -129,7 +121,7 @@ class AgentFolder:
         journal.folders |= missing
         # The way back has been in the journal since the switch, so a rollback need not write it.
         is_rollback = config is self.held and state.owes_reload
-        if (unlinked or missing or staged != state.live) and not is_rollback:
+        if (unlinked or missing or tree != state.live) and not is_rollback:
             self._owe_reload()
         self._links.add(files, found)
         self._unannounced.update(unlinked)
@@ -183,14 +175,41 @@ class AgentFolder:
         self._watchers.erase(purged, self.held.version)
         self._erased = purged
 
-    def _open(self) -> None:
+    def _begin(self, config: Config) -> None:
+        """Decide the permissions of the version's files and folders."""
+        is_checked, self._checking, self._was_intact = config is self._checking, None, False
+        self._open(is_checked=is_checked)
+        executable = set(config.layout.executable)
+        new_paths = config.files.keys() - self.held.files.keys()
+        for path, what in self._links.scan(new_paths).items():
+            # A chmod by the check comes before the mode of the file that is taken over.
+            is_decided = is_checked and path in self.state.journal.kept
+            if what is Found.OTHER and path in new_paths and not is_decided:
+                self._modes.take_over(path, path in executable)
+        self._prepare(config)
+        self._modes.check_folders(new_paths)
+
+    def _write_tree(self, config: Config) -> Path:
+        versions, held = self._versions, self.held
+        self._begin(config)
+        if config is not held:
+            versions.recycle(config, held)
+        tree = versions.path_of(config)
+        outdated = versions.outdated_paths(tree, config)
+        if outdated and tree == self.state.live:
+            self._owe_reload()
+            self._unannounced.update(outdated)
+        versions.write(tree, config, outdated, held)
+        return tree
+
+    def _open(self, *, is_checked: bool = False) -> None:
         if self.state.open():
             self._modes.of_outer_folder("").apply_to(self.state.root)
-        self._versions.keep_chmods()
+        self._versions.keep_chmods(is_checked=is_checked)
 
-    def _prepare(self) -> None:
+    def _prepare(self, *coming: Config) -> None:
         """Let those who may read the files through the folders that lead to the versions."""
-        self._modes.read_outer_folders()
+        self._modes.read_outer_folders(self.held, *coming)
         for folder in (self.state.home, self.state.versions):
             self._modes.make_inner_folder(folder.resolve(), "")
 
@@ -235,18 +254,40 @@ class AgentFolder:
         for path in obstacles:
             self.state.save(self.state.root / path, path, moving=True)
 
+    def _relink_outgoing(self, config: Config) -> None:
+        """Save files that have replaced our links at paths which the next switch removes."""
+        state, is_rollback = self.state, config is self.held
+        paths = (
+            state.journal.links if is_rollback else self.held.files.keys()
+        ) - config.files.keys()
+        for path, what in self._links.scan(paths).items():
+            if what is Found.OTHER and path in paths and (state.current / path).is_file():
+                with contextlib.suppress(*[OSError] * is_rollback):  # a full disk must not stop it
+                    self._save_edit(path)
+                    self._links.add([path], {path: what})
+
+    def _save_edit(self, path: str) -> None:
+        """Save the file with which an editor has replaced our link.
+
+        It was made from the live version, which during a rollback is not the held one.
+        """
+        state, found = self.state, self.state.root / path
+        version = (version_of(state.live.name) if state.live else self.held.version) or 1
+        state.save(found, path, version)
+        self._watchers.keep(found, path, version)
+
     def _displace(self, path: str, config: Config) -> None:
         """Save someone else's file that is at a published path, before a link replaces it."""
         state, held, found = self.state, self.held, self.state.root / path
-        if path in held.files:  # it was our link, which an editor has replaced with a file
-            state.save(found, path, held.version)
-            self._watchers.keep(found, path, held.version)
+        if path in held.files:
+            self._save_edit(path)
             return
         version = config.version if _has_content(found, config.files[path]) else 0
         state.journal.displaced[path] = state.save(found, path, version)
         self._watchers.keep(found, path, version)
         if not (state.live and state.current.is_dir()):
-            self.stage(held)
+            self._write_tree(held)
+            self._prepare(config)
             self._versions.switch_to(held, held)
         self._versions.copy_displaced(found, path)
 

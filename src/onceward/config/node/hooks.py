@@ -48,6 +48,8 @@ class Hooks(ABC):
     run_at_start = False
     """Whether the hooks must be run on the saved version when the agent starts."""
     has_health = False
+    checks_on_disk = True
+    """Whether `check` needs the version's files in a folder."""
 
     @abstractmethod
     async def check(self, config: Config, staged: Path | None) -> None: ...
@@ -80,6 +82,7 @@ class ShellHooks(Hooks):
     ) -> None:
         self._check, self._reload, self._timeout = check, reload, timeout
         self._health, self.has_health = health, bool(health)
+        self.checks_on_disk = bool(check)
         self._variables, self._dir = variables, Path(variables["ONCEWARD_DIR"])
         self.identity = bundle.sha256(ascii((check, reload, timeout)).encode())
 
@@ -167,6 +170,7 @@ class CallbackHooks(Hooks):
     """Hooks that are Python functions, either `def` or `async def`."""
 
     run_at_start = True
+    checks_on_disk = False
 
     def __init__(
         self,
@@ -186,7 +190,7 @@ class CallbackHooks(Hooks):
         self._last_call: list[concurrent.futures.Future[object]] = []
         self._last_health_call: concurrent.futures.Future[object] | None = None
         self._children: forks.Children | None = None
-        self._given_hash, self._warned_hash = "", ""
+        self._given_hash = self._giving_hash = self._warned_hash = ""
 
     @property
     def is_inside_callback(self) -> bool:
@@ -197,7 +201,7 @@ class CallbackHooks(Hooks):
         """Begin to watch for forks, whose copy of what `on_change` has stored goes stale."""
         if self.has_on_change:
             forks.release(name)
-            self._children = forks.Children(name, lambda: self._given_hash)
+            self._children = forks.Children(name, self._hash_for_child)
 
     def close(self) -> None:
         if self._children:
@@ -217,11 +221,21 @@ class CallbackHooks(Hooks):
 
     async def reload(self, config: Config) -> None:
         if self.has_on_change and config.version:
-            self._given_hash = config.hash
+            if self._given_hash != config.hash:
+                self._given_hash = ""
+            self._giving_hash = config.hash
             await self._call("on_change", config)
+            self._given_hash = config.hash
 
     async def health(self, config: Config) -> None:
         await self._call("health", config)
+
+    def _hash_for_child(self) -> str:
+        """Return the version that a child which is forked now has, or "" if that is not known.
+
+        While `on_change` runs, only it can know that it has stored the new version.
+        """
+        return self._giving_hash if self.is_inside_callback else self._given_hash
 
     async def _call(self, name: str, config: Config) -> None:
         deadline, task = asyncio.timeout(self._timeout), asyncio.current_task()

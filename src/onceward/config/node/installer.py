@@ -213,6 +213,8 @@ class FolderInstaller(Installer):
         folder, hooks = self._folder, self._hooks
         if (stored := folder.state.rejection) and stored.hooks == hooks.identity:
             self.rejected, self.reason = stored.offer, stored.reason
+        if not hooks.checks_on_disk:
+            await _on_disk(folder.remove_staged)
         if not folder.held.version:
             return
         # This comes before the first report, which must not acknowledge files that are missing.
@@ -271,7 +273,8 @@ class FolderInstaller(Installer):
 
     async def _activate(self, config: Config) -> None:
         folder, self._rejection_expires_at = self._folder, math.inf
-        await self._hooks.check(config, await _on_disk(folder.stage, config))
+        staged = await _on_disk(folder.stage, config) if self._hooks.checks_on_disk else None
+        await self._hooks.check(config, staged)
         await _on_disk(folder.show, config)
         await self._hooks.reload(config)
         await _on_disk(folder.commit, config)

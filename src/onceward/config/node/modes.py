@@ -10,11 +10,13 @@ import os
 import pwd
 import stat
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from onceward.config import bundle
+from onceward.config.bundle import Config
 from onceward.config.node.permissions import FileOptions, Permissions, with_x
 from onceward.config.node.state import Kept, State
 from onceward.errors import ConfigurationError
@@ -31,7 +33,6 @@ class Modes:
         """What each inner folder was last given, by its inode."""
         journal, wanted = self._journal, (options.for_files.mode, options.group)
         if state.is_from_0_5:
-            self._recover_originals()
             journal.resets_modes, journal.is_mode_given = True, options.mode is not None
         if (journal.permissions, journal.is_mode_given) != (wanted, options.mode is not None):
             self._follow_new_options()
@@ -49,7 +50,8 @@ class Modes:
     def of_inner_folder(self, path: str) -> Permissions:
         """Return the permissions of a version's folder. "" stands for those that lead to it too.
 
-        On the way to a file that others may read, it lets in those whom DIR's own folder lets in.
+        On the way to a file that others may read, it lets in those whom DIR's own folder lets in,
+        and nobody else.
         """
         usual = self._options.for_folders
         if not (outer := self._journal.kept_folders.get(path)):
@@ -57,8 +59,7 @@ class Modes:
         if not path:  # whoever gets here has passed DIR
             hides_names = outer.mode & 0o011 & ~(outer.mode >> 2)
             return replace(usual, mode=usual.mode | (0o011 if hides_names else 0o055))
-        inner = self._attainable(outer if usual.group == -1 else replace(outer, group=usual.group))
-        return replace(inner, mode=inner.mode & 0o755 | usual.mode)
+        return self._attainable(replace(outer, mode=outer.mode & 0o755 | 0o700))
 
     def make_inner_folder(self, folder: Path, path: str) -> None:
         wanted = self.of_inner_folder(path)
@@ -77,7 +78,7 @@ class Modes:
             return self._attainable(replace(outer, mode=outer.mode | 0o700))
         return self._options.for_folders
 
-    def read_outer_folders(self) -> None:
+    def read_outer_folders(self, *configs: Config) -> None:
         """Note the permissions of DIR's folders on the way to each file that others may read."""
         journal, user = self._journal, os.geteuid()
         shared = [
@@ -85,7 +86,9 @@ class Modes:
             for path, kept in journal.kept.items()
             if kept.permissions.mode & 0o077 or kept.permissions.owner != user
         ]
-        folders = {"", *bundle.folders_of(shared)} if shared else ()
+        folders = {"", *bundle.folders_of(shared)} if shared else set()
+        if self._options.for_files.mode & 0o077:
+            folders.update(*map(bundle.folders_in, configs))
         found = {path: self._outer(path) or journal.kept_folders.get(path) for path in folders}
         journal.kept_folders = {path: its for path, its in found.items() if its}
 
@@ -97,12 +100,26 @@ class Modes:
         """Keep the permissions of the file at this path, or raise if a reader would lose access."""
         if not (found := _original_at(self._state.root / path, self._state.root / path)):
             return
-        if self._options == FileOptions() and _loses_reader(found, self._attainable(found)):
+        if self._options == FileOptions() and _loses_reader([found], [self._attainable(found)]):
             raise ConfigurationError(
                 f"the agent may not give {path[:500]} the owner and group that it has: run it as "
                 "root or as that owner, or say who may read with --file-group or --file-mode"
             )
         self._journal.kept[path] = Kept(found, is_executable and bool(found.mode & 0o100))
+
+    def check_folders(self, paths: Collection[str]) -> None:
+        """Raise if a version's folders would stop a reader whom DIR's folders let through."""
+        outer = {path: its for path, its in self._journal.kept_folders.items() if path}
+        if all(self._attainable(its) == its for its in outer.values()):
+            return
+        for path in sorted(paths):
+            way = [outer[folder] for folder in bundle.parents_of(path) if folder in outer]
+            file = self.of_file(path, False)
+            if _loses_reader([*way, file], [*map(self._attainable, way), file]):
+                raise ConfigurationError(
+                    f"the agent may not copy the owner and group of the folders above {path[:500]}"
+                    ": run it as root, or give those folders a group of both it and the readers"
+                )
 
     def keep_chmod(self, path: str, found: Permissions, is_executable: bool) -> bool:
         """Keep what a user or a hook has set on a file. Return whether that is news."""
@@ -113,8 +130,7 @@ class Modes:
     def _resolve(self, kept: Kept, is_executable: bool) -> Permissions:
         found, options = kept.permissions, self._options
         if not kept.is_chmod and options.group != -1:
-            mode = found.mode & ~0o070 | 0o040 | (found.mode & 0o100) >> 3
-            found = replace(found, mode=mode, group=options.group)
+            found = found.shared_with(options.group)
         if not kept.is_chmod and options.mode is not None:
             mode = with_x(options.mode) if is_executable else options.mode
             found = replace(found, mode=mode, acl=None)
@@ -137,8 +153,9 @@ class Modes:
             return replace(wanted, owner=owner, group=group)
         if wanted.group == self._options.group:  # the write then fails, and says why
             return replace(wanted, owner=owner)
-        # Another group must not get what was meant for that one.
-        return Permissions(wanted.mode & ~0o070 | (wanted.mode & 0o007) << 3, owner, group)
+        # Users move between "group" and "others", so both get only what both had.
+        common = 0 if wanted.acl else wanted.mode >> 3 & wanted.mode & 0o007
+        return Permissions(wanted.mode & 0o700 | common << 3 | common, owner, group)
 
     def _outer(self, path: str) -> Permissions | None:
         folder = self._state.root / path
@@ -155,25 +172,13 @@ class Modes:
         if not journal.permissions:  # the journal is new, so the files know best
             return
         journal.resets_modes = True
+        for path in journal.folders:
+            journal.kept_folders.pop(path, None)
         for path in [path for path, kept in journal.kept.items() if kept.is_chmod]:
             logger.warning("The agent's options have changed, and replace the chmod of %s", path)
             if (kept := journal.kept.pop(path)).permissions.owner != os.geteuid():
                 usual = replace(self._options.for_files, owner=kept.permissions.owner)
                 journal.kept[path] = Kept(usual)
-
-    def _recover_originals(self) -> None:
-        """Find the files that 0.5.0 took over. Unlike saved edits, they are older than the lock."""
-        state, began = self._state, (self._state.home / "lock").stat().st_mtime_ns
-        originals = [
-            (found.st_mtime_ns, path, file)
-            for tag in state.saved.glob("*")
-            for file in tag.rglob("*")
-            if (path := str(file.relative_to(tag))) in self._journal.links
-            and (found := file.lstat()).st_mtime_ns <= began
-        ]
-        for _, path, file in sorted(originals):
-            if original := _original_at(file, state.root / path):
-                self._journal.kept[path] = Kept(original)
 
 
 def _original_at(file: Path, location: Path) -> Permissions | None:
@@ -197,16 +202,23 @@ def _original_at(file: Path, location: Path) -> Permissions | None:
     return None
 
 
-def _loses_reader(before: Permissions, after: Permissions) -> bool:
-    if before.mode & 0o004:
-        return False
-    if before.mode & 0o040 and before.group != after.group:
+def _loses_reader(before: list[Permissions], after: list[Permissions]) -> bool:
+    """Return whether a user can read only `before`. Each is a file, after the folders above it."""
+    if any(old.acl and not new.acl for old, new in zip(before, after, strict=True)):
         return True
-    if before.owner in (0, after.owner):
-        return False
+    groups = {each.group for each in before}
+    users = [(-2, set[int]()), (-2, groups), *((-2, {group}) for group in groups)]
+    users += [(its, _groups_of(its)) for its in {each.owner for each in before} - {0, os.geteuid()}]
+    return any(_can_read(before, *user) and not _can_read(after, *user) for user in users)
+
+
+def _can_read(way: list[Permissions], user: int, groups: set[int]) -> bool:
+    *folders, file = way
+    return file.admits(user, groups, 4) and all(its.admits(user, groups, 1) for its in folders)
+
+
+def _groups_of(user: int) -> set[int]:
     with contextlib.suppress(KeyError):
-        user = pwd.getpwuid(before.owner)
-        return not (
-            after.mode & 0o040 and after.group in os.getgrouplist(user.pw_name, user.pw_gid)
-        )
-    return True
+        found = pwd.getpwuid(user)
+        return set(os.getgrouplist(found.pw_name, found.pw_gid))
+    return set()

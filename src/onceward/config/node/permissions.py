@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import grp
 import os
+import struct
 import sys
 import tempfile
 from collections.abc import Collection
@@ -18,6 +19,10 @@ LINUX = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 """The C library, for the system calls that only Linux has."""
 
 _ACL = "system.posix_acl_access"
+_ACL_ENTRY = struct.Struct("<HHI")
+_ACL_NAMED_USER, _ACL_GROUP, _ACL_NAMED_GROUP, _ACL_MASK = 0x2, 0x4, 0x8, 0x10
+# Inode numbers are reused, so this attribute is what tells the agent's file from one made anew.
+_MARK = "user.onceward"
 # For more files than this, one sync of the whole file system is faster than a sync of each.
 _MAX_SINGLE_SYNCS = 100
 
@@ -46,6 +51,22 @@ class Permissions(Struct, frozen=True, omit_defaults=True):
             and self.group in (-1, found.st_gid)
         )
 
+    def admits(self, user: int, groups: Collection[int], bit: int) -> bool:
+        """Return whether the mode gives this user the bit, which is 4 to read or 1 to enter."""
+        return bool(self.mode >> (6 if user == self.owner else 3 * (self.group in groups)) & bit)
+
+    def shared_with(self, group: int) -> "Permissions":
+        """Return these permissions with another group, which may read and not write."""
+        bits, before = 4 | self.mode >> 6 & 1, self.mode >> 3 & 7
+        if not self.acl:
+            return Permissions(self.mode & ~0o070 | bits << 3, self.owner, group, self.acl)
+        # With an ACL, the mode's group bits are a mask over the group's entry and the named ones.
+        acl, mask = self.acl[:4], before | bits
+        for tag, allowed, who in _ACL_ENTRY.iter_unpack(self.acl[4:]):
+            limited = allowed & before if tag in (_ACL_NAMED_USER, _ACL_NAMED_GROUP) else allowed
+            acl += _ACL_ENTRY.pack(tag, {_ACL_GROUP: bits, _ACL_MASK: mask}.get(tag, limited), who)
+        return Permissions(self.mode & ~0o070 | mask << 3, self.owner, group, acl)
+
     def apply_to(self, path: str | Path) -> None:
         if self.matches(os.lstat(path)) and self.acl in (None, Permissions.of(path).acl):
             return
@@ -62,13 +83,17 @@ class Permissions(Struct, frozen=True, omit_defaults=True):
             sync(path.parent)
         self.apply_to(path)
 
-    def write(self, path: Path, data: bytes, scratch: Path, *, durably: bool = True) -> None:
+    def write(
+        self, path: Path, data: bytes, scratch: Path, *, durably: bool = True, marked: bool = False
+    ) -> None:
         """Replace the file atomically. The caller must sync its folder."""
         descriptor, draft = tempfile.mkstemp(dir=scratch)
         try:
             with open(descriptor, "wb") as file:
                 file.write(data)
                 file.flush()
+                if marked:
+                    mark(descriptor)
                 self._set(descriptor)
                 if durably:
                     os.fsync(descriptor)
@@ -127,6 +152,19 @@ class FileOptions:
 def with_x(mode: int) -> int:
     """Return the mode with x wherever it has r."""
     return mode | (mode & 0o444) >> 2
+
+
+def mark(file: str | int) -> None:
+    """Mark a file as the agent's, if its file system has extended attributes."""
+    if LINUX:
+        with contextlib.suppress(OSError):
+            os.setxattr(file, _MARK, b"")
+
+
+def is_marked(file: str) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(LINUX) and _MARK in os.listxattr(file)
+    return False
 
 
 def sync(path: Path) -> None:

@@ -22,6 +22,11 @@ from onceward.errors import ConfigurationError
 logger = logging.getLogger("onceward")
 
 _FORMAT = 2
+# What holds files' contents or names, and is for the agent alone whoever may read the live files.
+_PRIVATE_MODES = {
+    **dict.fromkeys(("applied.json", "journal.json", "rejected.json", "previous.sha256"), 0o600),
+    **dict.fromkeys(("saved", "watched", "tmp"), 0o700),
+}
 _TREE_NAME = re.compile(r"(\d+)-")
 
 
@@ -79,6 +84,7 @@ class State:
         self.current, self._applied = self.home / "current", self.home / "applied.json"
         self._rejected = self.home / "rejected.json"
         self.saved, self._owed = self.home / "saved", self.home / "reload-owed"
+        self.staged = self.home / "staged"
         self._lock: int | None = None
         self.journal = Journal(_FORMAT, name)
         self.rejection: StoredRejection | None = None
@@ -109,7 +115,10 @@ class State:
             self._take_lock()
             self._written = b""
         self.versions.mkdir(0o700, exist_ok=True)
-        PRIVATE_FOLDER.make_folder(self.scratch)
+        self.scratch.mkdir(0o700, exist_ok=True)
+        for name, mode in _PRIVATE_MODES.items():  # `chmod -R` or `chown -R` may have opened them
+            with contextlib.suppress(OSError):
+                Permissions(mode, os.geteuid()).apply_to(f"{self.home}/{name}")
         for leftover in self.scratch.iterdir():
             remove(leftover)
         return is_new
@@ -233,7 +242,7 @@ class State:
             found = self._applied.stat()
         except OSError:
             return ()
-        return found.st_ino, found.st_size, found.st_mtime_ns
+        return found.st_ino, found.st_size, found.st_ctime_ns, found.st_mode, found.st_uid
 
     def write_rejection(self, rejection: StoredRejection | None) -> None:
         if rejection:

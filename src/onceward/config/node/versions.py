@@ -1,8 +1,11 @@
 """The folder of each version, and `current`, the link to the live one.
 
 There are two such trees, which share no file. The next version is made from the one that is not
-live, by writing only the files that differ. So a check cannot touch a live file, and a file that
-stays the same is neither written nor linked, which its watchers would hear of.
+live, by writing only the files that differ. So a file that stays the same is neither written nor
+linked, which its watchers would hear of.
+
+A check runs in a third tree, `staged`, which is never live. So it cannot touch a live file, and a
+program that still has the previous tree open sees nothing that has not passed the check.
 
 From a switch until it is settled, each tree has a manifest beside it, with the hashes of the files
 in which it differs from the other. They show what was edited, also after a crash.
@@ -14,15 +17,23 @@ import os
 import stat
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onceward.config import bundle
 from onceward.config.bundle import Config, Files
 from onceward.config.node.modes import Modes
-from onceward.config.node.permissions import PRIVATE_FILE, Permissions, sync, sync_all
+from onceward.config.node.permissions import (
+    PRIVATE_FILE,
+    Permissions,
+    is_marked,
+    mark,
+    sync,
+    sync_all,
+)
 from onceward.config.node.state import State, remove, tree_name, version_of
 from onceward.config.node.watchers import Watchers
 
@@ -38,7 +49,8 @@ class _Entry(Struct, gc=False):
     is_executable: bool
     wanted: Permissions
     seen: Permissions | None = None
-    inode: int = 0
+    identity: tuple[int, bool] | None = None
+    """Its inode and whether it has the agent's mark, or None if it was written before the start."""
     stamp: tuple[int, ...] = ()
     may_be_watched: bool = True
 
@@ -47,27 +59,33 @@ class Versions:
     def __init__(self, state: State, modes: Modes, watchers: Watchers, held: Config) -> None:
         self._state, self._modes, self._watchers = state, modes, watchers
         self._previous: Path | None = None
+        self._previous_manifest = state.home / "previous.sha256"
         self._entries: defaultdict[Path, dict[str, _Entry]] = defaultdict(dict)
         if (tree := self.path_of(held)) == state.live and not state.journal.resets_modes:
             executable = set(held.layout.executable)
             for path in held.files:  # so that a chmod since the last run is noticed
                 wanted = modes.of_file(path, path in executable)
                 self._entries[tree][path] = _Entry(None, path in executable, wanted)
+        if tree == state.live and len(others := self._unused_trees(held)) == 1:
+            with contextlib.suppress(OSError):  # the previous tree may have been written to since
+                own = bundle.read_manifest(self._previous_manifest.read_bytes())
+                self._save_edits_by_hash(others[0], own, held.files.keys() | own.keys(), held)
+        self._previous_manifest.unlink(missing_ok=True)
 
     def path_of(self, config: Config) -> Path:
         return self._state.versions / tree_name(config)
 
-    def keep_chmods(self) -> None:
-        """Make the modes and owners that users and hooks have set last for later versions."""
-        news, live = [], self._state.live
-        for tree in sorted(self._entries, key=lambda tree: tree == live):
-            for path, entry in self._entries[tree].items():
-                found = _regular(file := f"{tree}/{path}")
-                if (
-                    not found
-                    or _stamp(found) == entry.stamp
-                    or entry.inode not in (0, found.st_ino)
-                ):
+    def keep_chmods(self, *, is_checked: bool = False) -> None:
+        """Make the modes and owners that users and hooks have set last for later versions.
+
+        They are learnt from the live tree, and from the staged one once its check has passed.
+        """
+        news: list[str] = []
+        for tree in filter(None, (self._state.staged if is_checked else None, self._state.live)):
+            for path, entry, found in self._touched(tree):
+                file = f"{tree}/{path}"
+                if not _is_same_file(file, found, entry):
+                    self._reset_mode(file, path, entry)
                     continue
                 before, entry.seen = entry.seen, Permissions.of(file)
                 if entry.seen != before if before else not entry.wanted.matches(found):
@@ -78,14 +96,31 @@ class Versions:
             where = self._state.root / news[0]
             logger.info("Later versions keep the mode and owner that were set on %s%s", where, more)
 
+    def stage(self, config: Config) -> Path:
+        """Make the staged tree hold this version. It is not synced, as a start compares it."""
+        tree = self._state.staged
+        self._keep_only(tree, config)
+        outdated = self.outdated_paths(tree, config)
+        for path in outdated:
+            if (tree / path).is_dir():
+                remove(tree / path)
+        files = {path: config.files[path] for path in outdated}
+        self._write_files(tree, files, set(config.layout.executable))
+        return tree
+
+    def remove_staged(self) -> None:
+        self._remove(self._state.staged)
+
     def recycle(self, config: Config, held: Config) -> None:
         """Give a new version the tree that is not in use, without the files that it lacks."""
         tree, others = self.path_of(config), self._unused_trees(held)
         for other in others:
             self._close(other, held)
+        self._previous_manifest.unlink(missing_ok=True)
         if others and not tree.exists():
             self._rename(self._previous if self._previous in others else others[0], tree)
         if tree not in (self._state.live, self.path_of(held)):
+            self._save_edits(tree, self._entries[tree].keys() - config.files.keys(), held)
             for path in held.files.keys() - config.files.keys():
                 self._keep_for_watchers(tree, path, self._version_in(tree, path, held))
             self._keep_only(tree, config)
@@ -97,15 +132,17 @@ class Versions:
                 folder.unlink()
             self._modes.make_inner_folder(folder, path)
         entries, executable = self._entries[tree], set(config.layout.executable)
+        is_live = tree == self._state.live
         return [
             path
             for path, data in config.files.items()
-            if not self._holds(entries, f"{tree}/{path}", path, data, path in executable)
+            if not self._holds(entries, f"{tree}/{path}", path, data, path in executable, is_live)
         ]
 
     def write(self, tree: Path, config: Config, paths: Collection[str], held: Config) -> None:
         state, executable = self._state, set(config.layout.executable)
         was_live = tree == state.live or _manifest_path(tree).exists()
+        self._save_edits(tree, () if was_live else paths, held)
         for path in paths:
             if (file := tree / path).is_dir():
                 remove(file)
@@ -177,25 +214,43 @@ class Versions:
             self._remove(kept)
         elif kept != self._previous or version_of(kept.name) <= purged:
             try:
+                self._previous_manifest.unlink(missing_ok=True)
                 self._rename(kept, spare)
+                self._save_edits(spare, self._entries[spare].keys() - held.files.keys(), held)
                 self._keep_only(spare, held)
                 self.write(spare, held, self.outdated_paths(spare, held), held)
             except OSError:  # the next version is then written whole
                 self._remove(spare)
         else:
             self._update_modes(kept)
-        self._entries = defaultdict(dict, {t: self._entries[t] for t in self._state.trees()})
+        self._prune_staged(held)
+        trees = *self._state.trees(), self._state.staged
+        self._entries = defaultdict(dict, {tree: self._entries[tree] for tree in trees})
 
     def is_unchanged(self, tree: Path, path: str) -> bool:
         entry = self._entries[tree].get(path)
         return bool(entry and _is_unchanged(f"{tree}/{path}", entry))
+
+    def _prune_staged(self, held: Config) -> None:
+        """Leave the held version in the staged tree, and nothing that a check has made of it."""
+        if self._state.staged.exists():
+            try:
+                self.stage(held) if held.files else self.remove_staged()
+            except OSError:
+                self.remove_staged()
 
     def _unused_trees(self, held: Config) -> list[Path]:
         in_use = self._state.live, self.path_of(held)
         return [tree for tree in self._state.trees() if tree not in in_use]
 
     def _holds(
-        self, entries: dict[str, _Entry], file: str, path: str, data: bytes, is_executable: bool
+        self,
+        entries: dict[str, _Entry],
+        file: str,
+        path: str,
+        data: bytes,
+        is_executable: bool,
+        is_live: bool,
     ) -> bool:
         entry, wanted = entries.get(path), self._modes.of_file(path, is_executable)
         is_as_wanted = entry and (entry.wanted, entry.is_executable) == (wanted, is_executable)
@@ -204,9 +259,11 @@ class Versions:
         found = _regular(file)
         if not found or found.st_size != len(data) or _read(file) != data:
             return False
-        if not (entry and is_as_wanted and entry.inode in (0, found.st_ino)):
-            wanted.apply_to(file)
-        entries[path] = _Entry(data, is_executable, wanted, Permissions.of(file), found.st_ino)
+        if is_live and entry and is_as_wanted and entry.identity == _identity(file, found):
+            entry.data, entry.stamp = data, ()  # a chmod that came just now is learnt next time
+            return True
+        identity = _adopt(file, wanted)
+        entries[path] = _Entry(data, is_executable, wanted, Permissions.of(file), identity)
         if _stamp(os.lstat(file)) == _stamp(found):
             entries[path].stamp = _reliable_stamp(found)
         return True
@@ -216,9 +273,11 @@ class Versions:
         for path, data in files.items():
             file, wanted = tree / path, self._modes.of_file(path, path in executable)
             entries.pop(path, None)
-            wanted.write(file, data, self._state.scratch, durably=is_live)
-            seen, inode = Permissions.of(file), file.lstat().st_ino
-            entries[path] = _Entry(data, path in executable, wanted, seen, inode, (), is_live)
+            wanted.write(file, data, self._state.scratch, durably=is_live, marked=True)
+            seen, identity = Permissions.of(file), _identity(str(file), file.lstat())
+            entries[path] = _Entry(data, path in executable, wanted, seen, identity, (), is_live)
+        if tree == self._state.staged:
+            return
         written = [tree / path for path in files]
         try:
             sync_all([*(() if is_live else written), *{file.parent for file in written}], tree)
@@ -242,15 +301,10 @@ class Versions:
             return
         version, entries = version_of(tree.name), self._entries[tree]
         own, others = _read_manifest(tree), _read_manifest(self.path_of(held))
-        for path in own.keys() | held.files.keys():
-            file = f"{tree}/{path}"
-            if path in others and path not in own:
-                if os.path.islink(file) or _regular(file):  # the copy of a displaced file
-                    os.unlink(file)
-            elif _regular(file) and not (path in entries and _is_unchanged(file, entries[path])):
-                wanted = own.get(path) or bundle.sha256(held.files[path])
-                if bundle.sha256(_read(file)) != wanted:
-                    self._state.save(tree / path, path, version or 1)
+        for path in (added := others.keys() - own.keys()):
+            if os.path.islink(file := f"{tree}/{path}") or _regular(file):
+                os.unlink(file)  # it is the copy of a displaced file
+        self._save_edits_by_hash(tree, own, own.keys() | (held.files.keys() - added), held)
         # Replacing them when the tree is used again would tell their watchers of no change.
         with contextlib.suppress(OSError):
             files = {
@@ -259,20 +313,55 @@ class Versions:
             for path in own:
                 self._keep_for_watchers(tree, path, version)
             self._write_files(tree, files, {p for p in files if entries[p].is_executable})
-        _manifest_path(tree).unlink()
+        _manifest_path(tree).replace(self._previous_manifest)
+
+    def _touched(self, tree: Path) -> Iterator[tuple[str, _Entry, os.stat_result]]:
+        """Yield the files of a tree that may have changed since the agent last looked."""
+        for path, entry in self._entries.get(tree, {}).items():
+            if (found := _regular(f"{tree}/{path}")) and _stamp(found) != entry.stamp:
+                yield path, entry, found
 
     def _update_modes(self, tree: Path) -> None:
-        """Follow chmods in a tree that is not live, where a file may have been made private."""
+        """Give a tree that is not live the live one's modes, as a file may now be private."""
         journal, entries = self._state.journal, self._entries[tree]
-        for path in sorted({"", *bundle.folders_of(journal.kept)}):
+        for path in sorted({"", *journal.kept_folders, *bundle.folders_of(journal.kept)}):
             if (tree / path).is_dir():
                 self._modes.make_inner_folder(tree / path, path)
+        for path, entry, _ in self._touched(tree):
+            if not _is_unchanged(f"{tree}/{path}", entry):
+                self._reset_mode(f"{tree}/{path}", path, entry)
         for path in journal.kept.keys() & entries.keys():
             entry, file = entries[path], f"{tree}/{path}"
-            wanted = self._modes.of_file(path, entry.is_executable)
-            if wanted != entry.wanted and _regular(file):
-                wanted.apply_to(file)
-                entry.wanted, entry.seen = wanted, Permissions.of(file)
+            if self._modes.of_file(path, entry.is_executable) != entry.wanted and _regular(file):
+                self._reset_mode(file, path, entry)
+
+    def _reset_mode(self, file: str, path: str, entry: _Entry) -> None:
+        """Give a file the permissions of its path, and take it as the agent's from now on."""
+        wanted = self._modes.of_file(path, entry.is_executable)
+        with contextlib.suppress(PermissionError):  # the next repair reports it
+            entry.identity, entry.stamp = _adopt(file, wanted), ()
+            entry.wanted, entry.seen = wanted, Permissions.of(file)
+
+    def _save_edits(self, tree: Path, paths: Collection[str], held: Config) -> None:
+        """Save what a program has written to these files since their tree was live."""
+        for path in paths:
+            entry, file = self._entries[tree].get(path), f"{tree}/{path}"
+            if entry and entry.data is not None and _regular(file) and _read(file) != entry.data:
+                self._state.save(tree / path, path, self._version_in(tree, path, held) or 1)
+
+    def _save_edits_by_hash(
+        self, tree: Path, own: dict[str, str], paths: Collection[str], held: Config
+    ) -> None:
+        """Save the files that are neither as in the tree's manifest nor, if not in it, as held."""
+        entries = self._entries[tree]
+        for path in paths:
+            file, entry = f"{tree}/{path}", entries.get(path)
+            if (entry and _is_unchanged(file, entry)) or not _regular(file):
+                continue
+            if bundle.sha256(_read(file)) != (own.get(path) or bundle.sha256(held.files[path])):
+                self._state.save(tree / path, path, version_of(tree.name) or 1)
+                if entry:
+                    entry.data = None  # so that it is saved only once
 
     def _version_in(self, tree: Path, path: str, held: Config) -> int:
         """Return the version of a reused tree's file, or else 1, which any purge erases."""
@@ -335,6 +424,30 @@ def _read(file: str) -> bytes:
         return opened.read()
 
 
+def _identity(file: str, found: os.stat_result) -> tuple[int, bool]:
+    return found.st_ino, is_marked(file)
+
+
+def _adopt(file: str, wanted: Permissions) -> tuple[int, bool]:
+    """Give a file these permissions and the agent's mark, and return its identity."""
+    if not is_marked(file):
+        mark(file)
+    wanted.apply_to(file)
+    return _identity(file, os.lstat(file))
+
+
+def _is_same_file(file: str, found: os.stat_result, entry: _Entry) -> bool:
+    """Return whether this is the file that the agent wrote, so that its mode is someone's choice.
+
+    After a start only the mark can tell. A file without one is trusted if it lets nobody else in.
+    """
+    if entry.identity:
+        return entry.identity == _identity(file, found)
+    added = found.st_mode & 0o077 & ~entry.wanted.mode
+    is_same_owner = replace(entry.wanted, mode=found.st_mode & 0o777).matches(found)
+    return is_marked(file) or (is_same_owner and not added)
+
+
 def _stamp(found: os.stat_result) -> tuple[int, ...]:
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
@@ -351,7 +464,7 @@ def _is_unchanged(file: str, entry: _Entry) -> bool:
     if _stamp(found) == entry.stamp:
         return True
     stamp = _reliable_stamp(found)
-    if Permissions.of(file) != entry.seen or found.st_ino != entry.inode:
+    if Permissions.of(file) != entry.seen or _identity(file, found) != entry.identity:
         return False
     if entry.data is None or found.st_size != len(entry.data) or _read(file) != entry.data:
         return False

@@ -238,7 +238,8 @@ def test_the_center_reports_nodes_by_state(bare_edge):
     edge.in_memory()
     edge.socket().exchange(heartbeat=True)
     edge.publish({"a": "1"})
-    wanted = {"app applied": 1, "app pending": 1, "app rejected": 0, "app offline": 0}
+    none = dict.fromkeys(["app rejected", "app unhealthy", "app offline"], 0)
+    wanted = {"app applied": 1, "app pending": 1} | none
     until(lambda: file.exists() and json.loads(file.read_text()) == wanted)
 
 

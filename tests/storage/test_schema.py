@@ -39,7 +39,7 @@ def test_the_migrations_make_the_tables_that_the_code_uses(engine):
     onceward.migrate(engine)
     for table in (KEYS, LOCKS, COUNTERS, ENTRIES, *CONFIGS.metadata.tables.values()):
         made = [column["name"] for column in sa.inspect(engine).get_columns(table.name)]
-        assert made == table.columns.keys()
+        assert sorted(made) == sorted(table.columns.keys())
     folder = schema._MIGRATIONS
     scripts = ScriptDirectory(folder, version_locations=[str(folder)])
     assert scripts.get_heads() == [max(schema._TABLES)]

@@ -60,17 +60,19 @@ def empty(kind, server, folder):
 
 
 @contextlib.contextmanager
-def migrated(family, server, folder):
-    """Like `empty`, with onceward's tables. Copying a database is quicker than making them."""
+def migrated(kind, server, folder):
+    """Like `empty`, but on PostgreSQL and SQLite it copies a database that has onceward's tables.
+
+    That is quicker than making them. Other stores are empty, and get the tables at first use.
+    """
+    family = kind.partition("+")[0]
     if family == "postgresql":
         with server(family).empty(f"TEMPLATE {_postgresql_template(server(family))}") as url:
-            yield url
+            yield url.replace(family, kind, 1)
         return
-    with empty(family, server, folder) as url:
+    with empty(kind, server, folder) as url:
         if family == "sqlite":
-            Path(sa.make_url(url).database).write_bytes(_sqlite_template())
-        else:
-            _migrate(url)
+            Path(sa.make_url(url).database).write_bytes(sqlite_template())
         yield url
 
 
@@ -82,7 +84,7 @@ def _postgresql_template(server):
 
 
 @functools.cache
-def _sqlite_template():
+def sqlite_template():
     with tempfile.TemporaryDirectory() as folder:
         _migrate(f"sqlite:///{folder}/migrated.db")
         return Path(folder, "migrated.db").read_bytes()

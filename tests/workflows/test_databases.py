@@ -45,10 +45,14 @@ def test_write_call_write_takes_seven_round_trips(engine, sql_store, relayed, tm
     relay, url = relayed(sql_store)
     shop = Shop(url, tmp_path)
     counts = []
-    for order in "ABC":
+
+    def is_undisturbed():  # by the first call's sweep, and its connection for renewals
         before = sum(relay.round_trips)
-        shop.buy(order)
+        shop.buy(f"O-{len(counts)}")
         counts.append(sum(relay.round_trips) - before)
+        return counts[-1] <= 7 or len(counts) == 100
+
+    until(is_undisturbed)
     assert min(counts) == 7
 
 

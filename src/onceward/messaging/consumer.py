@@ -257,7 +257,7 @@ class BaseConsumer(Service):
             for saved in checkpoints:
                 yield from saved.flush()
             if pool:
-                yield step_on(pool.engine, pool.connections.dispose)
+                yield step_on(pool.engine, pool.dispose)
 
     def _own_pool(self) -> Pool | None:
         """Return a connection for each concurrent transaction. The store's pool has too few."""

@@ -53,6 +53,8 @@ class LeaseStore(Protocol):
 
     def connect_for_renewals(self, shard: str | None) -> Flow[None]: ...
 
+    async def leave_loop(self) -> None: ...
+
 
 class LeaseBackend(ABC, Generic[C]):
     """Builds and sends one capability's commands for a `LeaseRenewer`."""
@@ -290,8 +292,15 @@ def renewers_of(backend: LeaseBackend[C]) -> LeaseRenewers[C]:
         return PerProcess(lambda: defaultdict(lambda: LeaseRenewer(backend, None)))
     return PerLoop(
         lambda: defaultdict(lambda: LeaseRenewer(backend, asyncio.get_running_loop())),
-        lambda renewers: arun(_finish(list(renewers.values()))),
+        lambda renewers: _finish_with_loop(backend.store, list(renewers.values())),
     )
+
+
+async def _finish_with_loop(store: LeaseStore, renewers: list[LeaseRenewer[Any]]) -> None:
+    await arun(_finish(renewers))
+    # Queued commands may have reconnected after the user, or the loop, closed the connections.
+    if any(renewer in _renewers.get() for renewer in renewers):
+        await store.leave_loop()
 
 
 def _finish(renewers: list[LeaseRenewer[Any]]) -> Flow[None]:

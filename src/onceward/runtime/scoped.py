@@ -72,6 +72,11 @@ class PerLoop(Generic[T]):
         self._latest = loop, values[loop][0]
         return values[loop][0]
 
+    async def close(self) -> None:
+        """Close the running loop's value, if it has one. That may be done more than once."""
+        if self._close and (held := self._values.get().get(asyncio.get_running_loop())):
+            await self._close(held[0])
+
     async def _close_at_shutdown(self, value: T) -> AsyncGenerator[None, None]:
         # Closing its started async generators is the only shutdown hook that a loop has.
         try:

@@ -118,6 +118,9 @@ class Store:
         """Open the connection that renews leases, or make sure that it still works."""
         yield from ()
 
+    async def leave_loop(self) -> None:
+        """Close the connections on the running event loop, which is about to end."""
+
     def require_tables(self, revision: str) -> Flow[None]:
         """Raise if tables are missing, so that a mistyped URL does not look like an empty store."""
         yield from ()

@@ -197,6 +197,15 @@ class RedisStore(Store):
             lambda link: link.send_to(shard, [("PING",)]), self._background_link.get()
         )
 
+    async def leave_loop(self) -> None:
+        if isinstance(self._background_link, PerLoop):
+            await self._background_link.close()
+        # This is the user's client, which connects again if it is used again.
+        if self.cluster:
+            await self.client.aclose()
+        else:
+            await self.client.connection_pool.disconnect(inuse_connections=False)
+
     def node_of(self, key: bytes) -> str | None:
         """Return the cluster node that has this key, or None outside a cluster."""
         if not self.cluster:

@@ -4,10 +4,11 @@ import contextlib
 import inspect
 import os
 import ssl
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+from sqlalchemy import URL, Connection, Dialect, Engine, create_engine, event, exc, make_url
 from sqlalchemy.pool import AsyncAdaptedQueuePool, NullPool, Pool, QueuePool, StaticPool
 from sqlalchemy.util import asbool
 
@@ -39,6 +40,8 @@ _ASYNC_DRIVERS = {
 _KEY_RETRIEVAL = "allow_public_key_retrieval"
 _CONNECT_TIMEOUT = 3
 _CAPACITY_IF_UNLIMITED = 15
+
+_ours: weakref.WeakSet[Dialect] = weakref.WeakSet()
 _EVENTS_BEFORE_A_STATEMENT = ("engine_connect", "begin", "before_execute", "before_cursor_execute")
 # The listeners of these packages only watch.
 _OBSERVERS = frozenset({"onceward", "opentelemetry", "sentry_sdk", "ddtrace", "flask_sqlalchemy"})
@@ -126,12 +129,18 @@ def build(url: URL, *, pooled: bool = True) -> Engine:
         raise ConfigurationError(
             f"the store URL {label(url)} names a driver or an option that SQLAlchemy does not know"
         ) from None
+    _ours.add(engine.dialect)
     event.listen(engine, "do_connect", _convert_url_options)
     event.listen(engine, "do_connect", _connect_with_timeout)
     if engine.dialect.driver == "psycopg":
         event.listen(engine, "connect", _stop_preparing_behind_a_pooler)
         event.listen(engine, "connect", _read_text_as_utf8, insert=True)
     return engine
+
+
+def is_ours(engine: Engine) -> bool:
+    """Whether `build` made this engine, or the one of which it is a copy."""
+    return engine.dialect in _ours
 
 
 def _read_text_as_utf8(connection: Any, record: Any) -> None:

@@ -52,6 +52,13 @@ class Pool:
     autocommit: bool
     last_failure: tuple[float, str] = (0.0, "")
     hung: set[background.Job[Any]] = field(default_factory=set)
+    is_disposed: bool = False
+
+    def dispose(self) -> None:
+        """Close the idle connections now, and those in use when they are returned."""
+        if self.connections is not self.engine.pool:
+            self.is_disposed = True
+            self.connections.dispose()
 
 
 class Checkout:
@@ -243,6 +250,8 @@ class Checkout:
             if self.is_spent or (self._has_given_up and not self._is_sqlite):
                 connection.invalidate()
             connection.close()
+            if self._pool.is_disposed:
+                self._pool.dispose()
 
 
 # This listens to all engines, since tables are made on a connection of their own.

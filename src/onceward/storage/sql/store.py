@@ -36,6 +36,7 @@ _NOT_DJANGOS_CONNECTION = (
 )
 
 _by_url: dict[URL, "SqlStore"] = {}
+_on_users_engines: weakref.WeakValueDictionary[int, "SqlStore"] = weakref.WeakValueDictionary()
 _sqlite_pools: weakref.WeakSet[sqlalchemy.pool.Pool] = weakref.WeakSet()
 
 # A write to SQLite opens the database, its journal and their folder.
@@ -81,7 +82,7 @@ class SqlStore(Store):
             else PerProcess(lambda: engines.build(url))
         )
         if not ours:
-            event.listen(engine, "engine_disposed", self._dispose)
+            _on_users_engines[id(self)] = self
 
     @property
     def engine(self) -> Engine:
@@ -163,6 +164,9 @@ class SqlStore(Store):
             connection.exec_driver_sql("SELECT 1").close()
 
         return self._call(ping, PoolKind.RENEWALS, TIMEOUT, False, schema.NOTHING)
+
+    async def leave_loop(self) -> None:
+        await self._on_loop.close()
 
     def _call(
         self,
@@ -260,7 +264,7 @@ class SqlStore(Store):
         pools = self._blocking.get()
         if self.is_async and not self.in_memory:
             if blocking := pools.pop(PoolKind.BLOCKING, None):
-                wait([_on_own_loop(blocking.connections.dispose)], TIMEOUT)
+                wait([_on_own_loop(blocking.dispose)], TIMEOUT)
             with contextlib.suppress(RuntimeError):  # no loop is running, so it has no pools
                 pools = self._on_loop.get()
         _dispose_pools(pools)
@@ -304,9 +308,16 @@ def _migrate(connection: Connection) -> None:
 
 def _dispose_pools(pools: dict[PoolKind, Pool]) -> None:
     while pools:
-        _, pool = pools.popitem()
-        if pool.connections is not pool.engine.pool:
-            pool.connections.dispose()
+        pools.popitem()[1].dispose()
+
+
+# A copy from `execution_options` would not hear of its original's disposal through a listener of
+# its own. The two have the same dialect.
+@event.listens_for(Engine, "engine_disposed")
+def _dispose_with_engine(engine: Engine) -> None:
+    for reference in _on_users_engines.valuerefs():
+        if (store := reference()) and store.engine.dialect is engine.dialect:
+            store._dispose(engine)
 
 
 _close_pools = functools.partial(greenlet_spawn, _dispose_pools)

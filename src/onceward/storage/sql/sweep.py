@@ -47,13 +47,13 @@ class Sweeper:
                 if not dialects.sqlite_began(connection):  # the caller's writes are gone too
                     raise
                 self._log_failure(error)
-        elif engine.dialect.is_async and isinstance(engine.pool, NullPool):
-            # Its event loop may last only as long as this call.
-            background.in_thread(lambda: asyncio.run(greenlet_spawn(self._sweep, engine, tenant)))
-        elif engine.dialect.is_async:
-            background.in_task(greenlet_spawn(self._sweep, engine, tenant))
-        else:
+        elif not engine.dialect.is_async:
             background.in_thread(lambda: self._sweep(engine, tenant))
+        elif engines.is_ours(engine) or isinstance(engine.pool, NullPool):
+            # The caller's event loop may last only as long as this call.
+            background.in_thread(lambda: asyncio.run(greenlet_spawn(self._sweep, engine, tenant)))
+        else:  # a user's way of connecting may work only on this loop
+            background.in_task(greenlet_spawn(self._sweep, engine, tenant))
 
     def _sweep(self, engine: Engine, tenant: str | None) -> None:
         last = self._last.setdefault(engine.dialect, {})

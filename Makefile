@@ -33,7 +33,7 @@ servers:
 
 # Hundreds of tests start a Python, and under PYTHONDONTWRITEBYTECODE each would compile the source.
 test: .venv/ready servers
-	@.venv/bin/python -m compileall -q src drill tests/shops tests/support
+	@.venv/bin/python -m compileall -q src drill tests
 	.venv/bin/pytest -n 3 --dist worksteal -q
 
 test-all: .venv/ready servers

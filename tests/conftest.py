@@ -62,6 +62,7 @@ def pytest_configure(config):
         suppress_health_check=list(HealthCheck),
     )
     config.addinivalue_line("markers", "thorough(*words): only in make test-all, if named so")
+    config.addinivalue_line("markers", "migrated(flag): new stores may have our tables already")
     settings.load_profile("seeded")
     os.environ.pop("ONCEWARD_STORE", None)
     _trust_lazily()
@@ -181,10 +182,12 @@ def own_redis(stack):
 
 
 @pytest.fixture
-def new_store(stack, server, tmp_path):
+def new_store(request, stack, server, tmp_path):
     """Gives the URL of an empty store, such as for "mysql" or "mysql+asyncmy"."""
+    mark = request.node.get_closest_marker("migrated")
+    may_copy = mark and all(mark.args) and not request.config.getoption("--thorough")
 
-    def make(kind, migrated=False):
+    def make(kind, migrated=may_copy):
         new = stores.migrated if migrated else stores.empty
         return stack.enter_context(new(kind, server, tmp_path))
 
@@ -207,6 +210,17 @@ def engine(sql_store):
     stores.LEDGER.create(engine)
     yield engine
     engine.dispose()
+
+
+@pytest.fixture
+def disposed(stack):
+    """Takes an engine and returns it, to be disposed of when the test ends."""
+
+    def add(engine):
+        stack.callback(engine.dispose)
+        return engine
+
+    return add
 
 
 @pytest.fixture
@@ -297,5 +311,6 @@ def bare_edge(stack, tmp_path):
 @pytest.fixture
 def edge(bare_edge):
     """With a center on SQLite."""
+    bare_edge.database.write_bytes(stores.sqlite_template())
     bare_edge.start_center()
     return bare_edge

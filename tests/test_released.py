@@ -29,6 +29,7 @@ def test_functions_keys_are_compared_and_replayed(released, store):
 
 
 @every_format
+@pytest.mark.thorough("mysql", "sqlite")
 def test_responses_are_compared_and_replayed(released, store):
     first = released.call(shop.post, store, OLD)
     assert {(status, body.split()[0]) for status, body in first.values()} == {(201, OLD)}
@@ -78,6 +79,7 @@ def test_old_and_new_workers_that_race_have_one_effect(released, sql_store, engi
 
 
 @stores.only_store("mysql", "redis")
+@pytest.mark.thorough("mysql")
 def test_an_old_unknown_request_is_taken_over_with_the_same_derived_key(released, store):
     requests = {"k": {"params": {"fail": OLD}}}
     ((status, body),) = released.call(shop.post, store, OLD, requests).values()
@@ -96,13 +98,14 @@ def test_a_django_users_response_is_replayed(released, tmp_path):
 
 
 @every_format
+@pytest.mark.thorough("mysql", "sqlite")
 def test_locks_sequences_and_stock_go_on(released, store):
     available, token, number = released.call(shop.coordinate, store)
     later = shop.coordinate(store)
     assert (available, later[0], later[1] > token, later[2] > number) == (7, 7, True, True)
 
 
-@pytest.mark.thorough("rabbitmq")
+@pytest.mark.thorough("rabbitmq", "sqlite")
 @pytest.mark.parametrize("kind", [*stores.SQL, "redis", "rabbitmq", "kafka"])
 def test_messages_in_flight_have_one_effect(released, kind, new_store, server, command):
     store = new_store(kind if kind in stores.SQL else "sqlite")
@@ -161,6 +164,7 @@ def test_a_released_agent_follows_a_new_center(released, edge, mode):
         assert files_in(folder) == {"a": "3"}
 
 
+@pytest.mark.thorough("sqlite")
 def test_a_center_and_an_agent_go_on(released, sql_store, bare_edge):
     edge, port = bare_edge, free_port()
     where = {"ONCEWARD_CENTER": f"http://127.0.0.1:{port}"}

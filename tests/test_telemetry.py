@@ -281,6 +281,7 @@ consumer = Consumer(engine, "paid", lambda db, message: 1 / 0, group="billing", 
     ],
     ids=["program", "command"],
 )
+@pytest.mark.thorough("command-our", "program-root")
 def test_a_dead_letter_is_reported_once_on_standard_error(tmp_path, setup, words):
     (tmp_path / "shop.py").write_text(FAILING_CONSUMER.format(setup=setup))
     ran = subprocess.run([sys.executable, *words], cwd=tmp_path, capture_output=True, text=True)

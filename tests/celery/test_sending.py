@@ -68,7 +68,7 @@ def published(queue, store):
 
 
 @both_brokers
-@pytest.mark.thorough("rabbitmq")
+@pytest.mark.thorough("rabbitmq", "mysql")
 def test_a_task_is_published_if_and_only_if_the_transaction_commits(queue, engine, tasks):
     settle, plain = tasks
     with engine.begin() as db:

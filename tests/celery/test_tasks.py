@@ -20,6 +20,8 @@ from onceward.http import wsgi
 from tests.support.stores import Entry, days_kept, entries, only, states, write
 from tests.support.waiting import PATIENCE
 
+pytestmark = pytest.mark.migrated
+
 sqlite = only("sqlite")
 
 

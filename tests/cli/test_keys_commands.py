@@ -65,6 +65,7 @@ def repeat(store, key, name="pay", returns=None):
     return idempotent(store, key="order", name=name)(pay)(key)
 
 
+@pytest.mark.thorough("mysql", "cluster")
 def test_list_and_show(store, keys):
     repeat(store, "A")
     leave_unknown(store, "B")
@@ -118,6 +119,7 @@ def test_filters_that_match_nothing_are_no_errors(store, keys):
         assert len(keys("list", f"--since={since}", "--json")) == 1
 
 
+@pytest.mark.thorough("mysql", "cluster", "sqlite")
 def test_a_key_that_runs_for_long_stands_out(store, keys):
     for number in range(3):
         repeat(store, number)
@@ -141,6 +143,7 @@ def test_release_one(store, keys):
     assert states(store) == {"A": "unknown"}
 
 
+@pytest.mark.thorough("mysql")
 def test_release_many_says_how_many_and_asks(store, keys):
     for number in range(130):
         leave_unknown(store, number, error=ConnectionError)
@@ -319,6 +322,7 @@ def test_a_demo_that_is_terminated_leaves_nothing_behind(tmp_path):
         os.killpg(demo.pid, 0)
 
 
+@pytest.mark.thorough("mysql", "sqlite")
 def test_migrate(sql_store):
     assert command("migrate", "--store", sql_store).returncode == 0
     engine = sa.create_engine(stores.with_driver(sql_store), poolclass=sa.NullPool)

@@ -227,6 +227,7 @@ def test_a_bad_canary_reaches_only_the_canaries(edge, mode):
     assert "a copy of version 3" in edge.config("rollback", "app")
 
 
+@pytest.mark.thorough("sqlite")
 def test_a_canary_is_widened_and_promoted(bare_edge, sql_store):
     edge = bare_edge
     edge.start_center(sql_store)

@@ -33,6 +33,8 @@ from tests.support.stores import only_store
 from tests.support.tables import PRICES, column
 from tests.support.waiting import KEPT_LEASE, PATIENCE, until
 
+pytestmark = pytest.mark.migrated
+
 
 def is_free(store, name="a"):
     try:
@@ -87,6 +89,7 @@ def count_under_the_lock(_, start, store, file):
     return tokens
 
 
+@pytest.mark.thorough("cluster", "sqlite")
 def test_processes_and_threads_take_turns(store, tmp_path):
     (file := tmp_path / "counter").write_text("0")
     held = sorted(
@@ -104,6 +107,7 @@ def test_a_live_holder_keeps_it_past_its_lease(store):
         assert not held.lost
 
 
+@pytest.mark.thorough("mysql", "cluster", "sqlite")
 def test_the_longest_hold(store):
     def overstay():
         with Lock(store, "a", lease=0.6, max_hold=1) as held, Lock(store, "a", wait=PATIENCE):
@@ -129,6 +133,7 @@ def hold_and_stop(store, ledger, report):
         report.send("told")
 
 
+@pytest.mark.thorough("mysql", "cluster", "sqlite")
 def test_a_stopped_holder_is_fenced_off_and_finds_out(store, new_store):
     ledger, (ours, theirs) = new_store("sqlite"), processes.CONTEXT.Pipe()
     PRICES.create(sa.create_engine(ledger))
@@ -251,8 +256,8 @@ def test_blocks_that_share_a_lock_each_leave_their_own_hold(store, first_to_leav
 
 
 @only_store("postgresql")
-def test_an_engine_with_its_own_isolation_holds_no_row_between_statements(store):
-    engine = sa.create_engine(stores.with_driver(store))
+def test_an_engine_with_its_own_isolation_holds_no_row_between_statements(store, disposed):
+    engine = disposed(sa.create_engine(stores.with_driver(store)))
     opened = open_store(engine.execution_options(isolation_level="REPEATABLE READ"))
     assert [run(opened.call(dialects.is_autocommit)) for _ in range(3)] == [True] * 3
 

@@ -30,6 +30,8 @@ from tests.support import processes, stores
 from tests.support.stores import only_store
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.migrated
+
 
 @pytest.fixture
 def stock(store):
@@ -96,7 +98,7 @@ def test_names_and_keys_are_text_byte_for_byte(store, stock):
 
 
 @pytest.mark.parametrize("noticed_by", ["available", "reserve", "confirm"])
-@pytest.mark.thorough("cluster", "mysql")
+@pytest.mark.thorough("cluster", "mysql", "sqlite")
 def test_a_reservation_lapses(stock, noticed_by):
     assert stock.reserve(2, key="paid", lapse=1)
     stock.confirm("paid")

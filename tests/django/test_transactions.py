@@ -29,6 +29,8 @@ from tests.support.stores import entries, only, states
 from tests.support.waiting import PATIENCE
 from tests.support.web import keyed
 
+pytestmark = pytest.mark.migrated
+
 
 @pytest.fixture(autouse=True)
 def database(stack, sql_store, engine):
@@ -203,6 +205,7 @@ def test_a_consumer_undoes_a_failed_message_alone(engine):
 
 @only("postgresql", "mysql")
 @pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.thorough("mysql")
 def test_concurrent_handlers_each_have_a_connection_which_is_closed_at_the_end(engine, is_async):
     together, used = threading.Barrier(4, timeout=PATIENCE), set()
 
@@ -221,6 +224,7 @@ def test_concurrent_handlers_each_have_a_connection_which_is_closed_at_the_end(e
     assert [each.connection for each in used] == [None] * 4
 
 
+@pytest.mark.thorough("mysql")
 def test_a_batch_is_split_and_its_dead_letter_compensated_through_the_orm(engine):
     def handler(messages: list[Message]):
         for message in messages:
@@ -253,6 +257,7 @@ def test_no_setting_outlasts_its_message(scope):
 
 @only("postgresql", "mysql")
 @pytest.mark.parametrize("delivery", ["effectively-once", "at-least-once"])
+@pytest.mark.thorough("at-least-once-mysql")
 def test_a_consumer_survives_a_dropped_connection(engine, delivery):
     runs = []
 
@@ -387,7 +392,7 @@ def work_until_killed(url, step):
             Consumer("paid", bill, group="g", lease=0.2, attempts=1000).drain()
 
 
-@pytest.mark.thorough("mysql", "sqlite")
+@pytest.mark.thorough
 def test_it_debits_sends_and_consumes_once_through_kills(sql_store, engine):
     onceward.migrate(engine)
     deaths = 0

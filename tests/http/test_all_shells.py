@@ -334,6 +334,7 @@ async def flood(addresses, orders):
     "asyncpg",
     "preload",
     "django",
+    "proxy",
 )
 async def test_fifty_duplicates_on_two_workers_and_eighty_keys_on_one(shop):
     with shop.another() as one, shop.another() as two:

@@ -23,6 +23,8 @@ from tests.support.stores import LEDGER, Entry, entries, only, states, write
 from tests.support.waiting import PATIENCE, auntil
 from tests.support.web import client_of, keyed, problem_of, replayed
 
+pytestmark = pytest.mark.migrated
+
 Db = Annotated[Session, Depends(current_session)]
 
 
@@ -47,6 +49,7 @@ async def post(app, key="k", path="/", **options):
         (500, [], {}),
     ],
 )
+@pytest.mark.thorough("mysql")
 async def test_what_each_status_commits(app, engine, status, kept, key):
     @app.post("/")
     def create(db: Db):
@@ -115,6 +118,7 @@ async def test_a_function_that_writes_counts_as_a_write(app, engine):
 
 
 @pytest.mark.parametrize("status", [425, 429, 402, 403])
+@pytest.mark.thorough("mysql")
 async def test_a_status_that_frees_the_key_commits_nothing_later_either(engine, status):
     app = FastAPI()
     app.add_middleware(IdempotencyMiddleware, store=engine, atomic=True, retry_on=402)
@@ -200,6 +204,7 @@ async def test_background_tasks_get_an_ordinary_session(app, engine):
 
 
 @pytest.mark.parametrize("how", ["commit", "text", "with", "after the response", "swallowed"])
+@pytest.mark.thorough("mysql")
 async def test_an_old_get_db_is_refused(app, engine, how):
     def get_db():
         with Session(engine) as db:
@@ -298,6 +303,7 @@ async def test_a_handler_that_outlives_its_request_cannot_write(engine, ending):
     assert ((await post(retry)).status_code, entries(engine)) == (200, [])
 
 
+@pytest.mark.thorough("mysql")
 async def test_keyed_requests_leave_the_pool_to_everyone_else(app, engine):
     def user():
         with engine.connect() as other:

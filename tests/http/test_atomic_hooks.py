@@ -23,6 +23,8 @@ from tests.support.stores import LEDGER, Entry, entries, only, states, write
 from tests.support.waiting import PATIENCE, auntil
 from tests.support.web import client_of, keyed, problem_of, replayed
 
+pytestmark = pytest.mark.migrated
+
 Db = Annotated[Session, Depends(current_session)]
 with_and_without_a_key = pytest.mark.parametrize("key", ["k", None])
 

@@ -23,6 +23,8 @@ from tests.support.stores import states
 from tests.support.waiting import auntil
 from tests.support.web import client_of, keyed, problem_of, replayed
 
+pytestmark = pytest.mark.migrated
+
 SESSIONS = "django.contrib.sessions.middleware.SessionMiddleware"
 CSRF = "django.middleware.csrf.CsrfViewMiddleware"
 AUTH = "django.contrib.auth.middleware.AuthenticationMiddleware"

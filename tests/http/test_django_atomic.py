@@ -21,6 +21,8 @@ from tests.support.stores import entries, only, states
 from tests.support.waiting import until
 from tests.support.web import keyed, problem_of, replayed
 
+pytestmark = pytest.mark.migrated
+
 
 @pytest.fixture(params=[WSGIHandler, ASGIHandler])
 def serve(request, stack, sql_store, engine):
@@ -40,6 +42,7 @@ def add(entry):
 
 
 @pytest.mark.parametrize("atomic_requests", [False, True])
+@pytest.mark.thorough("mysql")
 def test_nested_blocks_and_on_commit(serve, engine, sql_store, atomic_requests):
     hooks = []
 
@@ -71,7 +74,7 @@ def test_nested_blocks_and_on_commit(serve, engine, sql_store, atomic_requests):
         (Http404, True, False, False),
     ],
 )
-@pytest.mark.thorough("ASGIHandler-mysql", "WSGIHandler-postgresql", "ASGIHandler-sqlite")
+@pytest.mark.thorough("ASGIHandler-mysql", "WSGIHandler-postgresql", "ASGIHandler-sqlite", "mysql")
 def test_what_is_committed(serve, engine, sql_store, ending, atomic_requests, kept, is_done):
     hooks = []
 
@@ -126,6 +129,7 @@ def test_a_403_keeps_the_key_only_with_an_effect(serve, engine, work):
     assert entries(engine) == ["kept"] * is_kept
 
 
+@pytest.mark.thorough("mysql")
 def test_rest_frameworks_rollback_under_atomic_requests(serve, engine):
     from rest_framework import decorators, exceptions
 
@@ -148,6 +152,7 @@ def clash_on_a_cursor(taken):
 
 
 @pytest.mark.parametrize("clash", [clash_in_the_orm, clash_on_a_cursor])
+@pytest.mark.thorough("ASGIHandler-mysql")
 def test_a_view_that_catches_what_broke_its_transaction(serve, engine, caplog, clash):
     def view(request):
         with contextlib.suppress(IntegrityError):
@@ -325,6 +330,7 @@ sys.exit(DiscoverRunner(interactive=False).run_tests(["__main__"]))
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql", "postgresql psycopg2", "mysql"])
+@pytest.mark.thorough("mysql")
 def test_a_projects_own_tests_need_no_extra_step(new_store, tmp_path, kind):
     family, _, driver = kind.partition(" ")
     command = [sys.executable, "-c", USERS_TESTS, new_store(family), driver, tmp_path]

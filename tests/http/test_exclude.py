@@ -51,7 +51,8 @@ def test_a_pattern_that_could_never_match_is_refused():
 
 
 async def test_asgi_paths_are_those_of_the_routes(new_store):
-    api, site = FastAPI(), FastAPI(root_path="/log")
+    api, site = FastAPI(), FastAPI()
+    site.root_path = "/log"  # as its deprecated argument does
     for app in (api, site):
         app.post("/{path:path}")(lambda: None)
     options = {"store": new_store("sqlite"), "required": True, "exclude": ["/login", "/é"]}

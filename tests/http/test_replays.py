@@ -381,6 +381,7 @@ def results_in(store):
 @pytest.mark.parametrize(
     "setup", ["redis", "cluster", *stores.SQL, *(f"{k} atomic" for k in stores.SQL)]
 )
+@pytest.mark.thorough("mysql", "cluster")
 async def test_a_stored_response_is_readable_only_by_a_repeat(new_store, setup, command):
     store, app = new_store(setup.split()[0]), FastAPI()
     app.add_middleware(asgi.IdempotencyMiddleware, store=store, atomic="atomic" in setup)

@@ -189,7 +189,9 @@ def test_uploads_sessions_and_body_readers_before_and_behind(store, size):
 
     def post(content):
         form = {"note": "n", "scan": (io.BytesIO(content), "scan.png")}
-        return app.test_client().post("/", data=form, headers=keyed("k"))
+        environ = EnvironBuilder(method="POST", data=form, headers=keyed("k")).get_environ()
+        with environ["wsgi.input"]:  # a temporary file, if it is large
+            return app.test_client().open(flask.Request(environ), buffered=True)
 
     first, second, other = post(bytes(size)), post(bytes(size)), post(b"x" * size)
     assert first.json == second.json == {"size": size}
@@ -239,6 +241,7 @@ def test_derive_works_in_a_stream_with_a_key_or_without(store):
 
 @pytest.mark.parametrize("key", [keyed("k"), {}], ids=["keyed", "unkeyed"])
 @pytest.mark.parametrize(("status", "kept"), [(201, 2), (409, 1), (500, None)])
+@pytest.mark.thorough("mysql")
 def test_what_atomic_mode_commits(engine, key, status, kept):
     app = flask.Flask(__name__)
     app.wsgi_app = IdempotencyMiddleware(app.wsgi_app, engine, atomic=True)
@@ -257,13 +260,13 @@ def test_what_atomic_mode_commits(engine, key, status, kept):
 
 
 @only("postgresql")
-def test_flask_sqlalchemy(engine):
+def test_flask_sqlalchemy(engine, disposed):
     app = flask.Flask(__name__)
     app.config.update(SQLALCHEMY_DATABASE_URI=engine.url, TESTING=True)
     db = SQLAlchemy(app)
     with app.app_context():
         options = {"atomic": True, "session": db.session.session_factory}
-        app.wsgi_app = IdempotencyMiddleware(app.wsgi_app, db.engine, **options)
+        app.wsgi_app = IdempotencyMiddleware(app.wsgi_app, disposed(db.engine), **options)
 
     @app.post("/<how>")
     def create(how):

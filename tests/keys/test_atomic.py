@@ -17,6 +17,8 @@ from tests.support import stores
 from tests.support.stores import LEDGER, Entry, entries, only, states, write
 from tests.support.waiting import PATIENCE, until
 
+pytestmark = pytest.mark.migrated
+
 
 @pytest.fixture(params=["Session", "Connection"])
 def open_db(request, engine):
@@ -47,6 +49,7 @@ def test_a_repeat_is_replayed(engine, open_db, guarded):
     assert entries(engine) == ["A"]
 
 
+@pytest.mark.migrated(False)
 def test_it_is_done_only_when_the_caller_commits(engine, open_db):
     for _ in range(2):  # on SQLite the first rollback takes our tables with it
         with open_db() as db:
@@ -169,6 +172,7 @@ def test_a_duplicate_waits_for_the_first_transaction(engine, open_db, first_comm
     assert entries(engine) == ["A"]
 
 
+@pytest.mark.migrated(False)
 def test_racing_first_uses_have_one_effect_each(engine):
     everyone = threading.Barrier(12)
 
@@ -310,6 +314,7 @@ async def test_async_drivers(kind, as_session, async_ledger):
     await engine.dispose()
 
 
+@pytest.mark.migrated(False)
 async def test_a_duplicate_waits_for_the_call_that_is_making_the_tables(async_ledger, monkeypatch):
     engine, watch = async_ledger("sqlite+aiosqlite")
     monkeypatch.setattr("onceward.storage.sql.dialects.SQLITE_TIMEOUT", 0.01)
@@ -476,8 +481,9 @@ def test_what_a_begin_hook_did_outlasts_a_first_call_that_raises(engine, open_db
 @only("postgresql")
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
 @pytest.mark.parametrize("how", ["DEALLOCATE ALL", "the driver, after a rollback"])
-def test_a_session_that_loses_its_prepared_statements(engine, driver, how):
-    with sa.create_engine(engine.url.set(drivername=f"postgresql+{driver}")).connect() as db:
+def test_a_session_that_loses_its_prepared_statements(engine, driver, how, disposed):
+    url = engine.url.set(drivername=f"postgresql+{driver}")
+    with disposed(sa.create_engine(url)).connect() as db:
 
         @atomic(key="order", name="n")
         def debit(db, order):

@@ -312,6 +312,7 @@ def test_a_captured_proxy_is_not_loaded(guard):
     assert charge(1) == charge(1)
 
 
+@pytest.mark.thorough("mysql", "cluster")
 def test_on_every_store(store, guarded):
     def guard():
         return guarded(idempotent(store, key="order"))
@@ -458,6 +459,7 @@ def outcome(tenant, order, cents):
 """
 
 
+@pytest.mark.thorough("mysql", "sqlite", "cluster")
 def test_records_of_0_5_are_replayed_by_their_old_rule(store, released, monkeypatch):
     def in_0_5(*args):
         return json.loads(released.python("-c", f"{SHOP}print(json.dumps(outcome{args}))", store))

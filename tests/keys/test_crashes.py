@@ -108,7 +108,12 @@ def test_atomic_has_exactly_one_effect(engine, sql_store, surface):
 
 @SURFACES
 @pytest.mark.thorough(
-    "cluster", "mysql", "postgresql-middleware", "sqlite-decorator", "sqlite-middleware"
+    "cluster",
+    "mysql",
+    "postgresql-middleware",
+    "sqlite-decorator",
+    "sqlite-middleware",
+    "redis-decorator",
 )
 def test_leased_never_has_two_effects_or_a_silent_zero(store, tmp_path, surface):
     onceward.migrate(store)

@@ -22,6 +22,8 @@ from tests.support import processes, stores
 from tests.support.stores import records, states
 from tests.support.waiting import KEPT_LEASE, PATIENCE, auntil, until
 
+pytestmark = pytest.mark.migrated
+
 DAY = 86_400
 
 
@@ -58,6 +60,7 @@ def test_an_exception_leaves_the_key_unknown(store, guarded):
     assert record.expires_at is None
 
 
+@pytest.mark.thorough("mysql", "cluster")
 def test_retry_on_frees_the_key(store, guarded):
     @guarded(idempotent(store, key="order", retry_on=(OSError, 503)))
     def charge(order, works):
@@ -217,7 +220,7 @@ def outlives_its_lease(store):
     return until(old_enough)
 
 
-@pytest.mark.thorough("cluster", "mysql", "sqlite", "postgresql-def")
+@pytest.mark.thorough("cluster", "mysql", "sqlite", "postgresql-def", "redis-def")
 def test_a_slow_handler_keeps_its_lease_even_on_a_blocked_loop(store, guarded):
     @guarded(idempotent(store, key="order", lease=KEPT_LEASE))
     def charge(order):
@@ -295,7 +298,7 @@ def pause_in_handler(store, ending):
 
 
 @pytest.mark.parametrize("ending", ["returns", "frees", "fails"])
-@pytest.mark.thorough("cluster", "mysql", "sqlite")
+@pytest.mark.thorough("cluster", "mysql", "sqlite", "postgresql-frees", "redis-frees")
 def test_a_paused_holder_cannot_touch_its_successors_record(store, ending):
     onceward.migrate(store)
     with processes.child(pause_in_handler, store, ending) as holder:

@@ -241,6 +241,7 @@ def test_a_tenants_table_gets_them_too(engine):
     assert (lacking(engine, "Acme"), listed(tenant, key="A")) == (0, ["A"])
 
 
+@pytest.mark.thorough("sqlite")
 def test_a_released_table_is_indexed_only_by_migrate_and_still_serves_the_release(
     released, sql_store, engine
 ):

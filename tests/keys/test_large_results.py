@@ -28,6 +28,8 @@ from tests.support import stores
 from tests.support.stores import only, only_store
 from tests.support.waiting import PATIENCE, until
 
+pytestmark = pytest.mark.migrated
+
 LARGE = os.urandom(1 << 20)
 POLICY = Policy("n", wait=PATIENCE)
 MODES = [
@@ -99,6 +101,7 @@ def assert_one_copy(records):
     assert records[0].result == LARGE
 
 
+@pytest.mark.thorough("mysql", "cluster")
 async def test_tasks_share_one_copy_and_need_little_memory(keys):
     await keys.together(["big"])
     await keys.together(["big"] * 20)  # which opens the connections
@@ -113,12 +116,14 @@ async def test_tasks_share_one_copy_and_need_little_memory(keys):
 
 
 @each_mode(*(mode for mode in MODES if "+" not in mode))
+@pytest.mark.thorough("mysql", "cluster")
 def test_threads_share_one_copy(keys):
     run(keys.call("big"))
     with ThreadPoolExecutor(40) as threads:
         assert_one_copy(list(threads.map(lambda _: run(keys.call("big")), range(40))))
 
 
+@pytest.mark.thorough("mysql", "cluster")
 async def test_duplicates_that_waited_for_the_first_call_share_one_copy(keys, monkeypatch):
     first, polls = keys.claim("big"), []
     assert await arun(first.acquire()) is None

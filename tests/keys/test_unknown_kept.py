@@ -40,6 +40,7 @@ def test_a_failed_and_a_lapsed_key_never_expire(store):
     assert {key for key, expiry in expiries(store).items() if expiry} == {"done"}
 
 
+@pytest.mark.thorough("mysql")
 def test_the_sweep_spares_those_of_the_release(sql_store, engine, released):
     released.call(leave_unsettled, sql_store)
     with engine.begin() as db:  # 30 days later

@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -81,7 +82,7 @@ def relay_until_round(store, url, last_round):
 
 
 @pytest.mark.timeout(240)
-@pytest.mark.thorough("sqlite", "kafka", "postgresql", "rabbitmq")
+@pytest.mark.thorough
 @CONCURRENCIES
 def test_kills_cuts_and_duplicates_leave_one_effect_for_each_id_in_each_group(bus, concurrency):
     chance, groups = random.Random(5), [bus.group, f"other-{bus.group}"]
@@ -139,7 +140,7 @@ def poison(path, how, *given):
         record(*given)
 
 
-@pytest.mark.thorough("kafka", "redis")
+@pytest.mark.thorough("kafka", "redis", "sqlite")
 @CONCURRENCIES
 def test_a_message_that_kills_the_process_gets_its_attempts_and_no_more(bus, concurrency, tmp_path):
     bus.send(*(ids := ["k.0", "k.1", "k.poison", "k.2", "k.3"]))
@@ -174,7 +175,7 @@ def test_other_deaths_are_counted_too(bus, how, attempts, delivery, tmp_path):
     )
 
 
-@pytest.mark.thorough("kafka")
+@pytest.mark.thorough("kafka", "sqlite")
 def test_at_most_once_loses_only_the_current_message(bus, tmp_path):
     bus.send(*(ids := ["k.0", "k.poison", "k.1", "k.2"]))
     path = tmp_path / "runs"
@@ -239,7 +240,7 @@ def test_a_second_signal_does_not_wait_for_a_concurrent_handler(bus, is_async):
 def test_a_frozen_consumer_loses_its_turn_and_doubles_nothing(bus, concurrency):
     bus.send("k.0", "k.1", "k.2")
     with consuming(bus, signalled_at_the_second, signal.SIGSTOP, concurrency=concurrency) as frozen:
-        until(lambda: "State:\tT" in open(f"/proc/{frozen.pid}/status").read())  # noqa: SIM115
+        until(lambda: "State:\tT" in Path(f"/proc/{frozen.pid}/status").read_text())
         bus.send("k.3", "other.0")
         stop = bus.start(bus.consumer(concurrency=concurrency))
         assert "other.0" in until(lambda: "other.0" in bus.effects and bus.effects)

@@ -74,6 +74,7 @@ def now(bus):
     return bus.ask(lambda db: db.scalar(sa.select(clock())))
 
 
+@pytest.mark.thorough("cluster", "kafka")
 def test_a_due_message_arrives_whole_and_a_later_one_waits(bus):
     with bus.engine.begin() as db:
         send(db, bus.topic, {"a": 1}, id="A", partition_key="O-1", headers={"é": "1"}, delay=0)

@@ -107,6 +107,7 @@ def test_usual_types_are_sent_as_json():
 
 
 @on("redis", "rabbitmq", "kafka")
+@pytest.mark.thorough("kafka")
 def test_relays_at_once_send_each_row_once_and_in_order(bus):
     stops = [bus.start(bus.relay()) for _ in range(3)]
     ids = [f"{n % 9}.{n}" for n in range(600)]
@@ -347,6 +348,7 @@ def test_sqlite_rows_with_numbers_for_bytes(bus):
 
 
 @on("postgresql", "mysql")
+@pytest.mark.thorough("mysql")
 def test_a_pending_row_that_was_deleted_by_hand_is_passed_over(bus):
     bus.send("k.0", "k.1", "k.2")
     (stuck := bus.consumer(lambda db, message: stuck.stop() or 1 / 0)).run()

@@ -19,6 +19,8 @@ from tests.support.adapters import RolledBack
 from tests.support.stores import LEDGER, entries, states, write
 from tests.support.waiting import PATIENCE, until
 
+pytestmark = pytest.mark.migrated
+
 ACCOUNTS = sa.Table(
     "accounts",
     sa.MetaData(),
@@ -65,6 +67,7 @@ def decline(db):
 
 
 @every
+@pytest.mark.migrated(False)
 def test_writes_and_key_commit_together_or_not_at_all(library, debit, engine):
     with library.transaction() as db:  # with no tables yet
         debit(db, "A")
@@ -169,6 +172,8 @@ def test_send_commits_with_the_transaction(library, engine):
 
 
 @every
+@pytest.mark.thorough("mysql", "sqlite", "OnPsycopg2", "InAutocommit")
+@pytest.mark.migrated(False)
 def test_a_delay_and_a_cancel_commit_with_the_transaction(library, engine):
     send, cancel = library.helper("send"), library.helper("cancel")
     with library.transaction() as db:  # with no tables yet
@@ -228,6 +233,7 @@ def test_asyncpgs_json_decoding_stays_as_it_was(library, debit):
 
 
 @on_servers
+@pytest.mark.thorough("SqlAlchemySession-mysql", "OnPsycopg2", "JsonCodec", "InAutocommit")
 def test_the_sweep_leaves_the_callers_connection_alone(library, engine):
     brief = library.atomic(name="brief", ttl=0.01)(lambda db, key: None)
 
@@ -255,6 +261,7 @@ def _a_turn_of_the_loop(library):
 
 @on_servers
 @pytest.mark.parametrize("how", ["write", "send", "swallowed"])
+@pytest.mark.thorough("OnPsycopg2", "JsonCodec", "InAutocommit")
 def test_a_write_on_another_connection_is_refused(library, debit, engine, new_store, how):
     onceward.migrate(engine)
     # A message would be sent twice from any database.
@@ -276,6 +283,7 @@ def test_a_write_on_another_connection_is_refused(library, debit, engine, new_st
 
 
 @observable
+@pytest.mark.thorough("mysql")
 def test_on_commit_runs_after_the_real_commit_only(library, debit, engine):
     onceward.migrate(engine)
     seen = []
@@ -325,6 +333,7 @@ def test_what_needs_to_see_the_commit_is_refused(library, debit, engine, new_sto
 
 @observable
 @pytest.mark.parametrize("ending", ["commit", "rollback", "lost"])
+@pytest.mark.thorough("mysql")
 def test_a_lock_is_held_until_the_transaction_ends(library, debit, engine, new_store, ending):
     onceward.migrate(engine)
     store, helds = new_store("sqlite"), []

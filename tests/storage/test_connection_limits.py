@@ -60,12 +60,15 @@ def recycling(url):
 )
 @pytest.mark.thorough("mysql", "async def")
 def test_the_first_call_is_renewed_and_saved_with_no_new_connection(
-    kind, given, new_store, relayed, guarded
+    kind, given, new_store, relayed, guarded, disposed
 ):
     relay, url = relayed(store := new_store(kind))
     migrate(store)  # or the claim may take so long that a renewal connects first
 
-    @guarded(idempotent(given(url), key="order", name="n", lease=1.5))
+    if isinstance(client := given(url), sa.Engine):
+        disposed(client)
+
+    @guarded(idempotent(client, key="order", name="n", lease=1.5))
     def charge(order):
         relay.refuse_new_connections()
         until(renewal_of(store))
@@ -116,16 +119,18 @@ async def test_an_async_client_whose_only_connection_the_handler_holds(new_store
 
 
 @pytest.mark.parametrize("kind", ["postgresql", "postgresql+asyncpg"])
-async def test_a_lock_outlasts_its_lease_with_no_new_connection(kind, new_store, relayed):
+@pytest.mark.thorough("asyncpg")
+async def test_a_lock_outlasts_its_lease_with_no_new_connection(kind, new_store, relayed, disposed):
     relay, url = relayed(new_store(kind))
-    async with aio.Lock(url if "+" in kind else pool_less(url), "a", lease=KEPT_LEASE) as held:
+    store = url if "+" in kind else disposed(pool_less(url))
+    async with aio.Lock(store, "a", lease=KEPT_LEASE) as held:
         relay.refuse_new_connections()
         await asyncio.sleep(KEPT_LEASE + 0.2)
         assert not held.lost
         relay.come_up()
 
 
-def test_a_consumers_heartbeat_needs_no_new_connection(new_store, relayed):
+def test_a_consumers_heartbeat_needs_no_new_connection(new_store, relayed, disposed):
     relay, url = relayed(store := new_store("postgresql"))
     broker, watch, marks = new_store("redis"), pool_less(store), set()
 
@@ -142,7 +147,7 @@ def test_a_consumers_heartbeat_needs_no_new_connection(new_store, relayed):
 
     with Producer(broker) as producer:
         producer.send("t", 1)
-    options = {"store": pool_less(url), "delivery": "at-least-once", "lease": KEPT_LEASE}
+    options = {"store": disposed(pool_less(url)), "delivery": "at-least-once", "lease": KEPT_LEASE}
     Consumer(broker, "t", handler, group="g", **options).drain()
     assert len(marks) > 1
 
@@ -172,7 +177,7 @@ def run_out_of_descriptors(store, exhausted, renewed):
 @pytest.mark.parametrize(
     "kind", [*stores.ALL, "sentinel", "sqlite+aiosqlite", "postgresql+psycopg_async"]
 )
-@pytest.mark.thorough("mysql", "sentinel", "psycopg_async")
+@pytest.mark.thorough("mysql", "sentinel", "psycopg_async", "cluster")
 def test_a_process_with_no_free_descriptor(kind, new_store):
     store, exhausted, renewed = new_store(kind), CONTEXT.Semaphore(0), CONTEXT.Semaphore(0)
     migrate(store)

@@ -39,6 +39,11 @@ def anew(url):
     return f"{url}{'&' if '?' in url else '?'}client_name={uuid.uuid4().hex}"
 
 
+async def close(store):
+    if isinstance(store, redis.asyncio.Redis):
+        await store.aclose()
+
+
 def charge(store, **options):
     return idempotent(store, key="order", name="n", **options)(lambda order: 7)(uuid.uuid4())
 
@@ -255,6 +260,7 @@ def test_a_replica_is_waited_for_also_by_a_process_that_never_saw_it(own_redis, 
     assert charge(f"{primary.url}?replicas=0") == 7
 
 
+@pytest.mark.thorough("client")
 def test_a_replica_that_joins_later_is_waited_for(own_redis, follower, caller):
     call = caller((primary := own_redis(*QUICK_SYNC)).url)
     call()
@@ -324,6 +330,7 @@ async def test_no_renewal_waits_behind_a_wait_for_replicas(own_redis, follower, 
             assert not held.lost
         may_end["long"].set()
         await long
+    await close(store)
 
 
 def test_an_unconfirmed_result_is_resent_after_a_failover(own_redis, follower, relayed):
@@ -363,6 +370,7 @@ def test_stock_locks_and_messages_wait_too(own_redis, follower):
     assert primary.client.xlen("t") == 0
 
 
+@pytest.mark.thorough("async")
 def test_a_promoted_replica_goes_on_alone_until_it_has_one(own_redis, follower, relayed, caller):
     new = follower(old := own_redis(*QUICK_SYNC, *NO_FILE), *NO_FILE)
     address, url = relayed(old.url)
@@ -484,7 +492,7 @@ def sharded():
 async def test_keys_are_batched_and_renewed_behind_one_sharded_address(sharded, stack, given):
     url, may_end = stack.enter_context(sharded.empty()), asyncio.Event()
 
-    @idempotent(given(anew(url)), key="order", name="n", lease=0.6)
+    @idempotent(store := given(anew(url)), key="order", name="n", lease=0.6)
     async def slow(order):
         await may_end.wait()
         return uuid.uuid4()
@@ -496,6 +504,7 @@ async def test_keys_are_batched_and_renewed_behind_one_sharded_address(sharded, 
     await auntil(are_renewed)
     may_end.set()
     assert await calls == await asyncio.gather(*map(slow, range(20)))
+    await close(store)
 
 
 async def test_coordination_behind_one_sharded_address(sharded):

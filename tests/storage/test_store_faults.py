@@ -96,9 +96,9 @@ async def test_a_hung_store_and_its_return(kind, new_store, relayed):
 
 @pytest.mark.parametrize("kind", ["postgresql", "mysql"])
 @pytest.mark.thorough("mysql")
-def test_a_connection_that_never_answers_again_is_cut(kind, new_store, relayed):
+def test_a_connection_that_never_answers_again_is_cut(kind, new_store, relayed, disposed):
     relay, url = relayed(new_store(kind))
-    engine, done = sa.create_engine(stores.with_driver(url), pool_size=1), []
+    engine, done = disposed(sa.create_engine(stores.with_driver(url), pool_size=1)), []
     charge = charging(lambda decorator: decorator, engine, done)
     charge("A")
     relay.mode = "hung"
@@ -207,6 +207,7 @@ def test_a_locked_sqlite_file(new_store):
 
 @pytest.mark.parametrize("kind", NETWORKED)
 @pytest.mark.parametrize("which", [0, 1], ids=["claim", "save"])
+@pytest.mark.thorough("save-mysql", "async def-claim-mysql")
 def test_a_lost_reply_is_resent(kind, which, new_store, relayed, guarded):
     relay, url = relayed(store := new_store(kind))
     done = []
@@ -219,6 +220,7 @@ def test_a_lost_reply_is_resent(kind, which, new_store, relayed, guarded):
 
 
 @pytest.mark.parametrize("kind", NETWORKED)
+@pytest.mark.thorough("mysql")
 def test_a_claim_whose_reply_never_came_is_withdrawn(kind, new_store, relayed, guarded):
     relay, url = relayed(store := new_store(kind))
     done = []
@@ -235,6 +237,7 @@ def test_a_claim_whose_reply_never_came_is_withdrawn(kind, new_store, relayed, g
 
 
 @pytest.mark.parametrize("kind", NETWORKED)
+@pytest.mark.thorough("mysql")
 def test_a_result_is_returned_and_saved_later(kind, new_store, relayed, guarded):
     relay, url = relayed(store := new_store(kind))
     receipt = charging(guarded, url, [], during=relay.go_down)("A")
@@ -252,6 +255,7 @@ def test_an_exiting_process_still_saves(new_store):
 
 
 @pytest.mark.parametrize("ending", [None, KeyError, TimeoutError])
+@pytest.mark.thorough("mysql-async")
 def test_every_command_may_be_sent_twice(store, guarded, monkeypatch, ending):
     records, done = records_of(open_store(store)), []
     apply = records.apply

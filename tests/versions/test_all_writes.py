@@ -84,9 +84,9 @@ def test_an_index_on_an_expression_and_an_enum_with_an_alias():
 
 
 @pytest.mark.parametrize("kind", [*stores.ASYNC_DRIVERS, "postgresql", "sqlite"])
-async def test_the_async_twins(new_store, kind):
+async def test_the_async_twins(new_store, kind, disposed):
     url = new_store(kind)
-    blocking = engine_for(stores.with_driver(url))
+    blocking = disposed(engine_for(stores.with_driver(url)))
     Base.metadata.create_all(blocking)
     engine = create_async_engine(url) if "+" in kind else blocking
     db, flow = (

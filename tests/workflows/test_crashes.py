@@ -119,7 +119,7 @@ def go_on(number, start, url, folder, order):
             shop.buy(order)
 
 
-@pytest.mark.thorough("sqlite", "mysql", "refund")
+@pytest.mark.thorough("sqlite", "mysql", "refund", "before charge")
 @pytest.mark.parametrize(
     "place", ["before charge", "after charge", "after confirm", "after refund"]
 )

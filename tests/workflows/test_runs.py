@@ -34,6 +34,8 @@ from tests.support.stores import Entry, entries, only, write
 from tests.support.waiting import PATIENCE, until
 from tests.workflows.shop import UNDONE, WHOLE, failing
 
+pytestmark = pytest.mark.migrated
+
 on_sqlite = only("sqlite")
 
 
@@ -682,6 +684,7 @@ def test_write_call_write_takes_two_commits(shop, engine):
 
 
 @pytest.mark.parametrize("place", ["after reserve", "after charge"])
+@pytest.mark.thorough("mysql")
 def test_duplicates_wait_for_the_run_that_is_under_way(new_shop, place):
     shop, impatient = new_shop(wait=PATIENCE), new_shop(wait=0)
     entered, go_on = threading.Event(), threading.Event()

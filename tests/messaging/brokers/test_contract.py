@@ -54,6 +54,7 @@ def test_any_body_key_and_header_arrive_unchanged(bus):
     assert (arrived[17].id, arrived[17].headers, arrived[0].headers, got) == (name, headers, {}, {})
 
 
+@pytest.mark.thorough("kafka")
 def test_a_failing_message_holds_back_only_its_key(bus):
     may_pass, runs = threading.Event(), Counter()
 
@@ -134,6 +135,7 @@ def test_what_is_finished_is_acknowledged(bus):
     assert sorted(message.id for message in seen) == list("01234")
 
 
+@pytest.mark.thorough("rabbitmq", "kafka")
 def test_a_dead_letter_can_let_its_key_go_on_and_be_retried(bus, command):
     runs = []
 
@@ -260,7 +262,7 @@ def test_outages_are_waited_out_and_use_up_no_attempts(bus, caplog):
 
 
 @pytest.mark.parametrize("delivery", ["at-least-once", "at-most-once"])
-@pytest.mark.thorough("kafka")
+@pytest.mark.thorough("kafka", "postgresql-at-most", "redis-at-most")
 def test_a_producer_needs_no_database(delivery, bus):
     with Producer(bus.url, delivery=delivery) as producer:
         ids = [producer.send(bus.topic, n, partition_key="k") for n in range(70)]
@@ -307,6 +309,7 @@ def test_a_transaction_that_commits_late_is_not_skipped(bus):
     assert sorted(bus.until_effects(3)) == ["early", "last", "late"]
 
 
+@pytest.mark.thorough("rabbitmq", "kafka")
 def test_an_async_handler_gets_an_async_session(bus):
     async def handler(db, message):
         db.add(stores.Entry(entry=message.id))

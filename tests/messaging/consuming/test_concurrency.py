@@ -24,6 +24,7 @@ from tests.support.waiting import PATIENCE, until
 
 @on("postgresql", "mysql")
 @pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.thorough("mysql")
 def test_more_transactions_run_at_once_than_the_stores_pool_has(bus, is_async):
     threads, tasks = threading.Barrier(20, timeout=PATIENCE), asyncio.Barrier(20)
 

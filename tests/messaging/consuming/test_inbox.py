@@ -83,6 +83,7 @@ def test_a_slow_handler_with_no_transaction_is_not_taken_for_dead(bus, command, 
 
 
 @on(*stores.SQL)
+@pytest.mark.thorough("mysql")
 def test_the_inbox_is_swept_by_the_groups_uptime_and_not_the_calendar(bus):
     bus.send(0, 1)
     bus.consumer(retention=3600).drain()

@@ -16,6 +16,7 @@ def record_body(db, message):
 
 
 @on(*stores.SQL)
+@pytest.mark.thorough("mysql")
 def test_it_is_one_dead_letter_that_holds_no_key_and_runs_once_when_retried(bus, command):
     for id_, body in [("A", "created"), ("A", "paid"), ("A", "created"), ("A", "paid"), ("B", "b")]:
         bus.send(id_, body=body, key="O-1")

@@ -246,6 +246,19 @@ def test_translated_schemas_have_keys_of_their_own(engine):
 
 
 @only("mysql")
+def test_a_duplicate_waits_for_no_lock_when_only_other_schemas_are_translated(engine):
+    moved = engine.execution_options(schema_translate_map={"tenant": "acme"})
+    debit = atomic(key="order", name="debit", wait=0)(lambda db, order: None)
+    with moved.begin() as first, moved.connect() as second, ThreadPoolExecutor(1) as thread:
+        debit(first, "O-1")
+        try:
+            error = thread.submit(debit, second, "O-1").exception(10)
+        finally:
+            first.rollback()
+    assert isinstance(error, onceward.InProgress)
+
+
+@only("mysql")
 def test_the_callers_lock_wait_is_left_as_it_was(engine):
     with engine.begin() as db:
         db.execute(sa.text("SET innodb_lock_wait_timeout = 7"))

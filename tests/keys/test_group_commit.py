@@ -18,6 +18,7 @@ from onceward.keys.registry import records_of
 from onceward.runtime import background
 from onceward.runtime.flow import arun, run
 from onceward.storage.registry import open_store
+from onceward.storage.sql import group_commit
 from onceward.storage.sql.group_commit import GroupCommit
 from tests.keys.test_store_contract import identity, model_of
 from tests.support import stores
@@ -202,7 +203,8 @@ async def test_a_lost_reply_to_a_group_loses_no_claim(sql_store, relayed):
 
 
 @only("postgresql")
-async def test_each_caller_keeps_the_schema_that_a_hook_gives_it(engine):
+@pytest.mark.parametrize("event", ["before_cursor_execute", "do_execute"])
+async def test_each_caller_keeps_the_schema_that_a_hook_gives_it(engine, event):
     tenant = contextvars.ContextVar("tenant", default="public")
     idempotent(engine, key="order", name="pay")(lambda order: None)("makes the tables")
     with engine.begin() as db:
@@ -212,8 +214,8 @@ async def test_each_caller_keeps_the_schema_that_a_hook_gives_it(engine):
                 f"CREATE TABLE {name}.onceward_keys (LIKE onceward_keys INCLUDING ALL)"
             )
 
-    @sa.event.listens_for(engine, "before_cursor_execute")
-    def choose_schema(_, cursor, *__):
+    @sa.event.listens_for(engine, event, named=True)
+    def choose_schema(cursor, **_):
         cursor.execute(f"SET search_path = {tenant.get()}")
 
     @idempotent(engine, key="order")
@@ -226,6 +228,31 @@ async def test_each_caller_keeps_the_schema_that_a_hook_gives_it(engine):
 
     for name in "ab":
         assert await asyncio.gather(*(call(name, order) for order in range(8))) == [name] * 8
+
+
+@only("sqlite")
+@pytest.mark.parametrize("event", ["after_cursor_execute", "after_execute", "commit"])
+async def test_a_hook_that_follows_a_statement_runs_in_its_callers_context(engine, event):
+    records, request, seen = records_of(open_store(engine)), contextvars.ContextVar("request"), []
+    request.set("ours")
+    sa.event.listen(engine, event, lambda *_: seen.append(request.get(None)))
+    assert await together(records, claims(4)) == [None] * 4
+    assert {*seen} == {"ours"}
+
+
+@only("sqlite")
+async def test_callers_send_for_themselves_if_connecting_needs_their_context(sql_store, disposed):
+    engine, app = disposed(sa.create_engine(sql_store, pool_recycle=0)), contextvars.ContextVar("a")
+    app.set("ours")
+    sa.event.listen(engine, "connect", lambda *_: app.get())
+    assert await together(records_of(open_store(engine)), claims(4)) == [None] * 4
+
+
+@only("sqlite")
+async def test_groups_work_under_a_task_factory_that_takes_no_context(sql_store):
+    asyncio.get_running_loop().set_task_factory(lambda loop, work: asyncio.Task(work, loop=loop))
+    calls = together(records_of(open_store(sql_store)), claims(4))
+    assert await asyncio.wait_for(calls, 10) == [None] * 4
 
 
 @SERVERS
@@ -254,7 +281,8 @@ def grouping(send_group):
     return GroupCommit(send_alone, send_group, lambda _: True, lambda _: 200_000), alone
 
 
-async def test_an_outage_fails_the_whole_queue_at_once():
+async def test_an_outage_fails_the_whole_queue_at_once(monkeypatch):
+    monkeypatch.setattr(group_commit, "_QUICK_FAILURE", 0)
     sent = []
 
     def send_group(commands):
@@ -288,3 +316,20 @@ def test_threads_send_for_themselves_when_no_thread_can_be_started(monkeypatch):
     monkeypatch.setattr(background, "in_thread", refuse)
     run(groups.send(1))
     assert alone == [1]
+
+
+def test_a_caller_that_is_interrupted_as_it_starts_a_thread_strands_no_other(monkeypatch):
+    def interrupt(work):
+        raise KeyboardInterrupt
+
+    def send_group(commands):
+        yield from ()
+        return commands
+
+    groups, _ = grouping(send_group)
+    groups._of_threads.get().callers += [None, None]
+    with monkeypatch.context() as patch:
+        patch.setattr(background, "in_thread", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            run(groups.send(1))
+    assert background.in_thread(lambda: run(groups.send(2))).result(10) == 2

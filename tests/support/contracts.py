@@ -14,6 +14,7 @@ from tests.support.servers import CHOSEN
 # The beginnings of paths under tests/.
 _CONTRACTS = (
     "coordination/",
+    "keys/test_group_commit",
     "keys/test_store_contract",
     "messaging/brokers/test_contract",
     "messaging/brokers/test_rabbitmq",

@@ -53,7 +53,7 @@ from onceward.keys.lifecycle import STARTING, TRANSITIONS, Event, Holder, State
 from onceward.keys.records import LEASE_LAPSED, Command, Record, Search
 from onceward.keys.stored import not_stored
 from onceward.runtime.flow import Flow, Step, arun, run
-from onceward.storage.sql import dialects, faults, schema
+from onceward.storage.sql import dialects, faults
 from onceward.storage.sql.batches import Bound, as_text, bind, sqlalchemys_errors
 from onceward.storage.sql.bulk import update_owned
 from onceward.storage.sql.columns import BLOB, Instant, clock
@@ -169,7 +169,11 @@ def renew_all(connection: Connection, commands: Sequence[Command]) -> set[tuple[
 
 def can_write_without_waiting(connection: Connection) -> bool:
     """Whether `write_compiled` takes WITHOUT_LOCK_WAIT as its prefix here."""
-    return getattr(connection.dialect, "is_mariadb", False) and not schema.schema_of(connection)
+    return getattr(connection.dialect, "is_mariadb", False) and not _translates_schemas(connection)
+
+
+def _translates_schemas(connection: Connection) -> bool:
+    return bool(connection.get_execution_options().get("schema_translate_map"))
 
 
 def insert_without_waiting(connection: Connection, command: Command) -> bool | None:
@@ -289,7 +293,7 @@ def write_compiled(
     `prefix` is SQL to put in front of it, and cannot be used with a schema translation.
     """
     dialect = connection.dialect
-    if connection.get_execution_options().get("schema_translate_map"):
+    if _translates_schemas(connection):
         return connection.execute(statement, values).rowcount
     known = _compiled_statements.get(dialect) or _compiled_statements.setdefault(dialect, {})
     text, binds = known.get(statement) or known.setdefault(statement, _compile(statement, dialect))

@@ -43,6 +43,7 @@ _CAPACITY_IF_UNLIMITED = 15
 
 _ours: weakref.WeakSet[Dialect] = weakref.WeakSet()
 _EVENTS_BEFORE_A_STATEMENT = ("engine_connect", "begin", "before_execute", "before_cursor_execute")
+_EVENTS_AFTER_A_STATEMENT = ("after_cursor_execute", "after_execute", "commit")
 # The listeners of these packages only watch.
 _OBSERVERS = frozenset({"onceward", "opentelemetry", "sentry_sdk", "ddtrace", "flask_sqlalchemy"})
 
@@ -216,8 +217,10 @@ def kept_connections(engine: Engine, size: int) -> Pool:
 
 
 def may_depend_on_caller(engine: Engine) -> bool:
-    """Whether a hook could send each caller's statements elsewhere, as to its tenant's schema."""
-    hooks = [internals.listeners_of(engine, name) for name in _EVENTS_BEFORE_A_STATEMENT]
+    """Whether a hook could need each caller's context, as to choose its tenant's schema."""
+    events = _EVENTS_BEFORE_A_STATEMENT + _EVENTS_AFTER_A_STATEMENT
+    hooks = [internals.listeners_of(engine, name) for name in events]
+    hooks.append(internals.listeners_of(engine.dialect, "do_execute"))
     hooks.append(internals.listeners_of(engine.pool, "checkout"))
     packages = (internals.package_of_listener(listener) for each in hooks for listener in each)
     # Without a pool, each call connects anew, and the hooks for that run for each caller too.

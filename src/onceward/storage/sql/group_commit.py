@@ -1,9 +1,11 @@
 """Lets the commands of concurrent callers share a round trip and a commit."""
 
 import asyncio
+import contextlib
 import contextvars
 import enum
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -23,6 +25,8 @@ _MAX_IN_FLIGHT = 2
 _MAX_COMMANDS = 128
 # Written in hex, this still fits the default packet limit of any MySQL.
 _MAX_BYTES = 256 << 10
+# A group that fails within this many seconds leaves each caller the time for a try of its own.
+_QUICK_FAILURE = 0.5
 
 
 class Unsent(enum.Enum):
@@ -96,41 +100,45 @@ class _Queue:
             if self._is_starting or self._senders == _MAX_IN_FLIGHT or not self._waiting:
                 return
             self._senders, self._is_starting = self._senders + 1, True
-        sender: background.Job[None]
+        sender: background.Job[None] | None = None
         try:
-            if self._loop:
-                sender = background.in_task(arun(self._send_next()), contextvars.Context())
+            with contextlib.suppress(RuntimeError):  # the process can start no more threads
+                sender = contextvars.Context().run(self._new_sender)
+        finally:  # a signal or gevent's time-out can be raised here too
+            if sender:
+                # On a loop, the callers that it woke run first, and so share the next group.
+                sender.add_done_callback(self._sender_ended)
             else:
-                sender = contextvars.Context().run(background.in_thread, self._send_next_blocking)
-        except RuntimeError:  # the process can start no more threads
-            sender = Future()
-            sender.cancel()
-        # On a loop this runs after the callers that the sender woke, so they share the next group.
-        sender.add_done_callback(self._sender_ended)
+                self._sender_ended(None)
 
-    def _sender_ended(self, sender: background.Job[None]) -> None:
+    def _new_sender(self) -> background.Job[None]:
+        if self._loop:
+            return background.in_task(arun(self._send_next()))
+        return background.in_thread(lambda: run(self._send_next()))
+
+    def _sender_ended(self, sender: background.Job[None] | None) -> None:
         with self._lock:
             self._senders -= 1
-        if sender.cancelled():  # perhaps before it began
+        if not sender or sender.cancelled():  # perhaps before it began
             self._is_starting = False
             _answer([reply for _, reply in self._take(everything=True)], ALONE)
         self._start_sender()
-
-    def _send_next_blocking(self) -> None:
-        run(self._send_next())
 
     def _send_next(self) -> Flow[None]:
         self._is_starting = False
         if not (group := self._take()):
             return
         commands, replies = zip(*group, strict=True)
-        self._start_sender()
+        began = time.monotonic()
         try:
+            self._start_sender()
             results = yield from self._send_group(commands)
             for reply, result in zip(replies, results, strict=True):
                 if not reply.done():
                     reply.set_result(result)
         except StoreUnavailable as error:
+            if time.monotonic() < began + _QUICK_FAILURE:
+                return  # the cause may be one row, or a hook that needs its caller's context
             # Those in the queue fail too, since another time-out would overrun their deadline.
             for _, reply in (*group, *self._take(everything=True)):
                 if not reply.done():

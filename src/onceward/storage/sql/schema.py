@@ -12,7 +12,7 @@ from sqlalchemy import Column, Connection, Dialect, MetaData, String, Table, exc
 
 from onceward.errors import SchemaMissing
 from onceward.runtime import hints
-from onceward.storage.sql import dialects, engines, faults, search_indexes
+from onceward.storage.sql import dialects, engines, faults, internals, search_indexes
 
 # Each feature asks only for its own revision, so users of no new feature need no migration.
 NOTHING, KEYS, COORDINATION, OUTBOX, CONFIGS = "", "0001", "0002", "0003", "0004"
@@ -125,7 +125,8 @@ def _revision_without_locking(connection: Connection) -> str:
     """
     dialect = connection.dialect
     is_oracles = dialects.family(dialect) == "mysql" and not getattr(dialect, "is_mariadb", False)
-    if not is_oracles or dialects.is_autocommit(connection):
+    may_begin = internals.listeners_of(connection, "begin")  # which a hook can do in autocommit too
+    if not is_oracles or (dialects.is_autocommit(connection) and not may_begin):
         return revision_of(connection)
     with engines.unpooled_connection(connection.engine, schema_of(connection)) as separate:
         return revision_of(separate)

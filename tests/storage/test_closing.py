@@ -80,6 +80,19 @@ def test_a_late_save_leaves_no_sql_connection_on_its_loop(new_store, relayed):
     assert not [each for each in connections if not each.driver_connection.is_closed()]
 
 
+def test_a_sweep_that_a_late_save_starts_ends_with_the_loop(new_store, relayed, monkeypatch):
+    relay, url = relayed(new_store("postgresql+asyncpg", migrated=True))
+    engine, sweeps = create_async_engine(url), []
+
+    def endless_sweep(*_):
+        sweeps.append(asyncio.current_task())
+        await_only(asyncio.Event().wait())
+
+    monkeypatch.setattr(Sweeper, "_sweep", endless_sweep)
+    save_as_the_loop_ends(engine, relay, engine.dispose)
+    assert [sweep.done() for sweep in sweeps] == [True]
+
+
 def test_a_late_save_leaves_no_redis_connection_on_its_loop(own_redis, relayed):
     relay, url = relayed((server := own_redis()).url)
     client = redis.asyncio.from_url(url, client_name="shop")

@@ -66,8 +66,9 @@ class PerLoop(Generic[T]):
                     values.pop(other, None)
             value = self._make()
             closer = self._close_at_shutdown(value)
-            with contextlib.suppress(StopIteration):
-                closer.asend(None).send(None)
+            if self._close:  # a loop that is shutting down warns of each generator that starts
+                with contextlib.suppress(StopIteration):
+                    closer.asend(None).send(None)
             values[loop] = value, closer
         self._latest = loop, values[loop][0]
         return values[loop][0]

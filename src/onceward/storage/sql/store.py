@@ -23,7 +23,7 @@ from onceward.runtime.scoped import PerLoop, PerProcess
 from onceward.runtime.semaphores import FairSemaphore
 from onceward.storage.base import Store
 from onceward.storage.risks import NONE, Risks
-from onceward.storage.sql import dialects, engines, schema, writes
+from onceward.storage.sql import dialects, engines, schema, sweep, writes
 from onceward.storage.sql.pools import Checkout, Pool
 
 T = TypeVar("T")
@@ -167,6 +167,7 @@ class SqlStore(Store):
 
     async def leave_loop(self) -> None:
         await self._on_loop.close()
+        await sweep.finish_on_this_loop()
 
     def _call(
         self,

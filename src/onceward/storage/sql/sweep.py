@@ -9,12 +9,15 @@ from sqlalchemy import Connection, Dialect, Engine, NullPool, Table, exc, false,
 from sqlalchemy.util import greenlet_spawn
 
 from onceward.runtime import background
+from onceward.runtime.scoped import PerLoop
 from onceward.storage.sql import columns, dialects, engines, schema
 
 logger = logging.getLogger("onceward")
 
 SWEPT_AT_ONCE = 500
 _MIN_INTERVAL, _MAX_INTERVAL = 1.0, 60.0
+
+_tasks: PerLoop[weakref.WeakSet[asyncio.Task[None]]] = PerLoop(weakref.WeakSet)
 
 
 class Sweeper:
@@ -53,7 +56,7 @@ class Sweeper:
             # The caller's event loop may last only as long as this call.
             background.in_thread(lambda: asyncio.run(greenlet_spawn(self._sweep, engine, tenant)))
         else:  # a user's way of connecting may work only on this loop
-            background.in_task(greenlet_spawn(self._sweep, engine, tenant))
+            _tasks.get().add(background.in_task(greenlet_spawn(self._sweep, engine, tenant)))
 
     def _sweep(self, engine: Engine, tenant: str | None) -> None:
         last = self._last.setdefault(engine.dialect, {})
@@ -85,6 +88,16 @@ class Sweeper:
 
     def _log_failure(self, error: Exception) -> None:
         logger.info("Sweeping %s failed with %s", self._table.name, type(error).__name__)
+
+
+async def finish_on_this_loop() -> None:
+    """End the sweeps that began after this loop had cancelled its tasks, with their connections."""
+    # One that is cancelled while it connects may leave its connection open, so each gets a moment.
+    if tasks := [*_tasks.get()]:
+        _, unfinished = await asyncio.wait(tasks, timeout=background.TICK)
+        for task in unfinished:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=background.TICK)
 
 
 def sweep_interval(retention: float) -> float:

@@ -1,6 +1,7 @@
 """Named tokens: what each may do, how it is stored, and that a revocation counts at once."""
 
 import json
+import os
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import sqlalchemy as sa
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 import onceward
+from onceward.config.access import ADMIN_TOKEN, Access
 from onceward.config.center import tokens
 from tests.support.edge import ADMIN, NODE, never_look_unasked
 from tests.support.relay import Relay
@@ -132,3 +134,37 @@ def test_a_login_lasts_only_while_its_own_token_is_accepted(monkeypatch, tmp_pat
         monkeypatch.setattr(tokens, "SESSION_LIFE", -2)
         assert not both.session(db, both.open_session(db, "first", both.own("first")))
     engine.dispose()
+
+
+@pytest.mark.parametrize(
+    "line", ["{}=old new", "{}='old new'  # the admin", 'export {} = "old new"\r', "{}=old new #1"]
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_token_file_is_read_as_people_edit_it(tmp_path, monkeypatch, line, encoding):
+    monkeypatch.delenv(ADMIN_TOKEN, raising=False)
+    (file := tmp_path / "tokens").write_text(
+        f"{line.format(ADMIN_TOKEN)}\n# {ADMIN_TOKEN}=gone\n", encoding
+    )
+    accepted = tokens.Tokens(file, has_node_token=False)
+    words = ["old", "new", "#", "#1", "the", "admin", "gone"]
+    assert [word for word in words if accepted.own(word)] == ["old", "new"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["s3cret # admin", "s3cret ; admin", "Token: s3cret", "Admin token\ns3cret", "a = s3cret"],
+)
+def test_no_word_of_a_comment_becomes_a_token(tmp_path, monkeypatch, text):
+    monkeypatch.setenv(ADMIN_TOKEN, text)
+    with pytest.raises(onceward.ConfigurationError, match="comment or a title") as raised:
+        tokens.Tokens(tmp_path / "tokens", has_node_token=False)
+    assert "s3cret" not in str(raised.value)
+
+
+def test_a_token_may_come_from_a_file_that_windows_saved(tmp_path, monkeypatch):
+    monkeypatch.setenv(ADMIN_TOKEN, "\ufeffold\r\nnew\r")
+    accepted = tokens.Tokens(tmp_path / "tokens", has_node_token=False)
+    assert all(map(accepted.own, ["old", "new"]))
+    assert Access(None, "\ufeffnew\r").headers == {"Authorization": "Bearer new"}
+    with pytest.raises(onceward.ConfigurationError, match="UTF-16"):
+        Access(None, os.fsdecode("new".encode("utf-16").replace(b"\0", b"")))

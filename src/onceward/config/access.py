@@ -37,6 +37,7 @@ STATUSES: dict[type[OncewardError], int] = {
     VersionConflict: 412,
 }
 _MIN_SEARCHED_TOKEN_LENGTH = 20
+_UTF_16_MARKS = os.fsdecode(b"\xff\xfe"), os.fsdecode(b"\xfe\xff")
 _LOGIN = re.compile(r"://\S*@")  # the login in a proxy's URL
 _DEFAULT_CENTER = "http://127.0.0.1:8750"
 
@@ -46,6 +47,10 @@ class _Problem(msgspec.Struct):
 
 
 def check_token(source: str, token: str) -> str:
+    """Return the token without the line end or byte order mark of a file that it was read from."""
+    if token.startswith(_UTF_16_MARKS):
+        raise ConfigurationError(f"{source} comes from a file in UTF-16: save that as UTF-8")
+    token = token.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}").strip()
     if not (token.isascii() and token.isprintable()) or " " in token:
         raise ConfigurationError(f"{source} has a space or a character that no header can carry")
     return token
@@ -61,7 +66,7 @@ class Access:
 
     def __init__(self, center: str | None, token: str | None, ca_file: str | None = None) -> None:
         self.url = _parse((center or os.environ.get(CENTER) or _DEFAULT_CENTER).strip())
-        self._token = check_token("the token", (token or os.environ.get(TOKEN, "")).strip())
+        self._token = check_token("the token", token or os.environ.get(TOKEN, ""))
         if not self._token:
             raise ConfigurationError(f"no token is given: set ${TOKEN} to one of the center's")
         self.headers = {"Authorization": f"Bearer {self._token}"}

@@ -6,6 +6,7 @@ Only digests are kept or compared, so neither the store nor the timing reveals a
 import hmac
 import json
 import os
+import re
 import secrets
 import tempfile
 from collections.abc import Collection
@@ -24,6 +25,9 @@ from onceward.versions import insert_once
 
 SESSION_LIFE = 12 * 3600
 _MAX_TOKENS = 10_000
+# A line of the token file, which a shell reads too.
+_ASSIGNMENT = re.compile(r"\s*(?:export\s+)?(\w+)\s*=(.*?)(?:\s#|$)")
+_NOT_A_TOKEN = re.compile(r"^(?:[#;(]|//)|:$|^\W+$")
 # Each token has a random nonce, so any change to the table changes this.
 _SIGNATURE = select(func.count(), func.coalesce(func.sum(TOKENS.c.nonce), 0))
 
@@ -56,12 +60,10 @@ class Tokens:
 
     def __init__(self, file: Path, *, has_node_token: bool = True) -> None:
         variables = (ADMIN_TOKEN, NODE_TOKEN) if has_node_token else (ADMIN_TOKEN,)
-        given = {name: os.environ.get(name, "").split() for name in variables}
+        given = {name: _split(f"${name}", os.environ.get(name, "")) for name in variables}
         self.file = None if all(given.values()) else file
         for name in given:
             given[name] = given[name] or _read_tokens(file, name)
-            for token in given[name]:
-                check_token(f"${name}", token)
         if not set(given[ADMIN_TOKEN]).isdisjoint(given.get(NODE_TOKEN, ())):
             raise ConfigurationError(
                 f"${ADMIN_TOKEN} and ${NODE_TOKEN} are the same, so any node could publish"
@@ -156,6 +158,18 @@ def listed(db: Connection) -> list[TokenEntry]:
     return [TokenEntry(name, iso(at), **json.loads(scope)) for name, at, scope in rows]
 
 
+def _split(source: str, text: str) -> list[str]:
+    """Return the tokens in a list. Refuse a comment or a title, whose words would each be one."""
+    words = [token for word in text.split() if (token := check_token(source, word))]
+    has_phrase_and_more = "\n" in text.strip() and len(words) > len(text.strip().split("\n"))
+    if has_phrase_and_more or (len(words) > 1 and any(map(_NOT_A_TOKEN.search, words))):
+        raise ConfigurationError(
+            f"{source} has a comment or a title, and each of its words would count as a token: "
+            "leave only the tokens"
+        )
+    return words
+
+
 def _read_tokens(file: Path, name: str) -> list[str]:
     """Return the tokens that the file has for this variable, and make the file if it is missing."""
     try:
@@ -163,14 +177,15 @@ def _read_tokens(file: Path, name: str) -> list[str]:
             _create_token_file(file)
         if file.stat().st_mode & 0o077:
             file.chmod(0o600)
-        lines = file.read_text("utf-8-sig", "replace").splitlines()
+        data = file.read_bytes()
     except OSError as error:
         remedy = f"Set ${name} instead" if file.parent.is_dir() else "Make that folder first"
         raise ConfigurationError(
             f"cannot keep the tokens in {file}: {error.strerror}. {remedy}"
         ) from None
-    kept = {key.strip(): value for key, _, value in (line.partition("=") for line in lines)}
-    if tokens := kept.get(name, "").strip().strip("\"'").split():
+    lines = data.decode(json.detect_encoding(data), "replace").splitlines()
+    kept = {found[1]: found[2] for found in map(_ASSIGNMENT.match, lines) if found}
+    if tokens := _split(f"{name} in {file}", kept.get(name, "").strip().strip("\"'")):
         return tokens
     raise ConfigurationError(f"{file} has no {name}: add it, or delete the file to get new tokens")
 

@@ -119,6 +119,8 @@ def test_files_pass_as_editors_save_them(encoding, ending):
         ("a.yaml", b"{{ if a }}\ns3cret: 1\n" + bytes(9), "line 3: .*NUL"),
         ("a.yaml", b"\x89PNG\r\n\x1a\n\x01s3cret", "binary"),
         ("a.toml", b'a = "${A}"\nb = s3cret\n', "line 2: .*lacks its quotes"),
+        ("a.yml", b"a:\n  :s3cret: 1\n  :s3cret: 2\n", "line 3: a key is repeated"),
+        ("a.yaml", "s3cret: café".encode("latin-1"), "cut short or is not UTF-8"),
         ("a.yml", b"#@ load('a')\ns3cret: [\n", "not valid YAML"),
         ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.yml", b"a: 1\nb: 2\n\ts3cret: 3\n", "line 3: it is not valid YAML.*a tab"),

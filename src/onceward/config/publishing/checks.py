@@ -143,7 +143,8 @@ def _decoded(data: bytes, *, must_be_unicode: bool) -> str | None:
     # In Latin-1, a last line that ends in an accented letter looks like half a character too.
     end = rest if before.isascii() else rest.rstrip()
     if _HALF_A_CHARACTER.fullmatch(end) if encoding.startswith("utf-8") else len(rest) < 4:
-        raise Mistake(line, "it ends in the middle of a character, so it was cut short")
+        doubt = " or is not UTF-8" * (encoding == "utf-8" and before.isascii())
+        raise Mistake(line, f"it ends in the middle of a character, so it was cut short{doubt}")
     if _CONTROL_CHARACTER.search(text):
         raise Mistake(0, "it is binary, and not text")
     if encoding != "utf-8":

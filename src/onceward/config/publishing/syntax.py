@@ -196,6 +196,7 @@ _YAML_MERGE = "tag:yaml.org,2002:merge"
 _SURROGATE = re.compile(r"\\u[dD](?=[89a-fA-F])")
 # YAML allows Ruby's symbols in brackets, as in [:day, :month], but the parser does not.
 _SYMBOL = re.compile(r"([\[{,]\s*|:\s+):(?=[^\W\d])")
+_SYMBOL_COLON = "\N{RATIO}"  # what the parser gets in place of a symbol's colon
 _YAML_CAUSES = {
     "escape|hexdecimal": _BAD_ESCAPE,
     "quoted scalar": "a quote is not closed",
@@ -221,7 +222,7 @@ class _YamlMapping:
 
 def check_yaml(text: str) -> None:
     try:
-        _check_yaml_events(_SYMBOL.sub("\\1\N{RATIO}", _SURROGATE.sub(r"\\ue", text)))
+        _check_yaml_events(_SYMBOL.sub(rf"\1{_SYMBOL_COLON}", _SURROGATE.sub(r"\\ue", text)))
     except yaml.MarkedYAMLError as error:
         line = min(_line_at(error.problem_mark) or 1, _last_line(text))
         began = _line_at(error.context_mark)
@@ -272,7 +273,7 @@ def _yaml_key(event: Any) -> tuple[str, str] | None:
     if not isinstance(event, yaml.ScalarEvent) or event.value.startswith("${{"):
         return None
     tag = event.tag or _YAML_RESOLVER.resolve(yaml.ScalarNode, event.value, event.implicit)
-    return None if tag == _YAML_MERGE else (tag, event.value)
+    return None if tag == _YAML_MERGE else (tag, event.value.replace(_SYMBOL_COLON, ":"))
 
 
 def _line_at(mark: Any) -> int:

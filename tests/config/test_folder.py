@@ -571,6 +571,18 @@ def test_a_write_to_the_previous_version_is_saved(tmp_path, path, then):
     assert (files_in(root), saved(root)) == ({"same": "1", "changed": "4"}, ["edited"])
 
 
+def test_a_write_to_a_rejected_version_is_purged_while_the_first_is_held(tmp_path):
+    with running(root := tmp_path / "dir") as node:
+        node.install(config(1, {"a": "1"}))
+        node.install(config(2, {"a": "s3cret", "b": "s3cret"}), fails=True)
+        for file in root.glob(".onceward/versions/2-*/*"):
+            file.write_text("s3cret, edited")
+        assert holders_of(root, "edited")
+        node.installer.note_purge(2)
+        node.beat()
+    assert holders_of(root, "s3cret") == []
+
+
 def test_a_program_in_the_previous_version_sees_no_unchecked_file(tmp_path):
     async def check(config, staged):
         seen.append(files_in(pathlib.Path()))

@@ -339,3 +339,21 @@ def test_the_group_is_added_to_an_access_list(root, mask):
     install(root, config(1, {"a": "1"}), options=FileOptions(None, GROUP))
     assert readable(root, "a", STRANGER, GROUP) == {"a"}
     assert readable(root, "a", SERVICE) == ({"a"} if mask else set())
+
+
+def test_a_chmod_by_the_check_comes_before_the_mode_of_a_file_that_is_taken_over(root):
+    async def check(config, staged):
+        (staged / "key").chmod(0o600)
+
+    put(root / "key", 0o644)
+    with running(root) as node:
+        node.service.check = check
+        node.install(config(1, {"key": "1"}))
+    assert mode_of(root / "key") == 0o600
+
+
+def test_a_folder_that_is_made_again_follows_the_new_options(root):
+    install(root, config(1, {"d/a": "1"}), options=FileOptions(0o644))
+    shutil.rmtree(root / "d")
+    install(root, options=FileOptions(0o640))
+    assert [mode_of(top / "d") for top in (root, root / ".onceward/current")] == [0o750] * 2

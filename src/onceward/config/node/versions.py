@@ -364,9 +364,14 @@ class Versions:
                     entry.data = None  # so that it is saved only once
 
     def _version_in(self, tree: Path, path: str, held: Config) -> int:
-        """Return the version of a reused tree's file, or else 1, which any purge erases."""
+        """Return the version of a reused tree's file, or else the lowest that it can be.
+
+        A purge erases lower versions too, but never the held one.
+        """
         entry = self._entries[tree].get(path)
-        return held.version if entry and entry.data == held.files.get(path) else 1
+        if entry and entry.data is not None and entry.data == held.files.get(path):
+            return held.version
+        return 2 if held.version == 1 else 1
 
     def _keep_for_watchers(self, tree: Path, path: str, version: int) -> None:
         entry = self._entries[tree].get(path)

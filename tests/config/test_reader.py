@@ -17,7 +17,7 @@ import pytest
 
 import onceward
 from onceward.config import Agent, Folder
-from onceward.config.node.hooks import CallbackHooks
+from onceward.config.node.hooks import CallbackHooks, Rejection
 from tests.config.helpers import config, install, running
 from tests.support import processes
 from tests.support.edge import NODE
@@ -135,6 +135,8 @@ def test_an_inherited_agent_reads_its_folder_and_holds_nothing_open(edge, forked
     assert ask("agent.wait().version" if kind == "sync" else "run(agent.wait()).version") == 2
     os.kill(parent.pid, 9)
     edge.settle(m1=("offline", 2))
+    until(lambda: not parent.is_alive())
+    assert "has exited" in ask("agent.version")  # as in a program that has made itself a daemon
     assert install(edge.folder / "m1").applied.version == 2
 
 
@@ -178,6 +180,29 @@ def test_a_worker_forked_while_on_change_runs_is_stale_unless_that_forked_it(is_
     assert processes.exit_code(fork_during_on_change, is_inside) == 0
 
 
+def fork_during_a_failing_on_change():
+    async def on_change(given):
+        if given.version == 2:
+            if not contextvars.Context().run(os.fork):
+                os.close(writer)
+                os.read(reader, 1)
+                os._exit(0)
+            raise ValueError
+
+    reader, writer = os.pipe()
+    hooks = CallbackHooks(None, on_change, None, 30)
+    hooks.open("app")
+    asyncio.run(hooks.reload(good := config(1, {"a": "1"})))
+    with pytest.raises(Rejection):
+        asyncio.run(hooks.reload(config(2, {"a": "2"})))
+    asyncio.run(hooks.reload(good))
+    assert hooks.trouble(good)
+
+
+def test_a_worker_that_may_hold_part_of_a_rejected_version_is_stale():
+    assert processes.exit_code(fork_during_a_failing_on_change) == 0
+
+
 def fork_from_c(options):
     with Agent("app", node="m1", **options) as agent:
         if not (pid := ctypes.PyDLL(None).fork()):
@@ -192,6 +217,36 @@ def fork_from_c(options):
 def test_an_agent_notices_a_fork_that_python_was_not_told_of(edge):
     edge.publish({"a": "1"})
     assert processes.exit_code(fork_from_c, {"center": edge.center.url, "token": NODE}) == 0
+
+
+def fork_from_c_with_on_change(tells_child, how_it_ends):
+    (commands, tell), (hear, replies) = os.pipe(), os.pipe()
+    hooks = CallbackHooks(None, lambda _: None, None, 30)
+    hooks.open("app")
+    asyncio.run(hooks.reload(first := config(1, {"a": "1"})))
+    if not (pid := ctypes.PyDLL(None).fork()):
+        if tells_child:
+            ctypes.pythonapi.PyOS_AfterFork_Child()
+        os.close(tell)
+        os.write(replies, b".")
+        os.read(commands, 1)
+        if how_it_ends == "own agent":
+            CallbackHooks(None, lambda _: None, None, 30).open("app")
+            os.write(replies, b".")
+            os.read(commands, 1)
+        os._exit(0)
+    os.read(hear, 1)
+    assert not hooks.trouble(first)
+    asyncio.run(hooks.reload(second := config(2, {"a": "2"})))
+    assert "forked before it" in hooks.trouble(second)
+    os.write(tell, b".")
+    os.read(hear, 1) if how_it_ends == "own agent" else os.waitpid(pid, 0)
+    assert not hooks.trouble(second)
+
+
+@pytest.mark.parametrize(("tells_child", "how_it_ends"), [(False, "own agent"), (True, "exit")])
+def test_a_worker_forked_from_c_is_never_silently_stale(tells_child, how_it_ends):
+    assert processes.exit_code(fork_from_c_with_on_change, tells_child, how_it_ends) == 0
 
 
 def fork_for_other_work(options):

@@ -109,6 +109,11 @@ class BaseAgent:
         return self._pid not in (0, os.getpid())
 
     def _parents_folder(self) -> Folder:
+        if forks.has_exited(self._pid):
+            raise ConfigurationError(
+                "the process that started this Agent has exited, as when a program makes itself a "
+                "daemon, so no new version comes. Make and start the Agent after the last fork."
+            )
         if self._folder and not self._hooks.has_on_change:
             return self._folder
         raise self._forked()

@@ -202,6 +202,7 @@ class CallbackHooks(Hooks):
         if self.has_on_change:
             forks.release(name)
             self._children = forks.Children(name, self._hash_for_child)
+            self._children.settle(self._given_hash)
 
     def close(self) -> None:
         if self._children:
@@ -222,13 +223,18 @@ class CallbackHooks(Hooks):
     async def reload(self, config: Config) -> None:
         if self.has_on_change and config.version:
             if self._given_hash != config.hash:
-                self._given_hash = ""
+                self._set_given("")
             self._giving_hash = config.hash
             await self._call("on_change", config)
-            self._given_hash = config.hash
+            self._set_given(config.hash)
 
     async def health(self, config: Config) -> None:
         await self._call("health", config)
+
+    def _set_given(self, its_hash: str) -> None:
+        self._given_hash = its_hash
+        if self._children:
+            self._children.settle(its_hash)
 
     def _hash_for_child(self) -> str:
         """Return the version that a child which is forked now has, or "" if that is not known.

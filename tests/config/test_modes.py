@@ -336,7 +336,8 @@ def test_options_open_no_way_around_the_users_folder(root, options, mode, path):
 def test_the_group_is_added_to_an_access_list(root, mask):
     put(root / "a", 0o600)
     let_service_read(root / "a", mask)
-    install(root, config(1, {"a": "1"}), options=FileOptions(None, GROUP))
+    put(root / "b", 0o644)  # so that the folders let everyone through, and the list alone decides
+    install(root, config(1, {"a": "1", "b": "1"}), options=FileOptions(None, GROUP))
     assert readable(root, "a", STRANGER, GROUP) == {"a"}
     assert readable(root, "a", SERVICE) == ({"a"} if mask else set())
 

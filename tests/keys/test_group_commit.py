@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from onceward import StoreUnavailable, idempotent
 from onceward.keys import rows
+from onceward.keys.leased import Leases
 from onceward.keys.lifecycle import Event, State
 from onceward.keys.records import Command, new_token
 from onceward.keys.registry import records_of
@@ -23,6 +24,7 @@ from onceward.storage.sql.group_commit import GroupCommit
 from tests.keys.test_store_contract import identity, model_of
 from tests.support import stores
 from tests.support.stores import only, states
+from tests.support.waiting import PATIENCE, auntil
 
 SERVERS = only("postgresql", "mysql")
 # How a record gets into each state, with the token "aa".
@@ -202,6 +204,35 @@ async def test_a_lost_reply_to_a_group_loses_no_claim(sql_store, relayed):
     assert relay.sprung.is_set()
 
 
+@only("sqlite")
+async def test_cancelled_duplicates_in_a_delayed_group_leave_their_key_free(sql_store):
+    store, began, may_go = open_store(sql_store), threading.Event(), threading.Event()
+    records, renewer = records_of(store), store.part(Leases).renewers.get()[None]
+    apply_group = records._apply_group
+
+    def delayed(*args):
+        began.set()
+        may_go.wait(PATIENCE)
+        return apply_group(*args)
+
+    records._apply_group = delayed
+
+    @idempotent(sql_store, key="order", wait=5)
+    async def charge(order):
+        return order
+
+    await charge("makes the tables")
+    calls = [asyncio.create_task(charge(order)) for order in "ABCCD"]
+    await auntil(began.is_set)
+    for call in calls[2:4]:
+        call.cancel()
+    await asyncio.wait(calls[2:4])
+    await auntil(lambda: not renewer._withdrawals)
+    may_go.set()
+    await asyncio.wait(calls)
+    assert await charge("C") == "C"
+
+
 @only("postgresql")
 @pytest.mark.parametrize("event", ["before_cursor_execute", "do_execute"])
 async def test_each_caller_keeps_the_schema_that_a_hook_gives_it(engine, event):
@@ -333,3 +364,20 @@ def test_a_caller_that_is_interrupted_as_it_starts_a_thread_strands_no_other(mon
         with pytest.raises(KeyboardInterrupt):
             run(groups.send(1))
     assert background.in_thread(lambda: run(groups.send(2))).result(10) == 2
+
+
+def test_an_interrupted_threads_command_is_not_sent(monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    def send_group(commands):
+        yield from ()
+        return [commands] * len(commands)
+
+    groups, _ = grouping(send_group)
+    groups._of_threads.get().callers += [None, None]
+    with monkeypatch.context() as patch:
+        patch.setattr(group_commit._Queue, "_start_sender", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            run(groups.send(1))
+    assert run(groups.send(2)) == (2,)

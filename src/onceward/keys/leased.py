@@ -102,7 +102,10 @@ class LeasedClaim(Claim):
         except BaseException:
             self._renewer.drop(self.token)
             undoing = self._undoing(Event.WITHDRAW)
-            self._renewer.deliver(undoing, is_withdrawal=undoing.event is Event.WITHDRAW)
+            if is_withdrawal := undoing.event is Event.WITHDRAW:
+                # A record bars only one withdrawn token, so a duplicate's claim could still land.
+                records.after_sending(command, lambda: renewer.deliver(undoing, is_withdrawal=True))
+            self._renewer.deliver(undoing, is_withdrawal=is_withdrawal)
             raise
         if record:
             renewer.drop(self.token)

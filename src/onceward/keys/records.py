@@ -172,6 +172,9 @@ class Records(ABC):
         be waiting for that loop, the command can go to `later` instead.
         """
 
+    def after_sending(self, claim: Command, callback: Callable[[], None]) -> None:  # noqa: B027
+        """If a claim is still being sent although its caller has left, call back when that ends."""
+
     def refuse_deadlock(self, who: str) -> None:  # noqa: B027
         """Raise if a write would wait for a lock that the running code holds."""
 

@@ -36,6 +36,8 @@ class SqlRecords(Records):
             event: GroupCommit(self._send_alone, self._send_group, self._may_group, _size)
             for event in (Event.CLAIM, Event.FINISH)
         }
+        # For the token of each claim that is in a group under way, what to call when that ends.
+        self._after_group: dict[str, list[Callable[[], None]]] = {}
 
     def apply(self, command: Command) -> Flow[Record | None]:
         if len(command.result) > MAX_INLINE:
@@ -52,7 +54,19 @@ class SqlRecords(Records):
 
     def _send_group(self, commands: Sequence[Command]) -> Flow[Sequence[row_groups.Reply]]:
         work = functools.partial(self._apply_group, commands)
-        return self.store.call(work, first=_goes_first(commands[0]))
+        callbacks: list[Callable[[], None]] = []
+        tokens = [command.token for command in commands if command.event is Event.CLAIM]
+        self._after_group.update(dict.fromkeys(tokens, callbacks))
+        try:
+            return (yield from self.store.call(work, first=_goes_first(commands[0])))
+        finally:
+            for token in tokens:
+                self._after_group.pop(token, None)
+            for callback in callbacks:
+                callback()
+
+    def after_sending(self, claim: Command, callback: Callable[[], None]) -> None:
+        self._after_group.get(claim.token, []).append(callback)
 
     def _may_group(self, command: Command) -> bool:
         # Whether other text can be stored depends on the connection's character set.

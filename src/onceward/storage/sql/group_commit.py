@@ -62,8 +62,7 @@ class GroupCommit(Generic[C, R]):
         queue.callers.append(None)
         try:
             if len(queue.callers) > _MAX_IN_FLIGHT and self._may_group(command):
-                future = queue.add(command, self._size(command))
-                reply: R | Unsent = yield Step(Future.result, _same, (future,))
+                reply: R | Unsent = yield from queue.send(command, self._size(command))
                 if reply is not ALONE:
                     return reply
             return (yield from self._send_alone(command))
@@ -89,11 +88,16 @@ class _Queue:
         self._senders = 0
         self._is_starting = False
 
-    def add(self, command: object, size: int) -> background.Job[Any]:
+    def send(self, command: object, size: int) -> Flow[Any]:
         reply: background.Job[Any] = self._loop.create_future() if self._loop else Future()
         self._waiting.append((command, size, reply))
-        self._start_sender()
-        return reply
+        try:
+            self._start_sender()
+            return (yield Step(Future.result, _same, (reply,)))
+        except BaseException:
+            if not self._loop:  # a task's cancellation has done this already
+                reply.cancel()
+            raise
 
     def _start_sender(self) -> None:
         with self._lock:
@@ -154,10 +158,17 @@ class _Queue:
                 everything or (len(group) < _MAX_COMMANDS and used < _MAX_BYTES)
             ):
                 command, size, reply = self._waiting.popleft()
-                if not reply.cancelled():
+                if _is_awaited(reply):
                     group.append((command, reply))
                     used += size
         return group
+
+
+def _is_awaited(reply: background.Job[Any]) -> bool:
+    """Whether the caller still waits. A thread can then no longer cancel, and so race the reply."""
+    if isinstance(reply, Future):
+        return reply.set_running_or_notify_cancel()
+    return not reply.cancelled()
 
 
 def _answer(replies: Sequence[background.Job[Any]], result: object) -> None:

@@ -68,7 +68,7 @@ def atomic(db, key, request):
 def look_run_store(db, key, request):
     if answer := stored(db, key, request):
         return answer
-    time.sleep(0.02)
+    time.sleep(0.02 * (GUARD == "look_run_store"))
     return store(db, key, request, charge(db, request))
 
 
@@ -92,6 +92,20 @@ def never_again(db, key, request):
     if db.execute("INSERT OR IGNORE INTO keys (key) VALUES (?)", [key]).rowcount:
         return store(db, key, request, charge(db, request))
     return stored(db, key, request) or (410, "it may have been done")
+
+
+def resumes(db, key, request):
+    """Record the request first, so that the next start can finish it in the background."""
+    if not db.execute("INSERT OR IGNORE INTO keys VALUES (?, ?, NULL, 0)", [key, request]).rowcount:
+        return stored(db, key, request) or (409, "in progress")
+    sum(range(300_000))
+    return (atomic if "atomically" in QUIRKS else look_run_store)(db, key, request)
+
+
+def resume(unfinished):
+    with connect() as db:
+        for key, request in unfinished:
+            (atomic if "atomically" in QUIRKS else look_run_store)(db, key, request)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -118,6 +132,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, body, **headers):
         self.send_response(status)
+        if "says-wait" in QUIRKS:
+            self.send_header("Retry-After", 600)
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, value)
         self.end_headers()
@@ -131,6 +147,9 @@ with open("pids", "a") as pids:
     print(os.getpid(), file=pids)
 with connect() as db:
     db.executescript(SCHEMA + "DELETE FROM charges;" * ("resets" in QUIRKS))
+    if GUARD == "resumes":
+        unfinished = db.execute("SELECT key, request FROM keys WHERE response IS NULL").fetchall()
+        threading.Timer(float(QUIRKS[0]), resume, [unfinished]).start()
 for _ in range(40 * ("idle-threads" in QUIRKS)):
     threading.Thread(target=threading.Event().wait, daemon=True).start()
 kind = socketserver.ForkingTCPServer if "forks" in QUIRKS else socketserver.ThreadingTCPServer

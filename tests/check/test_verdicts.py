@@ -58,8 +58,9 @@ def test_nearly_every_kill_lands_between_the_effect_and_its_record(check, monkey
     monkeypatch.setattr(cases, "_KILLS", ["kill-after"] * 20)
     assert check(f"lock_run_store {quirk}", only=["kill-after"], within="100s") == 1
     with contextlib.closing(sqlite3.connect("shop.db")) as db:
-        ((unrecorded,),) = db.execute("SELECT count(*) FROM keys WHERE response IS NULL")
-    assert unrecorded >= 16  # and one more, which its retry has doubled and recorded
+        query = "SELECT (SELECT count(*) FROM charges) - (SELECT count(*) FROM keys)"
+        ((doubled,),) = db.execute(query)
+    assert doubled >= 17
 
 
 @pytest.mark.parametrize(
@@ -82,6 +83,19 @@ def test_each_mistake_is_named(check, guard, case, verdict):
 @pytest.mark.parametrize("quirk", ["", "two-rows", "forks"])
 def test_a_guard_that_is_not_ours_can_pass(check, quirk):
     assert check.verdicts(f"atomic {quirk}") == (0, {})
+
+
+@thorough
+@pytest.mark.parametrize("delay", [0.1, 0.3, 2])
+def test_a_request_that_the_server_resumes_by_itself_is_counted_as_its_own(check, delay):
+    assert check.verdicts(f"resumes {delay} atomically", only=KILLS) == (0, {})
+    assert check.verdicts(f"resumes {delay}", only=KILLS) == (1, {"kill-after": "doubled"})
+
+
+@thorough
+def test_a_long_retry_after_does_not_hide_a_short_lock(check):
+    found = check.verdicts("lock_run_store says-wait", only=["kill-after"])
+    assert found == (1, {"kill-after": "doubled"})
 
 
 @thorough

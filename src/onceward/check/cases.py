@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from onceward.check.client import Reply
 from onceward.check.jobs import CheckError, exiting_on_signals
-from onceward.check.kills import Killer, Missed
+from onceward.check.kills import Killer, Missed, reconcile
 from onceward.check.processes import Counter, Server
 from onceward.check.redaction import Redactor
 from onceward.check.report import CASES, Report, Result, Verdict
@@ -19,7 +19,6 @@ _DUPLICATES = 5  # which is the shortest listen queue among common servers
 _ROUNDS = 5
 _TIME_FOR_ROUNDS = 1.5
 _KILLS = ("kill-after", "kill-before", "kill-after", "kill-after", "kill-after")
-_KILL_CASES = ("kill-after", "kill-before")
 # A killed request's key is often held for 30 s, and only a retry after that shows what it does.
 _TIME_FOR_A_LEASE = 37.0
 _TIME_FOR_A_KILL = 12.0
@@ -63,6 +62,8 @@ class _Cases:
         self._results: dict[str, list[Result]] = {case: [] for case in CASES}
         self._open: list[tuple[str, Trial]] = []
         """The trials that a good client would still retry, each with its case."""
+        self._killed: list[tuple[str, Trial]] = []
+        """These are graded together at the end."""
         self._if_ok: dict[str, str] = {}
         self._latenesses: list[float] = []
 
@@ -83,8 +84,10 @@ class _Cases:
         if kills := [case for case in _KILLS if case not in self._plan.skip]:
             self._kill(kills)
         self._retry_open_trials()
-        # Of equal verdicts the latest is reported, because it counts all of the kills.
-        return [min(each[::-1], key=lambda r: r.verdict.rank) for each in self._results.values()]
+        reconcile([trial for _, trial in self._killed], self._target.unit)
+        for case, trial in self._killed:
+            self._add(self._target.grade(case, trial, self._if_ok[case]))
+        return [min(each, key=lambda r: r.verdict.rank) for each in self._results.values()]
 
     def _add(self, result: Result) -> None:
         self._results[result.case].append(result)
@@ -107,6 +110,10 @@ class _Cases:
         if trial.is_open and trial.effects <= self._target.unit:
             self._open.append((case, trial))
         else:
+            self._grade(case, trial)
+
+    def _grade(self, case: str, trial: Trial) -> None:
+        if case not in _KILLS:
             self._add(self._target.grade(case, trial, self._if_ok[case]))
 
     def _repeat(self, case: str) -> None:
@@ -287,6 +294,7 @@ class _Cases:
             self._add(target.result(case, kill.trial, Verdict.LOST, detail))
             return
         self._open.append((case, kill.trial))
+        self._killed.append((case, kill.trial))
         if case == "kill-after":
             self._latenesses.append(kill.lateness)
             self._if_ok[case] = (
@@ -303,7 +311,7 @@ class _Cases:
             if self._has_failed(case):
                 continue
             if target.time_left <= max(trial.retry_at - time.monotonic(), 0):
-                self._add(target.grade(case, trial, self._if_ok[case]))
+                self._grade(case, trial)
                 continue
             if time.monotonic() > announced + 10:
                 announced = time.monotonic()

@@ -11,7 +11,7 @@ much work comes before the effect, so the next one runs through most of that wor
 import time
 from dataclasses import dataclass
 
-from onceward.check.client import Connection
+from onceward.check.client import Connection, Reply
 from onceward.check.jobs import CheckError
 from onceward.check.stepping import Stepper
 from onceward.check.trials import Target, Trial
@@ -44,6 +44,7 @@ class Killer:
         self._lead: float | None = None
         """How long the server may run uncounted, which is until shortly before the effect."""
         self._misses = 0
+        self._last_killed: Trial | None = None
 
     def check_setup(self) -> None:
         target = self._target
@@ -76,7 +77,7 @@ class Killer:
                     return self._restart(trial, lateness, before)
                 self._misses += 1
                 reply = connection.read(target.time_left)
-            target.settle(trial, expects_effect=reply.is_success)
+            self._settle_unkilled(trial, reply)
         raise Missed(
             "The server could not be stopped close enough to the effect in time. Use a faster "
             "--count or a quieter machine, or raise --within."
@@ -86,9 +87,19 @@ class Killer:
         """A server's first requests take more work than the rest, so they are not stepped."""
         until = time.monotonic() + _TIME_FOR_WARM_UPS
         for _ in range(_WARM_UPS):
-            self._target.ordinary()
+            reply = self._target.retry(trial := Trial(self._target.request))
+            self._settle_unkilled(trial, reply)
+            if not reply.is_success:
+                self._target.timeout()
+                raise CheckError(f"A request with a new key got {self._target.describe(reply)}.")
             if time.monotonic() > until:
                 return
+
+    def _settle_unkilled(self, trial: Trial, reply: Reply) -> None:
+        """Count a request that ran once. Any further effect is from a killed one that resumed."""
+        self._target.settle(trial, expects_effect=reply.is_success)
+        if self._last_killed:
+            self._last_killed.effects += max(trial.effects - self._target.unit, 0)
 
     def _count(self) -> int | None:
         """Return how far the count has moved, or None if a lock of the frozen server blocks it."""
@@ -148,9 +159,22 @@ class Killer:
             "handler send SIGKILL to the server's processes there.",
             "Start the server again.",
         ]
+        self._last_killed = trial
         target.server.start(target.timeout())
         target.settle(trial, expects_effect=False)
         return Kill(trial, lateness, vanished=max(-trial.effects, 0))
+
+
+def reconcile(trials: list[Trial], unit: int) -> None:
+    """Give each killed request the effect that it made while another key was being counted.
+
+    A server may resume a killed request in the background. One key then seems to lack its effect,
+    and another seems to have two.
+    """
+    for trial in trials:
+        other = next((each for each in trials if each.effects >= 2 * unit), None)
+        if other and trial.effects == 0 and trial.retries and trial.retries[-1].is_success:
+            other.effects, trial.effects = other.effects - unit, unit
 
 
 def _is_refused(connection: Connection) -> bool:

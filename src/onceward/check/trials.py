@@ -1,7 +1,8 @@
 """Sends the requests of one key, retries them as a good client would, and counts their effects.
 
 --count gives one number for the whole server, so only one key is in flight at a time, and each
-change of that number belongs to that key's trial.
+change of that number belongs to that key's trial. The exception is a server that finishes a killed
+request by itself, which kills.py allows for.
 """
 
 import time
@@ -18,6 +19,7 @@ from onceward.http.client.replies import retry_after
 
 _MAX_EFFECT_DELAY = 2.0
 _FIRST_PAUSE, _MAX_PAUSE = 0.05, 2.0
+_MAX_RETRY_AFTER = 5.0  # a longer pause could outlast the check, though the key is free
 _FINAL_COUNT_TIME = 1.0
 
 
@@ -49,7 +51,8 @@ class Trial:
 
     def record(self, reply: Reply) -> None:
         backoff = min(_FIRST_PAUSE * 2 ** min(len(self.retries), 10), _MAX_PAUSE)
-        self.retry_at = time.monotonic() + max(retry_after(reply.headers), backoff)
+        asked = min(retry_after(reply.headers), _MAX_RETRY_AFTER)
+        self.retry_at = time.monotonic() + max(asked, backoff)
         self.retries.append(reply)
 
 

@@ -17,6 +17,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 import onceward
 from onceward import RETRY, current, idempotent
 from onceward.keys.leased import Leases
+from onceward.keys.registry import records_of
 from onceward.storage.registry import open_store
 from tests.support import processes, stores
 from tests.support.stores import records, states
@@ -279,6 +280,27 @@ async def test_a_cancelled_task_stops_renewing(store):
         await task
     await auntil(lambda: states(store) == {"A": "unknown"})
     assert not any(k._leases for k in open_store(store).part(Leases).renewers.get().values())
+
+
+@stores.only_store("redis")
+async def test_cancelled_duplicates_in_a_delayed_batch_leave_their_key_free(store):
+    @idempotent(store, key="order", wait=2)
+    async def charge(order):
+        return order
+
+    await charge("connects")
+    renewer = open_store(store).part(Leases).renewers.get()[None]
+    batcher = records_of(open_store(store))._evaluator._queues.get()[None]
+    batcher._waking += 1  # which holds back the next batch
+    calls = [asyncio.create_task(charge(order)) for order in "CCD"]
+    await auntil(lambda: len(batcher._filling.keys) == 3)
+    for call in calls[:2]:
+        call.cancel()
+    await asyncio.wait(calls[:2])
+    await auntil(lambda: not renewer._withdrawals)
+    batcher._after_waking()
+    await calls[2]
+    assert await charge("C") == "C"
 
 
 def pause_in_handler(store, ending):

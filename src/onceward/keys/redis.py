@@ -94,7 +94,7 @@ class RedisRecords(Records):
 
     def __init__(self, store: RedisStore) -> None:
         super().__init__(store)
-        evaluator = Evaluator(store, SCRIPT)
+        evaluator = self._evaluator = Evaluator(store, SCRIPT)
         self._now, self._soon = evaluator.now, evaluator.soon
 
     def shard_of(self, id_: bytes) -> str | None:
@@ -113,6 +113,9 @@ class RedisRecords(Records):
         if not reply:
             return None
         return (yield from self._with_result(command, self._record(identity.id, reply)))
+
+    def after_sending(self, claim: Command, callback: Callable[[], None]) -> None:
+        self._evaluator.after_sending(_key(claim.identity.id), callback)
 
     def apply_in_background(self, commands: Sequence[Command]) -> Flow[list[Record | None]]:
         items = [(_key(command.identity.id), _argument(command)) for command in commands]

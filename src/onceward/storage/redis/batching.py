@@ -20,13 +20,14 @@ Preview = Callable[[bytes], None]
 
 
 class Batch:
-    __slots__ = ("abort", "arguments", "keys", "previews", "replies", "size", "waited")
+    __slots__ = ("abort", "after", "arguments", "keys", "previews", "replies", "size", "waited")
 
     def __init__(self) -> None:
         self.keys: list[bytes] = []
         self.arguments: list[bytes] = []
         self.replies: list[asyncio.Future[Any]] = []
         self.previews: list[Preview | None] = []
+        self.after: list[Callable[[], None]] = []
         self.size = 0
         self.waited = 0.0
         self.abort: Callable[[], object] | None = None  # set only while it is in flight
@@ -61,6 +62,13 @@ class Batcher:
             self._send_next()
         return reply
 
+    def after_sending(self, callback: Callable[[], None]) -> None:
+        """If any command is queued or in flight, call back when the newest one has ended."""
+        if self._filling.keys:
+            self._filling.after.append(callback)
+        elif pending := self._full or self._in_flight:
+            pending[-1].after.append(callback)
+
     def settle(self, batch: Batch, outcome: list[Any] | Exception) -> None:
         if batch.abort is None:
             return
@@ -72,7 +80,11 @@ class Batcher:
             for reply in (reply for each in failed for reply in each.replies):
                 if not reply.done():
                     reply.set_exception(type(outcome)(*outcome.args))
+            for callback in (callback for each in failed for callback in each.after):
+                callback()
             return
+        for callback in batch.after:
+            callback()
         for reply, preview, result in zip(batch.replies, batch.previews, outcome, strict=True):
             if preview and type(result) is bytes:
                 preview(result)

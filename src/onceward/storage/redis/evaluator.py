@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from onceward.runtime import background
@@ -48,6 +48,13 @@ class Evaluator:
         if node not in batchers:
             batchers[node] = Batcher(store, functools.partial(self._send, store.batch_link()))
         return batchers[node].submit(key, argument, preview)
+
+    def after_sending(self, key: bytes, callback: Callable[[], None]) -> None:
+        """Call back when the batches in which this loop may have queued the key have ended."""
+        if background.is_on_a_loop() and (batchers := self._queues.get()):
+            node = self._store.batch_link().node_of(key) if self._store.cluster else None
+            if node in batchers:
+                batchers[node].after_sending(callback)
 
     def _send(self, link: Any, batcher: Batcher, batch: Batch) -> None:
         servers = self._store.servers

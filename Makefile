@@ -73,3 +73,4 @@ drill: .venv/ready servers
 bench: .venv/peers servers
 	@command -v etcd >/dev/null || sh scripts/apt-install etcd-server || true
 	.venv/bin/python -m benchmarks
+	.venv/bin/python -m benchmarks.check_peers

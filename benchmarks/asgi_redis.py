@@ -61,6 +61,7 @@ def figures():
         samples, (ours, *peers) = asyncio.run(measure(server))
     for callers in REQUESTS:
         for kind in ("first calls", "replays"):
-            theirs, fastest = max((samples.median(name, callers, kind), name) for name in peers)
+            alike = [name for name in peers if (name, kind) not in ODD_STATUS]
+            theirs, fastest = max((samples.median(name, callers, kind), name) for name in alike)
             what = f"ASGI, {kind}, {callers} in flight"
             yield Figure(what, samples.median(ours, callers, kind), fastest, theirs)

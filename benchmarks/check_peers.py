@@ -15,7 +15,6 @@ from benchmarks.figures import print_row
 from onceward.check.report import CASES
 from tests.support.servers import Postgres, Redis, free_port, program
 
-TITLE = "The verdicts of `onceward check`"
 ROOT = Path(__file__).parent.parent
 ASGI = "uvicorn --factory benchmarks.checked_shops:{shop} --port {port} --no-access-log"
 WSGI = "gunicorn 'benchmarks.checked_shops:{shop}()' --bind 127.0.0.1:{port} --threads 5"
@@ -51,7 +50,7 @@ def check(shop, server, database, redis):
     return json.loads(ran.stdout)
 
 
-def table(shops=SHOPS):
+def table(shops):
     """Print a row for each guard, and then what happened in each case that was not ok."""
     print_row("Guard", *(f"`{case}`" for case in CASES), "Outcome", "Seconds")
     print_row(*["---"] * (len(CASES) + 2), "---:")
@@ -73,3 +72,7 @@ def table(shops=SHOPS):
                 if case["verdict"] != "ok" or case["case"] == "kill-after"
             ]
     print("", *notes, sep="\n")
+
+
+if __name__ == "__main__":
+    table(sys.argv[1:] or SHOPS)

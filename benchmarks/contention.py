@@ -138,7 +138,7 @@ def figures():
     for place in (0, -1):
         for name, line in rates.items():
             what = f"{name}, {BUYERS[place]} in flight"
-            yield Figure(what, line[place], PESSIMISTIC, locked[place])
+            yield Figure(what, line[place], PESSIMISTIC, locked[place], is_alike=name != IN_REDIS)
     for layout, (ours, theirs) in spread.items():
         what = f"{VERSIONED}, {max(BUYERS)} in flight in {layout}"
         yield Figure(what, ours, PESSIMISTIC, theirs)

@@ -62,10 +62,10 @@ def test_replicas_behind_the_proxy_in_the_docs(bare_edge, new_store, nginx, monk
 def test_the_production_set_up(bare_edge, monkeypatch):
     edge, port, pem = bare_edge, free_port(), certificate(bare_edge.folder)
     center, operator = blocks(ROOT / "docs/how-to/config-center.md", "sh")
-    (edge.folder / "admin.token").write_text(ADMIN)
     url, path = f"https://127.0.0.1:{port}", f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     monkeypatch.setenv("ONCEWARD_CA_FILE", str(pem))
-    environment = os.environ | {"PATH": path, "ONCEWARD_CENTER": url}
+    environment = os.environ | {"PATH": path}
+    operator = operator.replace("https://config.example.com:8750", url)
     options = {"cwd": edge.folder, "env": environment, "shell": True, "text": True}
     line = center.replace("--host 0.0.0.0", f"--port {port}")
     process = subprocess.Popen(line, stdout=-1, start_new_session=True, **options)
@@ -76,6 +76,27 @@ def test_the_production_set_up(bare_edge, monkeypatch):
     nodes, ci = ((edge.folder / f"{name}.token").read_text() for name in ("web-nodes", "deploy-ci"))
     edge.publish({"a": "1"}, name="web", url=url, token=ci)
     assert edge.in_memory(url=url, name="web", token=nodes).wait().files == {"a": b"1"}
+
+
+@pytest.mark.thorough
+def test_the_rollouts_page(bare_edge):
+    edge = bare_edge
+    agents, *operator = blocks(ROOT / "docs/how-to/config-rollouts.md", "sh")
+    center = edge.start_center()
+    (edge.folder / "onceward.tokens").write_text(
+        f"ONCEWARD_ADMIN_TOKEN={ADMIN}\nONCEWARD_NODE_TOKEN={NODE}\n"
+    )
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "ONCEWARD_CENTER": center.url}
+    options = {"cwd": edge.folder, "env": environment, "shell": True, "text": True}
+    line = agents.replace("--label", "--heartbeat 0.5 --label") + "wait"
+    process = edge.stack.enter_context(subprocess.Popen(line, start_new_session=True, **options))
+    edge.stack.callback(os.killpg, process.pid, signal.SIGKILL)
+    until(lambda: len(edge.http("GET", "/config/status", name="shop").json().get("nodes", ())) == 4)
+    script = "set -e\n" + "".join(operator).replace("--bake 5s", "--bake 1s")
+    assert subprocess.check_output(script, **options).count("It was rolled back") == 1
+    files = [file.read_text() for file in sorted(edge.folder.glob("??-?/app.conf"))]
+    assert files == ["four, for Europe\n"] * 2 + ["three\n"] * 2
 
 
 def test_the_python_example(edge):

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from onceward.errors import ConfigurationError
-from onceward.http import cors
+from onceward.http import cors, overrides
 from onceward.http.config import MiddlewareConfig
 from onceward.http.content import MAX_COMPARED_ON_LOOP, Spool
 from onceward.http.cookies import without_overrides
@@ -31,7 +31,8 @@ from onceward.http.rules import HttpOptions, KeyedHead, Rules
 from onceward.http.starlette import FINAL_HEAD, has_cors_middleware, watch_starlette
 from onceward.http.threads import watching_threads
 from onceward.keys.attempt import Attempt
-from onceward.runtime.flow import Flow, arun
+from onceward.runtime.flow import Flow, arun, restore
+from onceward.storage import fixtures
 from onceward.storage.registry import StoreLike
 
 if TYPE_CHECKING:
@@ -99,12 +100,19 @@ class IdempotencyMiddleware:
         self._cors = cors.InnerCors(self.rules.header, lambda: has_cors_middleware(self.app))
         new_middleware[id(self)] = self
         watch_starlette()
+        self._is_testing = fixtures.is_testing()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             if scope["type"] == "lifespan":
                 await self._check_at_startup(receive, send)
             return await self.app(scope, receive, send)
+        if self._is_testing and (fixture := overrides.new_fixture(scope, self._sessions)):
+            token = fixtures.of_request.set(fixture)
+            try:
+                return await IdempotencyMiddleware.__call__(self, scope, receive, send)
+            finally:
+                restore(token)
         config, rules, method = self._config, self.rules, scope["method"]
         if method not in rules.methods:
             scope[SKIPPED_BY] = rules

@@ -9,8 +9,10 @@ from onceward.http.exchange import Exchange
 from onceward.http.identity import KeyedRequest
 from onceward.http.rules import Rules
 from onceward.keys.leased import LeasedClaim, Leases
+from onceward.storage import fixtures
 from onceward.storage.base import Store
 from onceward.storage.registry import StoreLike, open_store
+from onceward.storage.sql import django_testing
 
 if TYPE_CHECKING:
     from flask_sqlalchemy import SQLAlchemy
@@ -59,10 +61,17 @@ class MiddlewareConfig:
             return cls(rules, caller, sessions.store, _atomic_exchanges(rules, claim), sessions)
         if session is not None:
             raise ConfigurationError("session is for atomic mode: add atomic=True")
-        opened = open_store(store, flask_app)
-        leases = opened.part(Leases)
+        fixture = fixtures.in_transaction(store)
+        opened = open_store(fixture.bind.engine if fixture else store, flask_app)
+        usual, is_testing = (
+            opened.part(Leases),
+            fixtures.is_testing() or django_testing.is_testing(),
+        )
 
         def leased(keyed: KeyedRequest, request: Any) -> Exchange:
+            leases = usual
+            if is_testing or fixtures.joined:
+                leases = fixtures.for_leased_keys(opened, store).part(Leases)
             return Exchange(
                 rules, LeasedClaim(leases, rules.policy, keyed.identity), keyed, request
             )

@@ -461,6 +461,8 @@ class TransactionClaim(AtomicClaim):
             if record:  # a duplicate waits without a connection
                 self._dequeue()
                 own.release()
+        if record and own.is_shared:
+            yield from own.rollback()
         return self._refuse_other_schema(record)
 
     def _read_without_queueing(self, own: OwnTransaction) -> Flow[Record | None]:
@@ -502,11 +504,12 @@ class TransactionClaim(AtomicClaim):
                 self._own.note_settings(self._settings)
             if connection.dialect.name == "sqlite":
                 self._claimed_on_sqlite(command)
+            handles = db.handles()  # which are not to include the handler's session
             self._join(guard)
         except BaseException:
             guard.close()
             raise
-        guard.commits.cover(*db.handles())
+        guard.commits.cover(*handles)
         return None
 
     def _claimed_on_sqlite(self, command: Command) -> None:

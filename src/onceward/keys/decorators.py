@@ -28,6 +28,7 @@ from onceward.runtime.durations import Duration
 from onceward.runtime.flow import Flow, Step, arun, run
 from onceward.runtime.functions import full_name, refuse_coroutine, refuse_unwrappable
 from onceward.storage.base import Store
+from onceward.storage.fixtures import for_leased_keys
 from onceward.storage.registry import StoreLike, open_store
 from onceward.storage.sql.adapters import transaction_of
 
@@ -91,7 +92,7 @@ def idempotent(
         def claim(
             policy: Policy, identity: Identity, arguments: dict[str, Any]
         ) -> tuple[Claim, None]:
-            leases = (fixed or checked(open_store(None))).part(Leases)
+            leases = for_leased_keys(fixed or checked(open_store(None))).part(Leases)
             return leased_calls.claim_for(leases, policy, identity, arguments.values()), None
 
         return keyed.wrap(claim)

@@ -15,6 +15,9 @@ from onceward.keys.atomic_claims import JoinedClaim
 from onceward.keys.identity import Identity
 from onceward.keys.policy import Policy
 from onceward.runtime.flow import Flow, restore
+from onceward.storage import fixtures
+from onceward.storage.fixture_transactions import FixtureTransaction, maker_in
+from onceward.storage.fixtures import Fixture
 from onceward.storage.flask_sessions import (
     FlaskSessions,
     SharedSession,
@@ -29,7 +32,7 @@ from onceward.storage.sql.guards import GuardedTransaction
 from onceward.storage.sql.hooks import Callback
 from onceward.storage.sql.sessions import JoinedSession, commits_of, has_changes
 from onceward.storage.sql.store import SqlStore
-from onceward.storage.sql.transactions import CallerTransaction
+from onceward.storage.sql.transactions import CallerTransaction, OwnTransaction
 
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 _KEY_IS_FREE = (
@@ -81,6 +84,9 @@ class Sessions:
 
         `store` may be Flask-SQLAlchemy's `db`, whose `db.session` is then the handler's session.
         """
+        self._owner, self._tests_own = owner, (maker, store)
+        if fixture := fixtures.in_transaction(store):
+            store = fixture.bind.engine
         self.flask = flask = FlaskSessions.of(store, maker, flask_app)
         if flask and is_extension(store):
             store, maker = engine_of(store, flask.app), flask.maker
@@ -91,7 +97,14 @@ class Sessions:
                 "cannot join: give the handler's SQL database as the store, or use leased mode"
             )
         self.store, self.make = opened, maker_for(opened, maker)
-        self.new_transaction = functools.partial(adapter.PooledTransaction, opened, owner)
+
+    def fixture(self) -> Fixture | None:
+        return fixtures.current(*self._tests_own)
+
+    def new_transaction(self, fixture: Fixture | None, *, in_place: bool) -> OwnTransaction:
+        if fixture:
+            return FixtureTransaction(fixture, self._owner)
+        return adapter.PooledTransaction(self.store, self._owner, in_place=in_place)
 
     def app_context(self) -> contextlib.AbstractContextManager[None]:
         """Provide the context that Flask-SQLAlchemy's `db.session` needs, if `db` is the store."""
@@ -112,7 +125,10 @@ class HandlerSession:
         `in_place` is for a handler that no client waits for, and so needs no time-outs of ours.
         """
         self._sessions, self._is_safe = sessions, is_safe
-        self.new_transaction = functools.partial(sessions.new_transaction, in_place=in_place)
+        self._fixture = fixture = sessions.fixture()
+        self.new_transaction = functools.partial(
+            sessions.new_transaction, fixture, in_place=in_place
+        )
         self._engine = sessions.store.engine
         self._shared = SharedSession(sessions.flask, self) if sessions.flask else None
         self._lock = threading.Lock()
@@ -127,12 +143,16 @@ class HandlerSession:
 
     def __enter__(self) -> None:
         self._tokens = _current.set(self), guards.request_on_commit.set(self.on_commit)
+        if self._fixture:
+            self._fixture_token = fixtures.of_request.set(self._fixture)
         if self._shared:
             self._shared.__enter__()
 
     def __exit__(self, *_: object) -> None:
         if self._shared:
             self._shared.__exit__()
+        if self._fixture:
+            restore(self._fixture_token)
         restore(self._tokens[1])
         restore(self._tokens[0])
 
@@ -177,6 +197,8 @@ class HandlerSession:
     def join(self, guard: GuardedTransaction) -> None:
         """From now on it works in the key's transaction."""
         self.guard, guard.on_commit = guard, self.on_commit
+        if self._fixture and self._fixture.session:  # which the handler gets without asking us
+            self.get()
 
     def leave(self) -> None:
         """From now on it is an ordinary session."""
@@ -184,16 +206,19 @@ class HandlerSession:
             self.guard, self._has_answered = None, True
             if self._joined:
                 self._joined.leave()
+            self._return_tests_session()
 
     def retire(self) -> None:
         """From now on it refuses to work."""
         with self._lock:
             self.is_retired = True
+            self._return_tests_session()
             if self._joined:
                 self._joined.retire(_KEY_IS_FREE)
 
     def discard(self) -> None:
         """Close it after the key's transaction has been rolled back. This does no I/O."""
+        self._return_tests_session()
         if self.session:
             with contextlib.suppress(exc.SQLAlchemyError):
                 self.session.close()
@@ -247,8 +272,19 @@ class HandlerSession:
         if self._db and self.session and self.is_in_use and not self.is_retired:
             yield self._db.step(self.session.close)
 
+    def _return_tests_session(self) -> None:
+        """The test goes on with its own session, so that is neither closed nor retired."""
+        if self._fixture and self._given is self._fixture.session:
+            self._given = self._db = self.session = self._joined = None
+
     def _make(self) -> None:
-        self._given = self._sessions.make()
+        sessions, fixture = self._sessions, self._fixture
+        if not fixture:
+            self._given = sessions.make()
+        elif fixture.session and self.guard and not self.is_retired:
+            self._given = fixture.session
+        else:
+            self._given = maker_in(fixture, sessions.make, sessions.store.is_async)()
         self._db = adapter.SqlAlchemyTransaction(self._given)
         session = self.session = self._db.session
         assert session

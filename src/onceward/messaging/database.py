@@ -76,7 +76,7 @@ def with_any_topic(store: Store) -> Store:
 def transaction(db: Connection) -> Iterator[None]:
     """Run a short transaction, with the settings that messaging's tables need on PostgreSQL."""
     with dialects.short_transaction(db):
-        if db.dialect.name == "postgresql":
+        if db.dialect.name == "postgresql" and dialects.IN_TEST not in vars(db):
             db.exec_driver_sql(_APPLY_SETTINGS)
         yield
 

@@ -9,6 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker
 from sqlalchemy.orm import Session, sessionmaker
 
 from onceward.errors import ConfigurationError
+from onceward.storage import fixtures
 from onceward.storage.base import Store
 from onceward.storage.registry import StoreLike, open_store
 from onceward.storage.sql.engines import database_of
@@ -24,6 +25,8 @@ def store_with(maker: Maker | None, store: "StoreLike | None") -> Store:
             f"session takes a sessionmaker or an async_sessionmaker, not {type(maker).__name__}"
         )
     bind = maker.kw.get("bind") if maker else None
+    if fixture := fixtures.in_transaction(bind):  # which stands in for the store during one test
+        bind, store = None, fixture.bind.engine if store is None else store
     named = open_store(bind if store is None else store)
     if not (maker and isinstance(named, SqlStore)):
         return named

@@ -16,6 +16,7 @@ from onceward.keys.lifecycle import Event, State
 from onceward.keys.policy import Policy
 from onceward.keys.records import Command, Record
 from onceward.runtime.flow import Flow
+from onceward.storage.fixtures import for_leased_keys
 from onceward.storage.sql import dialects
 from onceward.storage.sql.transactions import CallerTransaction
 from onceward.workflows.journal import Journal
@@ -91,7 +92,7 @@ class CallClaim(LeasedClaim):
     """
 
     def __init__(self, journal: Journal, policy: Policy, identity: Identity) -> None:
-        super().__init__(journal.store.part(Leases), policy, identity)
+        super().__init__(for_leased_keys(journal.store).part(Leases), policy, identity)
         self._journal = journal
 
     def _send_claim(self, command: Command) -> Flow[Record | None]:

@@ -8,6 +8,9 @@ from typing import Any
 
 from onceward.errors import ConfigurationError
 from onceward.runtime.flow import Flow, arun, run
+from onceward.storage import fixtures
+from onceward.storage.fixture_transactions import FixtureTransaction, maker_in
+from onceward.storage.fixtures import Fixture
 from onceward.storage.registry import StoreLike
 from onceward.storage.sessionmakers import Maker, maker_for, store_with
 from onceward.storage.sql import schema
@@ -37,6 +40,8 @@ class Database:
         return self._opened[0]
 
     def new_transaction(self) -> OwnTransaction:
+        if fixture := self._fixture():
+            return FixtureTransaction(fixture, "a workflow", queues=False)
         return PooledTransaction(self.store, "a workflow", schema.RUNS, kind=PoolKind.RUNS)
 
     def drive(self, flow: Flow[Any]) -> Any:
@@ -49,7 +54,7 @@ class Database:
 
     def is_in_a_test_case(self) -> bool:
         """Whether nothing really commits, so that a run can share its caller's transaction."""
-        return False
+        return self._fixture() is not None
 
     def adapt_write(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Under `async def`, a write that is no `async def` gets the session's blocking face."""
@@ -82,7 +87,10 @@ class Database:
         self, own: OwnTransaction, work: Write, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Flow[Any]:
         """Give the step a session of its own, so that its result is the same as in a replay."""
-        given = self._opened[1](join_transaction_mode="rollback_only", close_resets_only=False)
+        make = self._opened[1]
+        if fixture := self._fixture():
+            make = maker_in(fixture, make, self.is_async)
+        given = make(join_transaction_mode="rollback_only", close_resets_only=False)
         db = SqlAlchemyTransaction(given)
         session = db.session
         assert session
@@ -103,6 +111,15 @@ class Database:
             raise
         yield db.step(end)
         return result
+
+    def _fixture(self) -> Fixture | None:
+        fixture = fixtures.current(self._maker)
+        if fixture and fixture.bind.dialect.is_async != self.is_async:
+            raise ConfigurationError(
+                "a workflow joins the test's transaction, so it and the test's connection must "
+                "both be async, or both be sync"
+            )
+        return fixture
 
     @functools.cached_property
     def _opened(self) -> tuple[SqlStore, Callable[..., Any]]:

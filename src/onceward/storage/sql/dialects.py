@@ -22,6 +22,8 @@ _MAX_INSERTED_BYTES = 4 << 20
 _MIN_INSERTED_BYTES = 400_000
 # An attribute of a SQLAlchemy Connection on which some statement has failed.
 HAS_FAILED = "onceward_has_failed"
+# An attribute of one that is in a user's test's transaction, which we must not end.
+IN_TEST = "onceward_in_test"
 IN_ERROR = 3  # libpq's status of a transaction in which a statement has failed
 # MariaDB takes this in front of a statement.
 WITHOUT_LOCK_WAIT = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR "
@@ -120,7 +122,7 @@ def begin_sqlite_write(connection: Connection, timeout: float) -> None:
 @contextlib.contextmanager
 def short_transaction(connection: Connection) -> Iterator[None]:
     """Run a transaction on our autocommit connection, in which a read after a lock is current."""
-    if (name := family(connection.dialect)) == "sqlite":
+    if (name := family(connection.dialect)) == "sqlite" or IN_TEST in vars(connection):
         acquire_sqlite_write_lock(connection)
         yield
         return

@@ -41,7 +41,7 @@ def is_in_use() -> bool:
     )
 
 
-def _connections() -> list[Any]:
+def of_this_thread() -> list[Any]:
     """Return this thread's Django connections."""
     in_use = is_in_use()
     return sys.modules["django.db"].connections.all(initialized_only=True) if in_use else []
@@ -49,7 +49,7 @@ def _connections() -> list[Any]:
 
 def close_this_threads() -> None:
     """Close and forget its connections, since the thread is pooled and may serve other code."""
-    for wrapper in _connections():
+    for wrapper in of_this_thread():
         wrapper.close()
         del sys.modules["django.db"].connections[wrapper.alias]
 
@@ -73,7 +73,7 @@ def address_of(wrapper: Any) -> Address:
 
 def transactions() -> list[Any]:
     """Return this thread's Django connections that are inside `atomic()`."""
-    return [wrapper for wrapper in _connections() if in_transaction(wrapper)]
+    return [wrapper for wrapper in of_this_thread() if in_transaction(wrapper)]
 
 
 def in_transaction(wrapper: Any) -> bool:
@@ -173,7 +173,7 @@ def wrap_statements(around: Callable[..., Any]) -> None:
     """Add an execute wrapper to this thread's Django connections, and to all that open later."""
     if around not in _this_thread.wrapping and is_in_use():
         wrap = _wrapping_with(around)
-        for wrapper in _connections():
+        for wrapper in of_this_thread():
             wrap(wrapper)
         _this_thread.wrapping += (around,)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from onceward.runtime.scoped import PerProcess
-from onceward.storage.sql import internals
+from onceward.storage.sql import django_connections, internals
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
@@ -24,6 +24,14 @@ def is_testing() -> bool:
     """Whether this is between Django's `setup_test_environment` and its teardown."""
     utils = sys.modules.get("django.test.utils")
     return utils is not None and internals.has_test_environment(utils)
+
+
+def test_case_block() -> object:
+    """Return the innermost `atomic()` block that a running TestCase will roll back, if any."""
+    if "django.test.testcases" not in sys.modules:
+        return None
+    blocks = (internals.test_case_block(each) for each in django_connections.of_this_thread())
+    return next(filter(None, blocks), None)
 
 
 def empty_tables_at_flush(**_: object) -> None:

@@ -154,6 +154,12 @@ def atomic_blocks(wrapper: Any) -> list[bool]:
     return [private(block, "_from_testcase") for block in private(wrapper, "atomic_blocks")]
 
 
+def test_case_block(wrapper: Any) -> object:
+    """Return the innermost of the open blocks that a TestCase opened, or None."""
+    blocks = zip(private(wrapper, "atomic_blocks"), atomic_blocks(wrapper), strict=True)
+    return next((block for block, is_of_test in reversed([*blocks]) if is_of_test), None)
+
+
 def savepoint_ids(wrapper: Any) -> list[str | None]:
     """Return the savepoint of each open `atomic()` block but the outermost."""
     ids: list[str | None] = private(wrapper, "savepoint_ids")

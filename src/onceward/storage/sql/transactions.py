@@ -248,6 +248,8 @@ class OwnTransaction(ABC):
     """Set once `begin` has a connection."""
     is_pooled = False
     """Whether its connection comes from the store's pool."""
+    is_shared = False
+    """Whether a test goes on to use its connection, and so must wait for each rollback."""
     restored_settings: frozenset[str] = frozenset()
     """The session's settings that its commit brings back, if a handler has changed them."""
 

@@ -45,7 +45,7 @@ from onceward.storage.sql.transactions import (
 T = TypeVar("T")
 
 _OUR_WRITE = re.compile(r"(?:INSERT INTO|UPDATE) (?:\S+\.)?onceward_(?:keys|outbox) ")
-_LENDER = "onceward_lender"
+LENDER = "onceward_lender"
 # By the id of the driver's connection, which is kept with them so that the id is not used again.
 _hooks: PerProcess[dict[int, tuple[TransactionHooks, object]]] = PerProcess(dict)
 
@@ -254,7 +254,7 @@ class PooledTransaction(OwnTransaction):
             nonlocal is_committed
             finish(True)
             # They run below, where the commit's time-out does not cover them.
-            if taken := _take_hooks(connection.connection.driver_connection):
+            if taken := take_hooks(connection.connection.driver_connection):
                 listeners.extend(taken.take_listeners())
             checkout.finish()
             is_committed = True
@@ -317,7 +317,7 @@ def _hooks_in_use(connection: Connection) -> TransactionHooks | None:
     return known.get(id(connection.connection.driver_connection), (None, None))[0]
 
 
-def _take_hooks(driver: object) -> TransactionHooks | None:
+def take_hooks(driver: object) -> TransactionHooks | None:
     return _hooks.get().pop(id(driver), (None, None))[0]
 
 
@@ -336,8 +336,8 @@ class _Lender:
 
 
 def _lender_of(connection: Connection) -> _Lender:
-    lender: _Lender = vars(connection).get(_LENDER) or _Lender()
-    vars(connection)[_LENDER] = lender
+    lender: _Lender = vars(connection).get(LENDER) or _Lender()
+    vars(connection)[LENDER] = lender
     return lender
 
 
@@ -345,6 +345,12 @@ def lend(connection: Connection, savepoint: Savepoint, *, standing: bool = False
     """Have the next nested transaction use this savepoint, or with `standing` each outermost."""
     observe(connection.dialect)
     setattr(_lender_of(connection), "standing_offer" if standing else "offer", savepoint)
+
+
+def take_back_all(connection: Connection) -> None:
+    """From now on, the end of a nested transaction that has a savepoint of ours sends nothing."""
+    lender = _lender_of(connection)
+    lender.lent = dict.fromkeys(lender.lent)
 
 
 def observe(dialect: Any) -> None:
@@ -383,7 +389,7 @@ def _do_commit(dialect: Dialect, usual: Callable[[Any], None], connection: Any) 
     except Exception:
         dialect.do_rollback(connection)  # SQLAlchemy counts it as over, and would leave it open
         raise
-    is_committed, waiting = False, _take_hooks(driver)
+    is_committed, waiting = False, take_hooks(driver)
     try:
         usual(connection)
         is_committed = True
@@ -393,7 +399,7 @@ def _do_commit(dialect: Dialect, usual: Callable[[Any], None], connection: Any) 
 
 
 def _do_rollback(dialect: Dialect, usual: Callable[[Any], None], connection: Any) -> None:
-    waiting = _take_hooks(_driver_of(dialect, connection)) if _hooks.get() else None
+    waiting = take_hooks(_driver_of(dialect, connection)) if _hooks.get() else None
     try:
         usual(connection)
     finally:
@@ -404,7 +410,7 @@ def _do_rollback(dialect: Dialect, usual: Callable[[Any], None], connection: Any
 def _do_savepoint(
     _: Dialect, usual: Callable[..., None], connection: Connection, name: str
 ) -> None:
-    if lender := vars(connection).get(_LENDER):
+    if lender := vars(connection).get(LENDER):
         is_outermost = not connection.in_nested_transaction()
         if is_outermost and (savepoint := lender.standing_offer):
             lender.lent[name] = savepoint
@@ -421,7 +427,7 @@ def _do_savepoint(
 def _do_release_savepoint(
     _: Dialect, usual: Callable[..., None], connection: Connection, name: str
 ) -> None:
-    if not ((lender := vars(connection).get(_LENDER)) and name in lender.lent):
+    if not ((lender := vars(connection).get(LENDER)) and name in lender.lent):
         usual(connection, name)
     elif savepoint := lender.lent.pop(name):
         savepoint.commit()
@@ -430,7 +436,7 @@ def _do_release_savepoint(
 def _do_rollback_to_savepoint(
     _: Dialect, usual: Callable[..., None], connection: Connection, name: str
 ) -> None:
-    if not ((lender := vars(connection).get(_LENDER)) and name in lender.lent):
+    if not ((lender := vars(connection).get(LENDER)) and name in lender.lent):
         usual(connection, name)
         if waiting := _hooks_in_use(connection):
             run_here(waiting.undo_to(name))

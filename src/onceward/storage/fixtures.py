@@ -1,0 +1,140 @@
+"""Finds the transaction that a user's test will roll back, so that keys are rolled back with it.
+
+Atomic keys go into that transaction, through `fixture_transactions.py`. A leased key must outlast
+its handler's rollbacks, so it goes to a database in memory that is emptied after the test. Outside
+a test this finds nothing, and loads no SQLAlchemy.
+"""
+
+import contextvars
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from onceward.runtime.flow import run
+from onceward.storage.base import Store
+from onceward.storage.sql import django_testing
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection, Engine
+
+_TEST_MODULES = ("_pytest", "starlette.testclient", "onceward.testing")
+
+of_request: contextvars.ContextVar["Fixture | None"]
+of_request = contextvars.ContextVar("onceward_fixture", default=None)
+joined: list["Fixture"] = []
+"""Those of the open `join_transaction` blocks. They hold for all threads."""
+
+_memories: weakref.WeakKeyDictionary[object, Store] = weakref.WeakKeyDictionary()
+_spare_memories: list[Store] = []
+
+
+@dataclass(eq=False)
+class Fixture:
+    """Where a test has its application write: a connection in a transaction, or an engine."""
+
+    bind: "Connection | Engine"
+    session: Any = None
+    """The test's own Session or AsyncSession, if its handlers get that one."""
+    maker: Any = None
+    """The test's own sessionmaker."""
+    connection: "Connection | None" = None
+    """The connection of our outermost open transaction."""
+
+    @property
+    def is_temporary(self) -> bool:
+        """Whether nothing that is written there outlasts the tests."""
+        from onceward.storage.sql import engines
+
+        return self.bind is not self.bind.engine or engines.is_in_memory(self.bind.engine.url)
+
+    @property
+    def lifetime(self) -> object:
+        """An object that the next test does not have."""
+        return getattr(self.bind, "get_transaction", lambda: None)() or self.bind
+
+    def binding(self, make: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that does as `make` does, and binds the session to this fixture."""
+
+        def make_bound(**options: Any) -> Any:
+            given = make(**{"join_transaction_mode": "create_savepoint"} | options)
+            getattr(given, "sync_session", given).bind = self.bind
+            return given
+
+        return make_bound
+
+
+def is_testing() -> bool:
+    """Whether this process runs tests. Many libraries import unittest, so that shows nothing."""
+    main = getattr(sys.modules.get("__main__"), "__spec__", None)
+    is_unittest = getattr(main, "name", None) == "unittest.__main__"
+    return is_unittest or any(name in sys.modules for name in _TEST_MODULES)
+
+
+def fixture_of(given: Any) -> Fixture | None:
+    """Return where a session, a sessionmaker, a connection or an engine of SQLAlchemy's writes."""
+    if "sqlalchemy" not in sys.modules:
+        return None
+    from sqlalchemy import Connection, Engine
+    from sqlalchemy.ext.asyncio import (
+        AsyncConnection,
+        AsyncEngine,
+        AsyncSession,
+        async_sessionmaker,
+    )
+    from sqlalchemy.orm import Session, scoped_session, sessionmaker
+
+    session = maker = None
+    given = given.session_factory if isinstance(given, scoped_session) else given
+    if isinstance(given, Session | AsyncSession):
+        session, given = given, given.bind
+    elif isinstance(given, sessionmaker | async_sessionmaker):
+        maker, given = given, given.kw.get("bind")
+    if isinstance(given, AsyncConnection | AsyncEngine):
+        given = given.sync_connection if isinstance(given, AsyncConnection) else given.sync_engine
+    if isinstance(given, Engine) or (isinstance(given, Connection) and given.in_transaction()):
+        return Fixture(given, session, maker)
+    return None
+
+
+def in_transaction(given: Any) -> Fixture | None:
+    """Do as `fixture_of` does, but only in a test, and only for a connection's transaction."""
+    # A sessionmaker is asked at each request, and in production it has an engine.
+    bind = given.kw.get("bind") if hasattr(given, "kw") else given
+    if not (hasattr(bind, "in_transaction") and hasattr(bind, "engine") and is_testing()):
+        return None
+    return fixture_of(given)
+
+
+def current(*given: object) -> Fixture | None:
+    """Return the running test's fixture, which one of these sessionmakers or stores may show."""
+    found = of_request.get() or (joined[-1] if joined else None)
+    for each in given:
+        found = found or (None if each is None else in_transaction(each))
+    return found
+
+
+def for_leased_keys(store: Store, *given: object) -> Store:
+    """Return the store that stands in for this one during a test, or else this one."""
+    fixture = current(*given)
+    lifetime = fixture.lifetime if fixture else django_testing.test_case_block()
+    if lifetime is None:
+        return store
+    if lifetime not in _memories:
+        _memories[lifetime] = memory = _empty_memory()
+        weakref.finalize(lifetime, _spare_memories.append, memory)
+    return _memories[lifetime]
+
+
+def _empty_memory() -> Store:
+    """Making the tables takes longer than most tests, so the database of an ended one is used."""
+    from onceward.storage.sql import engines
+    from onceward.storage.sql.store import SqlStore
+
+    if not _spare_memories:
+        return SqlStore(engines.build(engines.parse("sqlite://")), ours=True)
+    spare = _spare_memories.pop()
+    assert isinstance(spare, SqlStore)
+    run(spare.call(lambda connection: connection.exec_driver_sql("DELETE FROM onceward_keys")))
+    return spare

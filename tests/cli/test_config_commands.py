@@ -194,6 +194,7 @@ def test_over_tls_with_neither_a_token_nor_a_file_in_any_log(bare_edge, monkeypa
     edge.publish({"a": "s3cret"})
     until(lambda: all(files_in(agent.dir) == {"a": "s3cret"} for agent in agents))
     until(lambda: "CERTIFICATE_VERIFY_FAILED" in doubter.log)
+    assert "set $ONCEWARD_CA_FILE" in doubter.log
     logs = "".join(process.log for process in (center, doubter, *agents))
     assert ("DEBUG" in logs, "s3cret" in logs, "czNjcmV0" in logs) == (True, False, False)
 

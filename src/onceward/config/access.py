@@ -39,6 +39,7 @@ STATUSES: dict[type[OncewardError], int] = {
 _MIN_SEARCHED_TOKEN_LENGTH = 20
 _UTF_16_MARKS = os.fsdecode(b"\xff\xfe"), os.fsdecode(b"\xfe\xff")
 _LOGIN = re.compile(r"://\S*@")  # the login in a proxy's URL
+_UNKNOWN_CA = re.compile(r"self.signed certificate|unable to get local issuer")
 _DEFAULT_CENTER = "http://127.0.0.1:8750"
 
 
@@ -93,7 +94,10 @@ class Access:
         )
 
     def unreachable(self, cause: BaseException | str) -> CenterUnavailable:
-        return CenterUnavailable(f"the center {self.url} is unavailable: {self.describe(cause)}")
+        why = self.describe(cause)
+        if _UNKNOWN_CA.search(why):
+            why += f". If its certificate is from a private CA, set ${CA_FILE} to that CA's"
+        return CenterUnavailable(f"the center {self.url} is unavailable: {why}")
 
     def refusal(self, status: int, body: bytes | bytearray) -> OncewardError:
         """Return the exception for an error response."""

@@ -122,6 +122,14 @@ def test_the_forms_page_works_in_a_new_project(tmp_path):
     assert (ran.returncode, b"Ran 1 test" in ran.stderr) == (0, True), ran.stderr
 
 
+def test_the_testing_pages_tests_pass(tmp_path):
+    save(ROOT / "docs/how-to/testing.md", tmp_path)
+    command = [sys.executable, "-m", "pytest", "-q", "-Werror"]
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    ran = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (ran.returncode, "4 passed" in ran.stdout) == (0, True), ran.stdout
+
+
 def test_the_messages_page_pays_once_however_often_it_is_consumed(tmp_path):
     save(ROOT / "docs/how-to/messages.md", tmp_path)
     consume = ["-m", "onceward", "consume", "shop:billing", "--drain"]

@@ -41,6 +41,12 @@ CALLS = {
     "current_session": "()",
     "on_commit": "(function)",
     "outside": "()",
+    "testing.sent": "(db, topic=None)",
+    "testing.deliver": (
+        "(consumer, body, *, times=1, topic=None, id=None, partition_key=None, headers=None)"
+    ),
+    "testing.crash_points": "()",
+    "testing.join_transaction": "(db)",
     "django.atomic": "(*, key, using='default', ignore=(), name=..., ttl=86400, wait=5)",
     "django.send": f"({MESSAGE}, delay=None, at=None, notify=True, using='default')",
     "django.idempotency_required": "(view)",
@@ -163,6 +169,7 @@ ATTRIBUTES = {
     "keys.ShownKey": "has_result result result_not_stored",
     "Attempt": "name key arguments request error earlier_start notes note anote",
     "BrokerUnavailable": "message_id",
+    "testing.Crash": "key point __enter__ __exit__",
     "messaging.Message": "topic id partition_key headers body",
     "messaging.Producer": "__enter__ __exit__",
     "aio.Producer": "__aenter__ __aexit__",

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import celery
 import flask
+import flask_sqlalchemy
 import pytest
 import sqlalchemy as sa
 import sqlmodel
@@ -149,6 +150,43 @@ def test_the_connection_as_the_store(app_engine, atomic):
         app.wsgi_app = wsgi.IdempotencyMiddleware(app.wsgi_app, connection, atomic=atomic)
         answers = [app.test_client().post("/", headers=KEY) for _ in range(2)]
         assert [(each.text, replayed(each)) for each in answers] == [("1", False), ("1", True)]
+
+
+@on("postgresql")
+def test_flask_sqlalchemy_with_the_connection_for_its_engine(app_engine):
+    app = flask.Flask(__name__)
+    app.config["SQLALCHEMY_DATABASE_URI"] = app_engine.url
+    db = flask_sqlalchemy.SQLAlchemy(app)
+    app.wsgi_app = wsgi.IdempotencyMiddleware(app.wsgi_app, db, atomic=True)
+    app.post("/")(lambda: str(write(db.session, "a").rowcount) + str(db.session.commit()))
+    with app.app_context():
+        engines = db.engines
+    for connection in twice(engine := engines[None]):
+        engines[None] = connection
+        answers = [app.test_client().post("/", headers=KEY) for _ in range(2)]
+        assert ([*map(replayed, answers)], connection.scalars(ALL).all()) == ([False, True], ["a"])
+    engine.dispose()
+
+
+@on("sqlite")
+def test_an_operators_calls_see_the_tests_leased_keys(app_engine):
+    divide = idempotent(app_engine, key="by", name="divide")(lambda by: 1 / by)
+    for connection in twice(app_engine):
+        with join_transaction(connection):
+            assert onceward.keys.list(app_engine) == []
+            with pytest.raises(ZeroDivisionError):
+                divide(0)
+            onceward.keys.resolve(app_engine, "0", result=7.0)
+            assert divide(0) == 7
+
+
+@on("sqlite")
+def test_an_override_on_another_engine_takes_the_keys_there(app_engine, ledger):
+    app, tests_engine = shop(store=app_engine, atomic=True), ledger()[1]
+    maker = sessionmaker(tests_engine)
+    app.dependency_overrides[current_session] = lambda: maker()
+    check_atomic(app, lambda: stores.entries(tests_engine))
+    assert len(states(tests_engine)) == 4
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])
@@ -293,6 +331,14 @@ def test_crash_points_work_inside_a_fixture(app_engine, mode):
                 call(crash.key)
                 assert connection.scalars(ALL).all().count(crash.key) == 1, crash
     list(tests)
+
+
+@on("sqlite")
+def test_a_savepoint_that_comes_first_commits_nothing_on_sqlite(app_engine):
+    for connection in twice(app_engine):
+        session = Session(connection, join_transaction_mode="create_savepoint")
+        with join_transaction(session), session.begin():
+            write(session, "a")
 
 
 @on("postgresql")

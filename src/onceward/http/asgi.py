@@ -107,7 +107,7 @@ class IdempotencyMiddleware:
             if scope["type"] == "lifespan":
                 await self._check_at_startup(receive, send)
             return await self.app(scope, receive, send)
-        if self._is_testing and (fixture := overrides.new_fixture(scope, self._sessions)):
+        if self._is_testing and (fixture := overrides.new_fixture(scope, self.app, self._sessions)):
             token = fixtures.of_request.set(fixture)
             try:
                 return await IdempotencyMiddleware.__call__(self, scope, receive, send)

@@ -12,7 +12,6 @@ from onceward.keys.leased import LeasedClaim, Leases
 from onceward.storage import fixtures
 from onceward.storage.base import Store
 from onceward.storage.registry import StoreLike, open_store
-from onceward.storage.sql import django_testing
 
 if TYPE_CHECKING:
     from flask_sqlalchemy import SQLAlchemy
@@ -65,7 +64,7 @@ class MiddlewareConfig:
         opened = open_store(fixture.bind.engine if fixture else store, flask_app)
         usual, is_testing = (
             opened.part(Leases),
-            fixtures.is_testing() or django_testing.is_testing(),
+            fixtures.is_testing(),
         )
 
         def leased(keyed: KeyedRequest, request: Any) -> Exchange:

@@ -20,9 +20,11 @@ if TYPE_CHECKING:
 _REPLACED = "onceward_replaced"
 
 
-def new_fixture(scope: Mapping[str, Any], sessions: "Sessions | None") -> Fixture | None:
+def new_fixture(
+    scope: Mapping[str, Any], app: object, sessions: "Sessions | None"
+) -> Fixture | None:
     """Return the fixture that this request is to use, unless it has one already."""
-    overrides = getattr(scope.get("app"), "dependency_overrides", None)
+    overrides = getattr(scope.get("app", app), "dependency_overrides", None)
     if not overrides or fixtures.of_request.get() or "sqlalchemy" not in sys.modules:
         return None
     temporary = None

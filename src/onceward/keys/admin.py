@@ -26,6 +26,7 @@ from onceward.keys.registry import records_of
 from onceward.keys.stored_responses import Response
 from onceward.runtime.durations import Duration, seconds
 from onceward.runtime.flow import Flow
+from onceward.storage.fixtures import for_leased_keys
 from onceward.storage.registry import StoreLike, open_store
 
 
@@ -172,7 +173,7 @@ class KeyAdmin:
     def __init__(
         self, store: "StoreLike | None", spell: Callable[[str], str] = "{}=".format
     ) -> None:
-        self.records = records_of(open_store(store))
+        self.records = records_of(for_leased_keys(open_store(store)))
         self._spell = spell
 
     def check_store(self) -> Flow[None]:

@@ -84,12 +84,13 @@ class Sessions:
 
         `store` may be Flask-SQLAlchemy's `db`, whose `db.session` is then the handler's session.
         """
-        self._owner, self._tests_own = owner, (maker, store)
-        if fixture := fixtures.in_transaction(store):
-            store = fixture.bind.engine
+        self._owner, self._is_testing = owner, fixtures.is_testing()
+        self._given = maker, store
         self.flask = flask = FlaskSessions.of(store, maker, flask_app)
         if flask and is_extension(store):
             store, maker = engine_of(store, flask.app), flask.maker
+        if fixture := fixtures.in_transaction(store):
+            store = fixture.bind.engine
         opened = store_with(maker, store)
         if not isinstance(opened, SqlStore):
             raise ConfigurationError(
@@ -99,7 +100,13 @@ class Sessions:
         self.store, self.make = opened, maker_for(opened, maker)
 
     def fixture(self) -> Fixture | None:
-        return fixtures.current(*self._tests_own)
+        """Return where the running test has handlers write, if it has put that elsewhere."""
+        if not self._is_testing:
+            return fixtures.current()
+        maker, store = self._given
+        if self.flask and is_extension(store):  # a test puts its connection in `db.engines`
+            store = engine_of(store, self.flask.app)
+        return fixtures.current(maker, store)
 
     def new_transaction(self, fixture: Fixture | None, *, in_place: bool) -> OwnTransaction:
         if fixture:

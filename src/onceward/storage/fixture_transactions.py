@@ -39,14 +39,19 @@ def store_of(fixture: Fixture) -> SqlStore:
 def maker_in(fixture: Fixture, usual: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
     """Return what makes sessions that write where the test does. `is_async` is about `usual`."""
     store = store_of(fixture)
-    if store.family == "sqlite" and not event.contains(fixture.bind, "savepoint", _begin_first):
-        event.listen(fixture.bind, "savepoint", _begin_first)
+    begin_before_savepoints(fixture)
     make = fixture.maker or (usual if store.is_async == is_async else maker_for(store, None))
     return fixture.binding(make)
 
 
-def _begin_first(connection: Connection, _: object) -> None:
+def begin_before_savepoints(fixture: Fixture) -> None:
     """sqlite3 begins only at the first write, so releasing an earlier savepoint would commit."""
+    bind = fixture.bind
+    if bind.dialect.name == "sqlite" and not event.contains(bind, "savepoint", _begin_first):
+        event.listen(bind, "savepoint", _begin_first)
+
+
+def _begin_first(connection: Connection, _: object) -> None:
     dialects.acquire_sqlite_write_lock(connection)
 
 

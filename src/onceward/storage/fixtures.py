@@ -69,7 +69,8 @@ def is_testing() -> bool:
     """Whether this process runs tests. Many libraries import unittest, so that shows nothing."""
     main = getattr(sys.modules.get("__main__"), "__spec__", None)
     is_unittest = getattr(main, "name", None) == "unittest.__main__"
-    return is_unittest or any(name in sys.modules for name in _TEST_MODULES)
+    has_module = not sys.modules.keys().isdisjoint(_TEST_MODULES)
+    return is_unittest or has_module or django_testing.is_testing()
 
 
 def fixture_of(given: Any) -> Fixture | None:
@@ -100,7 +101,6 @@ def fixture_of(given: Any) -> Fixture | None:
 
 def in_transaction(given: Any) -> Fixture | None:
     """Do as `fixture_of` does, but only in a test, and only for a connection's transaction."""
-    # A sessionmaker is asked at each request, and in production it has an engine.
     bind = given.kw.get("bind") if hasattr(given, "kw") else given
     if not (hasattr(bind, "in_transaction") and hasattr(bind, "engine") and is_testing()):
         return None
@@ -117,8 +117,11 @@ def current(*given: object) -> Fixture | None:
 
 def for_leased_keys(store: Store, *given: object) -> Store:
     """Return the store that stands in for this one during a test, or else this one."""
-    fixture = current(*given)
-    lifetime = fixture.lifetime if fixture else django_testing.test_case_block()
+    lifetime = None
+    if fixture := current(*given):
+        lifetime = fixture.lifetime if fixture.is_temporary else None
+    elif "django.test" in sys.modules and is_testing():  # REST framework always imports it
+        lifetime = django_testing.test_case_block()
     if lifetime is None:
         return store
     if lifetime not in _memories:
@@ -132,9 +135,8 @@ def _empty_memory() -> Store:
     from onceward.storage.sql import engines
     from onceward.storage.sql.store import SqlStore
 
-    if not _spare_memories:
-        return SqlStore(engines.build(engines.parse("sqlite://")), ours=True)
-    spare = _spare_memories.pop()
-    assert isinstance(spare, SqlStore)
-    run(spare.call(lambda connection: connection.exec_driver_sql("DELETE FROM onceward_keys")))
-    return spare
+    memory = _spare_memories.pop() if _spare_memories else None
+    if not isinstance(memory, SqlStore):
+        memory = SqlStore(engines.build(engines.parse("sqlite://")), ours=True)
+    run(memory.call(lambda connection: connection.exec_driver_sql("DELETE FROM onceward_keys")))
+    return memory

@@ -23,9 +23,11 @@ _passes: list["Crash"] = []
 class Crash:
     """One pass of a `crash_points` loop. The code in its `with` block dies at one point."""
 
+    key: str
+    """A new UUID, to use as this pass's key."""
+
     def __init__(self, tried: set[Point]) -> None:
         self.key = str(uuid.uuid4())
-        """A new UUID, to use as this pass's key."""
         self._process = Process(tried)
         self._block: contextlib.ExitStack | None = None
 

@@ -28,8 +28,6 @@ def is_testing() -> bool:
 
 def test_case_block() -> object:
     """Return the innermost `atomic()` block that a running TestCase will roll back, if any."""
-    if "django.test.testcases" not in sys.modules:
-        return None
     blocks = (internals.test_case_block(each) for each in django_connections.of_this_thread())
     return next(filter(None, blocks), None)
 

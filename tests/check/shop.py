@@ -4,6 +4,7 @@ It needs only the standard library, so it starts quickly. Its effects are rows i
 """
 
 import contextlib
+import gzip
 import json
 import os
 import socketserver
@@ -28,7 +29,10 @@ def connect():
 
 
 def charge(db, request):
-    for _ in range(2 if "two-rows" in QUIRKS else 1):
+    rows, number = 2 if "two-rows" in QUIRKS else 1, None
+    if {"third-lost", "third-twice"} & {*QUIRKS} and len([*db.execute("SELECT 1 FROM keys")]) == 2:
+        rows = 2 * ("third-twice" in QUIRKS)
+    for _ in range(rows):
         number = db.execute("INSERT INTO charges (body) VALUES (?)", [request]).lastrowid
     return json.dumps({"charge": number})
 
@@ -49,13 +53,30 @@ def none(db, key, request):
     return 201, charge(db, request)
 
 
-def later(db, key, request):
-    def work():
+def charge_later(request, delay):
+    def run():
         with connect() as own:
             charge(own, request)
 
-    threading.Timer(0.2, work).start()
+    threading.Timer(delay, run).start()
     return 202, "{}"
+
+
+def later(db, key, request):
+    return charge_later(request, 0.2)
+
+
+def repeats_later(db, key, request):
+    if stored(db, key, request):
+        charge_later(request, 1)
+    return atomic(db, key, request)
+
+
+def accepts_first(db, key, request):
+    """The handler makes the charge after it has answered."""
+    if db.execute("INSERT OR IGNORE INTO keys (key) VALUES (?)", [key]).rowcount:
+        return 202, "{}"
+    return 422, "a duplicate"
 
 
 def atomic(db, key, request):
@@ -84,6 +105,9 @@ def store_run(db, key, request):
     if not db.execute("INSERT OR IGNORE INTO keys VALUES (?, ?, '{}', 0)", [key, request]).rowcount:
         return stored(db, key, request)
     sum(range(300_000))
+    if "then-forgets" in QUIRKS:
+        db.execute("DELETE FROM keys WHERE key = ?", [key])
+        return store(db, key, request, charge(db, request))
     charge(db, request)
     return 201, "{}"
 
@@ -97,6 +121,9 @@ def never_again(db, key, request):
 def resumes(db, key, request):
     """Record the request first, so that the next start can finish it in the background."""
     if not db.execute("INSERT OR IGNORE INTO keys VALUES (?, ?, NULL, 0)", [key, request]).rowcount:
+        if "at-a-retry" in QUIRKS and unfinished:
+            resume([unfinished.pop()])
+            return 409, "in progress"
         return stored(db, key, request) or (409, "in progress")
     sum(range(300_000))
     return (atomic if "atomically" in QUIRKS else look_run_store)(db, key, request)
@@ -109,6 +136,8 @@ def resume(unfinished):
 
 
 class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1" if "chunked" in QUIRKS else "HTTP/1.0"
+
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"])).decode()
         caller = self.headers["Authorization"]
@@ -124,7 +153,11 @@ class Handler(BaseHTTPRequestHandler):
         else:
             request = body if "any-caller" in QUIRKS else f"{caller} {body}"
             with connect() as db:
-                self.answer(*globals()[GUARD](db, self.headers["Idempotency-Key"], request))
+                status, answer = globals()[GUARD](db, self.headers["Idempotency-Key"], request)
+                self.answer(status, answer)
+                if (GUARD, status) == ("accepts_first", 202):
+                    sum(range(1_000_000))
+                    charge(db, request)
 
     def do_GET(self):
         with connect() as db:
@@ -134,17 +167,31 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         if "says-wait" in QUIRKS:
             self.send_header("Retry-After", 600)
-        for name, value in {"Content-Length": len(body), **headers}.items():
+        content = (body + f" at {time.time()}" * ("stamps" in QUIRKS)).encode()
+        if "huge" in QUIRKS:
+            content += b" " * 5_000_000
+        if "gzip" in QUIRKS:
+            content = gzip.compress(content, 1, mtime=time.monotonic_ns() % 2**32)
+            headers["Content-Encoding"] = "gzip"
+        if "chunked" in QUIRKS:
+            content = b"%x\r\n%s\r\n0\r\n\r\n" % (len(content), content)
+            headers["Transfer-Encoding"] = "chunked"
+        else:
+            headers["Content-Length"] = len(content)
+        for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body.encode())
+        self.wfile.write(content)
 
     def log_message(self, *_):
         pass
 
 
-with open("pids", "a") as pids:
+with open("pids", "a+") as pids:
     print(os.getpid(), file=pids)
+    pids.seek(0)
+    if "third-start-fails" in QUIRKS and len(pids.readlines()) == 3:
+        sys.exit("the port is in use")
 with connect() as db:
     db.executescript(SCHEMA + "DELETE FROM charges;" * ("resets" in QUIRKS))
     if GUARD == "resumes":

@@ -11,9 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from onceward.check.redaction import Redactor
 from onceward.check.request import Request
 from tests.check.conftest import PYTHON, counting, survivors
 from tests.support.servers import free_port
+
+FLOOD = "yes | head -c 100000; exec sleep 600"
 
 
 @pytest.fixture
@@ -104,10 +107,12 @@ def test_a_server_that_it_did_not_start_is_sent_nothing(check):
         ("atomic", {"path": "/nowhere"}, "got 404 (no such page). Check the URL's path"),
         ("atomic", {"count": "echo many", "within": "8s"}, "--count must print one whole number"),
         ("atomic", {"count": "echo 7"}, "--count went from 7 to 7"),
+        ("atomic", {"count": FLOOD, "within": "8s"}, "--count printed more than 64 KB"),
+        ("atomic gzip chunked", {"path": "/nowhere"}, "got 404 (no such page)"),
         ("atomic login", {"header": "Authorization: Bearer of-eve"}, "401 (who is ***?)"),
     ],
 )
-@pytest.mark.thorough("went from", "whole number")
+@pytest.mark.thorough("went from", "whole number", "more than")
 def test_a_faulty_setup_is_explained(check, guard, options, message):
     assert check(guard, **options) == 1
     assert message in check.err
@@ -118,6 +123,63 @@ def test_passwords_in_a_programs_output_are_hidden(check):
     Path("log").write_text("at postgresql://shop:hunter2@db/shop with API_TOKEN=7c1d\n")
     assert check(start="cat log; false") == 1
     assert "at postgresql://shop:***@db/shop with API_TOKEN=***\n" in check.err
+
+
+def test_a_programs_output_cannot_control_the_terminal(check):
+    Path("log").write_text("\x1b]0;title\x07 of-\x00alice \u202eab\x9b\n")
+    assert check(start="cat log; false") == 1
+    assert "]0;title *** ab\n" in check.err
+
+
+def test_two_hosts_are_refused(check, no_network):
+    assert check("atomic", "--header=Host: a", header="Host: b", start="touch started") == 1
+    assert "--header gives Host twice" in check.err
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"header": "Proxy-Authorization: Bearer hunter2"},
+        {"header": "X-CSRF-Token: hunter2"},
+        {"header": "X-Signature: hunter2"},
+        {"path": "/pay?key=hunter2"},
+        {"data": '{"password": "hunter2"}'},
+        {"data": """{"password": "it's \\"hunter\\""}"""},
+        {"data": '{"password": "hunter\u00e9"}'},
+    ],
+    ids=lambda options: next(iter(options.values())),
+)
+@pytest.mark.thorough("X-", "?key", "it's", "xe9")
+def test_the_steps_hold_no_credentials(check, options):
+    assert check("none", only=["other-body"], **options) == 1
+    assert "To repeat it" in check.out
+    assert "hunter" not in check.out + check.err
+
+
+def test_the_printed_request_keeps_what_is_no_secret():
+    data = '{"order_key": "{key}", "auth": {"user": "al", "pass": "x"}}'
+    request = Request.parse(
+        "http://127.0.0.1/pay", data=data, headers=["Referer: http://127.0.0.1"]
+    )
+    curl = request.as_curl(Redactor([request], []))
+    assert " http://127.0.0.1/pay " in curl
+    assert curl.endswith("""'{"order_key": "'"$KEY"'", "auth": {"user": "al", "pass": "***"}}'""")
+
+
+def test_the_printed_request_is_safe_to_show_and_to_paste():
+    data = "\x1b[2J it's \\ \udcff {key} \u202e"
+    request = Request.parse(
+        "http://127.0.0.1/pay?a[]=1",
+        method="A|B",
+        headers=["Content-Type: text/plain"],
+        data=data,
+        key_header="A`b`$c",
+    )
+    curl = request.as_curl(lambda text: text)
+    assert curl.isprintable()
+    printing = f'KEY=7c1d; curl() {{ printf "%s\\n" "$@"; }}; {curl}'
+    words = subprocess.check_output(["bash", "-c", printing]).splitlines()
+    assert {b"A|B", b"A`b`$c: 7c1d", b"--globoff", request.content("7c1d")} < set(words)
 
 
 @pytest.mark.thorough

@@ -71,6 +71,14 @@ def test_nearly_every_kill_lands_between_the_effect_and_its_record(check, monkey
         ("atomic any-request", "other-body", "lost"),
         ("atomic any-caller", "other-credentials", "leaked"),
         ("atomic resets", "kill-before", "lost"),
+        ("atomic third-twice", "kill-after", "doubled"),
+        pytest.param("atomic third-lost", "kill-after", "lost", marks=thorough),
+        pytest.param("accepts_first", "kill-before", "lost", marks=thorough),
+        pytest.param("repeats_later", "repeat", "doubled", marks=thorough),
+        ("atomic any-caller gzip", "other-credentials", "leaked"),
+        pytest.param(
+            "atomic any-caller chunked huge", "other-credentials", "leaked", marks=thorough
+        ),
         pytest.param("later", "repeat", "doubled", marks=thorough),
         pytest.param("none two-rows", "lost-reply", "doubled", marks=thorough),
     ],
@@ -90,6 +98,50 @@ def test_a_guard_that_is_not_ours_can_pass(check, quirk):
 def test_a_request_that_the_server_resumes_by_itself_is_counted_as_its_own(check, delay):
     assert check.verdicts(f"resumes {delay} atomically", only=KILLS) == (0, {})
     assert check.verdicts(f"resumes {delay}", only=KILLS) == (1, {"kill-after": "doubled"})
+
+
+@thorough
+def test_a_doubled_effect_does_not_make_up_for_a_lost_one(check, monkeypatch):
+    monkeypatch.setattr(cases, "_KILLS", KILLS)  # a slow server leaves time for no more
+    found = check.verdicts("store_run then-forgets", only=KILLS)
+    assert found == (1, {"kill-after": "doubled", "kill-before": "lost"})
+
+
+@thorough
+def test_a_request_that_resumes_during_another_keys_retry_is_no_double(check, monkeypatch):
+    monkeypatch.setattr(cases, "_KILLS", KILLS)
+    assert check.verdicts("resumes 600 atomically at-a-retry", only=KILLS) == (0, {})
+    assert "with no other key open" in check.err
+
+
+@thorough
+def test_a_count_that_fails_after_the_retry_is_not_a_loss(check):
+    count = f"""if [ $(wc -l < pids) = 2 ] && ! mkdir counted; then exit 1; fi
+        {counting("shop.db", "charges")}"""
+    assert check.verdicts(only=["kill-before"], count=count) == (3, {"kill-before": "not shown"})
+
+
+@thorough
+def test_a_restart_that_fails_is_not_blamed_on_another_key(check):
+    found = check.verdicts("atomic third-start-fails", only=["kill-after"])
+    assert found == (3, {"kill-after": "not shown"})
+    assert "the port is in use" in check.cases["kill-after"]["detail"]
+
+
+@thorough
+def test_a_count_that_prints_0_for_a_moment_is_not_a_loss(check):
+    # As `sqlite3 ... | wc -l` does if it meets a lock, here right after the restart.
+    count = f"""if [ $(wc -l < pids) = 2 ] && mkdir met 2>/dev/null; then echo 0
+        else {counting("shop.db", "charges")}; fi"""
+    assert check.verdicts(only=["kill-before"], count=count) == (0, {})
+    assert Path("met").exists()
+
+
+@thorough
+def test_an_api_without_callers_may_vary_its_replays(check):
+    only = ["other-credentials"]
+    found = check.verdicts("atomic any-caller stamps", only=only, header="Accept: */*")
+    assert found == (0, {"other-credentials": "skipped"})
 
 
 @thorough

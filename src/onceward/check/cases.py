@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from onceward.check.client import Reply
 from onceward.check.jobs import CheckError, exiting_on_signals
-from onceward.check.kills import Killer, Missed, reconcile
+from onceward.check.kills import Killer, Miscounted, Missed
 from onceward.check.processes import Counter, Server
 from onceward.check.redaction import Redactor
 from onceward.check.report import CASES, Report, Result, Verdict
-from onceward.check.request import Request
-from onceward.check.trials import OutOfTime, Target, Trial
+from onceward.check.request import Request, shell_word
+from onceward.check.trials import MAX_EFFECT_DELAY, OutOfTime, Target, Trial
 
 _DUPLICATES = 5  # which is the shortest listen queue among common servers
 _ROUNDS = 5
@@ -66,6 +66,8 @@ class _Cases:
         """These are graded together at the end."""
         self._if_ok: dict[str, str] = {}
         self._latenesses: list[float] = []
+        self._killer = Killer(target)
+        self._last_case = ""
 
     def run(self) -> list[Result]:
         for case in self._plan.skip:
@@ -84,9 +86,15 @@ class _Cases:
         if kills := [case for case in _KILLS if case not in self._plan.skip]:
             self._kill(kills)
         self._retry_open_trials()
-        reconcile([trial for _, trial in self._killed], self._target.unit)
+        self._reconcile()
         for case, trial in self._killed:
             self._add(self._target.grade(case, trial, self._if_ok[case]))
+        if Report(self._worst(), 0).outcome == "passed":
+            with self._exercising(self._last_case):
+                self._count_late_effects(self._last_case)
+        return self._worst()
+
+    def _worst(self) -> list[Result]:
         return [min(each, key=lambda r: r.verdict.rank) for each in self._results.values()]
 
     def _add(self, result: Result) -> None:
@@ -96,18 +104,23 @@ class _Cases:
         return any(result.verdict.is_failure for result in self._results[case])
 
     @contextlib.contextmanager
-    def _exercising(self, *cases: str) -> Iterator[None]:
+    def _exercising(self, case: str) -> Iterator[None]:
+        self._last_case = case
         try:
             yield
         except CheckError as error:
-            reason = str(error if self._target.time_left > 0 else OutOfTime())
-            for case in cases:
-                self._add(Result(case, Verdict.NOT_SHOWN, reason))
+            self._abandon(case, error)
+
+    def _abandon(self, case: str, error: CheckError) -> None:
+        self._target.is_total_stale = True
+        reason = str(error if self._target.time_left > 0 else OutOfTime())
+        self._add(Result(case, Verdict.NOT_SHOWN, reason))
 
     def _conclude(self, case: str, trial: Trial) -> None:
         """Count a trial that has been retried, and grade it unless it is still open."""
-        self._target.settle(trial, expects_effect=trial.retries[-1].is_success)
-        if trial.is_open and trial.effects <= self._target.unit:
+        self._target.settle(trial, expects_effect=bool(trial.success) and not trial.is_open)
+        may_hold_anothers = case in _KILLS and any(not each.effects for _, each in self._killed)
+        if trial.is_open and (trial.effects <= self._target.unit or may_hold_anothers):
             self._open.append((case, trial))
         else:
             self._grade(case, trial)
@@ -154,6 +167,7 @@ class _Cases:
                     for connection in connections:
                         connection.send()
                 replies = [connection.read(target.time_left) for connection in connections]
+            trial.note(*replies)
             if sum(bool(reply.status) for reply in replies) < 2:
                 raise CheckError(f"The duplicates got {_listed(replies)}.")
             trial.steps.append(
@@ -177,7 +191,7 @@ class _Cases:
                 connection.send()
                 if connection.reply:
                     raise CheckError(f"The request got {connection.reply}.")
-                connection.poll(target.time_left if wait is None else wait)
+                trial.note(connection.poll(target.time_left if wait is None else wait))
                 connection.close(reset=wait != 0)
             trial.steps.append(f"Send the request, and {when}.")
             target.retry(trial)
@@ -215,7 +229,7 @@ class _Cases:
         for variant in [given] if given else target.request.with_other_bodies():
             if not (refusal := self._try_alone(variant)):
                 break
-        how = f"the body {target.redact(variant.body)}"
+        how = f"the body {shell_word(target.redact(variant.body))}"
         trial, first, second = self._reuse(target.request, variant, how)
         if trial.effects > target.unit:
             verdict, detail = Verdict.DOUBLED, "The other body ran too, so one key had two effects."
@@ -242,7 +256,7 @@ class _Cases:
         trial, first, second = self._reuse(original, variant, how)
         if trial.effects > target.unit:
             verdict, detail = Verdict.OK, "It ran as the other caller's own request."
-        elif is_anonymous and (second.repeats(first) or refusal):
+        elif is_anonymous and (second.is_success or second.repeats(first) or refusal):
             verdict = Verdict.SKIPPED
             detail = "The request has no credentials. If the API has callers, give --header."
         elif second.repeats(first):
@@ -258,34 +272,48 @@ class _Cases:
 
     def _kill(self, wanted: list[str]) -> None:
         """Make the kills first and the retries afterwards, so that the leases run out together."""
-        target, killer = self._target, Killer(self._target)
+        target, killer = self._target, self._killer
+        killer.resumable = next((trial for _, trial in self._open if not trial.effects), None)
         cases, killed = list(dict.fromkeys(wanted)), set[str]()
         self._if_ok["kill-before"] = "One effect, and the retry got an answer."
         reason = str(OutOfTime())
         try:
             killer.check_setup()
-            for case in wanted:
-                if case in killed and target.time_left < _TIME_FOR_A_LEASE:
-                    self._retry_open_trials()
-                    if target.time_left < _TIME_FOR_A_KILL:
-                        break
-                if not self._has_failed(case):
-                    self._progress(CASES[case] + ", again" * (case in killed))
-                    try:
-                        self._kill_once(killer, case, is_first=case not in killed)
-                        killed.add(case)
-                    except Missed as miss:
-                        reason = str(miss)
         except CheckError as error:
-            reason = str(error) if target.time_left > 0 else reason
+            wanted, reason = [], str(error) if target.time_left > 0 else reason
+        for case in wanted:
+            if case in killed and target.time_left < _TIME_FOR_A_LEASE:
+                self._retry_open_trials()
+                if target.time_left < _TIME_FOR_A_KILL:
+                    break
+            if self._has_failed(case):
+                continue
+            self._progress(CASES[case] + ", again" * (case in killed))
+            try:
+                self._kill_once(case, is_first=case not in killed)
+                killed.add(case)
+            except Missed as miss:
+                reason = str(miss)
+            except CheckError as error:
+                if target.time_left > 0:
+                    self._abandon(case, error)
+                    reason = str(error)
+                break
         for case in cases:
             if case not in killed:
                 self._add(Result(case, Verdict.NOT_SHOWN, reason))
 
-    def _kill_once(self, killer: Killer, case: str, *, is_first: bool) -> None:
+    def _kill_once(self, case: str, *, is_first: bool) -> None:
         target = self._target
         patience = target.time_left / 2 if is_first else min(target.time_left / 2, 5)
-        kill = killer.kill(before=case == "kill-before", patience=patience)
+        try:
+            kill = self._killer.kill(before=case == "kill-before", patience=patience)
+        except Miscounted as wrong:
+            effects = wrong.trial.effects
+            verdict = Verdict.DOUBLED if effects > target.unit else Verdict.LOST
+            detail = f"A request that was not killed had {target.in_words(effects)}."
+            self._add(target.result(case, wrong.trial, verdict, detail))
+            return
         if kill.vanished:
             detail = (
                 f"The count fell by {kill.vanished} in the restart. The effects are not durable, "
@@ -319,8 +347,52 @@ class _Cases:
                     f"Retrying until each key has an answer, for up to {target.time_left:.0f} s"
                 )
             with self._exercising(case):
-                target.retry_once(trial)
-                self._conclude(case, trial)
+                try:
+                    target.retry_once(trial)
+                    self._conclude(case, trial)
+                except CheckError:
+                    if trial.effects < target.unit:  # its effect may only be uncounted
+                        self._killed = [entry for entry in self._killed if entry[1] is not trial]
+                    raise
+
+    def _reconcile(self) -> None:
+        """Give each killed request the effect that it made while another key was being counted.
+
+        A server may resume a killed request in the background. One key then seems to lack its
+        effect, and another seems to have two. A loss and a double look the same, so the kill is
+        made once more while no other key is open.
+        """
+        unit, killed = self._target.unit, list(self._killed)
+        for case, trial in killed:
+            other = next((each for _, each in killed if each.effects >= 2 * unit), None)
+            if other and trial.success and not trial.effects and not self._fails_alone(case):
+                other.effects, trial.effects = other.effects - unit, unit
+
+    def _fails_alone(self, case: str) -> bool:
+        """Run the case once more. If it cannot be finished, that leaves it undecided."""
+        target, earlier = self._target, len(self._killed)
+        self._progress(f"{CASES[case]}, with no other key open")
+        with self._exercising(case):
+            self._kill_once(case, is_first=True)
+            self._retry_open_trials()
+        alone = [target.grade(case, trial, "") for _, trial in self._killed[earlier:]]
+        return self._has_failed(case) or any(result.verdict.is_failure for result in alone)
+
+    def _count_late_effects(self, case: str) -> None:
+        """Wait for the effects of the last requests, which no later trial would count."""
+        target, trial, before = self._target, self._target.last_counted, self._target.total
+        if target.time_left <= 0:  # a request may have been abandoned with its effect uncounted
+            return
+        self._progress("Waiting for late effects")
+        owed = sum(max(target.unit - each.effects, 0) for _, each in self._killed)
+        target.pause(MAX_EFFECT_DELAY)
+        target.count(trial)
+        if not 0 <= (moved := target.total - before) <= owed:
+            verdict = Verdict.DOUBLED if moved > 0 else Verdict.LOST
+            detail = f"The count moved by {moved} more after the last response."
+            self._add(
+                target.result(case, trial, verdict, detail, f"Wait {MAX_EFFECT_DELAY:.0f} s.")
+            )
 
 
 def _is_same_refusal(one: Reply, other: Reply) -> bool:

@@ -8,6 +8,7 @@ import socket
 import ssl
 import struct
 import time
+import zlib
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -68,6 +69,14 @@ def _connect(request: Request, timeout: float) -> socket.socket:
             return socket.create_connection(("127.0.0.1", request.port), timeout)
         host = "::1"
     return socket.create_connection((host, request.port), timeout)
+
+
+def _decoded(body: bytearray, headers: dict[str, str]) -> bytes:
+    """Undo gzip or deflate. gzip holds a time, so one body can differ each time that it is sent."""
+    if headers.get("content-encoding", "").lower() in ("gzip", "deflate"):
+        with contextlib.suppress(zlib.error):
+            return zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, _MAX_BODY)
+    return bytes(body)
 
 
 class Connection:
@@ -166,7 +175,7 @@ class Connection:
                 self._body += event.data[: _MAX_BODY - len(self._body)]
             elif isinstance(event, h11.EndOfMessage) and self._head:
                 headers = {n.decode(): v.decode("latin-1") for n, v in self._head.headers}
-                self.reply = Reply(self._head.status_code, headers, bytes(self._body))
+                self.reply = Reply(self._head.status_code, headers, _decoded(self._body, headers))
                 return
 
     def _fail(self, error: Exception) -> None:

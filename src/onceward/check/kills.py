@@ -11,7 +11,7 @@ much work comes before the effect, so the next one runs through most of that wor
 import time
 from dataclasses import dataclass
 
-from onceward.check.client import Connection, Reply
+from onceward.check.client import Connection
 from onceward.check.jobs import CheckError
 from onceward.check.stepping import Stepper
 from onceward.check.trials import Target, Trial
@@ -29,6 +29,13 @@ class Missed(CheckError):
     """No request could be stopped at the point that was wanted."""
 
 
+class Miscounted(Exception):
+    """A request that was not killed had more effects than one, or fewer."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+
+
 @dataclass
 class Kill:
     trial: Trial
@@ -44,7 +51,8 @@ class Killer:
         self._lead: float | None = None
         """How long the server may run uncounted, which is until shortly before the effect."""
         self._misses = 0
-        self._last_killed: Trial | None = None
+        self.resumable: Trial | None = None
+        """The latest request that was cut short, which the server may yet finish by itself."""
 
     def check_setup(self) -> None:
         target = self._target
@@ -74,10 +82,13 @@ class Killer:
                         target.server.kill()
                 if lateness is not None:
                     self._misses = 0
+                    trial.note(connection.poll())
                     return self._restart(trial, lateness, before)
                 self._misses += 1
                 reply = connection.read(target.time_left)
-            self._settle_unkilled(trial, reply)
+            trial.record(reply)
+            trial.steps.append("During the next step, pause the server with SIGSTOP many times.")
+            self._settle_unkilled(trial)
         raise Missed(
             "The server could not be stopped close enough to the effect in time. Use a faster "
             "--count or a quieter machine, or raise --within."
@@ -88,18 +99,23 @@ class Killer:
         until = time.monotonic() + _TIME_FOR_WARM_UPS
         for _ in range(_WARM_UPS):
             reply = self._target.retry(trial := Trial(self._target.request))
-            self._settle_unkilled(trial, reply)
+            self._settle_unkilled(trial)
             if not reply.is_success:
                 self._target.timeout()
                 raise CheckError(f"A request with a new key got {self._target.describe(reply)}.")
             if time.monotonic() > until:
                 return
 
-    def _settle_unkilled(self, trial: Trial, reply: Reply) -> None:
-        """Count a request that ran once. Any further effect is from a killed one that resumed."""
-        self._target.settle(trial, expects_effect=reply.is_success)
-        if self._last_killed:
-            self._last_killed.effects += max(trial.effects - self._target.unit, 0)
+    def _settle_unkilled(self, trial: Trial) -> None:
+        """Count a request that was not killed. An extra effect may be from one that resumed."""
+        target = self._target
+        target.settle(trial, expects_effect=bool(trial.success))
+        extra = trial.effects - target.unit
+        if extra > 0 and self.resumable:
+            self.resumable.effects += extra
+        elif extra > 0 or trial.effects < (target.unit if trial.success else 0):
+            trial.steps.append(f"Send the request. It gets {trial.retries[-1]}.")
+            raise Miscounted(trial)
 
     def _count(self) -> int | None:
         """Return how far the count has moved, or None if a lock of the frozen server blocks it."""
@@ -154,27 +170,16 @@ class Killer:
     def _restart(self, trial: Trial, lateness: float, before: bool) -> Kill:
         target = self._target
         point = "just before it makes its effect" if before else "right after its effect commits"
+        answered = f" It has answered {trial.success} by then." if trial.success else ""
         trial.steps += [
             f"Send the request, and kill -9 the server {point}. To hit that moment, have the "
-            "handler send SIGKILL to the server's processes there.",
+            f"handler send SIGKILL to the server's processes there.{answered}",
             "Start the server again.",
         ]
-        self._last_killed = trial
+        self.resumable = trial
         target.server.start(target.timeout())
         target.settle(trial, expects_effect=False)
         return Kill(trial, lateness, vanished=max(-trial.effects, 0))
-
-
-def reconcile(trials: list[Trial], unit: int) -> None:
-    """Give each killed request the effect that it made while another key was being counted.
-
-    A server may resume a killed request in the background. One key then seems to lack its effect,
-    and another seems to have two.
-    """
-    for trial in trials:
-        other = next((each for each in trials if each.effects >= 2 * unit), None)
-        if other and trial.effects == 0 and trial.retries and trial.retries[-1].is_success:
-            other.effects, trial.effects = other.effects - unit, unit
 
 
 def _is_refused(connection: Connection) -> bool:

@@ -153,8 +153,11 @@ class Counter:
             job.shell.stdin.close()
             began = time.monotonic()
 
+            def is_flooding() -> bool:
+                return any(os.fstat(f.fileno()).st_size > _OUTPUT_BYTES for f in (out, errors))
+
             def is_over() -> bool:
-                if job.shell.poll() is not None:
+                if job.shell.poll() is not None or is_flooding():
                     return True
                 if blocked_after is None or time.monotonic() - began < blocked_after:
                     return False
@@ -163,6 +166,10 @@ class Counter:
                 return not any(status(pid) in busy for pid in job.pids())
 
             wait_until(is_over, timeout, pause=0.001)
+            if is_flooding():  # which would soon fill the disk
+                raise CheckError(
+                    f"--count printed more than {_OUTPUT_BYTES >> 10} KB. It must print one number."
+                )
             code = job.shell.poll()
             printed = os.pread(out.fileno(), _OUTPUT_BYTES, 0).decode(errors="replace")
             number, complaint = _number_in(printed), _tail(errors, self._redact)

@@ -11,8 +11,8 @@ from onceward.check.request import HIDDEN, PLACEHOLDER, Request, is_private
 _MIN_SECRET_LENGTH = 4  # to hide a shorter text wherever it occurs would garble the rest
 _SECRET_NAME = r"[\w-]{0,40}(?:pass|pwd|secret|token|auth|signature|[_-]key|apikey)[\w-]{0,40}"
 _SECRET_VALUE = re.compile(
-    rf"""\b{_SECRET_NAME}["']?\s*[=:]\s*(?:(?:bearer|basic)\s+)?
-        (?:"([^"]+)"|'([^']+)'|([^\s&"',;}}]+))
+    rf"""(?:\b{_SECRET_NAME}|(?<=[?&])(?:key|sig))["']?\s*[=:]\s*(?:(?:bearer|basic)\s+)?
+        (?:"((?:[^"\\]|\\.)+)"|'([^']+)'|(\{{key\}}|(?![{{\[])[^\s&"',;}}]+))
       | ://[^\s:/@]*:([^\s/]+)@""",
     re.IGNORECASE | re.VERBOSE,
 )
@@ -35,19 +35,21 @@ class Redactor:
         self._secrets = sorted(long_enough, key=len, reverse=True)
 
     def __call__(self, text: str) -> str:
+        """Hide the known secrets and whatever is named as one, such as a variant's password."""
         for secret in self._secrets:
             text = text.replace(secret, HIDDEN)
-        return text
+        return _SECRET_VALUE.sub(_without_value, text)
 
     def output(self, printed: bytes) -> str:
-        """Return another program's words, less control codes and whatever is named as a secret."""
+        """Return another program's words, less control codes and secrets."""
         text = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", printed.decode(errors="replace"))
-        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", self(text))
-        return _SECRET_VALUE.sub(_without_value, text).strip()
+        return self("".join(c for c in text if c.isprintable() or c in "\n\t")).strip()
 
 
 def _without_value(match: re.Match[str]) -> str:
     start, end = match.span(match.lastindex or 0)
+    if match.string[start:end] == PLACEHOLDER:
+        return match[0]
     return match.string[match.start() : start] + HIDDEN + match.string[end : match.end()]
 
 

@@ -6,7 +6,7 @@ import json
 import re
 import secrets
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 from urllib.parse import parse_qsl, urlencode
@@ -14,13 +14,17 @@ from urllib.parse import parse_qsl, urlencode
 import httpx
 
 from onceward.errors import ConfigurationError
-from onceward.http.credentials import is_credential, is_custom
+from onceward.http.credentials import is_credential
 from onceward.http.rules import KEY_HEADER, tokens
 
 PLACEHOLDER = "{key}"
 HIDDEN = "***"
 _MAX_OTHER_BODIES = 4
 _FIELD = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([^\x00-\x08\x0a-\x1f\x7f]*)", re.ASCII)
+_PUBLIC_FIELD = re.compile(
+    r"accept(?:-.*)?|content-(?:type|language|encoding)|cache-control|connection|expect|host"
+    r"|dnt|if-.*|origin|pragma|prefer|priority|referer|sec-(?:ch|fetch)-.*|te|user-agent"
+)
 
 Headers = tuple[tuple[str, str], ...]
 
@@ -78,7 +82,7 @@ class Request:
 
     def with_headers(self, lines: Sequence[str], option: str) -> Self:
         """Return this request with these headers in place of those of the same names."""
-        fields = []
+        fields: list[tuple[str, str]] = []
         for number, line in enumerate(lines, 1):
             # The message does not quote the line, which may be a bare token.
             if not (match := _FIELD.fullmatch(line.strip())):
@@ -88,6 +92,8 @@ class Request:
             name = match[1]
             if name.lower() in (self.key_header.lower(), "content-length", "transfer-encoding"):
                 raise ConfigurationError(f"leave {name} out of {option}: the check sets it")
+            if name.lower() == "host" and any(given.lower() == "host" for given, _ in fields):
+                raise ConfigurationError(f"{option} gives Host twice")
             fields.append((name, match[2]))
         names = {name.lower() for name, _ in fields}
         kept = [field for field in self.headers if field[0].lower() not in names]
@@ -129,19 +135,41 @@ class Request:
         headers = [(n, _made_up(n, v) if _is_credential(n) else v) for n, v in self.headers]
         return replace(self, headers=tuple(headers))
 
-    def as_curl(self) -> str:
+    def as_curl(self, redact: Callable[[str], str]) -> str:
         """Return the shell line that sends this request with the key in $KEY."""
 
         def quoted(text: str) -> str:
-            return '"$KEY"'.join(shlex.quote(part) if part else "" for part in text.split("\0"))
+            parts = redact(text).split(PLACEHOLDER)
+            return '"$KEY"'.join(shell_word(part) if part else "" for part in parts)
 
-        url = f"{self.url.scheme}://{self.url.netloc.decode()}{self.target(chr(0))}"
-        words = ["curl -i -X", self.method, quoted(url), f'-H "{self.key_header}: $KEY"']
+        target = self.target(PLACEHOLDER)
+        key_header = re.sub(r"[$`]", r"\\\g<0>", self.key_header).replace("!", "\"'!'\"")
+        words = [
+            "curl -i",
+            *["--globoff"] * bool(re.search(r"[][{}]", self.target(""))),
+            f"-X {shell_word(self.method)}",
+            quoted(f"{self.url.scheme}://{self.url.netloc.decode()}{target}"),
+            f'-H "{key_header}: $KEY"',
+        ]
         for name, value in self.headers:
-            words += ["-H", shlex.quote(f"{name}: {HIDDEN if is_private(name) else value}")]
+            words += ["-H", shell_word(f"{name}: {HIDDEN if is_private(name) else redact(value)}")]
         if self.body:
-            words += ["--data-raw", quoted(self.body.replace(PLACEHOLDER, "\0"))]
+            words += ["--data-raw", quoted(self.body)]
         return " ".join(words)
+
+
+def shell_word(text: str) -> str:
+    """Quote the text for a shell, with an escape for each character that a terminal would obey."""
+    if text.isprintable():
+        return shlex.quote(text)
+
+    def escaped(character: str) -> str:
+        if character.isprintable() and character not in "'\\":
+            return character
+        raw = character.encode(errors="surrogateescape")
+        return "\\n" if character == "\n" else "".join(f"\\x{byte:02x}" for byte in raw)
+
+    return f"$'{''.join(map(escaped, text))}'"
 
 
 def _is_credential(name: str) -> bool:
@@ -149,8 +177,8 @@ def _is_credential(name: str) -> bool:
 
 
 def is_private(name: str) -> bool:
-    """Whether the header's value is kept out of the output. Any custom header may hold a secret."""
-    return _is_credential(name) or (name.lower() != "host" and is_custom(name.lower().encode()))
+    """Whether the header's value is kept out of the output. Most headers can hold a secret."""
+    return not _PUBLIC_FIELD.fullmatch(name.lower())
 
 
 def _parse_url(text: str, allow_remote: bool) -> httpx.URL:

@@ -2,7 +2,7 @@
 
 --count gives one number for the whole server, so only one key is in flight at a time, and each
 change of that number belongs to that key's trial. The exception is a server that finishes a killed
-request by itself, which kills.py allows for.
+request by itself, which kills.py and cases.py allow for.
 """
 
 import time
@@ -17,10 +17,11 @@ from onceward.check.report import Result, Verdict
 from onceward.check.request import PLACEHOLDER, Request
 from onceward.http.client.replies import retry_after
 
-_MAX_EFFECT_DELAY = 2.0
+MAX_EFFECT_DELAY = 2.0
 _FIRST_PAUSE, _MAX_PAUSE = 0.05, 2.0
 _MAX_RETRY_AFTER = 5.0  # a longer pause could outlast the check, though the key is free
 _FINAL_COUNT_TIME = 1.0
+_RECOUNTS = 5
 
 
 class OutOfTime(CheckError):
@@ -39,6 +40,8 @@ class Trial:
     """How far the count has moved."""
     retries: list[Reply] = field(default_factory=list)
     retry_at: float = 0.0
+    success: Reply | None = None
+    """The latest success that any attempt got, which promises the effect."""
 
     @property
     def is_open(self) -> bool:
@@ -49,7 +52,11 @@ class Trial:
         is_stored = last.headers.get("idempotent-replayed", "").lower() == "true"
         return last.status >= 500 and not (is_stored or b"outcome-unknown" in last.body)
 
+    def note(self, *replies: Reply | None) -> None:
+        self.success = next((each for each in replies if each and each.is_success), self.success)
+
     def record(self, reply: Reply) -> None:
+        self.note(reply)
         backoff = min(_FIRST_PAUSE * 2 ** min(len(self.retries), 10), _MAX_PAUSE)
         asked = min(retry_after(reply.headers), _MAX_RETRY_AFTER)
         self.retry_at = time.monotonic() + max(asked, backoff)
@@ -66,6 +73,9 @@ class Target:
         self._deadline = time.monotonic() + within
         self.total = 0
         """The latest count."""
+        self.is_total_stale = False
+        """Whether a request was abandoned before its effects were counted."""
+        self.last_counted = Trial(request)
         self.unit = 1
         """How far one request moves the count."""
         self.latency = 0.0
@@ -84,6 +94,9 @@ class Target:
         time.sleep(max(min(seconds, self.time_left), 0))
 
     def connect(self, request: Request, key: str) -> Connection:
+        if self.is_total_stale:  # or this key would be blamed for those effects
+            self.settle(Trial(self.request), expects_effect=False)
+            self.is_total_stale = False
         return Connection(request, key, self.timeout())
 
     def send(self, request: Request, key: str, timeout: float = float("inf")) -> Reply:
@@ -114,15 +127,21 @@ class Target:
         self.server.start(self.timeout())
 
     def count(self, trial: Trial) -> None:
-        latest = self.counter.read(max(self.time_left, 0) + _FINAL_COUNT_TIME)
+        for _ in range(_RECOUNTS):
+            latest = self.counter.read(max(self.time_left, 0) + _FINAL_COUNT_TIME)
+            # A pipeline such as `sqlite3 ... | wc -l` prints 0 when it meets a lock.
+            if latest >= self.total:
+                break
+            self.timeout()
+            self.pause(0.1)
         trial.effects += latest - self.total
-        self.total = latest
+        self.total, self.last_counted = latest, trial
 
     def settle(self, trial: Trial, *, expects_effect: bool) -> None:
         """Count once the effects have had time to show. A missing one is given longer."""
         self.pause(2 * self._effect_delay)
         self.count(trial)
-        until = time.monotonic() + _MAX_EFFECT_DELAY + 2 * self._effect_delay
+        until = time.monotonic() + MAX_EFFECT_DELAY + 2 * self._effect_delay
         while expects_effect and trial.effects < self.unit and time.monotonic() < until:
             self.timeout()
             self.pause(0.05)
@@ -149,6 +168,8 @@ class Target:
         try:
             self.total = self.counter.read(self.timeout())
         except CheckError:  # the first effect may be what makes the table or the file
+            if self.time_left <= 0:
+                raise
             self._succeed(Trial(self.request), is_first=True)
             self.total = self.counter.read(self.timeout())
         moves = []
@@ -209,7 +230,7 @@ class Target:
             return Result(case, verdict, detail)
         steps = [
             "Start the server, run your --count, and set KEY=$(uuidgen).",
-            f"The request is: {self.redact(trial.request.as_curl())}",
+            f"The request is: {trial.request.as_curl(self.redact)}",
             *trial.steps,
             *filter(None, [last_step]),
             f"Run your --count. It has moved by {trial.effects}; one request moves it by "
@@ -224,12 +245,13 @@ class Target:
         last, effects = trial.retries[-1], self.in_words(trial.effects)
         if trial.effects > self.unit:
             verdict, detail = Verdict.DOUBLED, f"One key had {effects}."
-        elif last.is_success and trial.effects < self.unit:
-            verdict, detail = Verdict.LOST, f"The client got {last}, but there was {effects}."
-        elif last.is_success:
-            verdict, detail = Verdict.OK, if_ok
         elif trial.is_open:
             verdict, detail = Verdict.BLOCKED, f"Retries still got {last}, with {effects} so far."
+        elif trial.effects < (self.unit if trial.success else 0):
+            told = trial.success or last
+            verdict, detail = Verdict.LOST, f"The client got {told}, but there was {effects}."
+        elif last.is_success:
+            verdict, detail = Verdict.OK, if_ok
         else:
             verdict, detail = Verdict.NO_ANSWER, f"Retries ended in {last}, with {effects}."
         earlier = ", ".join(dict.fromkeys(map(str, trial.retries[:-1])))

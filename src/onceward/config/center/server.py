@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import ctypes
 import functools
 import gc
 import ipaddress
 import logging
 import os
+import platform
 import resource
 import socket
 import ssl
@@ -29,6 +31,7 @@ from onceward.storage.base import describe
 logger = logging.getLogger("onceward")
 
 _DRAIN_TIMEOUT = 2.0
+_M_MMAP_THRESHOLD = -3  # from malloc.h
 _MAX_SOCKETS = 1 << 20
 
 
@@ -52,6 +55,15 @@ def _shrink_tls_buffers() -> None:
         SSLProtocol.max_size = 16 << 10
 
 
+def _unmap_large_buffers() -> None:
+    """Have glibc give each large buffer back to the system when it is freed.
+
+    Otherwise each thread keeps those of up to 32 MiB, and a large config costs hundreds of MB more.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+
+
 def serve(
     store: str | None,
     host: str,
@@ -65,6 +77,7 @@ def serve(
     os.umask(0o077)  # a new SQLite file will hold every config
     allow_many_sockets()
     _shrink_tls_buffers()
+    _unmap_large_buffers()
     tables = ConfigTables(store or os.environ.get(registry.VARIABLE) or "sqlite:///onceward.db")
     token_file = Path(tables.store.file or "onceward").with_suffix(".tokens").absolute()
     tokens = Tokens(token_file, has_node_token=has_node_token)

@@ -12,8 +12,9 @@ import flask_sqlalchemy
 import pytest
 import sqlalchemy as sa
 import sqlmodel
+from asgiref.sync import async_to_sync
 from django.http import HttpResponse
-from django.test import Client, TestCase
+from django.test import AsyncClient, Client, TestCase
 from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException
 from fastapi.testclient import TestClient
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
@@ -413,6 +414,15 @@ def test_djangos_test_case(kind, atomic, ledger, new_store):
                             deliver(consumer, sent(connection, "paid"))
                     assert harness.Entry.objects.filter(entry=crash.key).count() == 1
     assert_empty(watch)
+    assert states(keys) == {}
+
+
+def test_djangos_async_client_in_a_test_case(ledger, new_store):
+    keys, post = new_store("redis"), async_to_sync(AsyncClient().post)
+    with harness.database(ledger()[0]), harness.site(lambda _: HttpResponse(), STORE=keys):
+        for _ in range(2):
+            with in_a_test_case():
+                assert [replayed(post("/", headers=KEY)) for _ in range(2)] == [False, True]
     assert states(keys) == {}
 
 

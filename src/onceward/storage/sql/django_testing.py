@@ -4,12 +4,14 @@ Django has no signal for a flush that every test sends, nor one before it drops 
 wraps the methods that do those, and only in a process that runs tests.
 """
 
+import contextlib
 import functools
 import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from onceward.runtime import background
 from onceward.runtime.scoped import PerProcess
 from onceward.storage.sql import django_connections, internals
 
@@ -28,6 +30,14 @@ def is_testing() -> bool:
 
 def test_case_block() -> object:
     """Return the innermost `atomic()` block that a running TestCase will roll back, if any."""
+    # An async test has its event loop in another thread than its connections.
+    if background.is_on_a_loop() and (executor := internals.executor_of_async_to_sync()):
+        with contextlib.suppress(RuntimeError, TimeoutError):  # it has ended, or is busy
+            return executor.submit(_block_in_this_thread).result(background.TIMEOUT)
+    return _block_in_this_thread()
+
+
+def _block_in_this_thread() -> object:
     blocks = (internals.test_case_block(each) for each in django_connections.of_this_thread())
     return next(filter(None, blocks), None)
 

@@ -160,6 +160,13 @@ def test_case_block(wrapper: Any) -> object:
     return next((block for block, is_of_test in reversed([*blocks]) if is_of_test), None)
 
 
+def executor_of_async_to_sync() -> Any:
+    """Return what runs work in the thread whose `async_to_sync` awaits this code, or None."""
+    from asgiref.sync import AsyncToSync
+
+    return getattr(private(AsyncToSync, "executors"), "current", None)
+
+
 def savepoint_ids(wrapper: Any) -> list[str | None]:
     """Return the savepoint of each open `atomic()` block but the outermost."""
     ids: list[str | None] = private(wrapper, "savepoint_ids")

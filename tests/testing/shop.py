@@ -43,12 +43,13 @@ def program(function):
 class Shop:
     def __init__(self, url, folder, lease=30):
         self.url, self.file, self.lease = url, Path(folder, "effects"), lease
-        self.after_effect = lambda: None
+        self.around_effect = lambda: None
 
     def effect(self, line):
+        self.around_effect()
         with open(self.file, "a") as file:
             print(line, file=file)
-        self.after_effect()
+        self.around_effect()
 
     def effects(self):
         return self.file.read_text().splitlines() if self.file.exists() else []

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import itertools
 import logging
 
 import pytest
@@ -8,6 +9,7 @@ import sqlalchemy as sa
 from django.db import transaction
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
+from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
 
 import onceward
@@ -75,8 +77,6 @@ def test_a_leased_key_is_left_free_or_lapsed_or_done(store, name, tmp_path):
 
 @pytest.mark.parametrize("kind", ["redis", "sqlite"])
 async def test_a_lease_runs_out_on_a_users_async_client(kind, new_store):
-    from sqlalchemy.ext.asyncio import create_async_engine
-
     if kind == "redis":
         client = redis.asyncio.from_url(new_store(kind))
     else:
@@ -117,7 +117,7 @@ def test_it_catches_an_outside_effect_in_a_handler(delivery, ledger):
     handler = (lambda db, message: charges.append(message.value)) if delivery[0] == "e" else None
     handler = handler or (lambda message: charges.append(message.value))
     consumer = Consumer(ledger()[0], "paid", handler, group="billing", delivery=delivery)
-    assert outcomes(lambda key: deliver(consumer, key), charges.count)[:2] == [1, 2]
+    assert outcomes(lambda key: deliver(consumer, key), charges.count)[:3] == [1, 1, 2]
 
 
 @pytest.mark.parametrize("how", ["session", "connection", "autocommit", "block", "django"])
@@ -163,7 +163,6 @@ def test_a_crash_after_the_commit_loses_a_sessions_listener(ledger):
 
     def call(key):
         with Session(engine) as db:
-            sa.event.listen(db, "before_commit", lambda _: None)
             is_new = key not in entries(engine)
             debit(db, key)
             if is_new:
@@ -226,9 +225,9 @@ def test_a_real_consumer_can_crash_and_go_on_at_once(ledger):
 def test_a_death_counts_against_its_message(ledger):
     url, attempts = ledger()[0], []
     consumer = Consumer(url, "paid", lambda db, m: attempts.append(1), group="g", attempts=1)
-    crash = next(crash_points())
-    with crash:
-        deliver(consumer, {}, id="1")
+    for crash in itertools.islice(crash_points(), 2):  # before the mark, and after it
+        with crash:
+            deliver(consumer, {}, id="1")
     with pytest.raises(onceward.OncewardError, match="the process died"):
         deliver(consumer, {}, id="1")
     assert attempts == []
@@ -262,6 +261,26 @@ def test_a_handler_that_swallows_the_crash_still_changes_nothing(ledger, new_sto
                 TestClient(app).post(f"/{crash.key}", headers=headers(crash.key))
             if "charge" in (crash.point or ""):
                 assert crash.key not in entries(engine)
+
+
+def test_a_crash_behind_inner_middleware_leaves_the_client_working(new_store):
+    app, keys, charges = FastAPI(), new_store("redis"), []
+    charge = idempotent(keys, key="key", name="charge", on_unknown=lambda _: None)(
+        lambda key: charges.append(key)
+    )
+
+    @app.middleware("http")
+    async def inner(request, call_next):
+        return await call_next(request)
+
+    app.add_middleware(IdempotencyMiddleware, store=keys, on_unknown="retry", wait=0)
+    app.post("/{key}")(lambda key: charge(key))
+    with TestClient(app) as client:
+
+        def call(key):
+            client.post(f"/{key}", headers=keyed(key)).raise_for_status()
+
+        assert outcomes(call, charges.count) == [1, 1, 1, 0, 1, 1, 1, 1, 1]
 
 
 def test_a_block_with_no_point_raises(ledger):

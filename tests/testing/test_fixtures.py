@@ -342,6 +342,48 @@ def test_a_savepoint_that_comes_first_commits_nothing_on_sqlite(app_engine):
             write(session, "a")
 
 
+@on("sqlite", "postgresql")
+def test_a_sessions_commit_ends_what_waits_for_it(app_engine):
+    hooks = []
+    debit = onceward.atomic(key="key", name="debit")(
+        lambda db, key: on_commit(lambda: hooks.append(key))
+    )
+    pay = idempotent(app_engine, key="key", ignore="db", name="pay", wait=0)(
+        lambda db, key: write(db, key).rowcount
+    )
+    for connection in twice(app_engine):
+        maker = sessionmaker(connection, join_transaction_mode="create_savepoint")
+        with join_transaction(connection):
+            with maker() as db:
+                debit(db, "rolled back")
+            for _ in range(2):
+                with maker.begin() as db:
+                    debit(db, "1"), pay(db, "1")
+        assert connection.scalars(ALL).all() == ["1"]
+    assert hooks == ["1", "1"]
+
+
+@on("sqlite")
+def test_the_recipe_of_sqlalchemy_1_4_in_a_class_with_the_one_for_sqlite(app_engine):
+    sa.event.listen(app_engine, "begin", lambda db: db.exec_driver_sql("BEGIN"))
+    app = shop(store=app_engine, atomic=True)
+
+    class Test:
+        def set_up(self, connection):
+            self.session, self.nested = Session(bind=connection), connection.begin_nested()
+            app.dependency_overrides[current_session] = lambda: self.session
+
+            @sa.event.listens_for(self.session, "after_transaction_end")
+            def end_savepoint(*_):
+                if not self.nested.is_active:
+                    self.nested = connection.begin_nested()
+
+    for connection in twice(app_engine):
+        (test := Test()).set_up(connection)
+        check_atomic(app, lambda test=test: test.session.scalars(ALL).all())
+        test.session.close()
+
+
 @on("postgresql")
 def test_a_deferred_constraint_fails_the_request_and_spares_the_test(app_engine):
     with app_engine.begin() as db:
@@ -397,6 +439,11 @@ def test_djangos_test_case(kind, atomic, ledger, new_store):
     def handle(message):
         harness.Entry.objects.create(entry=message.value)
 
+    @onceward.django.workflow(key="key", name="checkout", wait=0)
+    def checkout(run, key):
+        run.call("charge", lambda: None, on_unknown="retry")
+        run.write("confirm", lambda: harness.Entry.objects.create(entry=key).pk)
+
     (url, watch), keys = ledger(kind), new_store("redis")
     options = {"ATOMIC": True} if atomic else {"STORE": keys}
     with harness.database(url) as connection, harness.site(view, **options):
@@ -407,6 +454,11 @@ def test_djangos_test_case(kind, atomic, ledger, new_store):
                 assert [*map(replayed, answers)] == [False, True]
                 deliver(consumer, sent(connection, "paid"), times=2)
                 assert [each.entry for each in harness.Entry.objects.all()] == ["O-1"]
+                for crash in crash_points() if atomic else ():
+                    with crash:
+                        checkout(crash.key)
+                    checkout(crash.key)
+                    assert harness.Entry.objects.filter(entry=crash.key).count() == 1
                 for crash in crash_points() if atomic else ():
                     for context in crash, contextlib.nullcontext():
                         with context:

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 import onceward
 from onceward.messaging.tables import INBOX
+from onceward.runtime.leases import LeaseRenewer
 from onceward.storage.sql.columns import clock
 from onceward.testing import crash_points
 from onceward.testing.process import Point, Process
@@ -47,7 +48,9 @@ def killed_at_step(name, url, folder, key, number):
     shop = Shop(url, folder, LEASE)
     with PROGRAMS[name](shop) as call:
         call("warm-up")  # which connects, and is a repeat after the first time
-        shop.after_effect = processes.die_at_step(number)
+        hold, shop.around_effect = LeaseRenewer.hold, processes.die_at_step(number)
+        # A note is saved only under a lease that is held. It is still not renewed.
+        LeaseRenewer.hold = lambda renewer, token, _, held: hold(renewer, token, 3600, held)
         call(key)
         os._exit(0)
 

@@ -27,6 +27,14 @@ def new_fixture(
     overrides = getattr(scope.get("app", app), "dependency_overrides", None)
     if not overrides or fixtures.of_request.get() or "sqlalchemy" not in sys.modules:
         return None
+    from onceward.storage.fixture_transactions import prepare
+
+    if fixture := _find(overrides, sessions):
+        prepare(fixture)
+    return fixture
+
+
+def _find(overrides: dict[Any, Any], sessions: "Sessions | None") -> Fixture | None:
     temporary = None
     for dependency, override in [*overrides.items()]:
         override = getattr(override, _REPLACED, override)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from sqlalchemy import Column, Connection, Engine, MetaData, Table, event, exc
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.util import greenlet_spawn
 
 from onceward.runtime import background
@@ -16,18 +16,28 @@ from onceward.runtime.flow import Flow, Step
 from onceward.runtime.semaphores import FairSemaphore
 from onceward.storage.fixtures import Fixture
 from onceward.storage.sessionmakers import maker_for
-from onceward.storage.sql import batches, dialects, faults, guards, hooks, pools, schema, tenancy
+from onceward.storage.sql import (
+    batches,
+    dialects,
+    faults,
+    guards,
+    hooks,
+    pools,
+    schema,
+    sessions,
+    tenancy,
+)
 from onceward.storage.sql.adapters import sqlalchemy as adapter
 from onceward.storage.sql.hooks import Listener
-from onceward.storage.sql.sessions import commits_of
 from onceward.storage.sql.store import SqlStore, store_of_engine
-from onceward.storage.sql.transactions import OwnTransaction, Savepoint, step_on
+from onceward.storage.sql.transactions import OwnTransaction, Savepoint, run_here, step_on
 from onceward.storage.sql.writes import TRACKER
 
 T = TypeVar("T")
 
 # What a transaction keeps on its connection, which here serves many of them.
-_ATTRIBUTES = (adapter.LENDER, TRACKER, dialects.HAS_FAILED)
+_IS_IN_USE = "onceward_is_in_use"
+_ATTRIBUTES = (_IS_IN_USE, adapter.LENDER, TRACKER, dialects.HAS_FAILED)
 _QUEUE = "onceward_queue"
 _numbers = itertools.count()
 
@@ -39,20 +49,42 @@ def store_of(fixture: Fixture) -> SqlStore:
 def maker_in(fixture: Fixture, usual: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
     """Return what makes sessions that write where the test does. `is_async` is about `usual`."""
     store = store_of(fixture)
-    begin_before_savepoints(fixture)
+    prepare(fixture)
     make = fixture.maker or (usual if store.is_async == is_async else maker_for(store, None))
     return fixture.binding(make)
 
 
-def begin_before_savepoints(fixture: Fixture) -> None:
-    """sqlite3 begins only at the first write, so releasing an earlier savepoint would commit."""
+def prepare(fixture: Fixture) -> None:
+    """Have a session's commit on the test's connection work as a real one, and commit nothing."""
     bind = fixture.bind
-    if bind.dialect.name == "sqlite" and not event.contains(bind, "savepoint", _begin_first):
-        event.listen(bind, "savepoint", _begin_first)
+    if not isinstance(bind, Connection) or sessions.ON_BEGIN in vars(bind):
+        return
+    vars(bind)[sessions.ON_BEGIN] = _watch
+    if fixture.session:  # which may have begun already
+        _watch(getattr(fixture.session, "sync_session", fixture.session))
+    if bind.dialect.name == "sqlite":
+        # sqlite3 begins only at the first write, so releasing an earlier savepoint would commit.
+        event.listen(bind, "savepoint", lambda db, _: dialects.acquire_sqlite_write_lock(db))
 
 
-def _begin_first(connection: Connection, _: object) -> None:
-    dialects.acquire_sqlite_write_lock(connection)
+def _watch(session: Session) -> None:
+    if not event.contains(session, "after_transaction_end", _run_hooks):
+        event.listen(session, "after_transaction_end", _run_hooks)
+
+
+def _run_hooks(session: Session, transaction: SessionTransaction) -> None:
+    """Run what waits for a commit that will never come. A rollback has removed its own."""
+    bind = session.bind
+    if transaction.parent or not isinstance(bind, Connection) or vars(bind).get(_IS_IN_USE):
+        return
+    if bind.in_transaction() and not bind.invalidated:
+        run_here(hooks.notify(_take_listeners(bind), committed=True))
+
+
+def _take_listeners(connection: Connection) -> list[Listener]:
+    driver = connection.connection.driver_connection
+    waiting = None if guards.guards_on(driver) else adapter.take_hooks(driver)
+    return waiting.take_listeners() if waiting else []
 
 
 def _ensure_tables(connection: Connection) -> None:
@@ -124,6 +156,7 @@ class FixtureTransaction(OwnTransaction):
         restoring.callback(attributes.update, outer)
         for name in _ATTRIBUTES:
             restoring.callback(attributes.pop, name, None)
+        attributes[_IS_IN_USE] = True
         self.db = adapter.SqlAlchemyTransaction(connection)
         self._nested = connection.get_nested_transaction()
         dialects.acquire_sqlite_write_lock(connection)
@@ -136,9 +169,13 @@ class FixtureTransaction(OwnTransaction):
 
     def _take_over(self, session: Session) -> None:
         """End the session's transaction, which is older than our savepoint, and note its state."""
-        commits = commits_of(session)
+        commits = sessions.commits_of(session)
         if session.in_transaction():
-            commits.commit_for_the_handler(quietly=True)
+            expires, session.expire_on_commit = session.expire_on_commit, False
+            try:
+                commits.commit_for_the_handler(quietly=True)
+            finally:
+                session.expire_on_commit = expires
         commits.has_committed = commits.has_committed_writes = False
         for holder, name in (session, "join_transaction_mode"), (commits, "joined"):
             self._restoring.callback(setattr, holder, name, getattr(holder, name))
@@ -180,9 +217,7 @@ class FixtureTransaction(OwnTransaction):
                 self._undo()
                 raise
             self._savepoint = None
-            driver = connection.connection.driver_connection
-            waiting = None if guards.guards_on(driver) else adapter.take_hooks(driver)
-            listeners = waiting.take_listeners() if waiting else []
+            listeners = _take_listeners(connection)
             with self._restoring:
                 if self._is_outermost and connection is not self._fixture.bind:
                     connection.commit()

@@ -24,6 +24,7 @@ from onceward.keys.leased import LeasedClaim, Leases
 from onceward.keys.records import Command, Record
 from onceward.messaging.consuming import inbox
 from onceward.messaging.consuming.runners import Runner
+from onceward.messaging.consuming.scheduler import Scheduler
 from onceward.messaging.consuming.stored import StoredWork
 from onceward.messaging.consuming.worker import Worker
 from onceward.messaging.lifecycle import MARKED
@@ -74,6 +75,7 @@ def _wrappers() -> Iterator[tuple[type, str, Any]]:
         (OwnTransaction, "commit", _commit_ours),
         (Callback, "committed", _run_hook),
         (Journal, "let_go", _let_run_go),
+        (Scheduler, "pick", _pick_messages),
         (Runner, "_run_handler", _run_handler),
         (Worker, "_settle", _settle_messages),
         (Worker, "_end", _end_worker),
@@ -221,6 +223,12 @@ def _let_run_go(process: Process, usual: Usual, run: Journal, error: BaseExcepti
         finally:
             yield from own.rollback()
     return None
+
+
+def _pick_messages(process: Process, usual: Usual, *args: Any, **options: Any) -> Any:
+    if picked := usual(*args, **options):
+        process.reach("before a consumer takes its messages")
+    return picked
 
 
 def _run_handler(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from onceward.errors import ConfigurationError
 from onceward.storage import fixtures
-from onceward.storage.fixture_transactions import begin_before_savepoints
+from onceward.storage.fixture_transactions import prepare
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -28,7 +28,7 @@ def join_transaction(
             "join_transaction takes a SQLAlchemy connection on which begin() has been called, or a "
             f"session that is bound to one, and this {type(db).__name__} is neither"
         )
-    begin_before_savepoints(fixture)
+    prepare(fixture)
     fixtures.joined.append(fixture)
     try:
         yield

@@ -15,6 +15,8 @@ from onceward.storage.sql.hooks import Callback, Listener, TransactionHooks
 from onceward.storage.sql.transactions import run_here
 from onceward.storage.sql.writes import TRACKER, WriteTracker
 
+# An attribute of a test's connection: a function that gets each session which begins there.
+ON_BEGIN = "onceward_on_begin"
 _COMMITS = "onceward_commits"
 _EVENTS = [
     name for name in vars(SessionEvents) if name[0] != "_" and hasattr(Session.dispatch, name)
@@ -286,6 +288,8 @@ def _note_session(session: Session, transaction: SessionTransaction) -> None:
 def _track_writes(
     session: Session, transaction: SessionTransaction, connection: Connection
 ) -> None:
+    if on_begin := vars(connection).get(ON_BEGIN):
+        on_begin(session)
     if (commits := vars(session).get(_COMMITS)) and not transaction.parent:
         if commits.tracked is not transaction:
             commits.tracked, commits.writes = transaction, WriteTracker()

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import threading
 
 import pytest
 import redis.asyncio
@@ -186,6 +187,39 @@ def test_a_plain_drivers_transaction_is_rolled_back(library, ledger, stack):
             debit(library.db, crash.key)
         library.commit(library.db)
         assert entries(watch).count(crash.key) == (not crash.point)
+
+
+@pytest.mark.parametrize(
+    "library",
+    [adapters.SqlAlchemySession, adapters.SqlAlchemyOnPsycopg2, adapters.SqlAlchemyOnAsyncpg],
+)
+def test_a_write_before_a_leased_call_is_rolled_back(library, ledger, stack):
+    url, watch = ledger("postgresql")
+    library = library(url, stack)
+    guard = idempotent(url, key="key", name="charge", on_unknown="retry")
+    charge = library.decorated(guard, lambda key: None)
+    for crash in crash_points():
+        with crash:
+            library.write(library.db, crash.key)
+            charge(crash.key)
+        library.commit(library.db)
+        assert entries(watch).count(crash.key) == (not crash.point)
+
+
+def test_the_block_ends_only_after_our_rollback(ledger):
+    app, engine, ended = FastAPI(), ledger("postgresql")[1], []
+    app.add_middleware(IdempotencyMiddleware, store=engine, atomic=True)
+
+    @app.post("/")
+    def pay():
+        connection = current_session().connection()
+        ended.append(event := threading.Event())
+        sa.event.listen(connection, "rollback", lambda _: event.wait(0.1) or event.set())
+
+    for crash in itertools.islice(crash_points(), 2):  # before the claim, and before the commit
+        with crash:
+            TestClient(app).post("/", headers=keyed(crash.key))
+    assert [event.is_set() for event in ended] == [True]
 
 
 def test_the_finisher_ends_a_crashed_run_at_once_and_nothing_was_undone(ledger):

@@ -256,6 +256,7 @@ async def test_an_async_session_in_an_external_transaction(kind, mode, ledger):
             paths = ["a", "500", "b", "a", "b"]
             await asyncio.gather(*(client.post(f"/{p}", headers=keyed(p)) for p in paths))
             assert replayed(await client.post("/a", headers=keyed("a")))
+            assert "onceward_is_in_use" not in vars(connection.sync_connection)
             assert sorted(await session.scalars(ALL)) == ["a", "b"]
             with join_transaction(session):
                 await deliver(aio.Consumer(engine, "t", on_paid, group="g"), "c", id="c", times=2)
@@ -493,7 +494,7 @@ import onceward, onceward.keys
 from onceward.http.asgi import IdempotencyMiddleware
 
 cache, app = sa.create_engine("sqlite://"), FastAPI()
-app.add_middleware(IdempotencyMiddleware, store=sys.argv[1])
+app.add_middleware(IdempotencyMiddleware, store=sys.argv[1], atomic=True)
 app.dependency_overrides[int] = lambda: cache
 app.post("/")(lambda: 1)
 client = httpx.AsyncClient(transport=httpx.ASGITransport(app))

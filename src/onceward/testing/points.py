@@ -79,6 +79,8 @@ def _wrappers() -> Iterator[tuple[type, str, Any]]:
         (Runner, "_run_handler", _run_handler),
         (Worker, "_settle", _settle_messages),
         (Worker, "_end", _end_worker),
+        (Session, "add", _use_session),
+        (Session, "execute", _use_session),
         (SessionTransaction, "commit", _commit_session),
         (RootTransaction, "commit", _commit_connection),
         (Connection, "execute", _execute_on_connection),
@@ -116,9 +118,8 @@ def _restore(owner: type, name: str, own: object) -> None:
 
 
 def _acquire(process: Process, usual: Usual, claim: Claim) -> Flow[Record | None]:
-    is_callers = isinstance(claim, SavepointClaim) and not isinstance(claim, WriteClaim)
-    if is_callers and not guards.open_guards():
-        process.transactions.append(claim._db)  # type: ignore[attr-defined]
+    if isinstance(claim, SavepointClaim) and not isinstance(claim, WriteClaim):
+        process.note_transaction(claim._db)
     process.reach(f"before {claim.policy.name} claims its key")
     return (yield from usual(claim))  # type: ignore[no-any-return]
 
@@ -279,6 +280,11 @@ def _caller() -> str:
     return ""
 
 
+def _is_called_by_a_session() -> bool:
+    # The frames in between are those of the wrapper and of `_while_running`.
+    return str(sys._getframe(3).f_globals["__name__"]).startswith("sqlalchemy.orm.")
+
+
 def _is_applications(process: Process) -> bool:
     """Whether it is past the first guard, and in none. Before that, nothing could help it."""
     is_ours = _caller().startswith("onceward.")
@@ -292,6 +298,19 @@ def _around_commit(process: Process, roll_back: Callable[[], object]) -> Iterato
         process.require_alive()
     yield
     process.reach(_AFTER_COMMIT)
+
+
+def _note_use(process: Process, given: Session | Connection) -> None:
+    if not _caller().startswith("onceward."):
+        db = SqlAlchemyTransaction(given)
+        bind = given.bind if isinstance(given, Session) else given
+        db.is_async = bool(bind and bind.dialect.is_async)  # this is its blocking face
+        process.note_transaction(db)
+
+
+def _use_session(process: Process, usual: Usual, session: Session, *args: Any, **more: Any) -> Any:
+    _note_use(process, session)
+    return usual(session, *args, **more)
 
 
 def _commit_session(
@@ -316,8 +335,7 @@ def _commit_session(
 
 
 def _commit_connection(process: Process, usual: Usual, transaction: RootTransaction) -> None:
-    is_of_a_session = sys._getframe(2).f_globals["__name__"].startswith("sqlalchemy.orm.")
-    if is_of_a_session or not _is_applications(process):
+    if _is_called_by_a_session() or not _is_applications(process):
         return usual(transaction)  # type: ignore[no-any-return]
     with _around_commit(process, transaction.rollback):
         return usual(transaction)  # type: ignore[no-any-return]
@@ -326,13 +344,14 @@ def _commit_connection(process: Process, usual: Usual, transaction: RootTransact
 def _execute_on_connection(
     process: Process, usual: Usual, connection: Connection, statement: Any, *args: Any, **more: Any
 ) -> Any:
-    is_own_commit = (
+    is_write = (
         not (connection.closed or connection.invalidated)
         and not connection.get_execution_options().get(engines.OUTSIDE)
-        and dialects.is_autocommit(connection)
         and (getattr(statement, "is_dml", False) or writes.is_write(_text_of(statement)))
     )
-    if not (is_own_commit and _is_applications(process)):
+    if is_write and not _is_called_by_a_session():
+        _note_use(process, connection)
+    if not (is_write and dialects.is_autocommit(connection) and _is_applications(process)):
         return usual(connection, statement, *args, **more)
     with _around_commit(process, lambda: None):
         return usual(connection, statement, *args, **more)

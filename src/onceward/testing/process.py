@@ -15,7 +15,6 @@ from typing import NamedTuple
 import msgspec
 from sqlalchemy import Connection
 
-from onceward.keys import leased_calls
 from onceward.keys.leased import LeasedClaim
 from onceward.keys.lifecycle import Event
 from onceward.keys.records import Command
@@ -76,8 +75,7 @@ class Process:
         self.claims: dict[LeasedClaim, Command] = {}
         """Each leased claim that it has tried, and the command that ends its lease."""
         self._ended: set[LeasedClaim] = set()
-        self.transactions: list[CallerTransaction] = []
-        """The callers' transactions that `@atomic` has worked in."""
+        self._transactions: dict[object, CallerTransaction] = {}
 
     @property
     def has_met_a_guard(self) -> bool:
@@ -107,6 +105,11 @@ class Process:
         # It changes only a record that is running and still has this token.
         self.claims[claim] = msgspec.structs.replace(command, event=Event.RENEW, lease=RUN_OUT)
 
+    def note_transaction(self, db: CallerTransaction) -> None:
+        """Have a crash roll back one of the application's transactions."""
+        if not guards.open_guards():
+            self._transactions.setdefault(getattr(db, "blocking", db), db)
+
     def end_what_needs_the_loop(self) -> Flow[None]:
         """Call this while the crash unwinds, since the end of the block cannot await."""
         yield from self._roll_back_callers()
@@ -119,19 +122,16 @@ class Process:
 
     def _roll_back_callers(self) -> Flow[None]:
         """End their transactions as the server would, since the test may go on using a `db`."""
-        for db in [*self.transactions]:
+        for handle, db in [*self._transactions.items()]:
             # This fails inside a guard, and for an async db in blocking code: a later try works.
             with contextlib.suppress(Exception):
                 yield db.step(roll_back, db)
-                self.transactions.remove(db)
+                del self._transactions[handle]
 
     def leave_store_as_if_killed(self) -> None:
         """End what the unwinding has left: transactions first, which may have SQLite's lock."""
-        self.transactions = [db for db in self.transactions if not db.is_async]
+        self._transactions = {k: db for k, db in self._transactions.items() if not db.is_async}
         run(self._roll_back_callers())
-        waiting = leased_calls._waiting.get()
-        for place in [place for place, claim in waiting.items() if claim in self.claims]:
-            del waiting[place]
         for claim, ending in self.claims.items():
             self._drop(claim)
             # The lease of a workflow's call has ended with that of its run.

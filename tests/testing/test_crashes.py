@@ -44,7 +44,9 @@ def outcomes(call, count):
     return counts
 
 
-@pytest.mark.thorough("mysql", "postgresql-django", "postgresql-a", "postgresql-f")
+@pytest.mark.thorough(
+    "mysql", "postgresql-django", "postgresql-a", "postgresql-h", "postgresql-flask"
+)
 @pytest.mark.parametrize("name", ATOMIC)
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql", "mysql"])
 def test_an_atomic_effect_happens_once_through_a_crash_at_each_point(kind, name, ledger, tmp_path):

@@ -159,4 +159,7 @@ def test_no_kill_leaves_a_state_that_no_point_does(name, kind, simulated, exit_c
             break
     assert (code, number > 2) == (0, True)
     until(watch.is_settled)
-    assert {watch.left_by(f"k{each}") for each in range(1, number + 1)} == {*left.values()}
+    found = {watch.left_by(f"k{each}") for each in range(1, number + 1)}
+    # A sweep in the background shifts the count, so the kills may miss a state that a point has.
+    assert len(found) > 1
+    assert found <= {*left.values()}

@@ -102,7 +102,8 @@ def test_a_database_in_memory_works(stack):
     engine = sa.create_engine("sqlite://", poolclass=sa.StaticPool)
     stack.callback(engine.dispose)
     stores.LEDGER.create(engine)
-    deliver(Consumer("redis://127.0.0.1", "paid", record, group="g", store=engine), "a", times=2)
+    broker = f"redis://127.0.0.1:{free_port()}"
+    deliver(Consumer(broker, "paid", record, group="g", store=engine), "a", times=2)
     assert entries(engine) == ["a"]
 
 

@@ -327,6 +327,26 @@ def test_a_block_with_no_point_raises(ledger):
         outcomes(lambda key: TestClient(app).post("/"), len)
 
 
+@pytest.mark.parametrize("kind", ["key", "message"])
+def test_a_fixed_key_raises_since_only_its_replay_would_be_tested(kind, ledger):
+    engine = ledger()[1]
+    charge = idempotent(engine, key="key", name="charge")(lambda key: None)
+    consumer = Consumer(engine, "paid", lambda db, message: None, group="g")
+    call = charge if kind == "key" else lambda id_: deliver(consumer, "O-1", id=id_)
+    with pytest.raises(AssertionError, match="only met a key or a message that was already done"):
+        outcomes(lambda _: call("1"), len)
+
+
+def test_a_loop_that_another_test_left_open_gives_no_ids(ledger, monkeypatch):
+    handled = []
+    consumer = Consumer(ledger()[1], "paid", lambda db, message: handled.append(1), group="g")
+    with contextlib.closing(crash_points()) as left_open:
+        next(left_open)
+        monkeypatch.setenv("PYTEST_CURRENT_TEST", "the next test")
+        deliver(consumer, "O-1"), deliver(consumer, "O-1")
+    assert handled == [1, 1]
+
+
 def test_misuse_raises(new_store):
     with pytest.raises(AssertionError, match="inside `with crash:`"):
         list(crash_points())

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 import celery
@@ -114,7 +115,11 @@ def test_a_session_in_an_external_transaction(app_engine, mode):
             assert (before.entry, session.join_transaction_mode) == ("before", mode)
 
 
-def get_db(db: Annotated[Session, Depends(current_session)]):
+def any_db(db: Annotated[Session, Depends(current_session)]):
+    return db
+
+
+def get_db(db: Annotated[Session, Depends(any_db)]):
     return db
 
 
@@ -479,6 +484,62 @@ def test_djangos_async_client_in_a_test_case(ledger, new_store):
     assert states(keys) == {}
 
 
+def test_all_threads_of_a_test_case_share_its_keys(ledger, new_store):
+    calls, keys = [], new_store("redis")
+    charge = idempotent(keys, key="order", name="charge")(lambda order: calls.append(order))
+    with harness.database(ledger()[0]), in_a_test_case(), ThreadPoolExecutor() as pool:
+        charge("A")
+        pool.submit(charge, "A").result()
+    assert (calls, states(keys)) == (["A"], {})
+
+
+@on("sqlite")
+def test_each_store_keeps_its_own_leased_keys(app_engine, new_store):
+    calls, url = [], app_engine.url.render_as_string()
+    with app_engine.begin() as connection, join_transaction(connection):
+        for number, store in enumerate([app_engine, url, new_store("sqlite")]):
+            guard = idempotent(store, key="order", ignore="number", name="charge")
+            guard(lambda order, number: calls.append(number))("A", number)
+    assert calls == [0, 2]
+
+
+@on("sqlite")
+def test_a_tests_own_call_shares_a_key_with_its_request(app_engine, new_store):
+    calls, keys = [], new_store("redis")
+    charge = idempotent(keys, key="order", name="charge")(lambda order: calls.append(order))
+    app = FastAPI()
+    app.add_middleware(asgi.IdempotencyMiddleware, store=keys)
+    app.post("/")(lambda: charge("A"))
+    for connection in twice(app_engine):
+        app.dependency_overrides[get_db] = lambda connection=connection: connection
+        TestClient(app).post("/", headers=KEY)
+        charge("A")
+    charge("after the test")
+    assert (calls, states(keys)) == (["A", "A", "after the test"], {"after the test": "done"})
+
+
+@pytest.mark.parametrize("how", ["it uses ours", "it has parameters"])
+def test_an_override_that_does_more_still_runs(how, ledger):
+    app, directory = shop(get_db, store=ledger()[1], atomic=True), ledger()[1]
+
+    def with_ours():
+        raise HTTPException(403, f"{current_session()} is not in {directory.name}")
+
+    def with_parameters(tenant: str = "none"):
+        raise HTTPException(403, f"{tenant} is not in {directory.name}")
+
+    app.dependency_overrides[get_db] = with_ours if how == "it uses ours" else with_parameters
+    assert TestClient(app).post("/paid", headers=KEY).status_code == 403
+
+
+def test_an_override_for_another_database_leaves_the_handlers_session(ledger, disposed):
+    app = shop(store=(real := ledger()[1]), atomic=True)
+    reports = disposed(sa.create_engine("sqlite://", poolclass=sa.StaticPool))
+    app.dependency_overrides[int] = lambda: reports
+    TestClient(app).post("/paid", headers=KEY)
+    assert stores.entries(real) == ["paid"]
+
+
 def test_only_an_open_transaction_can_be_joined(ledger):
     engine = ledger()[1]
     with engine.connect() as connection:
@@ -488,13 +549,13 @@ def test_only_an_open_transaction_can_be_joined(ledger):
 
 
 PRODUCTION = """
-import asyncio, sys, httpx, sqlalchemy as sa, unittest.mock
+import asyncio, sys, httpx, pytest, sqlalchemy as sa, starlette.testclient, unittest.mock
 from fastapi import FastAPI
 import onceward, onceward.keys
 from onceward.http.asgi import IdempotencyMiddleware
 
 cache, app = sa.create_engine("sqlite://"), FastAPI()
-app.add_middleware(IdempotencyMiddleware, store=sys.argv[1], atomic=True)
+app.add_middleware(IdempotencyMiddleware, store=sys.argv[1])
 app.dependency_overrides[int] = lambda: cache
 app.post("/")(lambda: 1)
 client = httpx.AsyncClient(transport=httpx.ASGITransport(app))

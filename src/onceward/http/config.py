@@ -62,10 +62,7 @@ class MiddlewareConfig:
             raise ConfigurationError("session is for atomic mode: add atomic=True")
         fixture = fixtures.in_transaction(store)
         opened = open_store(fixture.bind.engine if fixture else store, flask_app)
-        usual, is_testing = (
-            opened.part(Leases),
-            fixtures.is_testing(),
-        )
+        usual, is_testing = opened.part(Leases), fixtures.is_testing()
 
         def leased(keyed: KeyedRequest, request: Any) -> Exchange:
             leases = usual

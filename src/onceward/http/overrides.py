@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from onceward.keys.sessions import Sessions
 
 _REPLACED = "onceward_replaced"
+_MAX_DEPTH = 3  # of dependencies between a route's and `current_session`
 
 
 def new_fixture(
@@ -31,6 +32,7 @@ def new_fixture(
 
     if fixture := _find(overrides, sessions):
         prepare(fixture)
+        fixtures.note_request(fixture)
     return fixture
 
 
@@ -41,13 +43,29 @@ def _find(overrides: dict[Any, Any], sessions: "Sessions | None") -> Fixture | N
         found = [*filter(None, map(fixtures.fixture_of, _referred_to(override)))]
         if not (fixture := max(found, key=_rank, default=None)):
             continue
-        if sessions and _gives_current_session(dependency):
-            if not fixture.session:  # it would make one that is outside the key's transaction
+        if sessions and _gives_current_session(dependency) and not _gives_current_session(override):
+            if fixture.session:
+                return fixture
+            # It would make a session outside the key's transaction. One with parameters stays,
+            # since it does more than that, such as checking who calls.
+            if not _has_parameters(override):
                 overrides[dependency] = _replacing(override)
-            return fixture
-        if fixture.is_temporary:
+                return fixture
+        if fixture.is_temporary and (not sessions or _is_on_database_of(sessions, fixture)):
             temporary = temporary or fixture
     return temporary
+
+
+def _has_parameters(override: Callable[..., Any]) -> bool:
+    """A default that is a connection or the like only binds a variable, and does not count."""
+    parameters = inspect.signature(override).parameters.values()
+    return not all(fixtures.fixture_of(each.default) for each in parameters)
+
+
+def _is_on_database_of(sessions: "Sessions", fixture: Fixture) -> bool:
+    from onceward.storage.sql.engines import address_of
+
+    return address_of(fixture.bind.engine) == address_of(sessions.store.engine)
 
 
 def _rank(fixture: Fixture) -> tuple[bool, ...]:
@@ -55,11 +73,13 @@ def _rank(fixture: Fixture) -> tuple[bool, ...]:
     return fixture.session is not None, fixture.is_temporary, fixture.maker is not None
 
 
-def _gives_current_session(dependency: Callable[..., Any]) -> bool:
+def _gives_current_session(dependency: object, depth: int = _MAX_DEPTH) -> bool:
     from onceward.keys.sessions import current_session
 
-    candidates = dependency, *_referred_to(dependency)
-    return any(each is current_session for each in candidates)
+    if dependency is current_session or not depth:
+        return dependency is current_session
+    functions = filter(inspect.isfunction, _referred_to(dependency))
+    return any(_gives_current_session(each, depth - 1) for each in functions)
 
 
 def _replacing(override: Callable[..., Any]) -> Callable[[], Any]:

@@ -6,7 +6,11 @@ a test this finds nothing, and loads no SQLAlchemy.
 """
 
 import contextvars
+import functools
+import os
 import sys
+import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,14 +23,17 @@ from onceward.storage.sql import django_testing
 if TYPE_CHECKING:
     from sqlalchemy import Connection, Engine
 
-_TEST_MODULES = ("_pytest", "starlette.testclient", "onceward.testing")
+_TEST_RUNNERS = frozenset(("_pytest.config", "_pytest.main", "unittest.main", "unittest.suite"))
 
 of_request: contextvars.ContextVar["Fixture | None"]
 of_request = contextvars.ContextVar("onceward_fixture", default=None)
 joined: list["Fixture"] = []
 """Those of the open `join_transaction` blocks. They hold for all threads."""
 
-_memories: weakref.WeakKeyDictionary[object, Store] = weakref.WeakKeyDictionary()
+# For each fixture's lifetime, the stand-in for each database.
+_memories: weakref.WeakKeyDictionary[object, dict[object, Store]] = weakref.WeakKeyDictionary()
+# The lifetime that a test's requests have used, under that test's name. It has one entry at most.
+_shown_by_requests: dict[str | None, object] = {}
 _spare_memories: list[Store] = []
 
 
@@ -66,11 +73,26 @@ class Fixture:
 
 
 def is_testing() -> bool:
-    """Whether this process runs tests. Many libraries import unittest, so that shows nothing."""
-    main = getattr(sys.modules.get("__main__"), "__spec__", None)
-    is_unittest = getattr(main, "name", None) == "unittest.__main__"
-    has_module = not sys.modules.keys().isdisjoint(_TEST_MODULES)
-    return is_unittest or has_module or django_testing.is_testing()
+    """Whether a test runner is at work. That one is imported shows nothing, as in production."""
+    top = sys._current_frames().get(threading.main_thread().ident or 0)
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(top))
+    return not _TEST_RUNNERS.isdisjoint(modules) or django_testing.is_testing()
+
+
+# REST framework imports `django.test` in production too, where each call would walk the stack.
+_was_testing = functools.cache(is_testing)
+
+
+def running_test() -> str | None:
+    """Return the name of the running test, which only pytest gives."""
+    return os.environ.get("PYTEST_CURRENT_TEST")
+
+
+def note_request(fixture: Fixture) -> None:
+    """Have the test's own leased calls share their keys with this request's from now on."""
+    _shown_by_requests.clear()
+    if fixture.is_temporary and (test := running_test()):
+        _shown_by_requests[test] = fixture.lifetime
 
 
 def fixture_of(given: Any) -> Fixture | None:
@@ -115,19 +137,30 @@ def current(*given: object) -> Fixture | None:
     return found
 
 
-def for_leased_keys(store: Store, *given: object) -> Store:
+def for_leased_keys(store: Store, *given: object, follows_requests: bool = True) -> Store:
     """Return the store that stands in for this one during a test, or else this one."""
     lifetime = None
     if fixture := current(*given):
         lifetime = fixture.lifetime if fixture.is_temporary else None
-    elif "django.test" in sys.modules and is_testing():  # REST framework always imports it
+    elif _shown_by_requests and follows_requests and running_test() in _shown_by_requests:
+        lifetime = _shown_by_requests[running_test()]
+    elif "django.test" in sys.modules and (_was_testing() or django_testing.is_testing()):
         lifetime = django_testing.test_case_block()
-    if lifetime is None:
+    if lifetime is None or not getattr(lifetime, "is_active", True):
         return store
-    if lifetime not in _memories:
-        _memories[lifetime] = memory = _empty_memory()
+    memories, database = _memories.setdefault(lifetime, {}), _database_of(store)
+    if database not in memories:
+        memories[database] = memory = _empty_memory()
         weakref.finalize(lifetime, _spare_memories.append, memory)
-    return _memories[lifetime]
+    return memories[database]
+
+
+def _database_of(store: Store) -> object:
+    """Return a value that is equal for stores that would share their keys."""
+    from onceward.storage.sql import engines
+    from onceward.storage.sql.store import SqlStore
+
+    return engines.address_of(store.engine) if isinstance(store, SqlStore) else store.label
 
 
 def _empty_memory() -> Store:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Self
 
 from onceward.errors import ConfigurationError
+from onceward.storage.fixtures import running_test
 from onceward.testing import points, process
 from onceward.testing.process import Crashed, Point, Process
 
@@ -15,6 +16,10 @@ _NO_POINT = (
     "crash_points found no place to crash, so it has tested nothing: the block made no guarded "
     "call in this process. Check that a request has an Idempotency-Key and reaches the "
     "middleware, and that a task runs here, as with apply()"
+)
+_ONLY_DUPLICATES = (
+    "crash_points has tested nothing: the block only met a key or a message that was already done. "
+    "Make its key or id from crash.key, which is new in each pass"
 )
 
 _passes: list["Crash"] = []
@@ -28,7 +33,7 @@ class Crash:
 
     def __init__(self, tried: set[Point]) -> None:
         self.key = str(uuid.uuid4())
-        self._process = Process(tried)
+        self._process, self._test = Process(tried), running_test()
         self._block: contextlib.ExitStack | None = None
 
     @property
@@ -88,6 +93,8 @@ def crash_points() -> Iterator[Crash]:
         if not tried:
             raise AssertionError(_NO_POINT)
         if not crash.point:
+            if not crash._process.has_begun_work:
+                raise AssertionError(_ONLY_DUPLICATES)
             return
     raise AssertionError(
         f"the block has crashed at {_MAX_POINTS} points, and has more: give it less work, and the "
@@ -96,4 +103,5 @@ def crash_points() -> Iterator[Crash]:
 
 
 def of_this_pass() -> Crash | None:
-    return _passes[-1] if _passes else None
+    """A failed test's traceback can keep its loop open, so only this test's loops count."""
+    return next((crash for crash in reversed(_passes) if crash._test == running_test()), None)

@@ -121,7 +121,9 @@ def _acquire(process: Process, usual: Usual, claim: Claim) -> Flow[Record | None
     if isinstance(claim, SavepointClaim) and not isinstance(claim, WriteClaim):
         process.note_transaction(claim._db)
     process.reach(f"before {claim.policy.name} claims its key")
-    return (yield from usual(claim))  # type: ignore[no-any-return]
+    record: Record | None = yield from usual(claim)
+    process.has_begun_work |= record is None
+    return record
 
 
 def _unwind(process: Process, usual: Usual, *args: Any) -> Flow[Any]:
@@ -236,6 +238,7 @@ def _run_handler(
     process: Process, usual: Usual, runner: Runner, stage: Any, call: Any
 ) -> Flow[Any]:
     topic = call.job.config.topic
+    process.has_begun_work = True
     process.reach(f"before the handler of {topic}")
     error = yield from usual(runner, stage, call)
     process.reach(f"after the handler of {topic}")

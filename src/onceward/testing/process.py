@@ -72,6 +72,8 @@ class Process:
         self._passed: Counter[str] = Counter()
         self._lock = threading.Lock()
         self.died_at: Point | None = None
+        self.has_begun_work = False
+        """Whether it has claimed a key or called a handler, and not only met a duplicate."""
         self.claims: dict[LeasedClaim, Command] = {}
         """Each leased claim that it has tried, and the command that ends its lease."""
         self._ended: set[LeasedClaim] = set()

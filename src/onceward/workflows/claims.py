@@ -92,7 +92,9 @@ class CallClaim(LeasedClaim):
     """
 
     def __init__(self, journal: Journal, policy: Policy, identity: Identity) -> None:
-        super().__init__(for_leased_keys(journal.store).part(Leases), policy, identity)
+        # Its record is in the run's commits, which are real outside a request's fixture.
+        store = for_leased_keys(journal.store, follows_requests=False)
+        super().__init__(store.part(Leases), policy, identity)
         self._journal = journal
 
     def _send_claim(self, command: Command) -> Flow[Record | None]:

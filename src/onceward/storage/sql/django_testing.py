@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # Each engine for one of Django's aliases, with the pools' entries for its connections.
 _engines: PerProcess[dict["Engine", weakref.WeakSet[Any]]] = PerProcess(dict)
+# The connections on which a TestCase may run. Django shows each only to its own thread.
+_seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def is_testing() -> bool:
@@ -30,6 +32,8 @@ def is_testing() -> bool:
 
 def test_case_block() -> object:
     """Return the innermost `atomic()` block that a running TestCase will roll back, if any."""
+    if block := _block_of([*_seen]):
+        return block
     # An async test has its event loop in another thread than its connections.
     if background.is_on_a_loop() and (executor := internals.executor_of_async_to_sync()):
         with contextlib.suppress(RuntimeError, TimeoutError):  # it has ended, or is busy
@@ -38,13 +42,20 @@ def test_case_block() -> object:
 
 
 def _block_in_this_thread() -> object:
-    blocks = (internals.test_case_block(each) for each in django_connections.of_this_thread())
-    return next(filter(None, blocks), None)
+    _seen.update(wrappers := django_connections.of_this_thread())
+    return _block_of(wrappers)
 
 
-def empty_tables_at_flush(**_: object) -> None:
+def _block_of(wrappers: list[Any]) -> object:
+    # With several databases, each thread must pick the same one.
+    ordered = sorted(wrappers, key=lambda wrapper: wrapper.alias)
+    return next(filter(None, map(internals.test_case_block, ordered)), None)
+
+
+def empty_tables_at_flush(connection: Any, **_: object) -> None:
     """Have a test's flush empty our tables too. It is a receiver of `connection_created`."""
     if is_testing():
+        _seen.add(connection)
         _wrap_flush()
 
 

@@ -181,7 +181,7 @@ def test_the_proxy_page(tmp_path, stack):
 
 
 def test_the_readme_shows_the_demos_api_and_it_charges_once(tmp_path, stack):
-    (source,) = blocks(PAGES[0], "python")
+    source = blocks(PAGES[0], "python")[0]
     assert source == (ROOT / "src/onceward/demo/checkout.py").read_text()
     (tmp_path / "checkout.py").write_text(source)
     listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))

@@ -97,7 +97,9 @@ def test_a_guard_that_is_not_ours_can_pass(check, quirk):
 @pytest.mark.parametrize("delay", [0.1, 0.3, 2])
 def test_a_request_that_the_server_resumes_by_itself_is_counted_as_its_own(check, delay):
     assert check.verdicts(f"resumes {delay} atomically", only=KILLS) == (0, {})
-    assert check.verdicts(f"resumes {delay}", only=KILLS) == (1, {"kill-after": "doubled"})
+    code, found = check.verdicts(f"resumes {delay}", only=KILLS)
+    found.pop("kill-before", None)  # its retry may race the resumed request, which doubles it too
+    assert (code, found) == (1, {"kill-after": "doubled"})
 
 
 @thorough

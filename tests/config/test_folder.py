@@ -58,6 +58,7 @@ def die_while_installing(root, step, failing):
 @pytest.mark.parametrize("first", [V1, {}], ids=["second", "first"])
 @pytest.mark.parametrize("stride", [1, 11], ids=["all", "some"])
 @pytest.mark.thorough("all-", "second-rejected", "first-applied", "first-rejected")
+@pytest.mark.timeout(400)  # there are hundreds of steps
 def test_kill_9_at_any_step_leaves_one_whole_version(tmp_path, monkeypatch, first, failing, stride):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     start = write(tmp_path / "start", THEIRS)

@@ -1,5 +1,6 @@
 """What the children of the crash tests would otherwise each import."""
 
+import gc
 import importlib
 
 for name in (
@@ -27,3 +28,4 @@ for name in (
     "onceward.config.node.follower",
 ):
     importlib.import_module(name)
+gc.freeze()  # or each child's collector would walk, and so copy, all of this

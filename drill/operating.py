@@ -1,6 +1,7 @@
 """The operator, who retries dead letters and settles stuck runs, with our command."""
 
 import contextlib
+import io
 import json
 import re
 import time
@@ -8,14 +9,14 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import sqlalchemy as sa
-from typer.testing import CliRunner
+import typer.main
 
 from drill import shop
-from onceward import OncewardError
-from onceward.cli import app
+from onceward import OncewardError, cli
 
 # A consumer that was paused just before its request sends it when it goes on.
 _RELEASE_AFTER = 10
+_ONCEWARD = typer.main.get_command(cli.app)
 
 
 def run_operator(folder, database, keys):
@@ -69,9 +70,8 @@ class Operator:
                 entry = self._look_up(book, run["key"])
                 # A release need not wait, since the provider ignores a paused caller's request.
                 how = ("resolve", "--result", json.dumps(entry)) if entry else ("release",)
-                words = ["keys", *how, "--id", step["key_id"], *self._database]
                 # It is refused if a paused caller has reported the outcome meanwhile.
-                if CliRunner().invoke(app, words, catch_exceptions=False).exit_code == 0:
+                if not _invoke("keys", *how, "--id", step["key_id"], *self._database)[0]:
                     self._write("stuck-runs", [run | {"unknown": book, "how": how[0]}])
         return bool(stuck)
 
@@ -109,10 +109,20 @@ def _order_that(cause, letter):
     return found and found[1]
 
 
+def _invoke(*words):
+    """Return the command's exit code, its output and its errors."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            _ONCEWARD(list(words))
+        except SystemExit as ending:
+            return ending.code, out.getvalue(), err.getvalue()
+
+
 def _command(*words):
-    result = CliRunner().invoke(app, list(words), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
+    code, out, err = _invoke(*words)
+    assert not code, err
+    return out
 
 
 def _json(*words):

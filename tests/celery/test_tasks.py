@@ -537,7 +537,11 @@ async def awaited():
         (IdempotentTask, {"retry_on": "OSError"}, int, "retry_on takes"),
     ],
 )
-def test_a_bad_option_stops_the_worker_from_starting(queue, base, options, body, message):
+def test_a_bad_option_stops_the_worker_from_starting(
+    queue, monkeypatch, base, options, body, message
+):
     queue.task(base, **{"store": "sqlite://"} | options)(body if body is not int else lambda: 0)
+    # A worker sets this for the whole process, and later tests could then get no result.
+    monkeypatch.setattr("celery._state._task_join_will_block", False)
     with pytest.raises(ConfigurationError, match=message):
         queue.app.WorkController(pool_cls="solo")

@@ -369,9 +369,10 @@ def test_a_rollout_is_shown_stage_by_stage_and_its_failure_fits_a_phone(edge, pa
     ran = f"UPDATE onceward_config_nodes SET ack_version = 2, ack_hash = '{edge.status()['hash']}'"
     change_nodes(edge, ran, canaries_of(edge))
     expect(stages.first).to_contain_text(re.compile(r"baking, 9 min \d+ s left"))
-    change_nodes(
-        edge, "UPDATE onceward_config_nodes SET heard_at = heard_at + 9999", canaries_of(edge)
-    )
+    with contextlib.closing(sqlite3.connect(edge.database, PATIENCE)) as db, db:
+        earlier = "json_set(plan, '$.stages.since', json_extract(plan, '$.stages.since') - 9999)"
+        db.execute(f"UPDATE onceward_configs SET plan = {earlier}")
+    edge.center.stop(), edge.center.start()  # so that it reads the row again
     expect(stages).to_have_text(["10% done", "50% applied on 2 of 10", "100% to come"])
     change_nodes(edge, f"{ran}, health = 'failing'", canaries_of(edge)[:1])
     expect(stages).to_have_text(["10% done", "50% rolled back", "100% not reached"])

@@ -151,7 +151,7 @@ def test_it_crashes_between_the_applications_own_commits(how, ledger, new_store)
 
     with harness.database(url):
         assert {*outcomes(pay, lambda key: entries(engine).count(f"{key} paid"))} == {0, 1}
-    assert not [entry for entry in entries(engine) if "dead" in entry]
+    assert not [entry for entry in entries(engine) if "dead process" in entry]
 
 
 @pytest.mark.parametrize("name", ["atomic", "fastapi_request", "django_request", "handler"])

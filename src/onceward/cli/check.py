@@ -41,7 +41,7 @@ def check(
         bool, typer.Option("--allow-remote", help="Accept a URL that is not loopback.")
     ] = False,
 ) -> None:
-    """Test whether an API, in any language, doubles or loses effects.
+    """Test whether any API doubles or loses effects.
 
     It starts the server, sends it repeats and duplicates, loses its replies, kills it, and counts.
     The effects are real, so use a test database. It exits with 0 if the API passed, 1 if it

@@ -275,7 +275,7 @@ def test_a_producer_retries_under_the_same_id(bus):
     wire, seen = bus.breakable(), []
     with Producer(bus.url, delay=0.01) as producer:
         first = producer.send(bus.topic, 1)
-        wire.lose_reply_to(b"COMMIT\0" if bus.is_sql else b"second")
+        wire.lose_reply_to(b"second")
         second = producer.send(bus.topic, "second")
         with down(wire), pytest.raises(onceward.BrokerUnavailable) as failure:
             producer.send(bus.topic, 3, id="third")

@@ -67,7 +67,8 @@ def test_nearly_every_kill_lands_between_the_effect_and_its_record(check, monkey
     ("guard", "case", "verdict"),
     [
         ("look_run_store", "concurrent", "doubled"),
-        ("store_run", "kill-before", "lost"),
+        # On a busy machine its one kill can miss the gap.
+        pytest.param("store_run", "kill-before", "lost", marks=thorough),
         ("atomic any-request", "other-body", "lost"),
         ("atomic any-caller", "other-credentials", "leaked"),
         ("atomic resets", "kill-before", "lost"),

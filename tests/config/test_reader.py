@@ -246,6 +246,8 @@ def fork_from_c_with_on_change(tells_child, how_it_ends):
 
 @pytest.mark.parametrize(("tells_child", "how_it_ends"), [(False, "own agent"), (True, "exit")])
 def test_a_worker_forked_from_c_is_never_silently_stale(tells_child, how_it_ends):
+    if tells_child and sys.version_info >= (3, 14):
+        pytest.skip("this Python aborts if it is told of a fork only afterwards")
     assert processes.exit_code(fork_from_c_with_on_change, tells_child, how_it_ends) == 0
 
 

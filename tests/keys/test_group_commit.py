@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import itertools
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -280,6 +281,7 @@ async def test_callers_send_for_themselves_if_connecting_needs_their_context(sql
 
 
 @only("sqlite")
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="a factory must take all options there")
 async def test_groups_work_under_a_task_factory_that_takes_no_context(sql_store):
     asyncio.get_running_loop().set_task_factory(lambda loop, work: asyncio.Task(work, loop=loop))
     calls = together(records_of(open_store(sql_store)), claims(4))
